@@ -1,0 +1,1 @@
+"""Operators: each has a plain MLX version beside its CUDA and Metal kernels."""

@@ -1,0 +1,1 @@
+"""Tiled Y = X · Wᵀ, with dense or MLX-quantised weights."""

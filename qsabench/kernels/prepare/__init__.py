@@ -1,0 +1,1 @@
+"""Preparing q, k and v for attention: per-head RMSNorm, RoPE and the head-major layout."""

@@ -1,0 +1,24 @@
+"""The fused preparation on NVIDIA GPUs."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from qsabench.kernels.prepare import launch
+from qsabench.kernels.prepare.plain import Preparation
+from qsabench.kernels.source import read_source
+
+
+def fuse(operands: launch.Operands, preparation: Preparation) -> launch.Fused:
+    """One launch that prepares operands like these."""
+    return launch.bind(_kernel(), operands, preparation)
+
+
+@cache
+def _kernel() -> Any:
+    source = read_source(Path(__file__).with_name("prepare.cu"))
+    return mx.fast.cuda_kernel(
+        "qsabench_prepare", launch.INPUT_NAMES, launch.OUTPUT_NAMES, source.body, source.header
+    )

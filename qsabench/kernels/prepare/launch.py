@@ -1,0 +1,96 @@
+"""What the CUDA and Metal preparation kernels share: their arguments and their division of the work.
+
+A thread owns two vectors of one token's head, chosen so that it holds both halves of every RoPE pair,
+and repeats that for a few neighbouring heads, which share the token's cosines and sines. The `LANES`
+threads of one head are neighbours in a warp or simdgroup, and add up the norm by shuffles.
+"""
+
+import math
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import mlx.core as mx
+
+from qsabench.kernels.prepare.plain import OPERANDS, Preparation
+
+INPUT_NAMES = ["q", "k", "v", "q_norm", "k_norm", "cos_table", "sin_table"]
+OUTPUT_NAMES = ["q_out", "k_out", "v_out"]
+DTYPES = (mx.bfloat16, mx.float16, mx.float32)
+
+THREADS = 128
+HEADS_PER_THREAD = 2
+WARP = 32
+VECTOR_BYTES = 16
+
+Operands = Mapping[str, mx.array]
+Fused = Callable[[Operands], dict[str, mx.array]]
+
+
+def unsupported(operands: Operands) -> str | None:
+    """Why the kernels cannot prepare these operands, if they cannot."""
+    first, *others = operands.values()
+    if first.dtype not in DTYPES:
+        return f"the kernel does not take {first.dtype}"
+    if any(x.dtype != first.dtype or x.shape[::2] != first.shape[::2] for x in others):
+        return "the operands differ in dtype, token count or head width"
+    if first.shape[2] % 2:
+        return "the head width is odd"
+    return None
+
+
+def bind(kernel: Callable[..., Any], operands: Operands, preparation: Preparation) -> Fused:
+    """Fix a kernel's launch for operands of these names, shapes and dtype.
+
+    The function returned maps each [tokens, heads, width] operand to a contiguous
+    [1, heads, tokens, width] array, all in one launch.
+    """
+    lead = next(iter(operands))
+    tokens, _, width = operands[lead].shape
+    dtype = operands[lead].dtype
+    rope = preparation.rope
+    rotated = rope.width if rope else 0
+    heads = [operands[name].shape[1] if name in operands else 0 for name in OPERANDS]
+
+    vector = math.gcd(VECTOR_BYTES // dtype.size, rotated // 2, (width - rotated) // 2)
+    lanes = min(WARP, 1 << (width // (2 * vector) - 1).bit_length())
+    head_groups = sum(-(-count // HEADS_PER_THREAD) for count in heads)
+    token_groups = -(-tokens // (THREADS // lanes))
+
+    # The signature is fixed, so arguments that the kernel never touches get stand-ins. Eight elements
+    # keep Metal from moving one to the constant address space.
+    unused, unused_table = mx.zeros(8, dtype), mx.zeros(8)
+    constants = [preparation.norms.get(name, unused) for name in ("q", "k")]
+    constants += [rope.cos, rope.sin] if rope else [unused_table, unused_table]
+    mx.eval(constants, unused)
+    arguments = {
+        "template": [
+            ("T", dtype),
+            ("WIDTH", width),
+            ("ROTATED", rotated),
+            ("INTERLEAVED", bool(rope and rope.interleaved)),
+            ("Q_HEADS", heads[0]),
+            ("K_HEADS", heads[1]),
+            ("V_HEADS", heads[2]),
+            ("Q_NORM", "q" in preparation.norms),
+            ("K_NORM", "k" in preparation.norms),
+            # Template values cannot be floats.
+            ("EPS_BITS", struct.unpack("i", struct.pack("f", preparation.eps))[0]),
+            ("VECTOR", vector),
+            ("LANES", lanes),
+            ("THREADS", THREADS),
+            ("HEADS_PER_THREAD", HEADS_PER_THREAD),
+        ],
+        "grid": (head_groups * token_groups * THREADS, 1, 1),
+        "threadgroup": (THREADS, 1, 1),
+        "output_shapes": [(1, count, tokens, width) if count else (1,) for count in heads],
+        "output_dtypes": [dtype] * len(OPERANDS),
+    }
+
+    def fused(given: Operands) -> dict[str, mx.array]:
+        # The kernel reads the token count from q's shape, so a real operand stands in for an absent one.
+        inputs = [given.get(name, given[lead]) for name in OPERANDS]
+        outputs = kernel(inputs=inputs + constants, **arguments)
+        return {name: output for name, output in zip(OPERANDS, outputs, strict=True) if name in given}
+
+    return fused

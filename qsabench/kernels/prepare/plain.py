@@ -1,0 +1,110 @@
+"""The preparation in stock MLX operations: its definition, and the control."""
+
+from dataclasses import dataclass, field
+
+import mlx.core as mx
+
+OPERANDS = ("q", "k", "v")
+
+
+@dataclass(frozen=True, eq=False)
+class Angles:
+    """Rotation angles that grow linearly with the position: the arguments of `mx.fast.rope`."""
+
+    base: float | None
+    freqs: mx.array | None = None
+    scale: float = 1.0
+    offset: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """A rotation of each head's first `width` channels. The tables are float32 [tokens, width / 2].
+
+    Channel i pairs with i + width / 2, or 2i with 2i + 1 when `interleaved`.
+    """
+
+    cos: mx.array
+    sin: mx.array
+    interleaved: bool = False
+    angles: Angles | None = None
+
+    @property
+    def width(self) -> int:
+        return 2 * self.cos.shape[1]
+
+    @classmethod
+    def from_angles(cls, angles: Angles, tokens: int, width: int, interleaved: bool = False) -> "Rope":
+        # Rotating (1, 0) gives the very cosines and sines that MLX uses on this device. Tables computed
+        # any other way are off by many float32 steps at late positions.
+        half = (1, 1, tokens, width // 2)
+        unit = mx.concatenate([mx.ones(half), mx.zeros(half)], axis=-1)
+        cos, sin = mx.split(_stock_rope(unit, angles, width, interleaved=False)[0, 0], 2, axis=-1)
+        return cls(mx.contiguous(cos), mx.contiguous(sin), interleaved, angles)
+
+
+@dataclass(frozen=True, eq=False)
+class Preparation:
+    """What a block does between its projections and its attention. v is only laid out.
+
+    `norms` maps "q" or "k" to an RMSNorm weight, [head width], in the operands' dtype.
+    """
+
+    norms: dict[str, mx.array] = field(default_factory=dict)
+    eps: float = 1e-5
+    rope: Rope | None = None
+
+    def arrays(self) -> list[mx.array]:
+        """The constants that a kernel reads, to be evaluated before any timing."""
+        tables = [self.rope.cos, self.rope.sin] if self.rope else []
+        return [*self.norms.values(), *tables]
+
+
+def prepare(name: str, x: mx.array, preparation: Preparation) -> mx.array:
+    """Turn operand `name` from [tokens, heads, width] into [1, heads, tokens, width], copying no more
+    than the arithmetic needs: the result may be a strided view."""
+    if name in preparation.norms:
+        x = mx.fast.rms_norm(x, preparation.norms[name], preparation.eps)
+    rope = preparation.rope
+    if rope is None or name == "v":
+        return head_major(x)
+    if rope.angles is None:
+        return head_major(_table_rope(x, rope))
+    return _stock_rope(head_major(x), rope.angles, rope.width, rope.interleaved)
+
+
+def head_major(x: mx.array) -> mx.array:
+    """A [1, heads, tokens, width] view of [tokens, heads, width]."""
+    return x[None].transpose(0, 2, 1, 3)
+
+
+def attend(q: mx.array, k: mx.array, v: mx.array, scale: float, causal: bool) -> mx.array:
+    """Attention over prepared operands."""
+    return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask="causal" if causal else None)
+
+
+def _stock_rope(x: mx.array, angles: Angles, width: int, interleaved: bool) -> mx.array:
+    return mx.fast.rope(
+        x,
+        width,
+        traditional=interleaved,
+        base=angles.base,
+        scale=angles.scale,
+        offset=angles.offset,
+        freqs=angles.freqs,
+    )
+
+
+def _table_rope(x: mx.array, rope: Rope) -> mx.array:
+    width = rope.width
+    cos, sin = rope.cos[:, None], rope.sin[:, None]
+    if rope.interleaved:
+        first, second = x[..., 0:width:2], x[..., 1:width:2]
+    else:
+        first, second = x[..., : width // 2], x[..., width // 2 : width]
+    parts = [(first * cos - second * sin).astype(x.dtype), (first * sin + second * cos).astype(x.dtype)]
+    if rope.interleaved:
+        parts = [mx.stack(parts, axis=-1).flatten(-2)]
+    if width < x.shape[-1]:
+        parts.append(x[..., width:])
+    return mx.concatenate(parts, axis=-1)

@@ -1,0 +1,22 @@
+"""Reading a kernel's source file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+BODY_MARKER = "// ---- kernel body ----\n"
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    """MLX writes a kernel's signature itself, so it takes the text above and below it apart."""
+
+    header: str
+    body: str
+
+
+def read_source(path: Path) -> KernelSource:
+    """Split a .cu or .metal file at its marker line."""
+    header, marker, body = path.read_text(encoding="utf-8").partition(BODY_MARKER)
+    if not marker:
+        raise ValueError(f"{path.name} lacks the line {BODY_MARKER.strip()!r}")
+    return KernelSource(header, body)
