@@ -1,0 +1,210 @@
+"""Tiled Y = X · Wᵀ on Apple GPUs: an MPP `matmul2d` kernel, and a `simdgroup_matrix` one for every Mac."""
+
+import math
+import platform
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import cast
+
+import mlx.core as mx
+
+from qsabench.kernels.matmul.config import TileConfig
+from qsabench.kernels.matmul.plain import Quantized, Weight
+from qsabench.kernels.probe import Kernel, check, noise, prefilled
+from qsabench.kernels.source import read_source
+
+Product = Callable[[mx.array, Weight], mx.array]
+
+DTYPES = (mx.bfloat16, mx.float16, mx.float32)
+BITS = (8, 4)
+
+_WALKS = (0, 8)
+# Tile M, tile N and simdgroups.
+_MPP_SHAPES = ((64, 128, 4), (64, 128, 8), (128, 128, 4), (128, 128, 8), (128, 256, 8), (64, 256, 8))
+_MPP_STEPS = (128, 256, 512)
+_SIMDGROUP_TILES = (((64, 64, 16), 4), ((64, 64, 32), 4), ((64, 32, 32), 4), ((32, 64, 16), 2))
+
+# matmul2d has bfloat from macOS 26.1, and MLX itself trusts it from 26.2.
+_MPP_MACOS = (26, 2)
+_SIMDGROUP = 32
+_MAX_THREADS = 1024
+_MAX_GRID = 2**31 - 1
+_THREADGROUP_BYTES = 32 * 1024
+# MLX passes a smaller input in the constant address space, which the kernels cannot read from.
+_MIN_ELEMENTS = 8
+_DECODED_PER_THREAD = 8
+_DECODE_THREADS = 256
+
+
+def configurations(depth: int) -> dict[str, tuple[TileConfig, ...]]:
+    """Each kernel's grid for a product over `depth`.
+
+    A tile K that leaves a remainder sends every MPP tile down the slower, edge-tested path. It is left
+    out, unless they all do.
+    """
+    steps = [step for step in _MPP_STEPS if depth % step == 0] or _MPP_STEPS[:2]
+    mpp = [((m, n, step), simdgroups) for m, n, simdgroups in _MPP_SHAPES for step in steps]
+    return {
+        kernel: tuple(TileConfig(tile, simdgroups, walk) for tile, simdgroups in tiles for walk in _WALKS)
+        for kernel, tiles in (("mpp", mpp), ("simdgroup", _SIMDGROUP_TILES))
+    }
+
+
+@cache
+def mpp_unavailable() -> str | None:
+    """Why this machine cannot use MPP, if it cannot."""
+    if not mx.metal.is_available():
+        return "MPP needs an Apple GPU"
+    release = platform.mac_ver()[0]
+    version = tuple(int(part) for part in release.split(".") if part.isdigit())
+    # A Python built with an old SDK is told 10.16 or 16.0 in place of the truth. The probe then decides.
+    disguised = not version or version[0] in (10, 16)
+    if not disguised and version < _MPP_MACOS:
+        return f"MPP needs macOS {_MPP_MACOS[0]}.{_MPP_MACOS[1]} or later, and this is {release}"
+    like = mx.zeros((1, 128), mx.bfloat16)
+    failure = probe("mpp", like, like, TileConfig((64, 128, 128), 4))
+    return failure and f"MPP does not work on this Mac: {failure}"
+
+
+def unsupported(kernel: str, x: mx.array, weight: Weight, config: TileConfig) -> str | None:
+    """Why no Mac can run this configuration on these operands, if none can. See also `mpp_unavailable`."""
+    if reason := _unsupported_operands(x, weight) or _unsupported_config(kernel, config):
+        return reason
+    n, depth = _shape(weight)
+    decoders = n * depth // _DECODED_PER_THREAD if isinstance(weight, Quantized) else 0
+    if max(_tiles(x.shape[0], n, config) * _SIMDGROUP * config.simdgroups, decoders) > _MAX_GRID:
+        return "the product needs more threads than one launch can have"
+    return None
+
+
+def bind(kernel: str, x: mx.array, weight: Weight, config: TileConfig) -> Product:
+    """Fix the launches for operands of these shapes and this dtype. Each call decodes a quantised weight."""
+    if reason := unsupported(kernel, x, weight, config):
+        raise ValueError(reason)
+    return _bind(_matmul_kernel(kernel), _decode_kernel(), x, weight, config)
+
+
+def probe(kernel: str, x: mx.array, weight: Weight, config: TileConfig) -> str | None:
+    """Why this configuration fails on a small ragged product of operands like these, if it does."""
+    if reason := unsupported(kernel, x, weight, config):
+        return reason
+    # Whole and cut tiles, in two bands of the walk. The depth keeps its remainder, which picks MPP's path.
+    tile_m, tile_n, tile_k = config.tile
+    unit = math.lcm(tile_k, weight.group_size if isinstance(weight, Quantized) else 1)
+    depth = 2 * unit + x.shape[1] % unit
+    small_x = noise((max(config.walk, 1) * tile_m + 21, depth), x.dtype, seed=0)
+    dense = noise((tile_n + 19, depth), x.dtype, seed=1)
+    small: Weight = dense
+    if isinstance(weight, Quantized):
+        small = Quantized.of(dense, weight.bits, weight.group_size)
+        scales, biases = small.scales.astype(mx.float32), small.biases.astype(mx.float32)
+        dense = Quantized(small.packed, scales, biases, small.bits, small.group_size).decode().astype(x.dtype)
+    # On the CPU, because an M5 rounds float32 operands to TF32.
+    expected = mx.matmul(small_x.astype(mx.float32), dense.astype(mx.float32).T, stream=mx.cpu)
+
+    def run() -> list[mx.array]:
+        product = _bind(
+            prefilled(_matmul_kernel(kernel)), prefilled(_decode_kernel()), small_x, small, config
+        )
+        return [product(small_x, small)]
+
+    return check(run, [expected.astype(x.dtype)])
+
+
+def _unsupported_operands(x: mx.array, weight: Weight) -> str | None:
+    if isinstance(weight, Quantized) and weight.bits not in BITS:
+        return f"the Metal kernels decode 8 and 4 bits, not {weight.bits}"
+    stored = weight.scales if isinstance(weight, Quantized) else weight
+    if x.ndim != 2 or stored.ndim != 2 or x.shape[1] != _shape(weight)[1]:
+        return "the operands are not [M, K] and [N, K]"
+    if x.dtype not in DTYPES:
+        return f"the Metal kernels do not take {x.dtype}"
+    if stored.dtype != x.dtype:
+        return "the input and the weight differ in dtype"
+    if min(x.shape[0], stored.shape[0]) * x.shape[1] < _MIN_ELEMENTS:
+        return f"an operand has fewer than {_MIN_ELEMENTS} elements"
+    return None
+
+
+def _unsupported_config(kernel: str, config: TileConfig) -> str | None:
+    tile_m, tile_n, tile_k = config.tile
+    threads = _SIMDGROUP * config.simdgroups
+    if kernel not in ("mpp", "simdgroup"):
+        raise ValueError(f"there is no Metal matmul kernel {kernel!r}; choose 'mpp' or 'simdgroup'")
+    if min(config.tile) < 1 or config.walk < 0:
+        return "the tile must be positive, and the walk must not be negative"
+    if not 0 < threads <= _MAX_THREADS:
+        return f"a threadgroup has 1 to {_MAX_THREADS // _SIMDGROUP} simdgroups"
+    if kernel == "mpp":
+        if tile_m % 16 or tile_n % 16 or tile_k % 32:
+            return "MPP needs a tile M and N that are multiples of 16, and a tile K that is a multiple of 32"
+        return None
+    # These follow the constants at the top of simdgroup.metal's body.
+    if config.simdgroups % 2 or tile_m % (4 * config.simdgroups) or tile_n % 16 or tile_k % 8:
+        return "the tile does not divide into 8 x 8 matrices among simdgroups that stand two abreast"
+    if tile_m * tile_k % (4 * threads) or tile_n * tile_k % (4 * threads):
+        return "the tile's operands do not divide evenly among the threads that load them"
+    if 4 * max((tile_m + tile_n) * (tile_k + 4), 4 * config.simdgroups * tile_n) > _THREADGROUP_BYTES:
+        return f"the tile needs more than {_THREADGROUP_BYTES // 1024} KiB of threadgroup memory"
+    return None
+
+
+def _bind(multiply: Kernel, decode: Kernel, x: mx.array, weight: Weight, config: TileConfig) -> Product:
+    n, _ = _shape(weight)
+    threads = _SIMDGROUP * config.simdgroups
+    sizes = zip(("TILE_M", "TILE_N", "TILE_K"), config.tile, strict=True)
+    multiplying = {
+        "template": [("T", x.dtype), *sizes, ("SIMDGROUPS", config.simdgroups), ("WALK", config.walk)],
+        "grid": (_tiles(x.shape[0], n, config) * threads, 1, 1),
+        "threadgroup": (threads, 1, 1),
+        "output_shapes": [(x.shape[0], n)],
+        "output_dtypes": [x.dtype],
+    }
+    decoding = _decoding(weight) if isinstance(weight, Quantized) else {}
+
+    def product(left: mx.array, right: Weight) -> mx.array:
+        if isinstance(right, Quantized):
+            right = decode(inputs=[right.packed, right.scales, right.biases], **decoding)[0]
+        y: mx.array = multiply(inputs=[left, right], **multiplying)[0]
+        return y
+
+    return product
+
+
+def _decoding(weight: Quantized) -> dict[str, object]:
+    n, depth = _shape(weight)
+    return {
+        "template": [
+            ("T", weight.scales.dtype),
+            ("BITS", weight.bits),
+            ("GROUP_SIZE", weight.group_size),
+            ("COUNT", _DECODED_PER_THREAD),
+        ],
+        "grid": (n * depth // _DECODED_PER_THREAD, 1, 1),
+        "threadgroup": (_DECODE_THREADS, 1, 1),
+        "output_shapes": [(n, depth)],
+        "output_dtypes": [weight.scales.dtype],
+    }
+
+
+def _shape(weight: Weight) -> tuple[int, int]:
+    if isinstance(weight, Quantized):
+        return weight.scales.shape[0], weight.scales.shape[1] * weight.group_size
+    return weight.shape[0], weight.shape[1]
+
+
+def _tiles(m: int, n: int, config: TileConfig) -> int:
+    return -(-m // config.tile[0]) * -(-n // config.tile[1])
+
+
+def _matmul_kernel(kernel: str) -> Kernel:
+    source = read_source(Path(__file__).with_name(f"{kernel}.metal"))
+    header = Path(__file__).with_name("tile.metal").read_text(encoding="utf-8") + source.header
+    return cast(Kernel, mx.fast.metal_kernel(f"qsabench_{kernel}", ["x", "w"], ["y"], source.body, header))
+
+
+def _decode_kernel() -> Kernel:
+    source = read_source(Path(__file__).with_name("decode.metal"))
+    inputs = ["words", "scales", "biases"]
+    return cast(Kernel, mx.fast.metal_kernel("qsabench_decode", inputs, ["w"], source.body, source.header))
