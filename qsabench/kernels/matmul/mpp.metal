@@ -60,7 +60,8 @@ METAL_FUNC void multiply_whole(device T* x, device T* w, device T* y, int n, int
 // For any tile and depth. matmul2d tests edges only when its k is dynamic. The sums are this operation's
 // own, since two descriptors need not spread a tile over the threads in the same way.
 template <typename T, int TILE_M, int TILE_N, int TILE_K, int SIMDGROUPS>
-METAL_FUNC void multiply_ragged(device T* x, device T* w, device T* y, int n, int depth, int rows, int columns) {
+METAL_FUNC void multiply_ragged(
+    device T* x, device T* w, device T* y, int n, int depth, int rows, int columns) {
   using View = metal::tensor<device T, metal::dextents<int32_t, 2>, metal::tensor_inline>;
   constexpr auto any_depth = matmul2d_descriptor(
       TILE_M, TILE_N, static_cast<int>(metal::dynamic_extent), false, true, false,

@@ -13,7 +13,8 @@ struct Four {
 
 // Reads this thread's share of a ROWS x TILE_K block, of which `rows` x `span` lies inside the matrix.
 template <int ROWS, int TILE_K, int THREADS, typename T>
-METAL_FUNC void fetch(thread Four<T>* share, const device T* block, int depth, int rows, int span, int member) {
+METAL_FUNC void fetch(
+    thread Four<T>* share, const device T* block, int depth, int rows, int span, int member) {
 #pragma clang loop unroll(full)
   for (int i = 0; i < ROWS * TILE_K / (4 * THREADS); ++i) {
     const int row = (i * THREADS + member) / (TILE_K / 4);
@@ -104,7 +105,9 @@ for (int k = 0; k < depth; k += TILE_K) {
       simdgroup_float8x8 left;
       simdgroup_load(left, x_block + (part_row + 8 * i) * PITCH + inner, PITCH, ulong2(0, 0), false);
 #pragma clang loop unroll(full)
-      for (int j = 0; j < PART_N / 8; ++j) simdgroup_multiply_accumulate(sums[i][j], left, right[j], sums[i][j]);
+      for (int j = 0; j < PART_N / 8; ++j) {
+        simdgroup_multiply_accumulate(sums[i][j], left, right[j], sums[i][j]);
+      }
     }
   }
 }
@@ -115,7 +118,9 @@ device T* y_tile = y + static_cast<size_t>(tile.row) * n + tile.column;
 #pragma clang loop unroll(full)
 for (int i = 0; i < PART_M / 8; ++i) {
 #pragma clang loop unroll(full)
-  for (int j = 0; j < PART_N / 8; ++j) simdgroup_store(sums[i][j], strip + 8 * j, PART_N, ulong2(0, 0), false);
+  for (int j = 0; j < PART_N / 8; ++j) {
+    simdgroup_store(sums[i][j], strip + 8 * j, PART_N, ulong2(0, 0), false);
+  }
   simdgroup_barrier(mem_flags::mem_threadgroup);  // The strip is complete.
   for (int entry = lane; entry < 8 * PART_N; entry += 32) {
     const int row = part_row + 8 * i + entry / PART_N;

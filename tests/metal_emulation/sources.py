@@ -1,0 +1,43 @@
+"""Writes the kernels' generated sources for Apple's compiler: python -m tests.metal_emulation.sources FOLDER
+
+Compile them with MLX's include folder on the search path. The files named mpp-* need Metal 4.
+"""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import mlx.core as mx
+
+from qsabench.kernels.matmul import metal
+from tests.metal_emulation.cases import Prepared, Product
+from tests.metal_emulation.emulator import exported
+
+PREAMBLE = '#include "mlx/backend/metal/kernels/utils.h"\n'
+
+
+def calls():
+    """Every configuration, and every dtype, address space and decoder at least once."""
+    for kernel, configs in metal.configurations(14336).items():
+        products = [Product(kernel, config, (8, 8, 64)) for config in configs]
+        yield from products
+        yield from (
+            replace(products[0], dtype=dtype, bits=bits) for dtype in metal.DTYPES for bits in metal.BITS
+        )
+    for dtype in metal.DTYPES:
+        yield Prepared(dtype=dtype)
+        yield Prepared("kv", rotated=0, norms="", dtype=dtype)
+        yield Prepared(tokens=1, heads=(4, 1), width=2, rotated=2, interleaved=True, dtype=dtype)
+
+
+def write_sources(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    for index, source in enumerate(dict.fromkeys(source for call in calls() for source in exported(call))):
+        kernel = source.name.removeprefix("custom_kernel_qsabench_").partition("__")[0]
+        text = PREAMBLE + source.header + source.kernel
+        (folder / f"{kernel}-{index}.metal").write_text(text, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    mx.set_default_device(mx.cpu)
+    write_sources(Path(sys.argv[1]))
