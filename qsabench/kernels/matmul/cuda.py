@@ -1,0 +1,130 @@
+"""The tiled matmul on NVIDIA Hopper GPUs: its kernels, their configurations and their limits."""
+
+from collections.abc import Callable
+
+import mlx.core as mx
+
+from qsabench.kernels import nvrtc
+from qsabench.kernels.backend import active_backend
+from qsabench.kernels.matmul import cuda_decode, cuda_launch, cuda_plan
+from qsabench.kernels.matmul.config import TileConfig
+from qsabench.kernels.matmul.cuda_plan import Format
+from qsabench.kernels.matmul.plain import Quantized, Weight
+
+DENSE = "wgmma"
+DECODE_FIRST = "decode_then_wgmma"
+FUSED = "wgmma_fused"
+
+BITS = (4, 8)
+GROUP_SIZES = (32, 64, 128)
+
+# (M, N, warps). The heights differ because the best one leaves the fewest multiprocessors idle in the last
+# wave of tiles, which depends on the shape.
+LARGEST_TILES = ((200, 256, 8), (168, 256, 8))
+SMALLER_TILES = ((128, 256, 8), (192, 192, 12), (248, 128, 8), (128, 128, 8))
+FUSED_TILES = ((248, 128, 8), (192, 128, 8), (192, 192, 12), (184, 192, 12))
+WALKS = (0, 8, 12)
+
+Product = Callable[[mx.array, Weight], mx.array]
+
+
+def configurations(bits: int | None) -> dict[str, tuple[TileConfig, ...]]:
+    """Each kernel for weights of this many bits (None: dense), with the configurations worth trying."""
+    if bits is None:
+        return {DENSE: _grid(LARGEST_TILES + SMALLER_TILES)}
+    return {DECODE_FIRST: _grid(LARGEST_TILES), FUSED: _grid(FUSED_TILES)}
+
+
+def unsupported(kernel: str, x: mx.array, weight: Weight, config: TileConfig) -> str | None:
+    """Why this kernel cannot multiply these operands here, if it cannot."""
+    return (
+        _unsupported_operands(kernel, x, weight)
+        or cuda_plan.misfit(config, _tile_format(kernel, x, weight))
+        or _unsupported_device()
+    )
+
+
+def bind(kernel: str, x: mx.array, weight: Weight, config: TileConfig) -> Product:
+    """Compile a kernel and fix its launch. The function returned takes any operands shaped like these."""
+    if reason := unsupported(kernel, x, weight, config):
+        raise ValueError(f"{kernel} cannot run: {reason}")
+    m, k = x.shape
+    n = _arrays(weight)[0].shape[0]
+    plan = cuda_plan.plan(config, _tile_format(kernel, x, weight))
+    multiply = cuda_launch.bind(plan, config.walk, m, n, k)
+    run = _with_decoding(kernel, multiply, _format(x, weight), n, k, plan.tile_n)
+    bound = _layout(x, weight)
+
+    def product(x: mx.array, weight: Weight) -> mx.array:
+        # The sizes are part of the launch, so smaller arrays would be read past their ends.
+        if _layout(x, weight) != bound:
+            raise ValueError(f"{kernel} was bound to operands {bound}, not {_layout(x, weight)}")
+        return run(x, weight)
+
+    return product
+
+
+def _with_decoding(
+    kernel: str, multiply: Callable[..., mx.array], storage: Format, n: int, k: int, tile_n: int
+) -> Callable[..., mx.array]:
+    if kernel == FUSED:
+        tabulate = cuda_decode.bind_scales(storage, n, k, tile_n)
+        return lambda x, weight: multiply(x, weight.packed, tabulate(weight))
+    if kernel == DECODE_FIRST:
+        decode = cuda_decode.bind_decode(storage, n, k)
+        return lambda x, weight: multiply(x, decode(weight))
+    return multiply
+
+
+def _grid(tiles: tuple[tuple[int, int, int], ...]) -> tuple[TileConfig, ...]:
+    return tuple(TileConfig((m, n, cuda_plan.TILE_K), warps, walk) for m, n, warps in tiles for walk in WALKS)
+
+
+def _arrays(weight: Weight) -> tuple[mx.array, ...]:
+    return (weight.packed, weight.scales, weight.biases) if isinstance(weight, Quantized) else (weight,)
+
+
+def _layout(x: mx.array, weight: Weight) -> list[tuple[tuple[int, ...], mx.Dtype]]:
+    return [(array.shape, array.dtype) for array in (x, *_arrays(weight))]
+
+
+def _format(x: mx.array, weight: Weight) -> Format:
+    if isinstance(weight, Quantized):
+        return Format(x.dtype, weight.bits, weight.group_size)
+    return Format(x.dtype)
+
+
+def _tile_format(kernel: str, x: mx.array, weight: Weight) -> Format:
+    """The format in which the weights reach the tiled kernel."""
+    return _format(x, weight) if kernel == FUSED else Format(x.dtype)
+
+
+def _unsupported_operands(kernel: str, x: mx.array, weight: Weight) -> str | None:
+    kernels = configurations(weight.bits if isinstance(weight, Quantized) else None)
+    if kernel not in kernels:
+        return f"these weights need {' or '.join(kernels)}, not {kernel}"
+    if x.dtype not in cuda_plan.PTX_TYPES:
+        return f"the kernel takes bfloat16 or float16, not {x.dtype}"
+    if any(array.ndim != 2 or array.size == 0 for array in (x, *_arrays(weight))):
+        return "the operands must be matrices, and not empty"
+    n, k = _arrays(weight)[0].shape[0], x.shape[1]
+    expected = [((n, k), x.dtype)]
+    if isinstance(weight, Quantized):
+        if weight.bits not in BITS or weight.group_size not in GROUP_SIZES:
+            return "the kernel decodes 4 or 8 bits in groups of 32, 64 or 128"
+        if k % weight.group_size:
+            return f"X's width, {k}, is not a whole number of groups"
+        expected = [((n, k * weight.bits // 32), mx.uint32), *2 * [((n, k // weight.group_size), x.dtype)]]
+    if _layout(x, weight)[1:] != expected:
+        return "the weights differ from X in dtype or width"
+    return None
+
+
+def _unsupported_device() -> str | None:
+    if active_backend() != "cuda":
+        return "needs an NVIDIA GPU"
+    info = mx.device_info()
+    capability = f"{info['compute_capability_major']}.{info['compute_capability_minor']}"
+    if capability != "9.0":
+        return f"needs a Hopper GPU (compute capability 9.0); {info['device_name']} has {capability}"
+    return nvrtc.missing()

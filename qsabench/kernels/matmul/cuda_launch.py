@@ -1,0 +1,60 @@
+"""Launching wgmma.cu."""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+
+import mlx.core as mx
+
+from qsabench.kernels import nvrtc
+from qsabench.kernels.matmul.cuda_plan import ARCHITECTURE, Plan
+
+# The copy engine moves rows that start on multiples of 16 bytes.
+ROW_MULTIPLE = 8
+MAP_BYTES_PER_BLOCK = 3 * 128
+MULTIPROCESSOR_COUNT_ATTRIBUTE = 16
+
+
+def bind(plan: Plan, walk: int, m: int, n: int, k: int) -> Callable[..., mx.array]:
+    """A function of X and dense weights, or of X, packed codes and their table of scales."""
+    rows, columns = -(-m // plan.tile_m), -(-n // plan.tile_n)
+    blocks = min(rows * columns, _multiprocessors())
+    k_padding, n_padding = -k % ROW_MULTIPLE, -n % ROW_MULTIPLE
+    launch = nvrtc.launcher(
+        plan.program(),
+        ARCHITECTURE,
+        output_shapes=[(m, n + n_padding), (blocks, MAP_BYTES_PER_BLOCK)],
+        output_dtypes=[plan.storage.dtype, mx.uint8],
+        scalars=[m, n, k + k_padding, n + n_padding, min(max(walk, 1), rows)],
+        grid=(blocks * plan.threads, 1, 1),
+        threadgroup=(plan.threads, 1, 1),
+        shared_memory=plan.shared_bytes,
+        ensure_row_contiguous=True,
+    )
+
+    def product(*operands: mx.array) -> mx.array:
+        # Quantised rows are whole groups, so only dense operands are ever padded.
+        inputs = [mx.pad(x, [(0, 0), (0, k_padding)]) for x in operands] if k_padding else operands
+        y = launch(inputs=inputs)[0]
+        return mx.contiguous(y[:, :n]) if n_padding else y
+
+    return product
+
+
+def _multiprocessors() -> int:
+    return _multiprocessors_of(str(mx.device_info()["pci_bus_id"]))
+
+
+@cache
+def _multiprocessors_of(bus_id: str) -> int:
+    """MLX does not report this, so ask the driver."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    device, count = ctypes.c_int(), ctypes.c_int()
+    status = (
+        driver.cuInit(0)
+        or driver.cuDeviceGetByPCIBusId(ctypes.byref(device), bus_id.encode())
+        or driver.cuDeviceGetAttribute(ctypes.byref(count), MULTIPROCESSOR_COUNT_ATTRIBUTE, device)
+    )
+    if status:
+        raise RuntimeError(f"the CUDA driver did not give the multiprocessor count (error {status})")
+    return count.value

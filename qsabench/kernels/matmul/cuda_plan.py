@@ -1,0 +1,152 @@
+"""How a tile configuration fits into one Hopper multiprocessor, and the program that follows from it."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+
+from qsabench.kernels.matmul.config import TileConfig
+from qsabench.kernels.nvrtc import Program
+
+ARCHITECTURE = "sm_90a"
+PTX_TYPES = {mx.bfloat16: "bf16", mx.float16: "f16"}
+DENSE_BITS = 16
+
+TILE_K = 64
+# The rows of W that a warp gives to one wgmma.
+SLAB_ROWS = 16
+SHARED_BYTES = 227 * 1024
+BARRIER_BYTES = 16
+MOST_STAGES = 8
+# Chunks of fewer rows cost more than the stage that they would make room for.
+SHORT_CHUNK = 32
+# Multiply-adds in one cycle of a multiprocessor, and the cycles of work that cover a slow load.
+PRODUCTS_PER_CYCLE = 2048
+LOAD_CYCLES = 2600
+
+# For each count of multiplying warps: the registers of one of their threads, and of a loading thread.
+REGISTERS = {4: (240, 24), 8: (240, 24), 12: (160, 24)}
+# wgmma's own limit, or less where one instruction would need more registers than a thread starts with.
+TALLEST_TILE = {4: 256, 8: 256, 12: 192}
+# What a multiplying thread needs beside its sums and its held chunks, found from the compiler's spills.
+DENSE_WORKING_REGISTERS = 28
+FUSED_WORKING_REGISTERS = 54
+
+
+@dataclass(frozen=True)
+class Format:
+    """How the operands are stored. `bits` is `DENSE_BITS` for weights that need no decoding."""
+
+    dtype: mx.Dtype
+    bits: int = DENSE_BITS
+    group_size: int = TILE_K
+
+    @property
+    def quantized(self) -> bool:
+        return self.bits != DENSE_BITS
+
+    def macros(self) -> dict[str, str | int]:
+        return {
+            "TYPE": f'"{PTX_TYPES[self.dtype]}"',
+            "BFLOAT": self.dtype == mx.bfloat16,
+            "BITS": self.bits,
+            "GROUP": self.group_size,
+        }
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The constants of wgmma.cu, which explains them. The walk and the shapes are not among them."""
+
+    storage: Format
+    tile_m: int
+    tile_n: int
+    warps: int
+    stages: int
+    chunk: int
+    held: int
+    shared_bytes: int
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps + 128
+
+    def program(self) -> Program:
+        registers, loader_registers = REGISTERS[self.warps]
+        macros = self.storage.macros() | {
+            "TILE_M": self.tile_m,
+            "TILE_N": self.tile_n,
+            "WARPS": self.warps,
+            "STAGES": self.stages,
+            "CHUNK": self.chunk,
+            "HELD": self.held,
+            "SHARED_BYTES": self.shared_bytes,
+            "REGISTERS": registers,
+            "LOADER_REGISTERS": loader_registers,
+        }
+        macros |= _wgmma_macros(self.storage, self.tile_m)
+        files = [Path(__file__).with_name(name) for name in ("numbers.cuh", "hopper.cuh", "wgmma.cu")]
+        return Program.of(files, macros)
+
+
+def misfit(config: TileConfig, storage: Format) -> str | None:
+    """Why the kernel cannot be built with this configuration, if it cannot."""
+    tile_m, tile_n, tile_k = config.tile
+    warps = config.simdgroups
+    if tile_k != TILE_K:
+        return f"the tile's K must be {TILE_K}"
+    if warps not in REGISTERS:
+        return f"simdgroups must be one of {', '.join(map(str, REGISTERS))}"
+    # A box of the copy engine has at most 256 rows.
+    widths = [SLAB_ROWS * warps * slabs for slabs in ([1] if storage.quantized or warps > 8 else [1, 2])]
+    if tile_n not in widths:
+        return f"with {warps} simdgroups the tile's N must be {' or '.join(map(str, widths))}"
+    if tile_m % 8 or not 0 < tile_m <= TALLEST_TILE[warps]:
+        return f"with {warps} simdgroups the tile's M must be a multiple of 8, up to {TALLEST_TILE[warps]}"
+    if _spare_registers(config, storage) < 0:
+        return f"the tile's sums do not fit in the registers of {warps} simdgroups"
+    if config.walk < 0:
+        return "the walk must not be negative"
+    return None
+
+
+def plan(config: TileConfig, storage: Format) -> Plan:
+    """Share memory out: first stages enough to cover a load, then the tallest chunk, then more stages."""
+    tile_m, tile_n, _ = config.tile
+    scale_bytes = 4 * tile_n * -(-TILE_K // storage.group_size) if storage.quantized else 0
+    stage_bytes = TILE_K * (tile_n * storage.bits // 8 + tile_m * 2) + scale_bytes + BARRIER_BYTES
+    y_row_bytes = 2 * tile_n
+
+    def stages_beside(chunk: int) -> int:
+        return min(MOST_STAGES, (SHARED_BYTES - chunk * y_row_bytes) // stage_bytes)
+
+    step_cycles = tile_m * tile_n * TILE_K / PRODUCTS_PER_CYCLE
+    enough = min(1 + math.ceil(LOAD_CYCLES / step_cycles), stages_beside(SHORT_CHUNK))
+    chunks = (8 * math.ceil(tile_m / 8 / count) for count in itertools.count(2))
+    chunk = next(chunk for chunk in chunks if stages_beside(chunk) >= enough)
+    stages = stages_beside(chunk)
+
+    # A register holds two of Y's elements.
+    holdable_rows = _spare_registers(config, storage) * 2 * 32 * config.simdgroups // tile_n
+    held = math.ceil(tile_m / chunk) if holdable_rows >= tile_m else holdable_rows // chunk
+    shared_bytes = stages * stage_bytes + chunk * y_row_bytes
+    return Plan(storage, tile_m, tile_n, config.simdgroups, stages, chunk, held, shared_bytes)
+
+
+def _spare_registers(config: TileConfig, storage: Format) -> int:
+    working = FUSED_WORKING_REGISTERS if storage.quantized else DENSE_WORKING_REGISTERS
+    sums = config.tile[0] * config.tile[1] // (32 * config.simdgroups)
+    return REGISTERS[config.simdgroups][0] - working - sums
+
+
+def _wgmma_macros(storage: Format, width: int) -> dict[str, str]:
+    sums = range(width // 2)
+    kind = PTX_TYPES[storage.dtype]
+    registers = ", ".join(f"%{i}" for i in sums)
+    return {
+        "WGMMA": f'"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {{{registers}}}"',
+        "SUMS(sums)": ", ".join(f'"+f"(sums[{i}])' for i in sums),
+        **{f"INPUT_{i}": f'"%{len(sums) + i}"' for i in range(6)},
+    }

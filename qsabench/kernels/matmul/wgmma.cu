@@ -1,0 +1,315 @@
+// Y = X * transposed W on Hopper's tensor cores. cuda_plan.py supplies the constants in capitals.
+//
+// A block stays on its multiprocessor and takes every gridDim.x-th tile of the walk. One thread feeds a ring
+// of shared-memory stages through the copy engine, and WARPS warps multiply, each 16 * SLABS rows of W by all
+// of the tile's rows of X. W is wgmma's operand A, the only one that can come from registers, so quantised
+// weights can be decoded on the way. The sums are therefore transposed until they are stored.
+//
+// Blocks must not form clusters. MLX reuses a CUDA graph by swapping its kernels, and ordinary kernels that
+// run after one with clusters can then give wrong results, with no error.
+
+constexpr bool FUSED = BITS < 16;
+constexpr int TILE_K = 64;
+constexpr int SLICES = TILE_K / 16;
+constexpr int SLABS = TILE_N / (16 * WARPS);
+
+// A stage holds a step of W and of X. For quantised weights it also has rows of the table of scales.cu.
+constexpr int W_ROW_BYTES = TILE_K * BITS / 8, X_ROW_BYTES = TILE_K * 2;
+constexpr int W_BYTES = TILE_N * W_ROW_BYTES, OPERAND_BYTES = W_BYTES + TILE_M * X_ROW_BYTES;
+constexpr int STEP_GROUPS = FUSED ? (TILE_K + GROUP - 1) / GROUP : 0, GROUP_BYTES = TILE_N * 4;
+
+// A warp stores its columns of the tile in chunks of CHUNK rows. The last one may overlap the one before.
+constexpr int CHUNKS = (TILE_M + CHUNK - 1) / CHUNK;
+constexpr int CHUNK_ROW_BYTES = 2 * 16 * SLABS, CHUNK_BYTES = CHUNK * CHUNK_ROW_BYTES;
+
+constexpr int CHUNKS_AT = STAGES * OPERAND_BYTES;
+constexpr int SCALES_AT = CHUNKS_AT + WARPS * CHUNK_BYTES;
+constexpr int BARRIERS_AT = SCALES_AT + STAGES * STEP_GROUPS * GROUP_BYTES;
+static_assert(BARRIERS_AT + 16 * STAGES == SHARED_BYTES);
+static_assert(TILE_M % 8 == 0 && CHUNK % 8 == 0 && HELD <= CHUNKS && (SLABS == 1 || !FUSED));
+
+struct Maps {
+  TensorMap x, w, y;
+};
+
+// A tile's first row and column in Y.
+struct Corner {
+  int m, n;
+};
+
+// The order of config.tile_at.
+struct Walk {
+  u32 rows, columns, band;
+
+  INLINE u32 count() const { return rows * columns; }
+
+  INLINE Corner at(u32 index) const {
+    const u32 first_row = index / (band * columns) * band;
+    const u32 height = min(band, rows - first_row), within = index - first_row * columns;
+    return {int(first_row + within % height) * TILE_M, int(within / height) * TILE_N};
+  }
+};
+
+struct ScaleTable {
+  const u32* words;
+  u32 groups, width;
+
+  // Past the last group any real scale will do, since X is zero there.
+  INLINE const u32* at(u32 group, u32 row) const { return words + u64{min(group, groups - 1)} * width + row; }
+};
+
+// A position in the ring of stages. A stage is full once its copies have landed, and empty once every
+// multiplying warp has read it.
+struct Ring {
+  u32 shared;
+  u32 stage = 0, parity = 0;
+
+  INLINE u32 w() const { return shared + stage * OPERAND_BYTES; }
+  INLINE u32 x() const { return w() + W_BYTES; }
+  INLINE u32 scales(int i) const { return shared + SCALES_AT + (stage * STEP_GROUPS + i) * GROUP_BYTES; }
+  INLINE u32 full() const { return shared + BARRIERS_AT + 16 * stage; }
+  INLINE u32 empty() const { return full() + 8; }
+
+  INLINE void advance() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+
+  INLINE void release_previous() const {
+    if (threadIdx.x % 32 == 0) barrier_arrive(stage ? empty() - 16 : empty() + 16 * (STAGES - 1));
+  }
+};
+
+// ---- loading ----
+
+INLINE void load_tiles(Ring ring, const Maps* maps, ScaleTable table, Walk walk, int steps) {
+  for (u32 index = blockIdx.x; index < walk.count(); index += gridDim.x) {
+    const Corner tile = walk.at(index);
+    for (u32 step = 0; step < steps; ++step, ring.advance()) {
+      barrier_wait(ring.empty(), ring.parity ^ 1);
+      barrier_arrive_expecting(ring.full(), OPERAND_BYTES + STEP_GROUPS * GROUP_BYTES);
+      load_box(ring.w(), &maps->w, tile.n, step * (W_ROW_BYTES / 2), ring.full());
+      load_box(ring.x(), &maps->x, tile.m, step * (X_ROW_BYTES / 2), ring.full());
+#pragma unroll
+      for (int i = 0; i < STEP_GROUPS; ++i) {
+        load_bytes(ring.scales(i), table.at(step * TILE_K / GROUP + i, tile.n), GROUP_BYTES, ring.full());
+      }
+    }
+  }
+}
+
+// ---- multiplying ----
+// Each kind of step multiplies the ring's current stage, and releases the one before it.
+
+using Sums = float[SLABS][TILE_M / 2];
+
+// The slabs take turns in groups of eight rows of W, which gives each warp neighbouring columns of Y.
+INLINE void dense_step(Sums& sums, Ring ring, int warp, bool first) {
+  const u64 w = describe_operand<SLABS>(ring.w() + warp / 4 * 64 * SLABS * W_ROW_BYTES);
+  const u64 x = describe_operand<1>(ring.x());
+  barrier_wait(ring.full(), ring.parity);
+  wgmma_begin();
+#pragma unroll
+  for (int slice = 0; slice < SLICES; ++slice) {
+#pragma unroll
+    for (int slab = 0; slab < SLABS; ++slab) {
+      wgmma(sums[slab], w + slab * NEXT_ROWS + slice * NEXT_SLICE, x + slice * NEXT_SLICE, slice || !first);
+    }
+  }
+  wgmma_commit();
+  wgmma_wait<1>();
+  if (!first) ring.release_previous();
+}
+
+// A lane holds two rows of W, eight apart. Register i of a slice is a pair of neighbouring weights in row
+// i % 2, and 8 * (i / 2) further along K.
+INLINE void fused_step(Sums& sums, Ring ring, bool first) {
+  const u32 row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  const u64 x = describe_operand<1>(ring.x());
+  barrier_wait(ring.full(), ring.parity);
+
+  // Every read is issued before the first use, so that their latencies overlap.
+  u32 scales[SLICES][2], w[SLICES][4];
+#pragma unroll
+  for (int i = 0; i < 2 * STEP_GROUPS; ++i) {
+    scales[i / 2][i % 2] = load_bits<32>(ring.scales(i / 2) + 4 * (row + i % 2 * 8));
+  }
+#pragma unroll
+  for (int slice = 0; slice < SLICES; ++slice) {
+    const u32 start = ring.w() + swizzled<W_ROW_BYTES>(row * W_ROW_BYTES + slice * 16 * BITS / 8);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const u32 column = i / 2 * 8 + threadIdx.x % 4 * 2;
+      w[slice][i] = load_bits<2 * BITS>(start + i % 2 * 8 * W_ROW_BYTES + column * BITS / 8);
+    }
+  }
+
+#pragma unroll
+  for (int slice = 0; slice < SLICES; ++slice) {
+    // A slice is decoded while the one before it multiplies.
+    wgmma_wait<1>();
+    if (slice == 1 && !first) ring.release_previous();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      w[slice][i] = Affine{scales[slice * 16 / GROUP][i % 2]}.decode(w[slice][i]);
+      settle(w[slice][i]);
+    }
+    wgmma_begin();
+    wgmma(sums[0], w[slice], x + slice * NEXT_SLICE, slice || !first);
+    wgmma_commit();
+  }
+}
+
+// ---- storing ----
+
+// Eight rows of a warp's columns of Y, rounded.
+using Rows = u32[2 * SLABS];
+
+INLINE void round_rows(Rows& rows, const Sums& sums, int first) {
+#pragma unroll
+  for (int i = 0; i < 2 * SLABS; ++i) {
+    const float* pair = &sums[i % SLABS][first / 2 + i / SLABS * 2];
+    rows[i] = round_pair(pair[0], pair[1]);
+  }
+}
+
+INLINE constexpr int first_row_of(int chunk) { return chunk + 1 < CHUNKS ? chunk * CHUNK : TILE_M - CHUNK; }
+
+// Each warp has a buffer of its own, so that it never waits for another.
+INLINE void store_chunk(const Rows* rows, u32 shared, const TensorMap* y, Corner tile, int chunk) {
+  const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const u32 buffer = shared + CHUNKS_AT + warp * CHUNK_BYTES;
+  if (lane == 0) wait_for_stores();
+  __syncwarp();
+  const u32 offset = swizzled<CHUNK_ROW_BYTES>(lane % 8 * CHUNK_ROW_BYTES + lane / 8 % (2 * SLABS) * 16);
+#pragma unroll
+  for (int i = 0; i < CHUNK / 8; ++i) store_transposed(buffer + offset + 8 * i * CHUNK_ROW_BYTES, rows[i]);
+  fence_for_copies();
+  __syncwarp();
+  if (lane == 0) store_box(buffer, y, tile.m + first_row_of(chunk), tile.n + 16 * SLABS * warp);
+}
+
+// All blocks finish a tile at the same moment, and storing it whole would stall the tensor cores behind a
+// burst of writes. So HELD chunks wait in registers, rounded, and leave one by one during the next tile.
+INLINE void multiply_tiles(Ring ring, const TensorMap* y, Walk walk, int steps, int warp) {
+  constexpr int HELD_ROWS = HELD < CHUNKS ? HELD * CHUNK : TILE_M;
+  Sums sums;
+  Rows held[HELD ? HELD_ROWS / 8 : 1];
+  Corner finished;
+  // Neighbouring groups of warps store at different times, so that one of them is always multiplying.
+  const int turn = warp / 4 % 2;
+
+  for (u32 index = blockIdx.x; index < walk.count(); index += gridDim.x) {
+    int step = 0;
+#pragma unroll 1
+    for (int part = 0; part <= HELD; ++part) {
+      const int end = part == HELD ? steps : steps * (2 * part + 1 + turn) / (2 * HELD + 2);
+#pragma unroll 1
+      for (; step < end; ++step, ring.advance()) {
+        if constexpr (FUSED) {
+          fused_step(sums, ring, step == 0);
+        } else {
+          dense_step(sums, ring, warp, step == 0);
+        }
+      }
+      if (index == blockIdx.x) continue;
+#pragma unroll
+      for (int chunk = 0; chunk < HELD; ++chunk) {
+        if (chunk == part) store_chunk(held + first_row_of(chunk) / 8, ring.shared, y, finished, chunk);
+      }
+    }
+    finished = walk.at(index);
+    wgmma_wait<0>();
+    ring.release_previous();
+
+#pragma unroll
+    for (int chunk = HELD; chunk < CHUNKS; ++chunk) {
+      Rows rows[CHUNK / 8];
+#pragma unroll
+      for (int i = 0; i < CHUNK / 8; ++i) round_rows(rows[i], sums, first_row_of(chunk) + 8 * i);
+      store_chunk(rows, ring.shared, y, finished, chunk);
+    }
+#pragma unroll
+    for (int i = 0; i < HELD_ROWS / 8; ++i) round_rows(held[i], sums, 8 * i);
+  }
+
+#pragma unroll
+  for (int chunk = 0; chunk < HELD; ++chunk) {
+    store_chunk(held + first_row_of(chunk) / 8, ring.shared, y, finished, chunk);
+  }
+  wait_for_stores();
+}
+
+// ---- the kernel ----
+
+// The copy engine needs 16-byte alignment, which a view into the middle of an array can lack. The launcher
+// never sees an address, so such operands are multiplied here, slowly.
+INLINE void multiply_unaligned(const u16* x, const void* w, ScaleTable table, u16* y, int m, int n, int k,
+                               int y_width) {
+  const u64 threads = u64{gridDim.x} * blockDim.x, outputs = static_cast<u64>(m) * n;
+  for (u64 output = blockIdx.x * blockDim.x + threadIdx.x; output < outputs; output += threads) {
+    const u64 row = output / n, column = output % n;
+    float sum = 0.0f;
+#pragma unroll 1
+    for (int i = 0; i < k; ++i) {
+      const u64 at = column * k + i;
+      u16 weight;
+      if constexpr (FUSED) {
+        const u32 code = static_cast<const u8*>(w)[at * BITS / 8] >> (at * BITS % 8) & ((1 << BITS) - 1);
+        weight = Affine{*table.at(i / GROUP, column)}.decode(code);
+      } else {
+        weight = static_cast<const u16*>(w)[at];
+      }
+      sum += widen(x[row * k + i]) * widen(weight);
+    }
+    y[row * y_width + column] = round_pair(sum, 0.0f);
+  }
+}
+
+// Rows of X, W and Y are whole multiples of 16 bytes. `all_maps` is scratch, with an entry for each block.
+extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
+    KERNEL_NAME(const u16* x, const void* w,
+#if BITS < 16
+                const u32* scales,
+#endif
+                u16* y, Maps* all_maps, int m, int n, int k, int y_width, u32 band) {
+#if BITS == 16
+  const u32* scales = nullptr;
+#endif
+  const Walk walk{(m - 1u) / TILE_M + 1, (n - 1u) / TILE_N + 1, band};
+  const ScaleTable table{scales, static_cast<u32>(k) / GROUP, walk.columns * TILE_N};
+  if ((reinterpret_cast<u64>(x) | reinterpret_cast<u64>(w)) % 16) {
+    return multiply_unaligned(x, w, table, y, m, n, k, y_width);
+  }
+
+  // The swizzle repeats every 1024 bytes.
+  extern __shared__ __align__(1024) u8 memory[];
+  const Ring ring{static_cast<u32>(__cvta_generic_to_shared(memory))};
+  Maps* const maps = all_maps + blockIdx.x;
+  // The shuffle shows the compiler that every lane has the same value.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const u32 draft = ring.shared + warp * sizeof(TensorMap);
+  if (warp == 0) {
+    make_map<TILE_N, W_ROW_BYTES>(&maps->w, draft, w, n, k / (16 / BITS));
+  } else if (warp == 1) {
+    make_map<TILE_M, X_ROW_BYTES>(&maps->x, draft, x, m, k);
+  } else if (warp == 2) {
+    make_map<CHUNK, CHUNK_ROW_BYTES>(&maps->y, draft, y, m, y_width);
+  } else if (threadIdx.x == 3 * 32) {
+    for (Ring at = ring; at.parity == 0; at.advance()) {
+      barrier_init(at.full(), 1);
+      barrier_init(at.empty(), WARPS);
+    }
+  }
+  fence_for_copies();
+  __syncthreads();
+
+  // Registers move between whole groups of four warps, so the loading thread has such a group to itself.
+  const int steps = (k + TILE_K - 1) / TILE_K;
+  if (warp >= WARPS) {
+    if (WARPS > 4) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LOADER_REGISTERS));
+    if (threadIdx.x == 32 * WARPS) load_tiles(ring, maps, table, walk, steps);
+  } else {
+    if (WARPS > 4) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+    multiply_tiles(ring, &maps->y, walk, steps, warp);
+  }
+}
