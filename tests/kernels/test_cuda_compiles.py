@@ -1,0 +1,105 @@
+"""Every CUDA kernel compiles for Hopper, cleanly, from what its launcher would hand to the compiler.
+
+A new kernel joins with an entry in LAUNCHES: a function that calls it once on small arrays.
+"""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import mlx.core as mx
+import pytest
+
+import qsabench.kernels
+from qsabench.kernels.matmul import cuda as matmul
+from qsabench.kernels.matmul import cuda_launch
+from qsabench.kernels.matmul.config import TileConfig
+from qsabench.kernels.matmul.plain import Quantized
+from qsabench.kernels.prepare import cuda as prepare
+from qsabench.kernels.prepare.plain import Preparation, Rope
+from tests.kernels.cuda_sources import complaints, sources_of
+
+needs_nvcc = pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc, the CUDA compiler")
+
+
+def launch_matmul(kernel: str, config: TileConfig, dtype: mx.Dtype, bits: int | None, group: int) -> None:
+    x = mx.zeros((8, 128), dtype)
+    weight = Quantized.of(x, bits, group) if bits else x
+    with (
+        mock.patch.object(matmul, "_unsupported_device", lambda: None),
+        mock.patch.object(cuda_launch, "_multiprocessors", lambda: 132),
+    ):
+        matmul.bind(kernel, x, weight, config)(x, weight)
+
+
+def matmul_launches() -> Iterator[tuple[str, Callable[[], None]]]:
+    """Every tile in the usual formats, and each kernel's first tile in the others."""
+    usual = [(mx.bfloat16, None, 0), (mx.bfloat16, 8, 64)]
+    others = [(mx.float16, None, 0), (mx.float16, 8, 128), (mx.bfloat16, 4, 32)]
+    for dtype, bits, group in usual + others:
+        for kernel, configs in matmul.configurations(bits).items():
+            for config in configs if (dtype, bits, group) in usual else configs[:1]:
+                name = f"{kernel}-{config.tile[0]}x{config.tile[1]}-{str(dtype).split('.')[-1]}-{bits or 16}"
+                yield name, partial(launch_matmul, kernel, config, dtype, bits, group)
+
+
+def launch_prepare(names: str, dtype: mx.Dtype, width: int, rotated: int, interleaved: bool) -> None:
+    operands = {name: mx.zeros((4, 3, width), dtype) for name in names}
+    table = mx.zeros((4, rotated // 2))
+    rope = Rope(table, table, interleaved=interleaved) if rotated else None
+    norms = {name: mx.ones(width, dtype) for name in names if name != "v"}
+    # Past the cache, which must neither supply a real kernel nor keep the stand-in.
+    with mock.patch.object(prepare, "_kernel", prepare._kernel.__wrapped__):
+        prepare.fuse(operands, Preparation(norms, 1e-5, rope))(operands)
+
+
+LAUNCHES: dict[str, Callable[[], None]] = {
+    **dict(matmul_launches()),
+    "prepare-qkv-bfloat16": partial(launch_prepare, "qkv", mx.bfloat16, 128, 96, False),
+    "prepare-qk-float16": partial(launch_prepare, "qk", mx.float16, 64, 64, True),
+    "prepare-kv-float32": partial(launch_prepare, "kv", mx.float32, 80, 0, False),
+}
+
+
+@pytest.fixture(scope="module")
+def sources() -> dict[str, list[str]]:
+    return {name: sources_of(launch) for name, launch in LAUNCHES.items()}
+
+
+@pytest.fixture(scope="module")
+def reports(
+    sources: dict[str, list[str]], tmp_path_factory: pytest.TempPathFactory
+) -> Iterator[dict[str, Future[str]]]:
+    """Each distinct source's complaints, compiled on all cores."""
+    distinct = dict.fromkeys(source for group in sources.values() for source in group)
+    pool = ThreadPoolExecutor(os.cpu_count())
+    yield {source: pool.submit(complaints, source, tmp_path_factory.mktemp("nvcc")) for source in distinct}
+    pool.shutdown(cancel_futures=True)
+
+
+@needs_nvcc
+@pytest.mark.parametrize("name", LAUNCHES)
+def test_compiles(name: str, sources: dict[str, list[str]], reports: dict[str, Future[str]]) -> None:
+    assert sources[name], "the launch called no kernel"
+    for source in sources[name]:
+        report = reports[source].result()
+        assert not report, report
+
+
+def test_every_cuda_file_has_a_launch(sources: dict[str, list[str]]) -> None:
+    everything = "".join(source for group in sources.values() for source in group)
+    files = [*Path(qsabench.kernels.__file__).parent.rglob("*.cu*")]
+    assert files
+    # MLX's signature interrupts a file, but never its opening comment.
+    openings = {path.name: path.read_text(encoding="utf-8").partition("\n\n")[0] for path in files}
+    assert [name for name, opening in openings.items() if opening not in everything] == []
+
+
+@needs_nvcc
+def test_a_fault_is_reported(sources: dict[str, list[str]], tmp_path: Path) -> None:
+    (source,) = next(iter(sources.values()))
+    assert "no_such_barrier" in complaints(source.replace("mbarrier.init", "no_such_barrier"), tmp_path)
