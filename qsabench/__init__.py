@@ -1,1 +1,55 @@
-"""Is the candidate faster than the control, and does it compute the same?"""
+"""Is the candidate faster than the control, and does it compute the same?
+
+Names are imported on first use, so that commands which need no MLX do not wait for it.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from qsabench.base.errors import InputError as InputError
+    from qsabench.capture.capture import Capture as Capture
+    from qsabench.capture.load import load_capture as load_capture
+    from qsabench.capture.record import record as record
+    from qsabench.capture.save import save_capture as save_capture
+    from qsabench.case.benchmark import benchmark as benchmark
+    from qsabench.case.case import Candidate as Candidate
+    from qsabench.case.case import Case as Case
+    from qsabench.case.case import Deferred as Deferred
+    from qsabench.case.case import Skip as Skip
+    from qsabench.case.tolerance import Tolerance as Tolerance
+    from qsabench.result.read import read_result as read_result
+    from qsabench.result.schema import Result as Result
+    from qsabench.result.trial import Trial as Trial
+    from qsabench.timing.measure import measure as measure
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Candidate": "case.case",
+    "Capture": "capture.capture",
+    "Case": "case.case",
+    "Deferred": "case.case",
+    "InputError": "base.errors",
+    "Result": "result.schema",
+    "Skip": "case.case",
+    "Tolerance": "case.tolerance",
+    "Trial": "result.trial",
+    "benchmark": "case.benchmark",
+    "load_capture": "capture.load",
+    "measure": "timing.measure",
+    "read_result": "result.read",
+    "record": "capture.record",
+    "save_capture": "capture.save",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'qsabench' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"qsabench.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

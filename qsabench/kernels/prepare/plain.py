@@ -1,6 +1,7 @@
 """The preparation in stock MLX operations: its definition, and the control."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import mlx.core as mx
 
@@ -33,6 +34,11 @@ class Rope:
     def width(self) -> int:
         return 2 * self.cos.shape[1]
 
+    @cached_property
+    def signed_sin(self) -> mx.array:
+        """-sin for each pair's first channel and sin for its second."""
+        return mx.stack([-self.sin, self.sin], axis=2 if self.interleaved else 1)
+
     @classmethod
     def from_angles(cls, angles: Angles, tokens: int, width: int, interleaved: bool = False) -> "Rope":
         # Rotating (1, 0) gives the very cosines and sines that MLX uses on this device. Tables computed
@@ -56,7 +62,7 @@ class Preparation:
 
     def arrays(self) -> list[mx.array]:
         """The constants that a kernel reads, to be evaluated before any timing."""
-        tables = [self.rope.cos, self.rope.sin] if self.rope else []
+        tables = [self.rope.cos, self.rope.sin, self.rope.signed_sin] if self.rope else []
         return [*self.norms.values(), *tables]
 
 
@@ -96,15 +102,14 @@ def _stock_rope(x: mx.array, angles: Angles, width: int, interleaved: bool) -> m
 
 
 def _table_rope(x: mx.array, rope: Rope) -> mx.array:
-    width = rope.width
-    cos, sin = rope.cos[:, None], rope.sin[:, None]
+    # Each pair lies along an axis of length 2, so that a reversed view holds every channel's partner and
+    # the rotation is one elementwise expression, which `mx.compile` makes one kernel.
+    turned = x[..., : rope.width]
     if rope.interleaved:
-        first, second = x[..., 0:width:2], x[..., 1:width:2]
+        pairs = turned.reshape(*x.shape[:2], -1, 2)
+        partners, cos = pairs[..., ::-1], rope.cos[:, None, :, None]
     else:
-        first, second = x[..., : width // 2], x[..., width // 2 : width]
-    parts = [(first * cos - second * sin).astype(x.dtype), (first * sin + second * cos).astype(x.dtype)]
-    if rope.interleaved:
-        parts = [mx.stack(parts, axis=-1).flatten(-2)]
-    if width < x.shape[-1]:
-        parts.append(x[..., width:])
-    return mx.concatenate(parts, axis=-1)
+        pairs = turned.reshape(*x.shape[:2], 2, -1)
+        partners, cos = pairs[..., ::-1, :], rope.cos[:, None, None]
+    turned = (pairs * cos + partners * rope.signed_sin[:, None]).astype(x.dtype).reshape(turned.shape)
+    return turned if rope.width == x.shape[-1] else mx.concatenate([turned, x[..., rope.width :]], axis=-1)

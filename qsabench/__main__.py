@@ -1,0 +1,3 @@
+from qsabench.cli import main
+
+main()

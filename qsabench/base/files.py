@@ -1,0 +1,120 @@
+"""Reading files as people have them, and replacing files safely."""
+
+import codecs
+import errno
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from qsabench.base.errors import InputError
+
+_LFS_POINTER = b"version https://git-lfs"
+# UTF-32's little-endian mark begins with UTF-16's, so it goes first.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn the system's errors about `path` into messages."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise InputError(f"{path}: no such file. Check the path.") from None
+    except IsADirectoryError:
+        raise InputError(f"{path} is a folder. Name a file in it.") from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror or error}).") from None
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's errors about `path` into messages."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise InputError(
+                f"{path}: cannot be written: the disk is full or a size limit was reached "
+                f"({error.strerror}). Free some space, or choose another --out."
+            ) from None
+        raise InputError(f"{path}: cannot be written ({error.strerror}). Choose another --out.") from None
+
+
+def reject_placeholder(path: Path, start: bytes) -> None:
+    """Refuse a file whose first bytes show that the data is not there."""
+    if not start:
+        raise InputError(f"{path} is empty. Write or copy it again.")
+    if start.startswith(_LFS_POINTER):
+        raise InputError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+
+
+def read_text(path: Path, limit_mib: int) -> str:
+    """A text file in UTF-8, with or without a byte order mark, or in the UTF-16 that PowerShell writes."""
+    limit = limit_mib * 2**20
+    with reading(path), path.open("rb") as file:
+        # A pipe has no size, so the read is bounded too.
+        if os.fstat(file.fileno()).st_size > limit or len(data := file.read(limit + 1)) > limit:
+            raise InputError(f"{path} is larger than the limit of {limit_mib} MiB for this kind of file.")
+    reject_placeholder(path, data)
+    encoding = _encoding(data)
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{path} is not {encoding.removesuffix('-sig').upper()} text (byte {error.start}). "
+            "If it is the right file, save it as UTF-8."
+        ) from None
+
+
+def check_writable(path: Path) -> None:
+    """Fail now, rather than after the work, if `path` cannot be created or replaced."""
+    with writing(path):
+        if path.exists() and not path.is_file():
+            kind = "a folder" if path.is_dir() else "not a regular file"
+            raise InputError(f"{path} is {kind}. Give --out a file name.")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise InputError(f"{path} is read-only. Choose another --out.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        probe = _beside(path.resolve())
+        try:
+            probe.write_bytes(b"\n")
+        finally:
+            probe.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a scratch path to write to. It then takes the place of `path`, whole or not at all."""
+    with writing(path):
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = _beside(target)
+        try:
+            yield scratch
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+            scratch.replace(target)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f".qsabench-{secrets.token_hex(4)}.tmp")
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if data.startswith(mark):
+            return encoding
+    if len(data) >= 4 and data[1] == data[3] == 0 and data[0]:
+        return "utf-16-le"
+    if len(data) >= 4 and data[0] == data[2] == 0 and data[1]:
+        return "utf-16-be"
+    return "utf-8-sig"

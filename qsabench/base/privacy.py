@@ -1,0 +1,36 @@
+"""Results get pasted in public, so they carry no home path or user name."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+
+def scrub(text: str) -> str:
+    """`text` with paths made relative to the working folder or to ~, and fit to encode as UTF-8."""
+    for folder, short in ((Path.cwd(), "."), (Path.home(), "~")):
+        if len(folder.parts) > 1:
+            text = re.sub(rf"(?<![\w.]){re.escape(str(folder))}(?![\w.-])", short, text)
+    text = re.sub(r"(?<![\w.])/(?:home|Users)/[^/\s]+", "~", text)
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+def public_path(argument: str) -> str:
+    """A command-line argument with an absolute path cut to what is below the working folder, else to its
+    last part."""
+    flag, equals, value = argument.rpartition("=")
+    path = Path(value)
+    if path.is_absolute():
+        inside = path.is_relative_to(Path.cwd())
+        value = os.fspath(path.relative_to(Path.cwd())) if inside else path.name
+    return scrub(flag + equals + value)
+
+
+def public_command(arguments: Sequence[str]) -> list[str]:
+    """A command line without private paths, or the values of environment variables, which may be secrets."""
+    words = ["qsabench"]
+    for argument in arguments:
+        if words[-1] in ("--base-env", "--head-env") or re.match("--(base|head)-env=", argument):
+            argument = re.sub(r"^((--\w+-env=)?[^=]*=).*", r"\1...", argument, flags=re.DOTALL)
+        words.append(public_path(argument))
+    return words

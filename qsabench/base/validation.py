@@ -1,0 +1,27 @@
+"""pydantic's errors as one sentence that names the field."""
+
+import reprlib
+from collections.abc import Iterable
+
+from pydantic import ValidationError
+
+from qsabench.base.errors import InputError, unknown
+
+
+def explain(error: ValidationError, where: str, keys: Iterable[str] = (), prefix: str = "") -> InputError:
+    """The first problem in `error`. `keys` are the known ones, to suggest in place of an unknown one."""
+    problem = error.errors(include_url=False)[0]
+    location = problem["loc"]
+    if problem["type"] == "extra_forbidden":
+        return unknown("key", str(location[-1]), keys, where)
+    steps = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location)
+    field = (prefix + steps).lstrip(".").replace("--.", "--")
+    lead = f"{where}: " if where else ""
+    if problem["type"] == "missing":
+        return InputError(f"{lead}{field} is missing.")
+    rule = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    if not field or problem["type"] == "value_error":
+        return InputError(f"{lead}{field}{': ' if field else ''}{rule}.")
+    if "_ms" in field and not isinstance(problem["input"], list | dict) and "list" not in problem["type"]:
+        rule = "should be a positive, finite time"
+    return InputError(f"{lead}{field} {rule}, but is {reprlib.repr(problem['input'])}.")

@@ -1,0 +1,1 @@
+"""Saved activations: their format, recording them, and synthetic stand-ins."""

@@ -1,0 +1,189 @@
+"""A block's tensors, as a benchmark sees them."""
+
+import copy
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import mlx.core as mx
+
+from qsabench.base.errors import InputError
+from qsabench.capture import layout, replay
+from qsabench.capture.recipe import Recipe
+from qsabench.capture.stored import Stored
+from qsabench.kernels.backend import active_backend
+from qsabench.kernels.prepare.plain import Preparation
+
+SAMPLE = "sample"
+# MLX's CPU back end does a few GFLOP/s, while a GPU needs thousands of tokens to be busy.
+CPU_TOKENS = 61
+GPU_TOKENS = 2048
+_SLOW_ON_CPU_TOKENS = 1024
+
+
+@dataclass
+class Usage:
+    """What a run's result has to say about its capture. A capture shares it with its resized copies."""
+
+    ranges: dict[str, tuple[list[int], float]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    warnings: dict[str, str] = field(default_factory=dict)
+
+
+class Capture:
+    """Tensors by name, each read on first use: `capture["q"]` is [tokens, heads, head width]."""
+
+    def __init__(
+        self,
+        name: str,
+        tensors: Mapping[str, Stored],
+        recipe: Recipe,
+        digest: Callable[[], str] | None = None,
+        usage: Usage | None = None,
+    ) -> None:
+        self.name = name
+        self.recipe = recipe
+        self.digest = digest
+        self.usage = usage or Usage()
+        self._stored = dict(tensors)
+        self._loaded: dict[str, mx.array] = {}
+        self._resized: dict[int, Capture] = {}
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def keys(self) -> list[str]:
+        return list(self._stored)
+
+    def __getitem__(self, name: str) -> mx.array:
+        if name not in self._loaded:
+            self._loaded[name] = self._load(name)
+        # A fresh handle on the same buffer, so that `x *= 2` in one benchmark does not reach the next.
+        return copy.copy(self._loaded[name])
+
+    def require(self, *names: str) -> None:
+        """Raise an error that names those of `names` which the capture lacks."""
+        if missing := [name for name in names if name not in self]:
+            held = ", ".join(self.keys()[:12]) + (", ..." if len(self._stored) > 12 else "")
+            raise InputError(
+                f"{self.name} lacks the tensor{'s' * (len(missing) > 1)} {', '.join(map(repr, missing))}. "
+                f"It has: {held or 'none'}. Use another capture, or give the name that it has there with "
+                f"--map {missing[0]}=NAME."
+            )
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """A tensor's shape, without reading it."""
+        stored = self._checked(name)
+        return tuple(self._shaped(name, mx.zeros(stored.shape)).shape)
+
+    def weight_shape(self, linear: str) -> tuple[int, ...]:
+        """[outputs, inputs] of the weight of "qkv", "out", "fc1" or "fc2"."""
+        inputs = self.shape(linear)[1]
+        if f"{linear}.weight" not in self:
+            return self._usual_outputs(linear), inputs
+        shape = self.shape(f"{linear}.weight")
+        if shape[1] != inputs:
+            raise InputError(
+                f"{self.name}: {linear}.weight has the shape {list(shape)}, and should be "
+                f"[outputs, {inputs}] to fit {linear}. Is it transposed?"
+            )
+        return shape
+
+    def weight(self, linear: str) -> mx.array:
+        """A linear layer's weight in its input's dtype, or a seeded random stand-in if there is none."""
+        name, shape, dtype = f"{linear}.weight", self.weight_shape(linear), self[linear].dtype
+        if name in self:
+            return self[name].astype(dtype)
+        self.note(f"Seeded random weights stand in for {name}.")
+        key = mx.random.key(zlib.crc32(name.encode()))
+        return mx.random.normal(shape, scale=shape[1] ** -0.5, key=key).astype(dtype)
+
+    @property
+    def scale(self) -> float:
+        """The factor on the attention scores."""
+        return self.recipe.scale if self.recipe.scale is not None else float(self.shape("q")[2] ** -0.5)
+
+    def preparation(self) -> Preparation:
+        """The norms and RoPE that the block applies to q and k before its attention."""
+        return replay.preparation(self)
+
+    def check_attention(self) -> None:
+        """Raise an error unless q, k and v fit together. It reads none of them."""
+        replay.check_operands(self)
+
+    def sized_for(self, backend: str) -> "Capture":
+        """`sample`, cut or repeated to suit the back end. Other captures stay whole."""
+        lead = next((name for name in layout.PER_TOKEN if name in self), None)
+        if lead is None or self.recipe.tokens is not None:
+            return self
+        tokens = self.shape(lead)[0]
+        if self.name != SAMPLE:
+            if backend == "cpu" and tokens > _SLOW_ON_CPU_TOKENS:
+                self.usage.warnings["slow_backend"] = (
+                    f"MLX's CPU back end may take minutes a call on {tokens:,} tokens. "
+                    f"--set tokens={CPU_TOKENS} runs on the first few."
+                )
+            return self
+        if backend == "cpu":
+            wanted = CPU_TOKENS
+            self.note(f"Sized for MLX's slow CPU back end: the first {wanted} of {tokens} tokens.")
+        else:
+            wanted = -(-GPU_TOKENS // tokens) * tokens
+            self.note(f"Sized for a GPU: {tokens} tokens repeated to {wanted:,}.")
+        if wanted not in self._resized:
+            recipe = self.recipe.changed({"tokens": wanted})
+            self._resized[wanted] = Capture(self.name, self._stored, recipe, self.digest, self.usage)
+        return self._resized[wanted]
+
+    def note(self, text: str) -> None:
+        """Add a remark on the inputs to the result."""
+        if text not in self.usage.notes:
+            self.usage.notes.append(text)
+
+    def _checked(self, name: str) -> Stored:
+        self.require(name)
+        stored = self._stored[name]
+        if stored.dtype == "unreadable":
+            stored.load()
+        if name in layout.STANDARD and "float" not in stored.dtype:
+            raise InputError(
+                f"{self.name}: {name} has the dtype {stored.dtype}. Save it as bfloat16, float16 or float32."
+            )
+        return stored
+
+    def _shaped(self, name: str, x: mx.array) -> mx.array:
+        x = layout.standard_form(name, x, self.recipe, self.name)
+        if self.recipe.tokens is not None and name in layout.PER_TOKEN:
+            x = layout.with_tokens(x, self.recipe.tokens)
+        return x
+
+    def _load(self, name: str) -> mx.array:
+        stored = self._checked(name)
+        x = self._shaped(name, stored.load())
+        if self.recipe.dtype and name in layout.STANDARD and not name.startswith("rope_"):
+            x = x.astype(getattr(mx, self.recipe.dtype))
+        elif stored.dtype == "float64":
+            self.note("float64 tensors were read as float32.")
+        x = mx.contiguous(x)
+        mx.eval(x)
+        if active_backend() == "cuda" and "float" in stored.dtype:
+            # What the host filled lives in managed memory. A kernel's output is plain device memory.
+            original, x = x, x * 1
+            mx.eval(x, original)
+        if x.size and name not in (*layout.TABLES, *layout.VECTORS) and not name.endswith(".weight"):
+            self.usage.ranges[name] = (list(x.shape), float(mx.abs(x).max()))
+        return x
+
+    def _usual_outputs(self, linear: str) -> int:
+        """A layer's output width, from its neighbours' inputs."""
+        widths = {name: self.shape(name)[1] for name in layout.LINEARS if name in self}
+        if linear == "qkv":
+            if all(name in self for name in layout.OPERANDS):
+                return sum(self.shape(name)[1] * self.shape(name)[2] for name in layout.OPERANDS)
+            return 3 * widths.get("out", widths["qkv"])
+        if linear == "fc1":
+            return 2 * widths["fc2"] if "fc2" in widths else 4 * widths["fc1"]
+        return widths.get("qkv") or widths.get("fc1") or widths.get("out") or widths["fc2"]

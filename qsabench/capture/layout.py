@@ -1,0 +1,75 @@
+"""The standard tensors: their names, and bringing each to its standard shape."""
+
+from collections.abc import Mapping
+
+import mlx.core as mx
+
+from qsabench.base.errors import InputError, unknown
+from qsabench.capture.recipe import Recipe
+from qsabench.capture.stored import Stored
+
+LINEARS = ("qkv", "out", "fc1", "fc2")
+OPERANDS = ("q", "k", "v")
+TABLES = ("rope_cos", "rope_sin")
+WEIGHTS = tuple(f"{name}.weight" for name in LINEARS)
+VECTORS = ("q_norm", "k_norm", "rope_freqs")
+STANDARD = (*LINEARS, *WEIGHTS, *OPERANDS, *VECTORS, *TABLES)
+PER_TOKEN = (*LINEARS, *OPERANDS, *TABLES)
+
+
+def renamed(tensors: Mapping[str, Stored], names: Mapping[str, str], where: str) -> dict[str, Stored]:
+    """`tensors` under the standard names: those that `names` maps them from, else any letter case."""
+    result = dict(tensors)
+    for name in STANDARD:
+        spellings = [key for key in tensors if key.lower() == name]
+        if len(spellings) > 1 and name not in names:
+            raise InputError(
+                f"{where} has both {spellings[0]!r} and {spellings[1]!r}, which differ only in letter case. "
+                f"Choose one with --map {name}={spellings[0]}."
+            )
+        if spellings:
+            result[name] = tensors[spellings[0]]
+    for ours, theirs in names.items():
+        if ours not in STANDARD:
+            raise unknown("standard tensor name", ours, STANDARD, f"--map {ours}={theirs}")
+        if theirs not in tensors:
+            raise unknown("tensor", theirs, tensors, where)
+        result[ours] = tensors[theirs]
+    return result
+
+
+def standard_form(name: str, x: mx.array, recipe: Recipe, where: str) -> mx.array:
+    """`x` in the shape that the format gives for `name`, without a batch axis."""
+    if name not in STANDARD:
+        return x
+
+    def wrong(expected: str) -> InputError:
+        return InputError(f"{where}: {name} has the shape {list(x.shape)}, and should be {expected}.")
+
+    if x.size == 0:
+        raise wrong("not empty")
+    if name in OPERANDS:
+        if x.ndim == 4 and x.shape[0] != 1:
+            raise wrong("a batch of one. Save a single sequence")
+        if x.ndim not in (3, 4):
+            raise wrong("[tokens, heads, head width] or [1, heads, tokens, head width]")
+        head_major = recipe.layout == "heads" or (recipe.layout is None and x.ndim == 4)
+        x = x.reshape(x.shape[-3:])
+        return x.swapaxes(0, 1) if head_major else x
+    if name in LINEARS:
+        if x.ndim < 2:
+            raise wrong("[tokens, width]")
+        return x.reshape(-1, x.shape[-1])
+    if name in VECTORS:
+        if x.ndim == 0 or x.size != x.shape[-1]:
+            raise wrong("one vector, shared by all heads")
+        return x.reshape(-1)
+    if x.ndim < 2 or sum(n > 1 for n in x.shape[:-1]) > 1:
+        raise wrong("[tokens, RoPE width / 2]" if name in TABLES else "[outputs, inputs]")
+    return x.reshape(-1, x.shape[-1])
+
+
+def with_tokens(x: mx.array, tokens: int) -> mx.array:
+    """The first `tokens` rows of `x`, repeated from the start if there are fewer."""
+    copies = -(-tokens // x.shape[0])
+    return (mx.concatenate([x] * copies) if copies > 1 else x)[:tokens]

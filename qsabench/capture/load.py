@@ -1,0 +1,55 @@
+"""Opening a capture by its built-in name or its path."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from qsabench.base.errors import InputError
+from qsabench.base.files import reading
+from qsabench.capture import layout, synthetic
+from qsabench.capture.capture import SAMPLE, Capture
+from qsabench.capture.recipe import Recipe
+from qsabench.capture.stored import read_contents
+
+SAMPLE_FILE = Path(__file__).with_name("sample.safetensors")
+
+
+def load_capture(
+    source: str | os.PathLike[str] = SAMPLE, /, names: Mapping[str, str] | None = None, **settings: Any
+) -> Capture:
+    """Open "sample", "synthetic-h3" or a file. Tensors are read when they are first used.
+
+    `names` maps standard tensor names to the file's own. `settings` override its recipe.
+    """
+    name = os.fspath(source)
+    if source == synthetic.NAME:
+        tensors, recipe, files = synthetic.tensors(), synthetic.RECIPE, []
+    else:
+        path = SAMPLE_FILE if source == SAMPLE else Path(source)
+        with reading(path):
+            if not path.exists():
+                raise InputError(
+                    f"{name}: no such capture. Give a file, or a built-in one: {SAMPLE}, {synthetic.NAME}."
+                )
+        contents = read_contents(path)
+        tensors, recipe, files = (
+            contents.tensors,
+            Recipe.from_metadata(contents.metadata, name),
+            contents.files,
+        )
+    digest = cache(partial(_digest, files, recipe))
+    return Capture(name, layout.renamed(tensors, names or {}, name), recipe.changed(settings), digest)
+
+
+def _digest(files: list[Path], recipe: Recipe) -> str:
+    """A file's own SHA-256; for a folder, that of its files' digests; for no file, that of the recipe."""
+    digests = []
+    for path in files:
+        with reading(path), path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    if len(digests) == 1:
+        return digests[0]
+    return hashlib.sha256(("".join(digests) or recipe.model_dump_json()).encode()).hexdigest()

@@ -1,0 +1,64 @@
+"""What a replay needs besides the tensors."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from qsabench.base.errors import InputError
+from qsabench.base.validation import explain
+
+FORMAT = "qsabench-capture/1"
+MOST_TOKENS = 2**24
+
+
+class Recipe(BaseModel):
+    """A capture's metadata. The defaults are those of a bare file, and `--set` changes any of them."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+    origin: Literal["real", "synthetic"] = "real"
+    model: str | None = None
+    layer: int | None = None
+    scale: float | None = None
+    causal: bool = False
+    norm_eps: float = Field(1e-5, ge=0, le=1)
+    norm_form: Literal["plain", "offset"] = "plain"
+    rope_base: float | None = Field(None, gt=0)
+    rope_width: int | None = Field(None, gt=0, multiple_of=2)
+    rope_pairing: Literal["half", "interleaved"] = "half"
+    rope_scale: float = 1.0
+    rope_offset: int = Field(0, ge=0, lt=2**30)
+    qkv_layout: Literal["thirds", "interleaved"] = "thirds"
+    layout: Literal["tokens", "heads"] | None = None
+    tokens: int | None = Field(None, ge=1, le=MOST_TOKENS)
+    dtype: Literal["bfloat16", "float16", "float32"] | None = None
+
+    def changed(self, settings: Mapping[str, Any], where: str = "") -> "Recipe":
+        try:
+            return Recipe.model_validate({**self.model_dump(), **settings})
+        except ValidationError as error:
+            raise explain(error, where, Recipe.model_fields) from None
+
+    def to_metadata(self) -> dict[str, str]:
+        """As safetensors metadata, whose values are strings."""
+        fields = self.model_dump(exclude_none=True)
+        texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in fields.items()}
+        return {"format": FORMAT, **texts}
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, Any], where: str) -> "Recipe":
+        """Other programs' metadata is ignored: their keys may mean other things."""
+        version = metadata.get("format")
+        if not isinstance(version, str) or not version.startswith("qsabench-capture/"):
+            return cls()
+        if version != FORMAT:
+            raise InputError(
+                f"{where}: format is {version!r}, and this version reads {FORMAT!r}. Upgrade it."
+            )
+        known = {key: value for key, value in metadata.items() if key in cls.model_fields}
+        try:
+            return cls.model_validate_strings(known, strict=False)
+        except ValidationError as error:
+            raise explain(error, where, prefix="metadata") from None

@@ -1,0 +1,69 @@
+"""The decorator that declares a benchmark and its grid of cases."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, overload
+
+from qsabench.case.case import Case
+
+CaseFunction = Callable[..., Case]
+Points = Iterable[Mapping[str, Any]]
+# Arguments that the harness supplies to a function that names them.
+SUPPLIED = ("capture", "backend")
+
+
+@dataclass(frozen=True, eq=False)
+class Benchmark:
+    """A function that builds a case, and the parameters to build it for. Calling it calls the function."""
+
+    function: CaseFunction
+    name: str
+    axes: Mapping[str, Any]
+    cases: Points | Callable[[str], Points] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Case:
+        return self.function(*args, **kwargs)
+
+    @property
+    def arguments(self) -> list[str]:
+        parameters = inspect.signature(self.function).parameters.values()
+        return [each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+
+    def points(self, backend: str) -> list[dict[str, Any]]:
+        """The parameters of each case on `backend`."""
+        listed = self.cases(backend) if callable(self.cases) else self.cases
+        axes = {key: _values(axis(backend) if callable(axis) else axis) for key, axis in self.axes.items()}
+        return [
+            {**point, **dict(zip(axes, values, strict=True))}
+            for point in ([{}] if listed is None else listed)
+            for values in itertools.product(*axes.values())
+        ]
+
+
+@overload
+def benchmark(name: CaseFunction, /) -> Benchmark: ...
+@overload
+def benchmark(
+    name: str | None = None, /, *, cases: Points | Callable[[str], Points] | None = None, **axes: Any
+) -> Callable[[CaseFunction], Benchmark]: ...
+def benchmark(
+    name: str | CaseFunction | None = None,
+    /,
+    *,
+    cases: Points | Callable[[str], Points] | None = None,
+    **axes: Any,
+) -> Benchmark | Callable[[CaseFunction], Benchmark]:
+    """Declare a function that returns a `Case`. It is called once for each combination of `axes`.
+
+    `cases` lists combinations that are no full product. It, or an axis, may be a function of the back
+    end's name. The trials' group is `name`, or else the function's name.
+    """
+    if callable(name):
+        return Benchmark(name, name.__name__, {})
+    return lambda function: Benchmark(function, name or function.__name__, axes, cases)
+
+
+def _values(axis: Any) -> list[Any]:
+    return list(axis) if isinstance(axis, Iterable) and not isinstance(axis, str | Mapping) else [axis]

@@ -1,0 +1,99 @@
+"""One set of inputs, a control, and the candidates to try against it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from qsabench.case.tolerance import Tolerance
+
+Function = Callable[..., Any]
+
+
+class Skip(Exception):
+    """Raise this, with the reason, where a case or a candidate cannot run on this machine."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A callable with more to say about itself.
+
+    `params` are its own parameters, such as a tile; they join the trial's id. `implementation` says what
+    really runs. `skip` is a reason not to run it, and `warning` is shown beside its result.
+    """
+
+    fn: Function
+    _: KW_ONLY
+    params: Mapping[str, Any] = field(default_factory=dict)
+    implementation: str | None = None
+    skip: str | None = None
+    warning: str | None = None
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A control or candidate that takes work to set up, such as compiling or repacking weights.
+
+    `build(*inputs)` returns the callable or `Candidate`. It runs outside the clock, only when the trial
+    does, and may raise `Skip`.
+    """
+
+    build: Callable[..., Function | Candidate]
+    _: KW_ONLY
+    params: Mapping[str, Any] = field(default_factory=dict)
+
+
+Entry = Function | Candidate | Deferred
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """Each candidate is one trial, in which both sides are called as `fn(*inputs)`.
+
+    `inputs` may be a function that returns them, so that listing computes nothing. A name in
+    `candidates` may have a list of them that differ in `params`; with no candidates the control runs
+    against itself. `view` maps outputs to what is compared, outside the clock. `flops` and `bytes`, for
+    one call, give rates; either may be a function of the variant's name.
+    """
+
+    control: Entry
+    inputs: Sequence[Any] | Callable[[], Sequence[Any]] = ()
+    candidates: Mapping[str, Entry | Sequence[Entry]] = field(default_factory=dict)
+    tolerance: Tolerance | None = None
+    view: Callable[[Any], Any] | None = None
+    flops: float | Callable[[str], float] | None = None
+    bytes: float | Callable[[str], float] | None = None
+
+    def __post_init__(self) -> None:
+        if not (callable(self.inputs) or isinstance(self.inputs, tuple | list)):
+            raise TypeError("Case.inputs should be a tuple or a function. For one input, write (x,).")
+        if not isinstance(self.candidates, Mapping):
+            raise TypeError("Case.candidates should be a dict of names and callables.")
+        if self.tolerance is not None and not isinstance(self.tolerance, Tolerance):
+            raise TypeError("Case.tolerance should be a qsabench.Tolerance.")
+        for name, entry in [("control", self.control), *self.entries()]:
+            if not isinstance(name, str) or not name:
+                raise TypeError(f"A candidate's name should be a string, not {name!r}.")
+            if not (callable(entry) or isinstance(entry, Candidate | Deferred)):
+                kind = type(entry).__name__
+                raise TypeError(f"{name!r} is of type {kind}. Pass the function, not what it returns.")
+
+    def entries(self) -> Iterator[tuple[str, Entry]]:
+        """Each trial's variant name and candidate."""
+        if not self.candidates:
+            yield "self", self.control
+        for name, value in self.candidates.items():
+            for entry in value if isinstance(value, Sequence) and not isinstance(value, str) else [value]:
+                yield name, entry
+
+    def make_inputs(self) -> tuple[Any, ...]:
+        inputs = self.inputs() if callable(self.inputs) else self.inputs
+        return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+
+
+def resolve(entry: Entry, inputs: Sequence[Any]) -> Candidate:
+    """An entry that is ready to call. Raises `Skip` if it asks for that."""
+    built = entry.build(*inputs) if isinstance(entry, Deferred) else entry
+    candidate = built if isinstance(built, Candidate) else Candidate(built)
+    if candidate.skip:
+        raise Skip(candidate.skip)
+    return candidate

@@ -1,0 +1,42 @@
+"""How close a candidate's outputs must be to the control's."""
+
+import math
+import numbers
+from dataclasses import dataclass
+
+from qsabench.base.errors import InputError
+
+LIMITS = ("max_abs", "relative_rmse", "equal_fraction")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tolerance:
+    """Only the limits named apply; with none, each output gets its dtype's default.
+
+    `max_abs` bounds the worst error and `relative_rmse` is rms(error) / rms(control), both for each
+    output. `equal_fraction` is the least share of all elements that must be equal. A NaN or infinity
+    on one side alone fails under every tolerance.
+    """
+
+    max_abs: float | None = None
+    relative_rmse: float | None = None
+    equal_fraction: float | None = None
+    bits: bool = False
+
+    def __post_init__(self) -> None:
+        for name in LIMITS:
+            value, most = getattr(self, name), 1 if name == "equal_fraction" else math.inf
+            if value is None:
+                continue
+            if (
+                isinstance(value, bool)
+                or not isinstance(value, numbers.Real)
+                or not 0 <= float(value) <= most
+            ):
+                allowed = "from 0 to 1" if most == 1 else "of at least 0"
+                raise InputError(f"tolerance {name} should be a number {allowed}, but is {value!r}.")
+
+    @classmethod
+    def exact(cls) -> "Tolerance":
+        """Equal bits, so -0.0 differs from 0.0."""
+        return cls(bits=True)

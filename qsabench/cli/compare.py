@@ -1,0 +1,61 @@
+"""`qsabench compare`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from qsabench.base.errors import InputError
+from qsabench.cli import options as o
+
+if TYPE_CHECKING:
+    from qsabench.result.comparison import Comparison
+
+
+def compare(
+    base: Annotated[Path, typer.Argument(metavar="BASE", help="A result, or a folder of repeated runs.")],
+    head: Annotated[Path, typer.Argument(metavar="HEAD", help="The same, after the change.")],
+    gate: Annotated[
+        bool, typer.Option("--gate", help="Exit 1 if the head is worse, fails or lacks trials.")
+    ] = False,
+    threshold: Annotated[float | None, o.threshold_option(10)] = None,
+    absolute: Annotated[
+        float | None,
+        typer.Option(metavar="PERCENT", help="Also gate on the rise of absolute times, on one device."),
+    ] = None,
+    allow_missing: o.AllowMissing = False,
+    out: o.SaveJson = None,
+    output: o.Output = o.Format.TABLE,
+) -> None:
+    """Set two saved results side by side."""
+    from qsabench.base.files import check_writable
+    from qsabench.result import compare as unpaired
+    from qsabench.result.runs import read_runs
+
+    o.check_amount("--threshold", threshold)
+    o.check_amount("--absolute", absolute)
+    if out:
+        if out.resolve() in (base.resolve(), head.resolve()):
+            raise InputError(f"--out {out} would replace a result that is being compared. Choose another.")
+        check_writable(out)
+    rules = unpaired.Rules(
+        gate, unpaired.DEFAULT_THRESHOLD if threshold is None else threshold, absolute, allow_missing
+    )
+    conclude(unpaired.compare(read_runs(base), read_runs(head), rules), out, output)
+
+
+def conclude(comparison: "Comparison", out: Path | None, output: o.Format) -> None:
+    """Save and show a comparison, and exit as it says."""
+    from qsabench.base.privacy import public_command
+    from qsabench.cli.output import show
+    from qsabench.result.write import write_result
+
+    comparison = comparison.model_copy(update={"command": public_command(sys.argv[1:])})
+    if out:
+        write_result(comparison, out)
+    show(comparison, output)
+    if comparison.problem:
+        raise InputError(comparison.problem)
+    if comparison.gated and not comparison.passed:
+        raise typer.Exit(o.Exit.FINDING)

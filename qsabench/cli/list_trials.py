@@ -1,0 +1,57 @@
+"""`qsabench list`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from qsabench.cli import options as o
+
+
+def list_trials(
+    target: Annotated[
+        str | None, typer.Argument(metavar="[TARGET]", help="A scenario or a benchmark file.")
+    ] = None,
+    capture: o.Capture = None,
+    variant: o.Variants = None,
+    filters: o.Filters = None,
+    sets: o.Sets = None,
+    maps: o.Maps = None,
+    seed: o.Seed = None,
+    shard: o.Shard = None,
+    output: o.PlainOutput = o.PlainFormat.TABLE,
+) -> None:
+    """Show the built-in scenarios, or a target's trials."""
+    if target is None:
+        _scenarios(output)
+        return
+    from qsabench.cli.progress import ShownProgress
+    from qsabench.report.text import one_line
+    from qsabench.runner.bench import Bench
+    from qsabench.runner.job import make_job
+    from qsabench.runner.process import Launch
+    from qsabench.runner.select import in_shard, selected_trials
+
+    job = make_job(target, o.make_flags(capture, variant, filters, sets, maps, seed=seed))
+    with Bench(job, Launch(show_output=ShownProgress().say), measuring=False) as bench:
+        trials = [each.trial for each in in_shard(selected_trials(bench), o.parse_shard(shard))]
+    if output is o.PlainFormat.JSON:
+        fields = {"id", "group", "variant", "params", "error"}
+        print(json.dumps({"trials": [trial.model_dump(include=fields) for trial in trials]}, indent=1))
+    else:
+        for trial in trials:
+            print(one_line(f"{trial.id}  ({trial.status}: {trial.error})" if trial.error else trial.id))
+    if any(trial.failed for trial in trials):
+        raise typer.Exit(o.Exit.FINDING)
+
+
+def _scenarios(output: o.PlainFormat) -> None:
+    from qsabench.runner.scenario import builtin_scenarios, read_scenario
+
+    descriptions = {name: read_scenario(path).description for name, path in builtin_scenarios().items()}
+    if output is o.PlainFormat.JSON:
+        entries = [{"name": name, "description": text} for name, text in descriptions.items()]
+        print(json.dumps({"scenarios": entries}, indent=1))
+    else:
+        for name, text in descriptions.items():
+            print(f"{name:<{max(map(len, descriptions))}}  {text}")

@@ -1,0 +1,46 @@
+"""`qsabench merge`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from qsabench.base.errors import InputError
+from qsabench.cli import options as o
+
+_MOST_NAMED = 20
+
+
+def merge(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="The shards' results.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The joined result.")],
+    output: o.Output = o.Format.TABLE,
+) -> None:
+    """Join the shards of one run.
+
+    It exits 1 if a trial failed or is in none of them.
+    """
+    from qsabench.base.files import check_writable
+    from qsabench.cli.output import check_format, show
+    from qsabench.report.text import one_line
+    from qsabench.result import merge as joining
+    from qsabench.result.read import read_result
+    from qsabench.result.write import write_result
+
+    if repeated := [file for index, file in enumerate(files) if file in files[:index]]:
+        raise InputError(f"{repeated[0]} is given twice. Give each shard once.")
+    check_format(output)
+    check_writable(out)
+    parts = {file: read_result(file) for file in files}
+    merged, missing = joining.merge(parts)
+    write_result(merged, out)
+    show(merged, output)
+    lines = [f"Missing: shard {name}" for name in joining.absent_shards(parts)[:_MOST_NAMED] if missing]
+    lines += [f"Missing: {identifier}" for identifier in missing[:_MOST_NAMED]]
+    if len(missing) > _MOST_NAMED:
+        lines.append(f"Missing: {len(missing) - _MOST_NAMED:,} more trials")
+    for line in [*lines, f"Saved {out}"]:
+        print(one_line(line), file=sys.stderr)
+    if missing or merged.failed:
+        raise typer.Exit(o.Exit.FINDING)

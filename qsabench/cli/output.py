@@ -1,0 +1,86 @@
+"""Printing: the report to standard output, and everything else to standard error."""
+
+import os
+import shutil
+import sys
+from collections.abc import Collection
+from pathlib import Path
+from typing import TextIO
+
+from rich.console import Console
+from rich.text import Text
+
+from qsabench.cli.options import Format
+from qsabench.report import exports, markdown, terminal
+from qsabench.report.model import Report
+from qsabench.report.of_comparison import report_of_comparison
+from qsabench.report.of_result import report_of_result
+from qsabench.result.comparison import Comparison
+from qsabench.result.schema import Result
+from qsabench.result.write import to_bytes
+
+_ASCII = str.maketrans("·µ±─│┼●", "|u~-|+o")
+_WIDEST = 120
+_MOST_WARNINGS = 20
+# GitHub drops a step's summary of over 1 MiB.
+_SUMMARY_ROWS = 300
+
+
+def check_format(output: Format) -> None:
+    """Fail before the work if its report could not be drawn."""
+    if output is Format.HTML:
+        from qsabench.report import page
+
+        page.check_available()
+
+
+def show(saved: Result | Comparison, output: Format, warned: Collection[str] = ()) -> None:
+    """`warned` are the warnings that have been printed already."""
+    report = report_of_result(saved) if isinstance(saved, Result) else report_of_comparison(saved)
+    if output is Format.TABLE:
+        print_text(terminal.render(report, width_of(sys.stdout)), sys.stdout)
+    else:
+        sys.stdout.buffer.write(
+            to_bytes(saved) if output is Format.JSON else _render(report, output).encode()
+        )
+    sys.stdout.flush()
+    warnings = [each for each in report.warnings if each.message not in warned]
+    for each in warnings[:_MOST_WARNINGS]:
+        warn(f"{each.message} ({each.who})" if each.ids else each.message)
+    if len(warnings) > _MOST_WARNINGS:
+        warn(f"{len(warnings) - _MOST_WARNINGS:,} more warnings are in the JSON.")
+    if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+        try:
+            with Path(summary).open("a", encoding="utf-8") as file:
+                file.write(markdown.render(report, _SUMMARY_ROWS) + "\n")
+        except OSError as error:
+            warn(f"GITHUB_STEP_SUMMARY ({summary}) could not be written: {error.strerror}.")
+
+
+def warn(message: str) -> None:
+    text = Text("\n").join(terminal.wrapped(f"warning: {message}", width_of(sys.stderr)))
+    text.stylize("yellow", 0, len("warning:"))
+    print_text(text, sys.stderr)
+
+
+def print_text(text: Text, stream: TextIO) -> None:
+    if "utf" not in (stream.encoding or "").lower():
+        text.plain = text.plain.translate(_ASCII)
+    if stream.isatty() and not os.environ.get("NO_COLOR"):
+        Console(file=stream, highlight=False).print(text, soft_wrap=True)
+    else:
+        print(text.plain, file=stream)
+
+
+def width_of(stream: TextIO) -> int:
+    columns = shutil.get_terminal_size().columns if stream.isatty() else terminal.WIDTH
+    return max(40, min(columns, _WIDEST))
+
+
+def _render(report: Report, output: Format) -> str:
+    if output is Format.HTML:
+        from qsabench.report import page
+
+        return page.render(report)
+    renderers = {Format.CSV: exports.to_csv, Format.JUNIT: exports.to_junit, Format.ACTION: exports.to_action}
+    return renderers[output](report) if output in renderers else markdown.render(report)

@@ -1,0 +1,28 @@
+"""`qsabench report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from qsabench.cli import options as o
+
+
+def report(
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="What run, merge, compare or gate saved.", readable=False)
+    ],
+    output: o.Output = o.Format.TABLE,
+) -> None:
+    """Render a saved result.
+
+    As the run did, it exits 1 if a trial failed.
+    """
+    from qsabench.cli.output import show
+    from qsabench.result.read import read_saved
+    from qsabench.result.schema import Result
+
+    saved = read_saved(file)
+    show(saved, output)
+    if saved.failed if isinstance(saved, Result) else saved.gated and not saved.passed:
+        raise typer.Exit(o.Exit.FINDING)

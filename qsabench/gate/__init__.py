@@ -1,0 +1,1 @@
+"""A base revision against the working tree, live and interleaved."""

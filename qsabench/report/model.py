@@ -1,0 +1,127 @@
+"""The table that every format is drawn from. Its strings are plain text: each format escapes them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Outcome = Literal["passed", "failure", "error", "skipped"]
+Tone = Literal["good", "bad", "plain", "unsure"]
+
+# Rows that share a message with more than this many leave the table, and are counted in its place.
+_MOST_ALIKE = 3
+_NAMES_LISTED = 3
+_TONES: dict[str, Tone] = {"faster": "good", "same": "plain", "new": "plain", "slower": "bad"}
+_TONES |= dict.fromkeys(("mismatch", "invalid", "error", "failed", "missing"), "bad")
+
+
+@dataclass(frozen=True)
+class Column:
+    """A narrow terminal drops the columns with the highest `spare` first, and never those with 0."""
+
+    title: str
+    kind: Literal["number", "word", "interval"] = "number"
+    spare: int = 0
+
+
+@dataclass(frozen=True)
+class Row:
+    """`word` is the verdict or status. `ratio` is above 1 for faster.
+
+    `values` are the exact figures, for CSV. `series` are the points (x, y) to plot in run order.
+    """
+
+    id: str
+    group: str
+    label: str
+    word: str
+    cells: Mapping[str, str]
+    values: Mapping[str, Any]
+    outcome: Outcome = "passed"
+    message: str | None = None
+    detail: str | None = None
+    ratio: float | None = None
+    interval: tuple[float, float] | None = None
+    time_ms: float | None = None
+    coordinates: Mapping[str, str] = field(default_factory=dict)
+    series: Mapping[str, tuple[Sequence[int], Sequence[float]]] = field(default_factory=dict)
+
+    @property
+    def tone(self) -> Tone:
+        return _TONES.get(self.word, "unsure")
+
+
+@dataclass(frozen=True)
+class Section:
+    """`heading` stands over the labels."""
+
+    title: str
+    heading: str
+    columns: Sequence[Column]
+    rows: Sequence[Row]
+
+
+@dataclass(frozen=True)
+class Remark:
+    """One message, and the trials that have it."""
+
+    word: str
+    message: str
+    ids: Sequence[str] = ()
+    detail: str | None = None
+
+    @property
+    def who(self) -> str:
+        if len(self.ids) <= _NAMES_LISTED:
+            return ", ".join(self.ids)
+        return f"{len(self.ids):,} trials, such as {self.ids[0]}"
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    hardware: str
+    notes: Sequence[str]
+    sections: Sequence[Section]
+    legend: str
+    conclusion: str
+    warnings: Sequence[Remark]
+    environment: Mapping[str, str]
+    threshold: float
+    ratio_label: str
+    series_labels: tuple[str, str]
+    failure: str | None = None
+
+    def rows(self) -> Iterator[Row]:
+        return (row for section in self.sections for row in section.rows)
+
+    def messages(self) -> list[Remark]:
+        """The rows' messages, each once."""
+        rows = [row for row in self.rows() if row.message]
+        details = {(row.word, row.message): row.detail for row in reversed(rows)}
+        found = grouped((row.word, row.message or "", row.id) for row in rows)
+        return [Remark(each.word, each.message, each.ids, details[each.word, each.message]) for each in found]
+
+    def tables(self) -> list[Section]:
+        """The sections for people to read: without empty columns, or long runs of one error."""
+        counted = {name for each in self.messages() if len(each.ids) > _MOST_ALIKE for name in each.ids}
+        tables = []
+        for section in self.sections:
+            if rows := [row for row in section.rows if row.ratio is not None or row.id not in counted]:
+                columns = [column for column in section.columns if _is_used(column, rows)]
+                tables.append(Section(section.title, section.heading, columns, rows))
+        return tables
+
+
+def grouped(entries: Iterable[tuple[str, str, str]]) -> list[Remark]:
+    """Remarks from (word, message, id), with the ids of equal ones together."""
+    ids = defaultdict(list)
+    for word, message, identifier in entries:
+        ids[word, message].append(identifier)
+    return [Remark(word, message, names) for (word, message), names in ids.items()]
+
+
+def _is_used(column: Column, rows: Sequence[Row]) -> bool:
+    if column.kind == "interval":
+        return any(row.ratio is not None for row in rows)
+    return any(row.cells.get(column.title) for row in rows)

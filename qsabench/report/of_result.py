@@ -1,0 +1,207 @@
+"""A result as a report."""
+
+import math
+import shlex
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from qsabench.report import words
+from qsabench.report.model import Column, Outcome, Remark, Report, Row, Section, grouped
+from qsabench.result.derive import stored_estimate
+from qsabench.result.ids import bracketed, label
+from qsabench.result.schema import Result
+from qsabench.result.trial import SIDES, Trial
+from qsabench.stats.verdict import log_threshold
+
+_RATES = ("TFLOP/s", "GFLOP/s", "GB/s")
+_SPEEDUP = [
+    Column("speedup"),
+    Column("-   1   +", "interval", spare=1),
+    Column("verdict", "word"),
+    Column("error"),
+]
+_COLUMNS = [Column("control"), Column("candidate"), *(Column(rate, spare=2) for rate in _RATES), *_SPEEDUP]
+_SWEEP_COLUMNS = [Column("rank", "word"), Column("time"), *(Column(rate) for rate in _RATES), *_SPEEDUP]
+_OUTCOMES: dict[str, Outcome] = {"ok": "passed", "error": "error", "skipped": "skipped"}
+_EXACT = (
+    "status",
+    "verdict",
+    "speedup",
+    "reduction_pct",
+    "max_abs",
+    "relative_rmse",
+    "equal_fraction",
+    "clock",
+)
+_MOST_IMPLEMENTATIONS = 4
+
+
+def report_of_result(result: Result) -> Report:
+    trials, timed = result.trials, [trial for trial in result.trials if trial.status == "ok"]
+    sections = _sections(trials, result.threshold)
+    legend = (
+        f"speedup = control / candidate, with its 95% interval; within {result.threshold:g}% is the same. "
+        "error = relative RMSE against the control."
+    )
+    if any(section.columns is _SWEEP_COLUMNS for section in sections):
+        legend += " * = tied with the best."
+    unfinished = None
+    if not result.complete:
+        unfinished = "This run is incomplete. The same command with --resume finishes it."
+    settings = result.settings.model_dump(exclude_none=True) if result.settings else {}
+    facts = {"command": shlex.join(result.command), "created": result.created, "scope": result.scope}
+    facts |= {f"settings.{key}": value for key, value in settings.items()}
+    warnings = grouped((each.code, each.message, trial.id) for trial in trials for each in trial.warnings)
+    return Report(
+        title=result.selection.target
+        or ", ".join(dict.fromkeys(trial.group for trial in trials))
+        or "No trials",
+        hardware=words.hardware(result.environment, (trial.clock for trial in timed)),
+        notes=_notes(result, timed),
+        sections=sections,
+        legend=legend,
+        conclusion=words.tally(trial.verdict or trial.status for trial in trials) + _to_decide(timed),
+        warnings=[Remark(each.code, each.message) for each in result.warnings] + warnings,
+        environment={key: str(value) for key, value in facts.items() if value not in (None, "")}
+        | words.listing(result.environment),
+        threshold=result.threshold,
+        ratio_label="speedup: control / candidate",
+        series_labels=("sample, in run order", "ms"),
+        failure=unfinished,
+    )
+
+
+def _notes(result: Result, timed: list[Trial]) -> list[str]:
+    inputs, notes = result.inputs, []
+    if inputs.capture:
+        model = f" of {inputs.model}" if inputs.model else ""
+        notes.append(f"Inputs: {inputs.capture}, {inputs.origin} activations{model}.")
+    notes += inputs.notes
+    if result.selection.params:
+        notes.append(f"Set: {bracketed(result.selection.params)[1:-1]}.")
+    if result.settings and result.settings.cache == "cold":
+        notes.append("Caches were emptied before each call.")
+    if result.settings and result.settings.sustain:
+        notes.append(f"Each sample is the second half of a {result.settings.sustain:g} s slot of calls.")
+    if result.shard:
+        notes.append(f"Shard {result.shard[0]} of {result.shard[1]}.")
+    for title, field in (("Control", "control_implementation"), ("Candidates", "implementation")):
+        names = [name for name in dict.fromkeys(getattr(trial, field) for trial in timed) if name]
+        if 0 < len(names) <= _MOST_IMPLEMENTATIONS:
+            notes.append(f"{title}: {'; '.join(names)}.")
+    return notes
+
+
+def _to_decide(timed: list[Trial]) -> str:
+    seconds = [
+        each.seconds_to_decide for each in timed if each.verdict == "inconclusive" and each.seconds_to_decide
+    ]
+    if not seconds:
+        return ""
+    return f" Deciding the inconclusive may take --budget {math.ceil(max(seconds))}."
+
+
+def _sections(trials: Sequence[Trial], threshold: float) -> list[Section]:
+    """One for each group, but a case whose candidates have parameters is a sweep, and is ranked."""
+    sweeps = {trial.case for trial in trials if trial.candidate_params}
+    members = defaultdict(list)
+    for trial in trials:
+        members[(trial.case, True) if trial.case in sweeps else (trial.group, False)].append(trial)
+    sections = []
+    for (name, is_sweep), each in members.items():
+        if is_sweep:
+            sections.append(_sweep(name, each, threshold))
+        else:
+            rows = [_row(trial, trial.variant + bracketed(trial.params), _rate_unit(each)) for trial in each]
+            sections.append(Section(name if len(members) > 1 else "", "variant", _COLUMNS, rows))
+    return sections
+
+
+def _sweep(case: str, trials: list[Trial], threshold: float) -> Section:
+    """Ranked by speedup, not by time: each was paired with the control, which takes out the drift."""
+    trials = sorted(trials, key=lambda trial: -(trial.speedup or 0))
+    keys = list(dict.fromkeys(key for trial in trials for key in trial.candidate_params))
+    unit, best, rows = _rate_unit(trials), stored_estimate(trials[0]), []
+    for place, trial in enumerate(trials, 1):
+        rank = ""
+        if best and (found := stored_estimate(trial)):
+            reach = max(math.hypot(best.half_width, found.half_width), log_threshold(threshold))
+            rank = f"{place}{'*' * (best.log_speedup - found.log_speedup <= reach)}"
+        name = " ".join([trial.variant, *(label(trial.params[key]) for key in keys if key in trial.params)])
+        rows.append(_row(trial, name, unit, rank))
+    if controls := [ms for trial in trials if (ms := trial.median_ms("control"))]:
+        ms = statistics.median(controls)
+        rate = _rate(trials[0], ms, unit)
+        case += f": the control takes {words.duration(ms)}" + (
+            f" ({words.figure(rate)} {unit})" if rate else ""
+        )
+    return Section(case, " ".join(["variant", *keys]), _SWEEP_COLUMNS, rows)
+
+
+def _rate_unit(trials: list[Trial]) -> str:
+    if any(trial.flops for trial in trials):
+        fastest = max(_rate(trial, trial.median_ms("candidate"), "TFLOP/s") or 0 for trial in trials)
+        return "TFLOP/s" if fastest >= 0.1 or any(trial.candidate_params for trial in trials) else "GFLOP/s"
+    return "GB/s"
+
+
+def _rate(trial: Trial, ms: float | None, unit: str) -> float | None:
+    amount = trial.bytes if unit == "GB/s" else trial.flops
+    return amount / ms / (1e9 if unit == "TFLOP/s" else 1e6) if amount and ms else None
+
+
+def _row(trial: Trial, name: str, unit: str, rank: str = "") -> Row:
+    control_ms, candidate_ms = (trial.median_ms(side) for side in SIDES)
+    word, rate = trial.verdict or trial.status, _rate(trial, candidate_ms, unit)
+    low, high = trial.speedup_ci or (None, None)
+    values: dict[str, Any] = {"id": trial.id, "group": trial.group, "variant": trial.variant}
+    values |= {"params": bracketed(trial.params)[1:-1], **{field: getattr(trial, field) for field in _EXACT}}
+    values |= {
+        "speedup_low": low,
+        "speedup_high": high,
+        "control_ms": control_ms,
+        "candidate_ms": candidate_ms,
+    }
+    values |= {
+        "tflop_per_s": _rate(trial, candidate_ms, "TFLOP/s"),
+        "gb_per_s": _rate(trial, candidate_ms, "GB/s"),
+    }
+    values |= {"blocks": trial.blocks, "implementation": trial.implementation, "error": trial.error}
+    values["warnings"] = " ".join(each.code for each in trial.warnings)
+    return Row(
+        id=trial.id,
+        group=trial.group,
+        label=name,
+        word=word,
+        cells={
+            "rank": rank,
+            "control": words.duration(control_ms),
+            "candidate": words.duration(candidate_ms),
+            "time": words.duration(candidate_ms),
+            unit: words.figure(rate) if rate else "",
+            "speedup": words.speedup(trial.speedup, trial.speedup_ci),
+            "verdict": word,
+            "error": words.error(trial.relative_rmse, trial.equal_fraction),
+        },
+        values=values,
+        outcome=_OUTCOMES.get(trial.status, "failure"),
+        message=trial.error,
+        detail=trial.error_detail,
+        ratio=trial.speedup,
+        interval=trial.speedup_ci,
+        time_ms=candidate_ms,
+        coordinates={"variant": trial.variant, **{key: label(value) for key, value in trial.params.items()}},
+        series=_series(trial),
+    )
+
+
+def _series(trial: Trial) -> dict[str, tuple[Sequence[int], Sequence[float]]]:
+    series: dict[str, tuple[Sequence[int], Sequence[float]]] = {}
+    for side, arm in zip(SIDES, (trial.control, trial.candidate), strict=True):
+        if arm and arm.samples_ms:
+            places = [place for place, each in enumerate(trial.order) if each == side]
+            fits = len(places) == len(arm.samples_ms)
+            series[side] = (places if fits else range(len(arm.samples_ms)), arm.samples_ms)
+    return series

@@ -1,0 +1,121 @@
+"""A report for a terminal or a pipe. Colour only repeats what the words say."""
+
+import math
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from qsabench.report.model import Column, Report, Row, Section
+from qsabench.report.text import one_line, printable
+from qsabench.stats.verdict import log_threshold
+
+WIDTH = 80
+_STYLES = {"good": "green", "bad": "red", "unsure": "yellow", "plain": ""}
+# Cells on each side of the mark for no change.
+_REACH = 4
+# A label gets a line of its own rather than push out figures, unless it is as short as this.
+_SHORT_LABEL = 24
+_MOST_MESSAGE_LINES = 12
+_MOST_MESSAGES = 50
+
+
+def render(report: Report, width: int = WIDTH) -> Text:
+    lines = [*wrapped(f"{report.title} · {report.hardware}", width, style="bold")]
+    for note in report.notes:
+        lines += wrapped(note, width)
+    tables = report.tables()
+    for section in tables:
+        lines.append(Text())
+        if section.title:
+            lines += wrapped(section.title, width, style="bold")
+        lines += _table(section, report.threshold, width)
+    if any(row.ratio for section in tables for row in section.rows):
+        lines += [Text(), *wrapped(report.legend, width, style="dim")]
+
+    messages = report.messages()
+    for remark in messages[:_MOST_MESSAGES]:
+        lines += [Text(), *wrapped(f"{remark.word}: {remark.who}", width, style="bold")]
+        body = [*wrapped(remark.message, width, "  "), *wrapped(remark.detail or "", width, "    ", "dim")]
+        lines += body[:_MOST_MESSAGE_LINES]
+        if len(body) > _MOST_MESSAGE_LINES:
+            lines.append(Text("  (--format json has the rest.)", "dim"))
+    if len(messages) > _MOST_MESSAGES:
+        lines += [Text(), Text(f"--format csv has the other {len(messages) - _MOST_MESSAGES:,} messages.")]
+    lines += [Text(), *wrapped(report.conclusion, width), *wrapped(report.failure or "", width, style="bold")]
+    return Text("\n").join(lines)
+
+
+def wrapped(text: str, width: int, indent: str = "", style: str = "") -> Iterator[Text]:
+    for paragraph in printable(text).splitlines():
+        wrapper = textwrap.TextWrapper(width, indent, indent or "  ", break_on_hyphens=False)
+        for line in wrapper.wrap(paragraph):
+            yield Text(line, style)
+
+
+def _table(section: Section, threshold: float, width: int) -> Iterator[Text]:
+    scale = max(
+        [2 * log_threshold(threshold), 1e-6, *(abs(math.log(row.ratio or 1)) * 1.1 for row in section.rows)]
+    )
+    cells = {
+        column: [
+            _drawing(row, scale) if column.kind == "interval" else row.cells.get(column.title, "")
+            for row in section.rows
+        ]
+        for column in section.columns
+    }
+    widths = {column: max(map(len, [column.title, *texts])) for column, texts in cells.items()}
+    labels = [one_line(row.label) for row in section.rows]
+    longest = max(map(cell_len, labels))
+    columns, gap = _fitting(widths, min(longest, _SHORT_LABEL), width)
+    room = width - sum(widths[column] + len(gap) for column in columns)
+    label_width = max(longest, len(section.heading))
+    if label_width > room:
+        label_width = longest if longest <= room else min(max(room, 0), 2)
+
+    def line(label: str, texts: Sequence[str], style: str, tone: str) -> Iterator[Text]:
+        if cell_len(label) > label_width:
+            yield from wrapped(label, width, style=style)
+            label = ""
+        text = Text(label + " " * (label_width - cell_len(label)), style)
+        for column, cell in zip(columns, texts, strict=True):
+            padded = cell.rjust(widths[column]) if column.kind == "number" else cell.ljust(widths[column])
+            text.append(gap + padded, tone if column.kind == "interval" or column.title == "verdict" else "")
+        text.rstrip()
+        yield text
+
+    yield from line(one_line(section.heading), [column.title for column in columns], "dim", "")
+    for index, row in enumerate(section.rows):
+        yield from line(labels[index], [cells[column][index] for column in columns], "", _STYLES[row.tone])
+
+
+def _fitting(widths: dict[Column, int], label_width: int, width: int) -> tuple[list[Column], str]:
+    """The columns that fit, and the gap between them."""
+    # Dropping columns is worth it only if the labels then fit beside the figures.
+    for wanted in (label_width, 2):
+        columns = list(widths)
+        while True:
+            for gap in ("  ", " "):
+                if wanted + sum(widths[column] + len(gap) for column in columns) <= width:
+                    return columns, gap
+            spare = max(columns, key=lambda column: column.spare)
+            if not spare.spare:
+                break
+            columns.remove(spare)
+    return columns, " "
+
+
+def _drawing(row: Row, scale: float) -> str:
+    """The interval on a log scale, slower to the left."""
+    if row.ratio is None:
+        return ""
+
+    def place(ratio: float) -> int:
+        return _REACH + max(-_REACH, min(_REACH, round(math.log(ratio) / scale * _REACH)))
+
+    low, high = map(place, row.interval) if row.interval else (0, 2 * _REACH)
+    marks = ["─" if low <= at <= high else " " for at in range(2 * _REACH + 1)]
+    marks[_REACH] = "┼" if low <= _REACH <= high else "│"
+    marks[place(row.ratio)] = "●"
+    return "".join(marks)

@@ -1,0 +1,84 @@
+"""Figures and facts as short text."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+from qsabench.result.sameness import flattened
+from qsabench.result.schema import Environment
+
+_BACKEND_NAMES = {"metal": "Metal", "cuda": "CUDA", "cpu": "CPU"}
+
+
+def figure(value: float) -> str:
+    """Three significant digits, without an exponent for sizes that people read."""
+    if not 1e-3 <= abs(value) < 1e6:
+        return f"{value:.3g}"
+    return f"{value:.{max(0, 2 - math.floor(math.log10(abs(float(f'{value:.3g}')))))}f}"
+
+
+def duration(ms: float | None) -> str:
+    if ms is None:
+        return ""
+    for unit, size in (("s", 1e3), ("ms", 1), ("µs", 1e-3)):
+        if ms >= size * 0.9995:
+            return f"{figure(ms / size)} {unit}"
+    return f"{figure(ms * 1e6)} ns"
+
+
+def speedup(ratio: float | None, interval: tuple[float, float] | None) -> str:
+    if ratio is None:
+        return ""
+    text = f"{ratio:.3f}x" if 0.1 <= ratio < 10 else f"{figure(ratio)}x"
+    return f"{text} ±{_spread(100 * (interval[1] / ratio - 1))}" if interval else text
+
+
+def change(percent: float | None, interval: tuple[float, float] | None = None) -> str:
+    if percent is None:
+        return ""
+    text = f"{percent:+.1f}%" if abs(percent) < 1000 else f"{percent:+.3g}%"
+    return f"{text} ±{_spread((interval[1] - interval[0]) / 2)}" if interval else text
+
+
+def error(relative_rmse: float | None, equal_fraction: float | None) -> str:
+    if equal_fraction == 1:
+        return "equal"
+    if relative_rmse is None:
+        return "" if equal_fraction is None else "inf"
+    return f"{relative_rmse:.1e}".replace("e-0", "e-").replace("e+0", "e")
+
+
+def tally(words: Iterable[str]) -> str:
+    counts = Counter(words)
+    total = counts.total()
+    listed = ", ".join(f"{count:,} {word}" for word, count in counts.most_common())
+    return f"{total:,} trial{'s' * (total != 1)}{': ' if listed else ''}{listed}."
+
+
+def hardware(environment: Environment, clocks: Iterable[str]) -> str:
+    """One line: the device, the versions and the settings that change results."""
+    backend = _BACKEND_NAMES.get(environment.backend or "")
+    parts = [environment.device_name + (f" ({backend})" if backend else "")]
+    for name, title in (("mlx", "MLX"), ("torch", "torch")):
+        if version := environment.versions.get(name):
+            parts.append(f"{title} {version}")
+    parts += [
+        f"{name}={value}" for name, value in environment.precision_environment.items() if value is not None
+    ]
+    if used := sorted(set(clocks)):
+        parts.append(f"{' and '.join(used)} clock")
+    return " · ".join(parts)
+
+
+def listing(environment: Environment) -> dict[str, str]:
+    return {name: str(value) for name, value in flattened(environment.model_dump())}
+
+
+def _spread(percent: float) -> str:
+    return (
+        f"{percent:.2f}%"
+        if percent < 0.095
+        else f"{percent:.1f}%"
+        if percent < 9.95
+        else f"{figure(percent)}%"
+    )

@@ -1,0 +1,1 @@
+"""The JSON result: its schema, and reading, writing and comparing it."""

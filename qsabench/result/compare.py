@@ -1,0 +1,158 @@
+"""Two saved results side by side. They were not interleaved, so more evidence is asked of them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from qsabench.result.comparison import (
+    Comparison,
+    Figures,
+    Row,
+    nothing_matched,
+    percent_change,
+    unmatched_row,
+)
+from qsabench.result.derive import stored_estimate
+from qsabench.result.runs import Runs
+from qsabench.result.sameness import Change, changes, environment_changes, same_device
+from qsabench.result.settings import Settings
+from qsabench.result.trial import SELF, Caution, Trial
+from qsabench.stats.estimate import Estimate
+from qsabench.stats.verdict import judge_unpaired
+
+DEFAULT_THRESHOLD = 10.0
+_LARGE_ABSOLUTE_PCT = 10.0
+_UNCOMPARABLE_MODES = {"settings.cache", "settings.sustain"}
+
+
+@dataclass(frozen=True)
+class Rules:
+    """`threshold` bounds a speedup's fall and `absolute` the rise of a candidate's time, in percent."""
+
+    gate: bool = False
+    threshold: float = DEFAULT_THRESHOLD
+    absolute: float | None = None
+    allow_missing: bool = False
+
+
+def compare(base: Runs, head: Runs, rules: Rules) -> Comparison:
+    differences = environment_changes(base.first.environment, head.first.environment)
+    differences += _method_changes(base, head)
+    one_device = same_device(base.first.environment, head.first.environment)
+    one_mode = not any(change.field in _UNCOMPARABLE_MODES for change in differences)
+    absolute = rules.absolute if one_device and one_mode else None
+
+    rows, skipped = [], []
+    for identifier in base.trials | head.trials:
+        before, after = base.trials.get(identifier), head.trials.get(identifier)
+        if before and after and before.status == after.status == "ok":
+            advisory = identifier in base.advisory or identifier in head.advisory
+            rows.append(_matched_row(before, after, rules.threshold, absolute, advisory))
+        elif row := unmatched_row(before, after, rules.allow_missing):
+            rows.append(row)
+        else:
+            skipped.append(identifier)
+
+    failure = None if head.complete else f"{head.name} is incomplete. Finish it with --resume."
+    passed = not failure and not any(row.fails for row in rows)
+    problem = nothing_matched(rows)
+    if rules.gate and passed and not problem and absolute is None and _only_self(rows, head):
+        problem = (
+            "these trials run their control against itself, so their speedup is always 1 and this gate could "
+            "never fail. Add --absolute PERCENT for runs from one device, or use `qsabench gate`."
+        )
+    return Comparison(
+        passed=passed and not problem,
+        paired=False,
+        gated=rules.gate,
+        problem=problem,
+        failure=failure,
+        threshold=rules.threshold,
+        base=base.name,
+        head=head.name,
+        environment=head.first.environment,
+        environment_changes=differences,
+        warnings=_warnings(rows, base, one_device, one_mode),
+        skipped=skipped,
+        rows=rows,
+    )
+
+
+def _matched_row(base: Trial, head: Trial, threshold: float, absolute: float | None, advisory: bool) -> Row:
+    before, after = stored_estimate(base), stored_estimate(head)
+    base_ms, head_ms = base.median_ms("candidate"), head.median_ms("candidate")
+    assert before and after and base_ms and head_ms
+    gain = Estimate(after.log_speedup - before.log_speedup, before.half_width + after.half_width, 2)
+    change, interval = percent_change(gain)
+    absolute_change = 100 * (head_ms / base_ms - 1)
+    fields: dict[str, Any] = {
+        "verdict": judge_unpaired(gain, threshold),
+        "change_pct": change,
+        "change_ci": interval,
+    }
+
+    if base.input_hash and head.input_hash and base.input_hash != head.input_hash:
+        fields |= {"verdict": "changed", "reason": "Its inputs differ, so its times are not comparable."}
+    elif fields["verdict"] == "slower":
+        fields["reason"] = f"Its speedup fell from {before.speedup:.3g}x to {after.speedup:.3g}x."
+    elif absolute is not None and absolute_change > absolute and base.clock == head.clock:
+        reason = f"Its time rose by {absolute_change:.1f}%, past --absolute {absolute:g}."
+        fields = {"verdict": "slower", "change_pct": absolute_change, "reason": reason}
+    if fields["verdict"] == "slower" and advisory:
+        fields["reason"] += " With so few blocks that is only advice."
+    return Row(
+        id=head.id,
+        group=head.group,
+        fails=fields["verdict"] == "slower" and not advisory,
+        absolute_change_pct=absolute_change,
+        base=Figures.of(base),
+        head=Figures.of(head),
+        **fields,
+    )
+
+
+def _only_self(rows: list[Row], head: Runs) -> bool:
+    return all(head.trials[row.id].variant == SELF for row in rows if row.change_pct is not None)
+
+
+def _method_changes(base: Runs, head: Runs) -> list[Change]:
+    def fields(runs: Runs) -> dict[str, Any]:
+        result, clocks = runs.first, {each.clock for each in runs.trials.values() if each.status == "ok"}
+        return {
+            "clock": " and ".join(sorted(clocks)) or None,
+            "settings": (result.settings or Settings()).model_dump(include={"cache", "sustain", "seed"}),
+            "inputs": result.inputs.model_dump(exclude={"notes"}),
+            "params": result.selection.params,
+            "tolerance": result.selection.tolerance,
+            "activation_ranges": {name: each.model_dump() for name, each in result.activation_ranges.items()},
+        }
+
+    return changes(fields(base), fields(head))
+
+
+def _warnings(rows: list[Row], base: Runs, one_device: bool, one_mode: bool) -> list[Caution]:
+    found = {}
+    if not base.complete:
+        found["incomplete"] = f"{base.name} is incomplete, so trials that it lacks count as new."
+    if not one_device:
+        found["other_device"] = "The runs come from different devices, so absolute times are never gated."
+    if not one_mode:
+        found["other_mode"] = "The runs differ in --cache or --sustain, so their times are not comparable."
+    timed = [row for row in rows if row.base and row.head and row.absolute_change_pct is not None]
+    if any(row.base and row.head and row.base.clock != row.head.clock for row in timed):
+        found["other_clock"] = "The runs used different clocks, so their absolute times are not comparable."
+    moved = [
+        row for row in timed if row.verdict != "changed" and abs(_control_change(row)) > _LARGE_ABSOLUTE_PCT
+    ]
+    if moved and one_device:
+        worst = max(moved, key=lambda row: abs(_control_change(row)))
+        found["absolute_change"] = (
+            f"The control's absolute time moved in {len(moved)} of the trials, most in {worst.id} "
+            f"({_control_change(worst):+.0f}%). That is the machine, or a change to both arms, which "
+            "speedups hide. `qsabench gate` tells which."
+        )
+    return [Caution(code=code, message=message) for code, message in found.items()]
+
+
+def _control_change(row: Row) -> float:
+    assert row.base and row.head and row.base.control_ms and row.head.control_ms
+    return 100 * (row.head.control_ms / row.base.control_ms - 1)

@@ -1,0 +1,111 @@
+"""A trial's statistics from its samples: the one path for fresh trials and for files that lack them."""
+
+import math
+import statistics
+from typing import Any
+
+from qsabench.result.trial import Arm, Caution, Trial
+from qsabench.stats.drift import find_drift
+from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS, Estimate, estimate, in_blocks
+from qsabench.stats.stalls import find_stalls
+from qsabench.stats.verdict import Verdict, effort_to_decide, judge
+
+
+def with_statistics(trial: Trial, threshold: float) -> Trial:
+    """`trial` with whatever it lacks filled in. What it has stays as it is."""
+    if trial.status != "ok" or trial.control is None or trial.candidate is None:
+        return trial
+    control, candidate = _summarised(trial.control), _summarised(trial.candidate)
+    assert control.median_ms and candidate.median_ms
+    derived: dict[str, Any] = {"reduction_pct": 100 * (1 - candidate.median_ms / control.median_ms)}
+    if trial.verdict is None or trial.speedup is None or trial.speedup_ci is None:
+        if trial.blocks:
+            derived |= _from_blocks(trial, control, candidate, threshold)
+        else:
+            derived |= {"speedup": control.median_ms / candidate.median_ms, "verdict": "inconclusive"}
+    codes = {warning.code for warning in trial.warnings}
+    warnings = trial.warnings + [new for new in derived.pop("warnings", []) if new.code not in codes]
+    missing = {name: value for name, value in derived.items() if getattr(trial, name) is None}
+    return trial.model_copy(
+        update={"control": control, "candidate": candidate, "warnings": warnings, **missing}
+    )
+
+
+def stored_estimate(trial: Trial) -> Estimate | None:
+    """The speedup and interval that a trial reports, on the log scale."""
+    if trial.status != "ok" or trial.speedup is None:
+        return None
+    interval = trial.speedup_ci
+    half_width = (math.log(interval[1]) - math.log(interval[0])) / 2 if interval else math.inf
+    return Estimate(math.log(trial.speedup), half_width, trial.blocks)
+
+
+def _summarised(arm: Arm) -> Arm:
+    missing = {}
+    for name, summary, samples in (
+        ("median_ms", statistics.median, arm.samples_ms),
+        ("min_ms", min, arm.samples_ms),
+        ("max_ms", max, arm.samples_ms),
+        ("wall_median_ms", statistics.median, arm.wall_samples_ms),
+    ):
+        if samples and getattr(arm, name) is None:
+            missing[name] = summary(samples)
+    return arm.model_copy(update=missing) if missing else arm
+
+
+def _from_blocks(trial: Trial, control: Arm, candidate: Arm, threshold: float) -> dict[str, Any]:
+    control_times, candidate_times = in_blocks(control.samples_ms), in_blocks(candidate.samples_ms)
+    found = estimate(control_times, candidate_times, trial.tick_ms)
+    verdict = judge(found, threshold)
+    derived: dict[str, Any] = {"speedup": found.speedup, "speedup_ci": found.interval}
+    warnings = []
+
+    if verdict == "inconclusive" and (effort := effort_to_decide(found, threshold)):
+        spent = trial.sampling_seconds or float(control_times.sum() + candidate_times.sum()) / 1e3
+        derived["seconds_to_decide"] = spent * effort
+    stalls = find_stalls(control_times, candidate_times, found.log_speedup)
+    if stalls.state == "confirmed" or stalls.erase_gain:
+        warnings.append(_stalls(stalls.excess))
+        verdict = "slower" if verdict == "slower" else "inconclusive"
+    if trial.blocks < FEWEST_TRUSTED_BLOCKS:
+        warnings.append(_FEW_BLOCKS)
+    if (drift := find_drift(control_times)) is not None:
+        warnings.append(_drift(drift))
+    if control.wall_samples_ms and len(control.wall_samples_ms) == len(candidate.wall_samples_ms or []) > 1:
+        wall = estimate(in_blocks(control.wall_samples_ms), in_blocks(candidate.wall_samples_ms or []))
+        derived["wall_speedup"] = wall.speedup
+        wall_verdict = judge(wall, threshold)
+        if wall_verdict != verdict and "inconclusive" not in (wall_verdict, verdict):
+            warnings.append(_clocks_disagree(verdict, wall_verdict))
+    return derived | {"verdict": verdict, "warnings": warnings}
+
+
+_FEW_BLOCKS = Caution(
+    code="few_blocks",
+    message=f"Under {FEWEST_TRUSTED_BLOCKS} blocks, so the verdict is only advice. "
+    "Raise --budget or --blocks.",
+)
+
+
+def _stalls(excess: float) -> Caution:
+    return Caution(
+        code="stalls",
+        message=f"The candidate stalls now and then: its mean time is {excess:.0%} above its usual one. "
+        "Look for recompiling, allocation or locks in it.",
+    )
+
+
+def _drift(change: float) -> Caution:
+    return Caution(
+        code="drift",
+        message=f"The machine ran {'slower' if change > 0 else 'faster'} by the end of the trial. The "
+        "speedup holds, but not the absolute times: let it cool and close other work.",
+    )
+
+
+def _clocks_disagree(device: Verdict, wall: Verdict) -> Caution:
+    return Caution(
+        code="clocks_disagree",
+        message=f"The device clock says {device}, but wall time, which includes launching the work, says "
+        f"{wall}. If the host's share matters to you, use --clock wall.",
+    )

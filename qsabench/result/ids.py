@@ -1,0 +1,35 @@
+"""Trial ids, such as `rms_norm/fused[rows=512]`, and the globs that match them."""
+
+import re
+from collections.abc import Mapping
+
+
+def trial_id(group: str, variant: str, params: Mapping[str, object]) -> str:
+    return f"{group}/{variant}{bracketed(params)}"
+
+
+def bracketed(params: Mapping[str, object]) -> str:
+    return f"[{','.join(f'{key}={label(value)}' for key, value in params.items())}]" if params else ""
+
+
+def label(value: object) -> str:
+    """A parameter's JSON value as it stands in an id. Lists, such as shapes and tiles, read 64x128."""
+    if isinstance(value, list | tuple):
+        return "x".join(label(item) for item in value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value)
+
+
+def matches(pattern: str, identifier: str) -> bool:
+    """Only * and ? are special, so that an id with its brackets matches itself."""
+    expression = re.sub(r"(\\\*)+", ".*", re.escape(pattern)).replace(r"\?", ".")
+    return re.fullmatch(expression, identifier, re.DOTALL) is not None
+
+
+def wanted_values(setting: object, example: object) -> list[object]:
+    """The values that a `--set` asks for. Where a value is itself a list, as a tile is, [1, 2] is one."""
+    if not isinstance(setting, list):
+        return [setting]
+    is_one = isinstance(example, list) and not any(isinstance(item, list | str) for item in setting)
+    return [setting] if is_one else setting

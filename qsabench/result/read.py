@@ -1,0 +1,125 @@
+"""Loading a result, whichever release or script wrote it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import from_json
+
+from qsabench.base.errors import InputError
+from qsabench.base.files import read_text
+from qsabench.base.validation import explain
+from qsabench.result import comparison, foreign
+from qsabench.result.comparison import Comparison
+from qsabench.result.derive import with_statistics
+from qsabench.result.ids import trial_id
+from qsabench.result.schema import FORMAT, MOST_TRIALS, Result
+from qsabench.result.settings import Settings
+from qsabench.result.trial import Trial
+from qsabench.result.write import TRIALS_OPEN
+
+LARGEST_FILE_MIB = 512
+_UNFINISHED_START = f'{{\n"format":"{FORMAT}",\n"complete":false,'
+
+
+def read_result(path: Path) -> Result:
+    """The result at `path`, with any statistics that it lacks derived from its samples."""
+    return _result(_parse(path), path)
+
+
+def read_saved(path: Path) -> Result | Comparison:
+    """A result, or what `compare` or `gate` saved."""
+    document = _parse(path)
+    if not isinstance(document, dict) or document.get("format") != comparison.FORMAT:
+        return _result(document, path)
+    try:
+        return Comparison.model_validate(document)
+    except ValidationError as error:
+        raise explain(error, str(path)) from None
+
+
+def _result(document: Any, path: Path) -> Result:
+    _check_kind(document, path)
+    entries = document.pop("trials")
+    try:
+        result = Result.model_validate(document)
+    except ValidationError as error:
+        raise explain(error, str(path), Settings.model_fields) from None
+
+    trials: dict[str, Trial] = {}
+    for index in range(len(entries)):
+        # Dropping each entry once it is read halves the memory that a large file takes.
+        entry, entries[index] = entries[index], None
+        try:
+            trial = Trial.model_validate(_with_defaults(entry) if isinstance(entry, dict) else entry)
+        except ValidationError as error:
+            raise explain(error, str(path), prefix=f"trials[{index}]") from None
+        if trial.id in trials:
+            raise InputError(f"{path}: trials[{index}].id repeats {trial.id!r}. Keep one of the two.")
+        trials[trial.id] = with_statistics(trial, result.threshold)
+    return result.model_copy(update={"trials": list(trials.values())})
+
+
+def _parse(path: Path) -> Any:
+    text = read_text(path, LARGEST_FILE_MIB)
+    if not text.strip():
+        raise InputError(f"{path} is empty. Write or copy it again.")
+    try:
+        return from_json(text)
+    except ValueError as error:
+        if text.startswith(_UNFINISHED_START) and (salvaged := _salvage(text)):
+            return salvaged
+        if "recursion limit" in str(error):
+            raise InputError(f"{path} is nested deeper than the limit of 200 levels.") from None
+        problem = "is truncated" if "EOF" in str(error) else "is not valid JSON"
+        raise InputError(f"{path} {problem} ({error}). Use a file that `qsabench run` saved.") from None
+
+
+def _salvage(text: str) -> dict[str, Any] | None:
+    """The whole trials of an unfinished run that was killed in the middle of a write."""
+    head, found, rest = text.partition(f"\n{TRIALS_OPEN.decode()}\n")
+    try:
+        document: dict[str, Any] = from_json(head + '"trials":[]}')
+    except ValueError:
+        return None
+    for line in rest.split("\n"):
+        try:
+            document["trials"].append(from_json(line.removesuffix(",")))
+        except ValueError:
+            break
+    return document if found else None
+
+
+def _check_kind(document: Any, path: Path) -> None:
+    if name := foreign.name_of(document):
+        raise InputError(f"{path} is {name}, not a qsabench result. Use a file that `qsabench run` saved.")
+    if not isinstance(document, dict):
+        raise InputError(f"{path} is not a qsabench result: it should be a JSON object with `trials`.")
+    version = document.get("format", FORMAT)
+    if version != FORMAT:
+        later = isinstance(version, str) and re.fullmatch(r"qsabench/[1-9][\d.]*", version)
+        advice = "Upgrade qsabench to read it." if later else "It is not a qsabench result."
+        raise InputError(f"{path}: format is {version!r:.60}, and this version reads {FORMAT!r}. {advice}")
+    if not isinstance(document.get("trials"), list):
+        raise InputError(f"{path} is not a qsabench result: `trials` is missing or is not a list.")
+    if len(document["trials"]) > MOST_TRIALS:
+        raise InputError(f"{path}: trials has more than the limit of {MOST_TRIALS:,} entries.")
+
+
+def _with_defaults(entry: dict[str, Any]) -> dict[str, Any]:
+    """Fill in what files without a `format` leave out: their parameters stand beside `group`."""
+    if "id" not in entry and "params" not in entry:
+        params = {key: value for key, value in entry.items() if key not in Trial.model_fields}
+        entry["params"] = params
+        entry.setdefault("candidate_params", [key for key in params if key != "operator"])
+    if isinstance(entry.get("id"), str):
+        group, _, rest = entry["id"].partition("/")
+        entry.setdefault("group", group)
+        entry.setdefault("variant", rest.partition("[")[0])
+    if "group" in entry:
+        entry.setdefault("variant", entry["group"])
+        if "id" not in entry and isinstance(entry["params"], dict):
+            entry["id"] = trial_id(entry["group"], entry["variant"], entry["params"])
+    entry.setdefault("status", "error" if entry.get("error") else "ok")
+    return entry

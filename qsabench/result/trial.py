@@ -1,0 +1,126 @@
+"""One control against one candidate."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from qsabench.result.ids import bracketed
+from qsabench.stats.verdict import Verdict
+
+Status = Literal["ok", "mismatch", "invalid", "error", "skipped"]
+Side = Literal["control", "candidate"]
+SIDES: tuple[Side, Side] = ("control", "candidate")
+FAILED: tuple[Status, ...] = ("mismatch", "invalid", "error")
+# The variant of the one trial that stands for a case which could not be built.
+WHOLE_CASE = "*"
+# The variant of a case without candidates, whose control runs against itself.
+SELF = "self"
+
+# The bounds are far beyond any real value, and keep every ratio and product of these finite.
+Time = Annotated[float, Field(strict=True, ge=1e-12, le=1e12)]
+Times = Annotated[list[Time], Field(fail_fast=True)]
+Ratio = Annotated[float, Field(strict=True, gt=0, le=1e100)]
+Amount = Annotated[float, Field(strict=True, ge=0)]
+
+
+class Record(BaseModel):
+    """Keys that this version does not know are kept, so that saving a file again loses nothing."""
+
+    model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False)
+
+
+class Caution(Record):
+    """A warning. The message says what to do about it."""
+
+    code: str
+    message: str
+
+
+class Arm(Record):
+    """One side's times for one call, by the trial's clock."""
+
+    median_ms: Time | None = None
+    min_ms: Time | None = None
+    max_ms: Time | None = None
+    samples_ms: Times = []
+    first_call_ms: Amount | None = None
+    peak_memory_bytes: int | None = None
+    wall_median_ms: Time | None = None
+    wall_samples_ms: Times | None = None
+
+
+class Worst(Record):
+    """The element that differs most. A value that JSON cannot hold is a string: "nan", "inf", "-inf"."""
+
+    output: str
+    index: list[int]
+    control: int | float | str
+    candidate: int | float | str
+
+
+class Trial(Record):
+    """docs/results.md describes each field."""
+
+    id: str
+    group: str
+    variant: str
+    params: dict[str, Any] = {}
+    candidate_params: list[str] = []
+    status: Status
+    error: str | None = None
+    error_detail: str | None = None
+    verdict: Verdict | None = None
+    speedup: Ratio | None = None
+    speedup_ci: tuple[Ratio, Ratio] | None = None
+    reduction_pct: float | None = None
+    seconds_to_decide: Amount | None = None
+    wall_speedup: Ratio | None = None
+    max_abs: Amount | None = None
+    relative_rmse: Amount | None = None
+    equal_fraction: Annotated[Amount, Field(le=1)] | None = None
+    worst: Worst | None = None
+    implementation: str | None = None
+    control_implementation: str | None = None
+    warnings: list[Caution] = []
+    clock: Literal["wall", "device"] = "wall"
+    tick_ms: Amount = 0.0
+    repeats: int = 1
+    sampling_seconds: Amount | None = None
+    flops: Amount | None = None
+    bytes: Amount | None = None
+    input_hash: str | None = None
+    order: Annotated[list[Side], Field(fail_fast=True)] = []
+    control: Arm | None = None
+    candidate: Arm | None = None
+
+    @model_validator(mode="after")
+    def _check_times(self) -> Self:
+        if self.speedup_ci and self.speedup_ci[0] > self.speedup_ci[1]:
+            raise ValueError("speedup_ci should be [low, high]")
+        if self.status != "ok":
+            return self
+        arms = [self.control or Arm(), self.candidate or Arm()]
+        for side, arm in zip(SIDES, arms, strict=True):
+            if not arm.samples_ms and arm.median_ms is None:
+                raise ValueError(f"{side}.samples_ms is missing or empty, though the trial has no error")
+        if len(arms[0].samples_ms) != len(arms[1].samples_ms):
+            raise ValueError("control.samples_ms and candidate.samples_ms differ in length")
+        return self
+
+    @property
+    def failed(self) -> bool:
+        return self.status in FAILED
+
+    @property
+    def blocks(self) -> int:
+        return len(self.control.samples_ms) // 2 if self.control else 0
+
+    @property
+    def case(self) -> str:
+        """What the trials that share this one's inputs and control have in common."""
+        shared = {key: value for key, value in self.params.items() if key not in self.candidate_params}
+        return self.group + bracketed(shared)
+
+    def median_ms(self, side: Side) -> float | None:
+        arm = self.control if side == "control" else self.candidate
+        return arm.median_ms if arm else None

@@ -1,0 +1,1 @@
+"""From a target to a saved result: scenarios, worker processes, saving and resuming."""

@@ -1,0 +1,93 @@
+"""A job with a worker behind it, which is replaced whenever it dies."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from qsabench.base.errors import InputError
+from qsabench.result.trial import Trial
+from qsabench.runner.job import Job
+from qsabench.runner.messages import PROTOCOL, Learned, Opened, Tree
+from qsabench.runner.process import Launch, Worker, WorkerDied
+
+# Importing torch or starting a GPU can take longer than a short --timeout, and is no trial's fault.
+_SHORTEST_START_LIMIT_S = 60.0
+# Nor is hashing a large capture.
+_HASHING_LIMIT_S = 3600.0
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A trial to measure, and the number of its case. One with an `error` is already settled."""
+
+    case: int
+    trial: Trial
+
+    def ended(self, death: WorkerDied) -> Trial:
+        update = {"status": "error", "error": death.message, "error_detail": death.detail}
+        return self.trial.model_copy(update=update)
+
+
+class Bench:
+    def __init__(self, job: Job, launch: Launch, tree: Tree | None = None, measuring: bool = True) -> None:
+        self.job, self.launch, self._tree, self._measuring = job, launch, tree, measuring
+        self._worker: Worker | None = None
+        self._opened: Opened | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def opened(self) -> Opened:
+        return self._opened or self.start()
+
+    def spawn(self) -> None:
+        """Start a worker, which imports its libraries while this process does something else."""
+        self._worker = Worker(self.launch)
+
+    def start(self) -> Opened:
+        """Load the target in the worker that was just spawned, or in a new one."""
+        if self._worker is None or self._worker.closed:
+            self.spawn()
+        assert self._worker
+        limit = max(self.job.settings.timeout, _SHORTEST_START_LIMIT_S)
+        try:
+            reply = self._worker.ask("open", limit, job=self.job, tree=self._tree, measuring=self._measuring)
+        except WorkerDied as death:
+            advice = f"\nIs qsabench installed for {self.launch.python}?" if self.launch.python else ""
+            raise InputError(f"{self.job.target} could not be loaded. {death.message}{advice}") from None
+        if reply.get("protocol") != PROTOCOL:
+            raise InputError(f"{self.launch.python} has another release of qsabench. Install this one there.")
+        self._opened = Opened.model_validate(reply)
+        return self._opened
+
+    def stop(self) -> None:
+        if self._worker:
+            self._worker.close()
+
+    def ask(self, operation: str, **arguments: Any) -> Any:
+        """Make a request of the worker's session, within the trial's time limit."""
+        return self._live().ask(operation, self.job.settings.timeout, **arguments)
+
+    def learned(self) -> Learned:
+        return Learned.model_validate(self._live().ask("learned", _HASHING_LIMIT_S))
+
+    def all_trials(self) -> list[Planned]:
+        """Every trial of the target. A case that crashes while it is built costs only itself."""
+        planned = []
+        for case, stand_in in enumerate(self.opened.cases):
+            try:
+                planned += [
+                    Planned(case, Trial.model_validate(each)) for each in self.ask("expand", case=case)
+                ]
+            except WorkerDied as death:
+                planned.append(Planned(case, Planned(case, stand_in).ended(death)))
+        return planned
+
+    def _live(self) -> Worker:
+        if self._worker is None or self._worker.closed:
+            self.start()
+        assert self._worker
+        return self._worker

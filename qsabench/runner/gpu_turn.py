@@ -1,0 +1,45 @@
+"""Two runs on one GPU take turns."""
+
+import fcntl
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from qsabench.runner.bench import Bench
+from qsabench.runner.progress import Progress
+
+# Not the temporary folder, which differs between users and between jobs of a scheduler.
+LOCK_FOLDER = Path("/tmp")
+
+
+@contextmanager
+def gpu_turn(benches: Sequence[Bench], progress: Progress) -> Iterator[None]:
+    """Hold the lock on the benches' GPU, if they use one. It is released however this process ends."""
+    gpu = next(filter(None, (bench.opened.gpu for bench in benches)), None)
+    descriptor = _open(LOCK_FOLDER / f"qsabench-gpu-{gpu}.lock") if gpu else None
+    if descriptor is None:
+        yield
+        return
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            # An idle worker would still hold GPU memory, and show up in the other run's warnings.
+            for bench in benches:
+                bench.stop()
+            progress.say("Another qsabench run is using this GPU. Waiting for it to end.")
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _open(path: Path) -> int | None:
+    # Another user's file can be opened and locked, but in /tmp not with O_CREAT.
+    for flags in (os.O_RDONLY, os.O_RDONLY | os.O_CREAT):
+        try:
+            return os.open(path, flags | os.O_NOFOLLOW, 0o644)
+        except OSError:
+            continue
+    return None

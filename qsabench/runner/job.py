@@ -1,0 +1,118 @@
+"""A target and the flags, resolved into everything that a worker needs."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from qsabench.base.errors import InputError, unknown
+from qsabench.base.files import reading
+from qsabench.base.privacy import public_path
+from qsabench.result.schema import Selection
+from qsabench.result.settings import Settings
+from qsabench.runner.scenario import Scenario, builtin_scenarios, parse_toml, read_scenario
+from qsabench.suites import SUITES
+
+BUILTIN_CAPTURES = ("sample", "synthetic-h3")
+# Warming up and checking take time too, so sampling gets at most this share of a trial's hard limit.
+_BUDGET_SHARE = 0.4
+
+
+@dataclass(frozen=True)
+class Flags:
+    """What the command line says. It overrides the scenario."""
+
+    capture: str | None = None
+    variants: list[str] = field(default_factory=list)
+    filters: list[str] = field(default_factory=list)
+    params: dict[str, Any] = field(default_factory=dict)
+    tensor_names: dict[str, str] = field(default_factory=dict)
+    measure: dict[str, Any] = field(default_factory=dict)
+
+
+class Job(BaseModel):
+    """`suite` is a built-in suite's name or a Python file's path."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+    target: str
+    suite: str
+    description: str = ""
+    capture: str | None = None
+    variants: list[str] = []
+    filters: list[str] = []
+    params: dict[str, Any] = {}
+    tensor_names: dict[str, str] = {}
+    tolerance: dict[str, Any] | None = None
+    settings: Settings = Settings()
+
+    @property
+    def file(self) -> Path | None:
+        return None if self.suite in SUITES else Path(self.suite)
+
+    @property
+    def name(self) -> str:
+        return Path(self.target).stem
+
+    @property
+    def selection(self) -> Selection:
+        # Through JSON, as a saved result has it.
+        chosen = self.model_dump(mode="json", include={"params", "tolerance", "tensor_names"})
+        return Selection(target=public_path(self.target), **chosen)
+
+
+def make_job(target: str, flags: Flags) -> Job:
+    scenario, folder = _scenario_of(target)
+    suite = scenario.suite
+    if suite not in SUITES:
+        if not suite.lower().endswith(".py"):
+            raise unknown("suite", suite, [*SUITES, "a .py file's path"], target)
+        suite = str(folder / suite)
+        with reading(Path(suite)):
+            Path(suite).open("rb").close()
+    capture = scenario.capture
+    if capture is not None and capture not in BUILTIN_CAPTURES:
+        capture = str(folder / capture)
+    return Job(
+        target=target,
+        suite=suite,
+        description=scenario.description,
+        capture=flags.capture or capture,
+        variants=flags.variants or scenario.variants,
+        filters=flags.filters,
+        params=scenario.params | flags.params,
+        tensor_names=scenario.map | flags.tensor_names,
+        tolerance=scenario.tolerance,
+        settings=_settings(scenario.measure | flags.measure),
+    )
+
+
+def parse_value(text: str) -> Any:
+    """A --set value: TOML if it is that, else the text itself."""
+    try:
+        document = parse_toml(f"value = {text}", "--set")
+    except InputError:
+        return text
+    return document["value"] if len(document) == 1 else text
+
+
+def _scenario_of(target: str) -> tuple[Scenario, Path]:
+    builtin = builtin_scenarios()
+    path = builtin.get(target, Path(target))
+    if path.suffix.lower() == ".py":
+        return Scenario(suite=target), Path()
+    if path.suffix.lower() == ".toml":
+        return read_scenario(path), path.parent
+    problem = unknown("scenario", target, builtin)
+    raise InputError(f"{problem} Or give a .toml scenario or a .py benchmark file.")
+
+
+def _settings(options: dict[str, Any]) -> Settings:
+    """A budget or a timeout that was left at its default makes room for the other."""
+    settings = Settings.checked(options)
+    if "budget" not in options:
+        return settings.model_copy(update={"budget": min(settings.budget, _BUDGET_SHARE * settings.timeout)})
+    if "timeout" not in options:
+        return settings.model_copy(update={"timeout": max(settings.timeout, settings.budget / _BUDGET_SHARE)})
+    return settings

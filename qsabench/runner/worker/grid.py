@@ -1,0 +1,73 @@
+"""A benchmark's cases, after `--set`."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from qsabench.base.privacy import scrub
+from qsabench.case.benchmark import SUPPLIED, Benchmark
+from qsabench.result.ids import label, wanted_values
+
+
+@dataclass(frozen=True)
+class Point:
+    """One case. `params` are part of its trials' ids; `options` are other arguments that were set."""
+
+    benchmark: Benchmark
+    params: dict[str, Any]
+    options: dict[str, Any]
+
+
+def points_of(
+    benchmark: Benchmark, backend: str, settings: Mapping[str, Any]
+) -> tuple[list[Point], set[str]]:
+    """The cases, and the keys that this benchmark takes."""
+    grid = benchmark.points(backend)
+    axes = {key for params in grid for key in params}
+    arguments = set(benchmark.arguments) - axes - set(SUPPLIED)
+    for key, value in settings.items():
+        if key in axes:
+            grid = _with_axis(grid, key, value)
+    options = {key: value for key, value in settings.items() if key in arguments}
+    return [Point(benchmark, params, options) for params in grid], axes | arguments
+
+
+def plain(value: Any) -> Any:
+    """A parameter as JSON holds it."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if value is None or isinstance(value, bool | int | float):
+        return value
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, mx.Dtype) or type(value).__module__ == "torch":
+        return str(value).rpartition(".")[2]
+    # A function's own text holds its address, which would change the id in every run.
+    return scrub(getattr(value, "__name__", None) or str(value))
+
+
+def _with_axis(grid: list[dict[str, Any]], key: str, setting: Any) -> list[dict[str, Any]]:
+    """Values that the grid has select their cases. Any others take the axis's place."""
+    present = {label(plain(params[key])): params[key] for params in grid if key in params}
+    example = next(iter(present.values()), None)
+    values = wanted_values(setting, plain(example))
+    if all(label(value) in present for value in values):
+        labels = {label(value) for value in values}
+        return [params for params in grid if key not in params or label(plain(params[key])) in labels]
+    values = [present.get(label(value), _like(example, value)) for value in values]
+    replaced = [params | {key: value} if key in params else params for params in grid for value in values]
+    return list({repr(plain(params)): params for params in replaced}.values())
+
+
+def _like(example: Any, value: Any) -> Any:
+    if isinstance(example, mx.Dtype) and isinstance(getattr(mx, str(value), None), mx.Dtype):
+        return getattr(mx, value)
+    return tuple(value) if isinstance(example, tuple) and isinstance(value, list) else value

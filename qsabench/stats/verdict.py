@@ -1,0 +1,38 @@
+"""What an estimate says, given the smallest change that matters. Thresholds are in percent."""
+
+import math
+from typing import Literal
+
+from qsabench.stats.estimate import Estimate
+
+Verdict = Literal["faster", "slower", "same", "inconclusive"]
+
+
+def log_threshold(threshold: float) -> float:
+    return math.log1p(threshold / 100)
+
+
+def judge(found: Estimate, threshold: float) -> Verdict:
+    size, limit = abs(found.log_speedup), log_threshold(threshold)
+    if size + found.half_width <= limit:
+        return "same"
+    if size > found.half_width and size > limit:
+        return "faster" if found.log_speedup > 0 else "slower"
+    return "inconclusive"
+
+
+def effort_to_decide(found: Estimate, threshold: float) -> float | None:
+    """How many times the present sampling a verdict would take if the estimate held, where known."""
+    size, limit = abs(found.log_speedup), log_threshold(threshold)
+    # An estimate on the threshold itself would take for ever, but it will not stay there.
+    needed = size if size > limit else max(limit - size, limit / 8)
+    if math.isinf(found.half_width) or needed == 0:
+        return None
+    return max(1.0, (found.half_width / needed) ** 2)
+
+
+def judge_unpaired(found: Estimate, threshold: float) -> Verdict:
+    """For separate runs, whose intervals understate their noise: all of it must be past the threshold."""
+    verdict = judge(found, threshold)
+    is_past = abs(found.log_speedup) - found.half_width > log_threshold(threshold)
+    return verdict if verdict == "same" or is_past else "inconclusive"

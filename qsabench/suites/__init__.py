@@ -1,0 +1,9 @@
+"""The built-in benchmarks, written with the public API."""
+
+# Each suite's module and benchmark. They are named, not imported, so that looking one up needs no MLX.
+SUITES = {
+    "attention": ("attention", "attention"),
+    "attention-prepare": ("attention", "attention_prepare"),
+    "attention-layout": ("attention", "attention_layout"),
+    "projection": ("projection", "projection"),
+}

@@ -1,0 +1,131 @@
+"""Preparing q, k and v for attention: fused, alone, and as a change of layout only."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+
+import mlx.core as mx
+
+import qsabench
+from qsabench.kernels.prepare.fused import compile_label, fuse
+from qsabench.kernels.prepare.launch import Fused, Operands
+from qsabench.kernels.prepare.plain import OPERANDS, attend, head_major, prepare
+
+VARIANTS = ("q", "k", "v", "kv", "qk", "qkv")
+
+Finish = Callable[[mx.array, mx.array, mx.array], object]
+
+
+@qsabench.benchmark()
+def attention(capture: qsabench.Capture, backend: str) -> qsabench.Case:
+    """Norm, RoPE and layout, then attention. A variant prepares the operands that it names in one pass."""
+    capture = _checked(capture, backend)
+    finish = partial(attend, scale=capture.scale, causal=capture.recipe.causal)
+    return _fusion_case(capture, finish, flops=_attention_flops(capture))
+
+
+@qsabench.benchmark("attention-prepare")
+def attention_prepare(capture: qsabench.Capture, backend: str) -> qsabench.Case:
+    """The same without the attention. Where the control only makes a view, a variant adds a copy."""
+    capture = _checked(capture, backend)
+    return _fusion_case(capture, lambda q, k, v: (q, k, v), bytes=partial(_bytes_moved, capture))
+
+
+@qsabench.benchmark("attention-layout")
+def attention_layout(capture: qsabench.Capture, backend: str) -> qsabench.Case:
+    """Attention over strided views of prepared operands. A variant first copies those that it names."""
+    capture = _checked(capture, backend)
+    scale, causal = capture.scale, capture.recipe.causal
+
+    def inputs() -> list[mx.array]:
+        preparation = capture.preparation()
+        return [
+            mx.contiguous(prepare(name, capture[name], preparation)[0].swapaxes(0, 1)) for name in OPERANDS
+        ]
+
+    def run(copied: str, *operands: mx.array) -> mx.array:
+        q, k, v = (
+            mx.contiguous(head_major(x)) if name in copied else head_major(x)
+            for name, x in zip(OPERANDS, operands, strict=True)
+        )
+        return attend(q, k, v, scale, causal)
+
+    return qsabench.Case(
+        inputs=inputs,
+        control=qsabench.Candidate(partial(run, ""), implementation="strided views"),
+        candidates={
+            names: qsabench.Candidate(partial(run, names), implementation="mx.contiguous")
+            for names in VARIANTS
+        },
+        flops=_attention_flops(capture),
+    )
+
+
+def _checked(capture: qsabench.Capture, backend: str) -> qsabench.Capture:
+    capture.check_attention()
+    return capture.sized_for(backend)
+
+
+def _fusion_case(
+    capture: qsabench.Capture,
+    finish: Finish,
+    flops: float | None = None,
+    bytes: Callable[[str], float] | None = None,
+) -> qsabench.Case:
+    preparation = cache(capture.preparation)
+
+    def eager(operands: Operands) -> dict[str, mx.array]:
+        return {name: prepare(name, x, preparation()) for name, x in operands.items()}
+
+    @cache
+    def stock() -> tuple[Fused, str]:
+        """Compiling wins on some back ends and loses on others, so the control is chosen by trying."""
+        compiled, operands = mx.compile(eager), {name: capture[name] for name in OPERANDS}
+        preparation()
+        if qsabench.measure(eager, compiled, operands, budget=0.5, threshold=3).verdict == "faster":
+            return compiled, f"stock MLX under {compile_label()}"
+        return eager, "stock MLX, eager (compiling it is no faster)"
+
+    def control(*_: mx.array) -> qsabench.Candidate:
+        run, label = stock()
+        return qsabench.Candidate(_joined([(run, OPERANDS)], finish), implementation=label)
+
+    def variant(names: str, *operands: mx.array) -> qsabench.Candidate:
+        fusion = fuse({name: operands[OPERANDS.index(name)] for name in names}, preparation())
+        rest = [name for name in OPERANDS if name not in names]
+        run = _joined([(fusion.run, list(names)), (stock()[0], rest)], finish)
+        return qsabench.Candidate(run, implementation=fusion.implementation, warning=fusion.warning)
+
+    return qsabench.Case(
+        inputs=lambda: [capture[name] for name in OPERANDS],
+        control=qsabench.Deferred(control),
+        candidates={names: qsabench.Deferred(partial(variant, names)) for names in VARIANTS},
+        flops=flops,
+        bytes=bytes,
+    )
+
+
+def _joined(parts: list[tuple[Fused, Iterable[str]]], finish: Finish) -> Callable[..., object]:
+    """A function of q, k and v in which each part prepares the operands named beside it."""
+    parts = [part for part in parts if part[1]]
+
+    def run(q: mx.array, k: mx.array, v: mx.array) -> object:
+        ready = {"q": q, "k": k, "v": v}
+        for part, names in parts:
+            ready |= part({name: ready[name] for name in names})
+        return finish(ready["q"], ready["k"], ready["v"])
+
+    return run
+
+
+def _attention_flops(capture: qsabench.Capture) -> float:
+    tokens, heads, width = capture.shape("q")
+    pairs = tokens * (tokens + 1) / 2 if capture.recipe.causal else tokens**2
+    return 2.0 * pairs * heads * (width + capture.shape("v")[2])
+
+
+def _bytes_moved(capture: qsabench.Capture, variant: str) -> float:
+    """The least that a variant must move: one read and one write of each operand that is not a view."""
+    preparation = capture.preparation()
+    touched = {*variant, *preparation.norms, *("qk" if preparation.rope else "")}
+    return 2.0 * sum(math.prod(capture.shape(name)) * capture[name].itemsize for name in touched)

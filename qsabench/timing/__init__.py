@@ -1,0 +1,1 @@
+"""Measuring one trial: schedule, clocks, sampling, numerics, guards, and the environment."""

@@ -1,0 +1,92 @@
+"""A trial's inputs: noticing when a function changes them, changing them on purpose, and putting them back."""
+
+import contextlib
+import copy
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from qsabench.base.arrays import Array, is_array, is_float, is_torch
+from qsabench.timing.calls import finish
+from qsabench.timing.fingerprint import fingerprint
+from qsabench.timing.tree import leaves
+
+_GOLDEN = 0.6180339887
+
+
+class Inputs:
+    """Both arms read these very arrays: separate copies can differ in speed by a tenth.
+
+    Changes are made in place, so that they reach closures and defeat caches keyed on an array's identity.
+    """
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.values = tuple(values)
+        # A list of numbers appears among the leaves as a new array, and writing to that does no harm.
+        self.arrays = list({id(leaf): leaf for _, leaf in leaves(self.values) if is_array(leaf)}.values())
+        finish(self.arrays)
+        self.hash = fingerprint(self.values)
+        self._originals = {id(array): snapshot(array) for array in self.arrays}
+        self.spoiled = False
+
+    def are_changed(self) -> bool:
+        return fingerprint(self.values) != self.hash
+
+    def restore(self) -> None:
+        """Put the values back. If that fails, as after a kernel wrote to its input, they are `spoiled`."""
+        for array in self.arrays:
+            with contextlib.suppress(*_CANNOT_WRITE):
+                _assign(array, self._originals[id(array)])
+        try:
+            self.spoiled = self.are_changed()
+        except RuntimeError:  # After some faults, a GPU refuses all further work.
+            self.spoiled = True
+
+    def scale(self, arrays: Iterable[Array], salt: int = 1) -> None:
+        """Shrink each column of the float `arrays` by its own factor, which keeps signs, zeros and bounds."""
+        for array in filter(is_float, arrays):
+            steps = np.arange(1, array.shape[-1] + 1) if array.ndim else np.array(1)
+            factors = np.asarray(0.5 + 0.45 * (steps * salt * _GOLDEN % 1), np.float32)
+            with contextlib.suppress(*_CANNOT_WRITE):
+                _assign(array, self._originals[id(array)] * _like(array, factors))
+        finish(self.arrays)
+
+    def shift(self, arrays: Iterable[Array], places: int = 1) -> None:
+        """Move the inner elements of `arrays` onwards. Indices stay in range, and offsets sorted."""
+        for array in arrays:
+            flat = self._originals[id(array)].reshape(-1)
+            if len(flat) > places + 1:
+                with contextlib.suppress(*_CANNOT_WRITE):
+                    shifted = _library(array).concatenate(
+                        [*[flat[:1]] * places, flat[: -places - 1], flat[-1:]]
+                    )
+                    _assign(array, shifted.reshape(array.shape))
+        finish(self.arrays)
+
+
+# Read-only or overlapping arrays, and dtypes without arithmetic. These are left as they are.
+_CANNOT_WRITE = (ValueError, TypeError, RuntimeError)
+
+
+def snapshot(array: Array) -> Array:
+    """The array as it is now. MLX replaces a buffer on assignment, so a second handle is enough there."""
+    if isinstance(array, mx.array):
+        return copy.copy(array)
+    return array.detach().clone() if is_torch(array) else array.copy(order="K")
+
+
+def _assign(array: Array, value: Array) -> None:
+    (array.detach() if is_torch(array) else array)[...] = value
+
+
+def _library(array: Array) -> Any:
+    return sys.modules["torch"] if is_torch(array) else mx if isinstance(array, mx.array) else np
+
+
+def _like(array: Array, values: Any) -> Array:
+    if is_torch(array):
+        return array.new_tensor(values)
+    return (mx.array(values) if isinstance(array, mx.array) else values).astype(array.dtype)

@@ -1,0 +1,40 @@
+"""Making sure that output which a kernel never writes cannot look right."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from qsabench.base.arrays import is_array, is_torch
+
+# All bits set is NaN in every float format, and -1 or the largest value in an integer.
+_POISON = 0xFF
+_COPIES = 3
+_LARGE_BYTES = 2**28
+
+
+def poison_free_buffers(like: Iterable[Any]) -> None:
+    """Fill the buffers that the allocators will hand out next for arrays `like` these.
+
+    A freed buffer often holds the control's correct answer, which a candidate that skips a tile would
+    inherit.
+    """
+    arrays = [leaf for leaf in like if is_array(leaf)]
+    if any(isinstance(array, mx.array) for array in arrays):
+        mx.synchronize()
+        mx.clear_cache()
+    held = [_filled(array) for array in arrays for _ in range(1 if array.nbytes > _LARGE_BYTES else _COPIES)]
+    mx.eval([array for array in held if isinstance(array, mx.array)])
+    mx.synchronize()
+
+
+def _filled(like: Any) -> Any:
+    if isinstance(like, mx.array):
+        # Two axes, because one cannot reach 2**31 elements.
+        return mx.contiguous(mx.full((like.itemsize, like.size), _POISON, mx.uint8))
+    if is_torch(like):
+        torch = sys.modules["torch"]
+        return torch.full((like.nbytes,), _POISON, dtype=torch.uint8, device=like.device)
+    return np.full(like.nbytes, _POISON, np.uint8)
