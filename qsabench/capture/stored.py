@@ -26,8 +26,8 @@ _MOST_AXES = 8
 # No deflate stream expands further, so a zip entry that claims to is damaged.
 _BEST_COMPRESSION = 1032
 _SAFETENSORS_DTYPES = {
-    "BF16": "V2", "F16": "<f2", "F32": "<f4", "F64": "<f8", "C64": "<c8", "BOOL": "?",
-    "I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8", "U8": "u1", "U16": "<u2", "U32": "<u4", "U64": "<u8",
+    "BF16": "V2", "F16": "<f2", "F32": "<f4", "F64": "<f8", "C64": "<c8", "BOOL": "?", "I8": "i1",
+    "I16": "<i2", "I32": "<i4", "I64": "<i8", "U8": "u1", "U16": "<u2", "U32": "<u4", "U64": "<u8",
 }  # fmt: skip
 _NO_PICKLES = "qsabench never unpickles, since that can run code. Save the tensors as safetensors."
 
@@ -77,6 +77,10 @@ def read_contents(path: Path) -> Contents:
         )
 
 
+def _open(path: Path) -> IO[bytes]:
+    return path.open("rb")
+
+
 def _damaged(where: object, problem: str) -> InputError:
     return InputError(f"{where} is truncated or damaged: {problem}. Save or copy it again.")
 
@@ -107,7 +111,7 @@ def _safetensors(path: Path) -> Contents:
             raise _damaged(where, f"it claims to end at byte {8 + length + end:,}, and the file has {size:,}")
         if code in _SAFETENSORS_DTYPES:
             dtype = np.dtype(_SAFETENSORS_DTYPES[code])
-            opener = partial(path.open, "rb")
+            opener = partial(_open, path)
             tensors[name] = _raw(where, opener, 8 + length + begin, end - begin, shape, dtype)
         else:
             tensors[name] = _unreadable(where, code)
@@ -157,7 +161,7 @@ def _folder(path: Path) -> Contents:
         with reading(file):
             with file.open("rb") as stream:
                 reject_placeholder(file, stream.read(64))
-            tensors[file.stem] = _npy(str(file), partial(file.open, "rb"), file.stat().st_size)
+            tensors[file.stem] = _npy(str(file), partial(_open, file), file.stat().st_size)
     return Contents(tensors, files)
 
 

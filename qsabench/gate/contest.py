@@ -25,7 +25,8 @@ _FEWEST_BLOCKS = 2
 _WORST_FIRST = ("slower", "inconclusive", "faster", "same")
 _STALLS = Caution(
     code="stalls",
-    message="The head stalls now and then, which its usual time hides. Look for recompiling, allocation or locks.",
+    message="The head stalls now and then, which its usual time hides. "
+    "Look for recompiling, allocation or locks.",
 )
 
 Revision = Literal["base", "head"]

@@ -51,7 +51,8 @@ def commit_of(checkout: Path, ref: str) -> str:
         return _git(checkout, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
     except GitError:
         raise InputError(
-            f"--base {ref}: git knows no such revision. In CI, fetch it first: a shallow clone has only the head."
+            f"--base {ref}: git knows no such revision. In CI, fetch it first: "
+            "a shallow clone has only the head."
         ) from None
 
 

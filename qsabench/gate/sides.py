@@ -19,6 +19,8 @@ from qsabench.runner.messages import Tree
 from qsabench.runner.process import Launch
 from qsabench.runner.progress import Progress
 
+SESSION = "qsabench.gate.turns:TurnSession"
+
 
 @dataclass(frozen=True)
 class Sides:
@@ -50,7 +52,7 @@ def make_pair(target: str, flags: Flags, sides: Sides, scratch: Path, progress: 
     head_job = _anchored(make_job(target, flags))
     head_launch = Launch(environment=sides.head_env, show_output=progress.say)
     base_launch = replace(head_launch, python=_interpreter(sides.base_python), environment=sides.base_env)
-    base, head = Bench(head_job, base_launch), Bench(head_job, head_launch)
+    base, head = Bench(head_job, base_launch, SESSION), Bench(head_job, head_launch, SESSION)
     names = ["", ""]
     if sides.ref is not None:
         checkout = export.checkout_of(Path(target).resolve().parent if Path(target).is_file() else Path.cwd())
@@ -60,9 +62,12 @@ def make_pair(target: str, flags: Flags, sides: Sides, scratch: Path, progress: 
         folder.mkdir(parents=True, exist_ok=True)
         base_job = _base_job(head_job, flags, sides, checkout, exported)
         base_tree = Tree(own=str(exported), other=str(checkout), checkout=str(checkout))
-        base = Bench(base_job, replace(base_launch, folder=folder), base_tree)
+        base = Bench(base_job, replace(base_launch, folder=folder), SESSION, base_tree)
         head = Bench(
-            head_job, head_launch, Tree(own=str(checkout), other=str(exported), checkout=str(checkout))
+            head_job,
+            head_launch,
+            SESSION,
+            Tree(own=str(checkout), other=str(exported), checkout=str(checkout)),
         )
         names = [
             sides.ref if commit.startswith(sides.ref) else f"{sides.ref} ({commit[:9]})",

@@ -47,7 +47,7 @@ def to_junit(report: Report) -> str:
         element.attrib |= {name: str(count) for name, count in counts.items()}
     suite.set("skipped", str(outcomes["skipped"]))
     ElementTree.indent(root)
-    return ElementTree.tostring(root, "us-ascii", xml_declaration=True).decode() + "\n"
+    return str(ElementTree.tostring(root, "us-ascii", xml_declaration=True), "ascii") + "\n"
 
 
 def to_action(report: Report) -> str:

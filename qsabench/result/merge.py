@@ -48,7 +48,8 @@ def merge(parts: Mapping[Path, Result]) -> tuple[Result, list[str]]:
         differences = [*map(str, job_changes(merged, part)), *(f"the code of {name}" for name in edited)]
         if differences:
             raise InputError(
-                f"{first_path} and {path} are not parts of one run. They differ in {'; '.join(differences[:5])}."
+                f"{first_path} and {path} are not parts of one run. "
+                f"They differ in {'; '.join(differences[:5])}."
             )
         for trial in part.trials:
             if trial.id in trials:

@@ -55,7 +55,7 @@ def read_runs(path: Path) -> Runs:
 
 
 def _without_samples(trial: Trial) -> Trial:
-    arms = {side: Arm(median_ms=trial.median_ms(side)) for side in SIDES}
+    arms: dict[str, Arm] = {side: Arm(median_ms=trial.median_ms(side)) for side in SIDES}
     return trial.model_copy(update={"order": [], **arms})
 
 
@@ -70,7 +70,7 @@ def _pooled(runs: list[Trial]) -> Trial:
     across = mean_estimate(np.array([each.log_speedup for each in estimates]))
     within = math.hypot(*(each.half_width for each in estimates)) / len(estimates)
     pooled = Estimate(across.log_speedup, max(across.half_width, within), across.count)
-    arms = {
+    arms: dict[str, Arm] = {
         side: Arm(median_ms=statistics.median(run.median_ms(side) or 0 for run in runs)) for side in SIDES
     }
     worst = max(runs, key=lambda run: run.relative_rmse or 0)

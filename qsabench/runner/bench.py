@@ -9,6 +9,7 @@ from qsabench.runner.job import Job
 from qsabench.runner.messages import PROTOCOL, Learned, Opened, Tree
 from qsabench.runner.process import Launch, Worker, WorkerDied
 
+SESSION = "qsabench.runner.worker.session:Session"
 # Importing torch or starting a GPU can take longer than a short --timeout, and is no trial's fault.
 _SHORTEST_START_LIMIT_S = 60.0
 # Nor is hashing a large capture.
@@ -28,8 +29,18 @@ class Planned:
 
 
 class Bench:
-    def __init__(self, job: Job, launch: Launch, tree: Tree | None = None, measuring: bool = True) -> None:
-        self.job, self.launch, self._tree, self._measuring = job, launch, tree, measuring
+    """`session` names the class that answers requests in the worker: `Session`, or a job's own subclass."""
+
+    def __init__(
+        self,
+        job: Job,
+        launch: Launch,
+        session: str = SESSION,
+        tree: Tree | None = None,
+        measuring: bool = True,
+    ) -> None:
+        self.job, self.launch = job, launch
+        self._opening = {"job": job, "session": session, "tree": tree, "measuring": measuring}
         self._worker: Worker | None = None
         self._opened: Opened | None = None
 
@@ -54,7 +65,7 @@ class Bench:
         assert self._worker
         limit = max(self.job.settings.timeout, _SHORTEST_START_LIMIT_S)
         try:
-            reply = self._worker.ask("open", limit, job=self.job, tree=self._tree, measuring=self._measuring)
+            reply = self._worker.ask("open", limit, **self._opening)
         except WorkerDied as death:
             advice = f"\nIs qsabench installed for {self.launch.python}?" if self.launch.python else ""
             raise InputError(f"{self.job.target} could not be loaded. {death.message}{advice}") from None

@@ -55,7 +55,7 @@ def estimate(control: Times, candidate: Times, tick: float = 0.0) -> Estimate:
 
 def block_ratios(control: Times, candidate: Times) -> Times:
     """Each block's log speedup, from each arm's faster call: interruptions only ever add time."""
-    return np.log(control.min(axis=1) / candidate.min(axis=1))
+    return np.asarray(np.log(control.min(axis=1) / candidate.min(axis=1)))
 
 
 def trimmed_mean(values: Times) -> float:

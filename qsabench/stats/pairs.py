@@ -48,9 +48,9 @@ class Evidence:
 
     @property
     def verdict(self) -> Verdict:
-        if len(self.confirming) >= _FEWEST_CONFIRMING:
-            if judge(self._estimate(self.confirming, _CONFIDENCE), self.threshold) == "slower":
-                return "slower"
+        enough = len(self.confirming) >= _FEWEST_CONFIRMING
+        if enough and judge(self._estimate(self.confirming, _CONFIDENCE), self.threshold) == "slower":
+            return "slower"
         verdict = judge(self.estimate, self.threshold)
         return "inconclusive" if verdict == "slower" else verdict
 

@@ -41,7 +41,9 @@ def users_code(who: str, passing: tuple[type[Exception], ...] = ()) -> Iterator[
     """Turn what the block raises into a `Failure`, except `passing`. `who` reads like "control"."""
     try:
         yield
-    except (Failure, KeyboardInterrupt, *passing):
+    except (Failure, KeyboardInterrupt):
+        raise
+    except passing:
         raise
     except Skip as reason:
         raise Failure("skipped", str(reason) or "No reason was given.") from None

@@ -33,7 +33,8 @@ def timed_call(fn: Callable[..., Any], inputs: Sequence[Any], example: Any) -> C
     """What the clock spans. `example` is an earlier output, which shows the frameworks to wait for."""
     leaves = list(output_leaves(example).values())
     waits = _torch_waits(leaves)
-    array, start, synchronize, evaluate = mx.array, mx.async_eval, mx.synchronize, mx.eval
+    start: Callable[[Any], None] = mx.async_eval
+    array, synchronize, evaluate = mx.array, mx.synchronize, mx.eval
 
     def call_eager(repeats: int) -> Any:
         while repeats > 1:

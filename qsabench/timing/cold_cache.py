@@ -18,9 +18,13 @@ _HOST_BYTES = (64 * 2**20, 512 * 2**20)
 def evictor(on_gpu: bool) -> Callable[[], object]:
     """A function that empties the caches. It reads, because written lines would be flushed in the sample."""
     if on_gpu and active_backend() != "cpu":
-        device = _device_buffer()
-        return lambda: (mx.eval(device.max()), mx.synchronize())
+        return _read_device_buffer
     return _host_buffer().max
+
+
+def _read_device_buffer() -> None:
+    mx.eval(_device_buffer().max())
+    mx.synchronize()
 
 
 @cache

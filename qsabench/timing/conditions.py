@@ -35,7 +35,7 @@ _WARNINGS = {
 
 
 def power_state() -> dict[str, Any]:
-    """Whatever can be read without privileges. It takes a few processes on a Mac, so it is read once a run."""
+    """Whatever can be read without privileges. On a Mac that takes a few processes."""
     return (_mac_state() if sys.platform == "darwin" else _linux_state()) | nvidia.state()
 
 

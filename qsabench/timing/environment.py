@@ -60,7 +60,11 @@ def _device() -> dict[str, Any]:
 
 
 def _versions() -> dict[str, str]:
-    versions = {"qsabench": qsabench.__version__, "python": platform.python_version(), "mlx": mx.__version__}
+    versions = {
+        "qsabench": qsabench.__version__,
+        "python": platform.python_version(),
+        "mlx": vars(mx)["__version__"],
+    }
     for package in (*_PACKAGES, *(peer for peer in _PEERS if peer in sys.modules)):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)

@@ -1,4 +1,4 @@
-"""A trial's inputs: noticing when a function changes them, changing them on purpose, and putting them back."""
+"""A trial's inputs: noticing when a function changes them, changing them on purpose, and restoring them."""
 
 import contextlib
 import copy

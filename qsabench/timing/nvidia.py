@@ -1,6 +1,7 @@
 """An NVIDIA card's power and clocks, from NVML. Everything here is optional, and only reads."""
 
 import contextlib
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -18,7 +19,7 @@ def state() -> dict[str, Any]:
     if active_backend() != "cuda" or (found := _card()) is None:
         return {}
     nvml, card = found
-    readers = {
+    readers: dict[str, Callable[[], Any]] = {
         "power_limit_w": lambda: nvml.nvmlDeviceGetEnforcedPowerLimit(card) / 1000,
         "temperature_c": lambda: nvml.nvmlDeviceGetTemperature(card, nvml.NVML_TEMPERATURE_GPU),
         "max_clock_mhz": lambda: nvml.nvmlDeviceGetMaxClockInfo(card, nvml.NVML_CLOCK_SM),

@@ -48,7 +48,7 @@ class OwnTree:
         if spec is None:
             return None
         # A package is found by its folder, and a module by its file.
-        places = list(spec.submodule_search_locations or ([spec.origin] if spec.has_location else []))
+        places = list(spec.submodule_search_locations or ([str(spec.origin)] if spec.has_location else []))
         moved = [self._moved(Path(place)) for place in places if place]
         if not any(moved):
             return spec

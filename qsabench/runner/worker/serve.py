@@ -1,8 +1,9 @@
 """Answering the command's requests, one at a time."""
 
+import importlib
 import json
 import socket
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic_core import to_json
 
@@ -12,12 +13,9 @@ from qsabench.runner.job import Job
 from qsabench.runner.messages import Tree
 from qsabench.runner.worker.own_tree import OwnTree
 
-if TYPE_CHECKING:
-    from qsabench.runner.worker.session import Session
-
 
 def serve(descriptor: int) -> None:
-    """The first request opens a job. The others name methods of its session."""
+    """The first request opens a job with a kind of session. The others name methods of that session."""
     session: Any = None
     own_tree: OwnTree | None = None
     with socket.socket(fileno=descriptor) as channel, channel.makefile("rb") as requests:
@@ -26,7 +24,7 @@ def serve(descriptor: int) -> None:
             try:
                 if operation == "open":
                     own_tree = OwnTree(Tree.model_validate(arguments["tree"])) if arguments["tree"] else None
-                    session = _open(Job.model_validate(arguments["job"]))
+                    session = _open(Job.model_validate(arguments["job"]), arguments["session"])
                     reply = {"value": session.opened(arguments["measuring"])}
                 else:
                     reply = {"value": getattr(session, operation)(**arguments)}
@@ -37,8 +35,7 @@ def serve(descriptor: int) -> None:
             channel.sendall(to_json(reply, inf_nan_mode="null") + b"\n")
 
 
-def _open(job: Job) -> "Session":
+def _open(job: Job, session: str) -> Any:
     require_backend()
-    from qsabench.runner.worker.turns import TurnSession
-
-    return TurnSession(job)
+    module, _, name = session.partition(":")
+    return getattr(importlib.import_module(module), name)(job)

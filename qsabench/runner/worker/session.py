@@ -52,7 +52,7 @@ class Built:
 
 
 class Session:
-    """Public methods are the requests that the command can make."""
+    """Its methods are the requests that the command can make."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -96,14 +96,14 @@ class Session:
     def expand(self, case: int) -> list[Trial]:
         """A case's trials, not measured yet, or one that says why the case cannot be built."""
         try:
-            return [trial for trial, _ in self._build(case).trials]
+            return [trial for trial, _ in self.build(case).trials]
         except Failure as failure:
             return [failure.ending(_blank(self._points[case], WHOLE_CASE, {}))]
 
     def measure(self, case: int, trial: dict[str, Any]) -> Measured:
         blank = Trial.model_validate(trial)
         try:
-            built, candidate = self._set_up(case, blank.id)
+            built, candidate = self.set_up(case, blank.id)
             done = run_trial(blank, built.case, built.control, candidate, built.inputs, self.job.settings)
             healthy = not built.inputs.spoiled
             del candidate
@@ -121,7 +121,7 @@ class Session:
             self._built = None
         try:
             with users_code("set-up", (InputError,)):
-                return self._build(case).inputs.hash
+                return self.build(case).inputs.hash
         except Failure:
             return None
 
@@ -162,7 +162,7 @@ class Session:
         settings = {key: value for key, value in self.job.params.items() if key in keys}
         return load_capture(self.job.capture or SAMPLE, self.job.tensor_names, **settings)
 
-    def _build(self, index: int) -> Built:
+    def build(self, index: int) -> Built:
         if self._built and self._built.index == index:
             return self._built
         self._built = None
@@ -184,9 +184,9 @@ class Session:
         self._built = Built(index, case, trials)
         return self._built
 
-    def _set_up(self, case: int, identifier: str) -> tuple[Built, Candidate]:
+    def set_up(self, case: int, identifier: str) -> tuple[Built, Candidate]:
         """The trial's case, with its inputs and control made, and its candidate."""
-        built = self._build(case)
+        built = self.build(case)
         entry = next((entry for trial, entry in built.trials if trial.id == identifier), None)
         if entry is None:
             raise Failure("error", "The benchmark gave other candidates when it was built again.")

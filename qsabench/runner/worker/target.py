@@ -29,7 +29,8 @@ def load_benchmarks(job: Job) -> list[Benchmark]:
     found = list(dict.fromkeys(value for value in values if isinstance(value, Benchmark)))
     if not found:
         raise InputError(
-            f"{job.file} has no benchmark. Put @qsabench.benchmark() on a function that returns a qsabench.Case."
+            f"{job.file} has no benchmark. Put @qsabench.benchmark() on a function "
+            "that returns a qsabench.Case."
         )
     return found
 

@@ -13,7 +13,7 @@ from qsabench.timing import cupti
 from qsabench.timing.arms import Arm, Failure, users_code
 from qsabench.timing.clocks import Clock, WallClock
 from qsabench.timing.exchange import load_leaves, save_leaves
-from qsabench.timing.numerics import compare
+from qsabench.timing.numerics import Numerics, compare
 from qsabench.timing.plan import make_timer, warmed_timer
 from qsabench.timing.sampling import collector_paused
 from qsabench.timing.timer import Timer
@@ -38,7 +38,7 @@ class TurnSession(Session):
         self._arms, fields = {}, dict[str, Any]()
         self._tracing.close()
         try:
-            built, candidate = self._set_up(case, blank.id)
+            built, candidate = self.set_up(case, blank.id)
             fields["input_hash"], self._tolerance = built.inputs.hash, built.case.tolerance
             with users_code("control or the candidate"):
                 arms = checked_arms(built.case, built.control, candidate, built.inputs, wall, fields)
@@ -61,13 +61,13 @@ class TurnSession(Session):
         for side, arm in self._arms.items():
             save_leaves(arm.first, Path(folder, side))
 
-    def compare_outputs(self, folder: str) -> dict[str, Any]:
+    def compare_outputs(self, folder: str) -> dict[Side, Numerics]:
         """The other side's saved outputs against this side's, by this side's tolerance."""
         found = {
             side: compare(arm.first, load_leaves(Path(folder, side)), self._tolerance)
             for side, arm in self._arms.items()
         }
-        return dict(found)
+        return found
 
     def use_timer(self, clock: str, repeats: int) -> float:
         """Sample as the other side does. Returns the tick."""
