@@ -6,4 +6,5 @@ SUITES = {
     "attention-prepare": ("attention", "attention_prepare"),
     "attention-layout": ("attention", "attention_layout"),
     "projection": ("projection", "projection"),
+    "mpp": ("mpp", "mpp"),
 }

@@ -1,0 +1,116 @@
+"""How often `qsabench gate` passes unchanged code, and how often it catches a small slowdown.
+
+It builds a small git repository with a package under src/, and gates edits of it against HEAD.
+
+    python benchmarks/gate_rates.py cpu --out results/cpu-gate.json
+    python benchmarks/gate_rates.py gpu --out results/h100-gate.json
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from machine_load import busy_processes
+
+# A chain of equal steps, about 2 ms long, whose output does not depend on its length.
+CPU_KERNEL = """\
+import mlx.core as mx
+
+def inputs():
+    return (mx.random.normal((256, 256)),)
+
+def run(x):
+    for _ in range(100 + {extra}):
+        x = mx.abs(x)
+    return x
+"""
+# A matmul of about 1 ms. The last columns of x are zero, so using them adds work and changes nothing.
+GPU_KERNEL = """\
+import mlx.core as mx
+
+DEPTH = 14336
+
+def inputs():
+    x, w = (mx.random.normal((rows, DEPTH + 1024)).astype(mx.bfloat16) for rows in (4181, 5376))
+    return x * (mx.arange(DEPTH + 1024) < DEPTH), w
+
+def run(x, w):
+    depth = DEPTH + round(DEPTH * {extra} / 100 / 8) * 8
+    return x[:, :depth] @ w[:, :depth].T
+"""
+BENCHMARK = """\
+import qsabench
+from project import kernel
+
+@qsabench.benchmark()
+def work():
+    return qsabench.Case(inputs=kernel.inputs, control=kernel.run)
+"""
+
+
+class Condition(NamedTuple):
+    extra_work_pct: int
+    busy_processes: int
+    gates: int
+
+
+PLANS = {
+    "cpu": (CPU_KERNEL, 3, [Condition(0, 0, 20), Condition(0, 2, 20), Condition(8, 0, 10)]),
+    "gpu": (GPU_KERNEL, 1, [Condition(0, 0, 1), Condition(2, 0, 1)]),
+}
+
+
+def make_repository(folder: Path, kernel: str) -> Path:
+    """Returns the file that the head edits."""
+    package = folder / "src" / "project"
+    package.mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (package / "kernel.py").write_text(kernel.format(extra=0))
+    (folder / "bench.py").write_text(BENCHMARK)
+    identity = ["-c", "user.name=qsabench", "-c", "user.email=qsabench@example.invalid"]
+    for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Add the kernel"]):
+        subprocess.run(["git", *command], cwd=folder, check=True)
+    return package / "kernel.py"
+
+
+def gate(folder: Path, threshold: float, seed: int) -> tuple[dict[str, Any], float]:
+    flags = ["--base", "HEAD", "--threshold", str(threshold), "--seed", str(seed), "--format", "json"]
+    command = [sys.executable, "-m", "qsabench", "gate", str(folder / "bench.py"), *flags]
+    start = time.monotonic()
+    done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
+    return json.loads(done.stdout), time.monotonic() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("device", choices=PLANS)
+    parser.add_argument("--out", type=Path, required=True)
+    arguments = parser.parse_args()
+    kernel, threshold, conditions = PLANS[arguments.device]
+
+    record: dict[str, Any] = {"threshold": threshold, "conditions": []}
+    with tempfile.TemporaryDirectory() as scratch:
+        edited = make_repository(Path(scratch), kernel)
+        for condition in conditions:
+            edited.write_text(kernel.format(extra=condition.extra_work_pct))
+            with busy_processes(condition.busy_processes):
+                gates = [gate(Path(scratch), threshold, seed) for seed in range(condition.gates)]
+            record["environment"] = gates[0][0]["environment"] | {"git": None}
+            summary = condition._asdict() | {
+                "passed": sum(found["passed"] for found, _ in gates),
+                "longest_seconds": round(max(seconds for _, seconds in gates), 1),
+            }
+            print(summary, flush=True)
+            record["conditions"].append(summary | {"rows": [found["rows"][0] for found, _ in gates]})
+    arguments.out.write_text(json.dumps(record, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""A benchmark whose true differences are known: chains of one step that differ only in length."""
+
+import itertools
+from collections.abc import Callable
+
+import mlx.core as mx
+
+import qsabench
+
+STEPS = 100
+# Extra steps, and so percent. Every other trial has none.
+CHANGES = (2, 3, 5, 10)
+_MOST_ROUNDS = 50
+
+
+def _chain(steps: int) -> Callable[[mx.array], mx.array]:
+    def run(x: mx.array) -> mx.array:
+        # The absolute value of an absolute value is itself, so every length gives the same output.
+        for _ in range(steps):
+            x = mx.abs(x)
+        return x
+
+    return run
+
+
+@qsabench.benchmark()
+def calibration(backend: str) -> qsabench.Case:
+    extras = [extra for change in CHANGES for extra in (0, change)] * _MOST_ROUNDS
+    numbers = itertools.count()
+    return qsabench.Case(
+        inputs=lambda: [mx.random.normal((2**13 if backend == "cpu" else 2**18,))],
+        control=_chain(STEPS),
+        candidates={
+            "chain": [
+                qsabench.Candidate(_chain(STEPS + extra), params={"number": next(numbers), "extra": extra})
+                for extra in extras
+            ]
+        },
+    )
+
+
+@qsabench.benchmark()
+def across_processes(backend: str) -> qsabench.Case:
+    case = calibration(backend)
+    return qsabench.Case(inputs=case.inputs, control=case.control)

@@ -1,0 +1,85 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _only_gpu_skips((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _only_gpu_skips((yield))
+
+
+def _only_gpu_skips(report):
+    """CI installs everything but a GPU, so any other skip there would be a test that silently never runs."""
+    if report.skipped and os.environ.get("QSABENCH_TESTS_STRICT") and "GPU" not in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"Only GPU tests may skip in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _no_step_summary(monkeypatch):
+    monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
+
+
+@pytest.fixture
+def reference():
+    if not (SHARED / "reference").is_dir():
+        pytest.skip("needs the reference files in ../shared")
+    return SHARED / "reference"
+
+
+class Cli:
+    """The real command, in a process of its own and an empty folder."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text), encoding="utf-8")
+        return path
+
+    def start(self, *arguments, env=None, **options):
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        return subprocess.Popen(
+            [sys.executable, "-m", "qsabench", *map(str, arguments)],
+            env={**os.environ, "PYTHONPATH": path, **(env or {})},
+            encoding="utf-8",
+            **{"cwd": self.folder, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options},
+        )
+
+    def __call__(self, *arguments, code=0, **options):
+        process = self.start(*arguments, **options)
+        stdout, stderr = process.communicate(timeout=600)
+        assert "Traceback" not in stderr, stderr
+        assert process.returncode == code, f"{stdout}\n{stderr}"
+        return subprocess.CompletedProcess(process.args, code, stdout, stderr)
+
+    def json(self, *arguments, **options):
+        return json.loads(self(*arguments, "--format", "json", **options).stdout)
+
+    def refusal(self, *arguments, **options):
+        """The message of a command that must exit 2."""
+        return " ".join(self(*arguments, code=2, **options).stderr.split())
+
+
+@pytest.fixture
+def cli(tmp_path):
+    return Cli(tmp_path)
