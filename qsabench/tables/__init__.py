@@ -1,0 +1,1 @@
+"""Tuned config tables and their lookup."""

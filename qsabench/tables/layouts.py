@@ -1,0 +1,101 @@
+"""The three layouts of vLLM's config files, to and from platform -> key -> config."""
+
+import json
+import reprlib
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from qsabench.base.errors import InputError
+from qsabench.base.files import read_text
+from qsabench.tables.keys import DEFAULT_KEY, decode_key, encode_key, is_key
+from qsabench.tables.table import naming
+
+_LARGEST_FILE_MIB = 64
+
+
+@dataclass(frozen=True)
+class Document:
+    """One file. In the layouts `keys` and `list` it has one platform, which its name gives."""
+
+    layout: Literal["platforms", "keys", "list"]
+    platforms: dict[str, dict[str, Any]]
+
+    def to_json(self) -> Any:
+        if self.layout == "platforms":
+            return self.platforms
+        (configs,) = self.platforms.values()
+        if self.layout == "keys":
+            return configs
+        return [{"key": decode_key(key), "config": config} for key, config in configs.items()]
+
+
+def read_json(path: Path) -> Any:
+    text = read_text(path, _LARGEST_FILE_MIB)
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_refuse_constant)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON ({error}), so it is no config table.") from None
+
+
+def is_result(data: object) -> bool:
+    """Whether this is a saved result, such as the evidence that lies beside a tuned table."""
+    return isinstance(data, dict) and isinstance(data.get("trials"), list)
+
+
+def recognise(path: Path, data: object) -> Document:
+    if is_result(data):
+        raise InputError(f"{path} is a result, not a config table.")
+    if isinstance(data, list):
+        return Document("list", {path.stem: _from_list(path, data)})
+    if not isinstance(data, dict):
+        raise InputError(f"{path} is no config table: it should hold an object or a list.")
+    if _has_one_platform(data):
+        return Document("keys", {path.stem: data})
+    for platform, configs in data.items():
+        if not isinstance(configs, dict):
+            raise InputError(
+                f"{path} is no config table: platform {platform!r} should hold an object of shape keys and "
+                f"configs, not {reprlib.repr(configs)}."
+            )
+    return Document("platforms", data)
+
+
+def _has_one_platform(data: dict[str, Any]) -> bool:
+    """A platform such as `nvidia_geforce_rtx_4090` reads as a key, so the level below decides first."""
+    below = (item for value in data.values() if isinstance(value, dict) for item in value.items())
+    if any(isinstance(config, dict) and is_key(key) for key, config in below):
+        return False
+    return DEFAULT_KEY in data or any(value != {} and is_key(key) for key, value in data.items())
+
+
+def _from_list(path: Path, items: list[Any]) -> dict[str, Any]:
+    configs = {}
+    for number, item in enumerate(items, start=1):
+        if not (isinstance(item, dict) and item.keys() == {"key", "config"}):
+            raise InputError(
+                f'{path}: platform {path.stem!r}, entry {number} should be an object of "key" and "config", '
+                f"not {reprlib.repr(item)}."
+            )
+        with naming(str(path), path.stem, item["key"]):
+            if not isinstance(item["key"], dict):
+                raise InputError('a key in a list should be an object, such as {"numtokens": 8}.')
+            if (key := encode_key(item["key"])) in configs:
+                raise InputError("it appears twice. Keep one of the two.")
+        configs[key] = item["config"]
+    return configs
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON would keep the last of two equal keys, and a rewrite would then lose the first."""
+    if len(found := dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise InputError(f"the key {key!r} appears twice in one object. Keep one of the two.")
+    return found
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"it holds {name}")

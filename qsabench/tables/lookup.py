@@ -1,0 +1,76 @@
+"""The config for a device and a shape."""
+
+import copy
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from qsabench.base.errors import InputError
+from qsabench.base.files import reading
+from qsabench.tables import silu
+from qsabench.tables.keys import DEFAULT_KEY, shape_of
+from qsabench.tables.read import files_of, read_table
+from qsabench.tables.table import Entry, Section, Table
+
+
+@dataclass(frozen=True)
+class Pick:
+    """`config` is the caller's own copy, with every field. `unused` names those that have no meaning."""
+
+    config: dict[str, Any]
+    key: str
+    platform: str
+    unused: tuple[str, ...]
+
+
+def lookup(
+    table: Table | str | PathLike[str],
+    device_name: str,
+    shape: Mapping[str, object],
+    *,
+    fields: Collection[str] | None = None,
+) -> Pick:
+    """The entry that stands for `shape` on this device. A path is read again only when its file changes.
+
+    `fields` are those that the caller's kernel acts on. By default they are those of our kernels for a
+    `silu_mul_fp8` table, and all of them for any other.
+    """
+    if not isinstance(table, Table):
+        table = _read(Path(table), _versions(Path(table)))
+    section = table.section(device_name)
+    entry = _entry(section, shape, f"{table.source}: platform {section.platform!r}")
+    if fields is None:
+        fields = silu.fields_used_on(section.platform) if section.is_silu else entry.config
+    unused = tuple(name for name in entry.config if name not in fields)
+    return Pick(copy.deepcopy(dict(entry.config)), entry.key, section.platform, unused)
+
+
+def _entry(section: Section, shape: Mapping[str, object], where: str) -> Entry:
+    if not section.entries:
+        raise InputError(f"{where} has no entries. Add some with `qsabench tune`.")
+    if not section.axes:
+        return section.entries[DEFAULT_KEY]
+    if not isinstance(shape, Mapping) or shape.keys() != set(section.axes):
+        raise InputError(
+            f"{where} needs a shape with values for exactly ({', '.join(section.axes)}), but got {shape!r}."
+        )
+    wanted = shape_of({name: shape[name] for name in section.axes})
+    if (key := section.index.choose(wanted)) is None:
+        raise InputError(f"{where} has no entry like {wanted}: values that are not numbers must be equal.")
+    return section.entries[key]
+
+
+def _versions(path: Path) -> tuple[tuple[int, ...], ...]:
+    with reading(path):
+        found = [file.stat() for file in files_of(path)]
+    return tuple(
+        (each.st_dev, each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in found
+    )
+
+
+@lru_cache(maxsize=16)
+def _read(path: Path, versions: object) -> Table:
+    return read_table(path)

@@ -1,0 +1,82 @@
+"""Adding entries to a table file without losing what it holds."""
+
+import json
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+
+from qsabench.base.errors import InputError
+from qsabench.base.files import check_writable, replacing
+from qsabench.tables.keys import decode_key, encode_key
+from qsabench.tables.layouts import Document, read_json, recognise
+from qsabench.tables.table import Fields, Section, naming
+
+AnyShape = Mapping[str, object] | str
+Entries = Mapping[str, Fields] | Iterable[tuple[AnyShape, Fields]]
+
+
+def write_table(path: str | PathLike[str], platform: str, entries: Entries) -> None:
+    """Set the configs of these shapes, given as (shape, config) pairs or by key, in one atomic step.
+
+    All else in the file stays, its layout included. In a folder, the file is `<platform>.json`.
+    """
+    file, text = _updated(Path(path), platform, entries)
+    with replacing(file) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def check_table(path: str | PathLike[str], platform: str, shapes: Iterable[AnyShape]) -> None:
+    """Fail now, rather than after the tuning, if `write_table` would refuse these shapes."""
+    _merged(Path(path), platform, [(shape, {}) for shape in shapes])
+
+
+def _updated(path: Path, platform: str, entries: Entries) -> tuple[Path, str]:
+    file, document = _merged(path, platform, entries.items() if isinstance(entries, Mapping) else entries)
+    for key, config in document.platforms[platform].items():
+        with naming(str(file), platform, key):
+            _check_json(config)
+    # What is written must be readable.
+    Section.of(str(file), platform, document.platforms[platform], None)
+    return file, json.dumps(document.to_json(), indent=2) + "\n"
+
+
+def _merged(path: Path, platform: str, entries: Iterable[tuple[AnyShape, Fields]]) -> tuple[Path, Document]:
+    file = path / f"{platform}.json" if path.is_dir() else path
+    if file.exists():
+        document = _existing(file, platform)
+    else:
+        document = Document("platforms" if file == path else "keys", {})
+    check_writable(file)
+    configs = document.platforms.setdefault(platform, {})
+    axes = next(filter(None, map(decode_key, configs)), None)
+    for given, config in entries:
+        with naming(str(file), platform, given):
+            shape = decode_key(given) if isinstance(given, str) else given
+            order: Mapping[str, object] = (axes or shape) if shape else {}
+            if shape.keys() != order.keys():
+                raise InputError(f"the table's shapes have the axes ({', '.join(order)}). Use another file.")
+            key = encode_key({name: shape[name] for name in order})
+        axes = axes or decode_key(key)
+        configs[key] = dict(config) if isinstance(config, Mapping) else config
+    return file, document
+
+
+def _existing(file: Path, platform: str) -> Document:
+    try:
+        document = recognise(file, read_json(file))
+        for name, configs in document.platforms.items():
+            Section.of(str(file), name, configs, None)
+    except InputError as error:
+        raise InputError(f"{error} The file was left as it is: mend it, or write to another.") from None
+    if document.layout != "platforms" and platform not in document.platforms:
+        raise InputError(
+            f"{file} holds only platform {file.stem!r}. For {platform!r}, name its folder or another file."
+        )
+    return document
+
+
+def _check_json(config: object) -> None:
+    try:
+        json.dumps(config, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the config cannot be written as JSON ({error}).") from None
