@@ -21,6 +21,8 @@ from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.plain import Quantized
 from qsabench.kernels.prepare import cuda as prepare
 from qsabench.kernels.prepare.plain import Preparation, Rope
+from qsabench.kernels.silu_mul_fp8 import cuda as silu
+from qsabench.kernels.silu_mul_fp8.config import DEFAULT, Config
 from tests.kernels.cuda_sources import complaints, sources_of
 
 needs_nvcc = pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc, the CUDA compiler")
@@ -57,8 +59,26 @@ def launch_prepare(names: str, dtype: mx.Dtype, width: int, rotated: int, interl
         prepare.fuse(operands, Preparation(norms, 1e-5, rope))(operands)
 
 
+def launch_silu(config: Config, dtype: mx.Dtype) -> None:
+    x = mx.zeros((4, 64), dtype)
+    with mock.patch.object(silu, "_capability", lambda: (9, 0)):
+        silu.bind(x, config)(x, 1.0)
+
+
+# Every vector length, order and cache hint, and the most threads with the most work.
+SILU_HINTS = ("first", "last", "first")
+SILU_CONFIGS = {
+    "default": DEFAULT,
+    "bands": Config((32, 1024), l2_groupings=(4,), num_warps=32, load_eviction_policies=SILU_HINTS),
+    "pairs": Config((16, 4), loop_orders=((1, 0),), num_warps=1, load_eviction_policies=SILU_HINTS),
+    "quads": Config((32, 4), num_warps=1, load_eviction_policies=SILU_HINTS),
+    "columns": Config((2, 8), (True,), ((1, 0),), load_eviction_policies=SILU_HINTS),
+}
+
 LAUNCHES: dict[str, Callable[[], None]] = {
     **dict(matmul_launches()),
+    **{f"silu-{name}": partial(launch_silu, config, mx.bfloat16) for name, config in SILU_CONFIGS.items()},
+    "silu-float16": partial(launch_silu, DEFAULT, mx.float16),
     "prepare-qkv-bfloat16": partial(launch_prepare, "qkv", mx.bfloat16, 128, 96, False),
     "prepare-qk-float16": partial(launch_prepare, "qk", mx.float16, 64, 64, True),
     "prepare-kv-float32": partial(launch_prepare, "kv", mx.float32, 80, 0, False),

@@ -1,0 +1,106 @@
+"""How a kernel divides the work, in the fields of Helion's configs, and the configs worth tuning."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from qsabench.kernels.backend import Backend
+from qsabench.tables import silu
+
+WARP = 32
+# The fields that each back end acts on.
+FIELDS: dict[str, tuple[str, ...]] = {
+    "cuda": silu.CUDA_FIELDS,
+    "metal": silu.METAL_FIELDS,
+    "cpu": silu.TILING_FIELDS,
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    """The fields nest as they do in a table, and default as in Helion. docs/kernels/silu-mul-fp8.md has
+    their meanings."""
+
+    block_sizes: tuple[int, int]
+    flatten_loops: tuple[bool] = (False,)
+    loop_orders: tuple[tuple[int, int]] = ((0, 1),)
+    l2_groupings: tuple[int] = (1,)
+    num_warps: int = 4
+    load_eviction_policies: tuple[str, str, str] = ("", "", "")
+
+    def __post_init__(self) -> None:
+        silu.check_fields(vars(self))
+        for name in silu.CUDA_FIELDS:
+            object.__setattr__(self, name, _nested(tuple, getattr(self, name)))
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> "Config":
+        """A table's config, less the fields that have no meaning here. Raises `InputError`."""
+        silu.check_fields(fields)
+        return cls(**{name: fields[name] for name in silu.CUDA_FIELDS if name in fields})
+
+    def to_fields(self) -> dict[str, Any]:
+        return {name: _nested(list, getattr(self, name)) for name in silu.CUDA_FIELDS}
+
+    @property
+    def flattened(self) -> bool:
+        return self.flatten_loops[0]
+
+    @property
+    def swapped(self) -> bool:
+        """Whether the loop order is [1, 0]."""
+        return self.loop_orders[0][0] == 1
+
+    @property
+    def band(self) -> int:
+        return 1 if self.flattened else self.l2_groupings[0]
+
+    @property
+    def area(self) -> int:
+        return self.block_sizes[0] * self.block_sizes[1]
+
+    @property
+    def threads(self) -> int:
+        return WARP * self.num_warps
+
+
+def _nested(kind: type[Any], value: Any) -> Any:
+    return kind(_nested(kind, item) for item in value) if isinstance(value, list | tuple) else value
+
+
+def _run(elements: int, warps: int = 4) -> Config:
+    return Config((1, elements), flatten_loops=(True,), num_warps=warps)
+
+
+def _tile(tokens: int, columns: int, warps: int = 4, *, swapped: bool = True, band: int = 1) -> Config:
+    order = (1, 0) if swapped else (0, 1)
+    return Config((tokens, columns), loop_orders=(order,), l2_groupings=(band,), num_warps=warps)
+
+
+DEFAULT = _run(2048, 4)
+
+
+def space(backend: Backend | str) -> list[Config]:
+    """The configs to try, for any shape. They differ only in fields that the back end acts on."""
+    if backend == "cpu":
+        return _cpu_space()
+    # Few elements a thread give the least latency, and many give the most bytes in flight.
+    warps_for_each = {2: (2, 4, 8), 4: (4, 8, 16), 8: (2, 4, 8, 16), 16: (4, 8, 16), 32: (4, 8, 16)}
+    configs = [
+        _run(each * WARP * warps, warps) for each, counts in warps_for_each.items() for warps in counts
+    ]
+    configs += [_tile(1, 256), _tile(1, 1024), _tile(2, 1024), _tile(4, 512, 8), _tile(8, 512, 8)]
+    configs += [_tile(2, 1024, swapped=False), _tile(4, 512, swapped=False, band=4), _tile(4, 512, band=2)]
+    if backend == "cuda":
+        hints = [("first", "first", ""), ("first", "", "last"), ("last", "first", "")]
+        runs = [_run(2048, 4), _run(4096, 8)]
+        configs += [replace(run, load_eviction_policies=hint) for run in runs for hint in hints]
+    return configs
+
+
+def _cpu_space() -> list[Config]:
+    """A tile costs a dozen MLX operations, so these are large."""
+    runs = [_run(2**power) for power in range(11, 19)]
+    sizes = [(4, 2048), (16, 1024), (16, 4096), (64, 512), (64, 4096)]
+    tiles = [_tile(*size, swapped=swapped) for size in sizes for swapped in (True, False)]
+    return runs + tiles + [_tile(*size, swapped=False, band=band) for size in sizes[:3] for band in (2, 4)]

@@ -1,0 +1,104 @@
+"""`silu_mul_fp8` on NVIDIA GPUs."""
+
+from functools import cache, lru_cache, partial
+from pathlib import Path
+
+import mlx.core as mx
+
+from qsabench.kernels import nvrtc
+from qsabench.kernels.silu_mul_fp8 import tiling
+from qsabench.kernels.silu_mul_fp8.config import Config
+from qsabench.kernels.silu_mul_fp8.plain import Scale, reciprocal
+from qsabench.tables.silu import POLICIES
+
+NAME = "CUDA kernel"
+# The first with an instruction that converts to fp8.
+OLDEST_CAPABILITY = (8, 9)
+# MLX keeps arrays of up to 8 bytes in host memory, from where one load outlasts the whole kernel.
+FACTOR_COPIES = 16
+
+
+def unsupported(x: mx.array, config: Config) -> str | None:
+    if _capability() < OLDEST_CAPABILITY:
+        return "the CUDA kernel needs compute capability 8.9 or later"
+    return nvrtc.missing()
+
+
+def precompile(config: Config, dtype: mx.Dtype) -> None:
+    nvrtc.cubin(program(config, dtype), _architecture())
+
+
+def bind(x: mx.array, config: Config) -> tiling.Bound:
+    return tiling.in_launches(partial(_bind, config, x.dtype), config, x)
+
+
+@cache
+def program(config: Config, dtype: mx.Dtype) -> nvrtc.Program:
+    """One program serves every shape: the sizes are arguments."""
+    loads = ("GATE_POLICY", "UP_POLICY", "SCALE_POLICY")
+    policies = dict(zip(loads, map(POLICIES.index, config.load_eviction_policies), strict=True))
+    numbers: dict[str, str | int] = {
+        "BFLOAT": dtype == mx.bfloat16,
+        "TYPE": '"bf16"' if dtype == mx.bfloat16 else '"f16"',
+    }
+    source = Path(__file__).with_name("silu_mul_fp8.cu")
+    return nvrtc.Program.of([source], numbers | tiling.constants(config) | policies)
+
+
+def division(divisor: int) -> tuple[int, int]:
+    """A multiplier and shift such that n // divisor is 2 * n * multiplier >> 32 + shift, for n < 2**31."""
+    shift = (divisor - 1).bit_length()
+    return -(-(1 << 31 + shift) // divisor), shift
+
+
+def _bind(config: Config, dtype: mx.Dtype, shape: tuple[int, ...]) -> tiling.Bound:
+    tokens, width = tiling.extent(shape)
+    firsts, seconds = tiling.tile_counts(config, tokens, width)
+    if config.flattened:
+        divisor = tokens if config.swapped else width
+    else:
+        divisor = firsts if config.band == 1 else seconds
+    multiplier, shift = division(divisor)
+    launch = nvrtc.launcher(
+        program(config, dtype),
+        _architecture(),
+        output_shapes=[(*shape[:-1], width)],
+        output_dtypes=[mx.uint8],
+        # MLX passes signed integers, and the multiplier's top bit is always set.
+        scalars=[tokens, width, firsts, seconds, multiplier - 2**32, shift],
+        grid=(firsts * seconds * config.threads, 1, 1),
+        threadgroup=(config.threads, 1, 1),
+        ensure_row_contiguous=True,
+    )
+    return lambda x, scale: launch(inputs=[x, _factor(scale)])[0]
+
+
+def _factor(scale: Scale) -> mx.array:
+    """The scale's reciprocal in the GPU's own memory. A scale that was seen before costs no launch."""
+    try:
+        value = float(scale.item() if isinstance(scale, mx.array) else scale)  # type: ignore[arg-type]
+    except ValueError:  # While `mx.compile` traces, an array has no value.
+        return _padded(scale)
+    # As text, since 0.0 and -0.0 are one key.
+    return _known_factor(value.hex())
+
+
+@lru_cache(maxsize=4096)
+def _known_factor(scale: str) -> mx.array:
+    factor = _padded(float.fromhex(scale))
+    mx.eval(factor)
+    return factor
+
+
+def _padded(scale: Scale) -> mx.array:
+    return mx.contiguous(mx.broadcast_to(reciprocal(scale), (FACTOR_COPIES,)))
+
+
+def _architecture() -> str:
+    return "sm_{}{}".format(*_capability())
+
+
+@cache
+def _capability() -> tuple[int, int]:
+    info = mx.device_info()
+    return int(info["compute_capability_major"]), int(info["compute_capability_minor"])

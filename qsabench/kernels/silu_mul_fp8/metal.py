@@ -1,0 +1,74 @@
+"""`silu_mul_fp8` on Apple GPUs."""
+
+from functools import cache, partial
+from pathlib import Path
+from typing import cast
+
+import mlx.core as mx
+
+from qsabench.kernels.probe import Kernel, check, noise, prefilled
+from qsabench.kernels.silu_mul_fp8 import plain, tiling
+from qsabench.kernels.silu_mul_fp8.config import Config
+from qsabench.kernels.source import read_source
+
+NAME = "Metal kernel"
+# The kernel writes NaN as 0x7F, so it never writes this.
+UNWRITTEN_CODE = 0xFF
+# Both end in partial tiles. One width is whole vectors, and the other is not.
+_PROBE_SHAPES = ((11, 2 * 1096), (19, 2 * 301))
+_PROBE_SCALE = 0.37
+
+
+def unsupported(x: mx.array, config: Config) -> str | None:
+    return _probed(config, x.dtype)
+
+
+def precompile(config: Config, dtype: mx.Dtype) -> None:
+    """MLX compiles a Metal kernel when it first runs, on the thread that evaluates it."""
+
+
+def bind(x: mx.array, config: Config) -> tiling.Bound:
+    return tiling.in_launches(partial(_bind, _kernel(), config, x.dtype), config, x)
+
+
+def probe(config: Config, dtype: mx.Dtype) -> str | None:
+    """Why this config's kernel fails on small inputs, if it does."""
+    inputs = [noise(shape, dtype, seed) for seed, shape in enumerate(_PROBE_SHAPES)]
+    expected = [plain.silu_mul_fp8(x, _PROBE_SCALE) for x in inputs]
+
+    def run() -> list[mx.array]:
+        kernel = prefilled(_kernel(), UNWRITTEN_CODE)
+        outputs = [_bind(kernel, config, dtype, x.shape)(x, _PROBE_SCALE) for x in inputs]
+        # `check` wants integers equal, which is more than an approximate exponential can give.
+        return [want if plain.agree(got, want) else got for got, want in zip(outputs, expected, strict=True)]
+
+    return check(run, expected)
+
+
+_probed = cache(probe)
+
+
+def _bind(kernel: Kernel, config: Config, dtype: mx.Dtype, shape: tuple[int, ...]) -> tiling.Bound:
+    tokens, width = tiling.extent(shape)
+    sizes = mx.array([tokens, width, *tiling.tile_counts(config, tokens, width)], mx.uint32)
+    launch = partial(
+        kernel,
+        template=[("T", dtype), *tiling.constants(config).items()],
+        grid=(tiling.tile_count(config, tokens, width) * config.threads, 1, 1),
+        threadgroup=(config.threads, 1, 1),
+        output_shapes=[(*shape[:-1], width)],
+        output_dtypes=[mx.uint8],
+    )
+
+    def run(x: mx.array, scale: plain.Scale) -> mx.array:
+        return cast(mx.array, launch(inputs=[x, plain.as_array(scale).reshape(1), sizes])[0])
+
+    return run
+
+
+def _kernel() -> Kernel:
+    source = read_source(Path(__file__).with_name("silu_mul_fp8.metal"))
+    kernel = mx.fast.metal_kernel(
+        "qsabench_silu_mul_fp8", ["x", "scale", "sizes"], ["codes"], source.body, source.header
+    )
+    return cast(Kernel, kernel)
