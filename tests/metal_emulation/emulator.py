@@ -1,5 +1,6 @@
 """Putting the emulation in the place of `mx.fast.metal_kernel` for the length of a call."""
 
+from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
@@ -37,18 +38,17 @@ def _need_compiler():
 def _intercept(call, execute, fault):
     make, sources, planted = mx.fast.metal_kernel, [], []
 
-    def launch(kernel, input_names, header, **arguments):
+    def launch(kernel, input_names, header, strided, **arguments):
         traced = export(kernel, input_names, header, arguments)
         sources.append(traced.source)
-        return execute(traced)
+        return execute(replace(traced, strided=strided))
 
     def make_emulated(name, input_names, output_names, source, header="", **options):
-        assert options.get("ensure_row_contiguous", True), "the emulation passes only contiguous inputs"
         if fault:
             planted.append(fault[0] in header + source)
             source, header = source.replace(*fault), header.replace(*fault)
         kernel = make(name, input_names, output_names, source, header, **options)
-        return partial(launch, kernel, input_names, header)
+        return partial(launch, kernel, input_names, header, not options.get("ensure_row_contiguous", True))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mx.fast, "metal_kernel", make_emulated)

@@ -23,6 +23,7 @@ class Launch:
     grid: tuple[int, int, int]
     threadgroup: tuple[int, int, int]
     init_value: float | None
+    strided: bool = False
 
 
 def export(kernel, input_names, header, arguments) -> Launch:

@@ -83,17 +83,28 @@ def _input_buffers(launch):
     known = {}
     for name, x in zip(launch.input_names, launch.inputs, strict=True):
         strides = [np.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
+        known[name] = _bytes(x)
+        if launch.strided and x.ndim:
+            strides, known[name] = _as_it_lies(x)
         known[f"{name}_shape"] = np.array(x.shape, np.int32).tobytes()
         known[f"{name}_strides"] = np.array(strides, np.int64).tobytes()
         known[f"{name}_ndim"] = np.int32(x.ndim).tobytes()
-        known[name] = _bytes(x)
     return [known[name] for name in buffer_names(launch.source)[: -len(launch.outputs)]]
+
+
+def _as_it_lies(x):
+    """A view's strides, and the memory from its first element to its last, gaps included."""
+    view = np.array(x.view(mx.uint16) if x.dtype == mx.bfloat16 else x, copy=False)
+    strides = [stride // view.itemsize for stride in view.strides]
+    assert min(strides) >= 0, "the emulation passes no reversed views"
+    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, strides, strict=True))
+    return strides, np.lib.stride_tricks.as_strided(view, (span,), (view.itemsize,)).tobytes()
 
 
 def _blank(shape, dtype, init_value):
     if init_value is None:
         return b"\xff" * (int(np.prod(shape)) * dtype.size)
-    return _bytes(mx.full(shape, init_value, dtype))
+    return _bytes(mx.full(shape, init_value).astype(dtype))
 
 
 def _bytes(x):

@@ -40,6 +40,8 @@ T clamp(T value, T low, T high) { return min(max(value, low), high); }
 
 #define FLOAT_FUNCTIONS                                                           \
   inline float abs(float x) { return __builtin_fabsf(x); }                        \
+  inline float cos(float x) { return __builtin_cosf(x); }                         \
+  inline float sin(float x) { return __builtin_sinf(x); }                         \
   inline float exp(float x) { return __builtin_expf(x); }                         \
   inline float exp2(float x) { return __builtin_exp2f(x); }                       \
   inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); } \

@@ -4,6 +4,14 @@
 
 #include "metal.h"
 
+namespace emulation {
+
+// The first of a lane's two cells. This is the layout that MLX's own kernels assume of Apple GPUs.
+constexpr unsigned FIRST_CELL[LANES] = {0,  2,  8,  10, 16, 18, 24, 26, 4,  6,  12, 14, 20, 22, 28, 30,
+                                        32, 34, 40, 42, 48, 50, 56, 58, 36, 38, 44, 46, 52, 54, 60, 62};
+
+}  // namespace emulation
+
 namespace metal {
 
 template <typename T, int COLUMNS, int ROWS = COLUMNS>
@@ -13,11 +21,21 @@ struct simdgroup_matrix {
   // A matrix that was never set holds NaN.
   simdgroup_matrix() { __builtin_memset(static_cast<void*>(cells), 0xff, sizeof(cells)); }
 
+  T* thread_elements() {
+    whole = false;
+    return cells + emulation::FIRST_CELL[emulation::lane()];
+  }
+
   // After a product, the other lanes' elements have to be fetched before it can be a factor.
   void complete(int line) {
-    for (int side = 0; side < 2 && !whole; ++side) {
-      const emulation::Lanes<float> lanes(cells[2 * emulation::lane() + side], line);
-      for (int lane = 0; lane < emulation::LANES; ++lane) cells[2 * lane + side] = T(lanes.at(lane));
+    if (whole) return;
+    uint64_t pair = 0;
+    __builtin_memcpy(&pair, thread_elements(), 2 * sizeof(T));
+    const emulation::Gathered all = emulation::gather(pair, line);
+    for (int lane = 0; lane < emulation::LANES; ++lane) {
+      if (!all.present[lane]) emulation::fail("a lane returned before a matrix operation");
+      void* to = cells + emulation::FIRST_CELL[lane];
+      __builtin_memcpy(to, all.bits + lane, 2 * sizeof(T));
     }
     whole = true;
   }
@@ -55,7 +73,8 @@ void simdgroup_store(const simdgroup_matrix<T, 8, 8>& matrix, T* to, ulong pitch
                      bool transpose = false) {
   to += origin.y * pitch + origin.x;
   emulation::note_uniform(emulation::Scope::simdgroup, reinterpret_cast<uintptr_t>(to) + pitch);
-  for (unsigned cell = 2 * emulation::lane(); cell < 2 * emulation::lane() + 2; ++cell) {
+  const unsigned first = emulation::FIRST_CELL[emulation::lane()];
+  for (unsigned cell = first; cell < first + 2; ++cell) {
     to[transpose ? cell % 8 * pitch + cell / 8 : cell / 8 * pitch + cell % 8] = matrix.cells[cell];
   }
 }
@@ -67,7 +86,7 @@ void simdgroup_multiply_accumulate(simdgroup_matrix<R, 8, 8>& d, simdgroup_matri
   emulation::note_uniform(emulation::Scope::simdgroup, line);
   a.complete(line);
   b.complete(line);
-  const unsigned cell = 2 * emulation::lane();
+  const unsigned cell = emulation::FIRST_CELL[emulation::lane()];
   const T* row = a.cells + cell / 8 * 8;
   const float first = c.cells[cell] + emulation::dot(row, 1, b.cells + cell % 8, 8, 8);
   const float second = c.cells[cell + 1] + emulation::dot(row, 1, b.cells + cell % 8 + 1, 8, 8);
