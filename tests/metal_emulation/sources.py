@@ -12,6 +12,7 @@ import mlx.core as mx
 from qsabench.kernels.matmul import metal
 from tests.metal_emulation.cases import Prepared, Product
 from tests.metal_emulation.emulator import exported
+from tests.metal_emulation.qsa_cases import Attended, Rotated, Scored, Top
 
 PREAMBLE = '#include "mlx/backend/metal/kernels/utils.h"\n'
 
@@ -28,6 +29,12 @@ def calls():
         yield Prepared(dtype=dtype)
         yield Prepared("kv", rotated=0, norms="", dtype=dtype)
         yield Prepared(tokens=1, heads=(4, 1), width=2, rotated=2, interleaved=True, dtype=dtype)
+        yield from (Rotated(dtype=dtype), Rotated(ratio=4, promoted=True, dtype=dtype))
+        yield Rotated(rows=1, heads=1, width=4, rotated=2, dtype=dtype)
+        yield from (Scored(rows=rows, width=128, tf32=True, dtype=dtype) for rows in (1, 8))
+        yield Attended(heads=(24, 2), width=256, topk=24, pos=130, dtype=dtype)
+        yield Attended(rows=1, width=40, topk=2, dtype=dtype)
+    yield from (Top(topk=512), Top(rows=1, blocks=5))
 
 
 def write_sources(folder):

@@ -1,0 +1,80 @@
+"""Launching one of QSA's .metal files."""
+
+import math
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import cast
+
+import mlx.core as mx
+
+from qsabench.kernels.probe import Kernel, prefilled
+from qsabench.kernels.qsa.plain import Position
+from qsabench.kernels.source import KernelSource, read_source
+
+SIMDGROUP = 32
+
+Output = tuple[tuple[int, ...], mx.Dtype]
+
+
+def launch(
+    name: str,
+    inputs: Mapping[str, mx.array | int | float],
+    outputs: Mapping[str, Output],
+    constants: Mapping[str, mx.Dtype | int],
+    groups: tuple[int, int, int],
+    threads: int,
+    *,
+    prefill: bool,
+    strided: bool = False,
+) -> list[mx.array]:
+    """Run `groups` threadgroups. New `constants` compile anew; new numbers among the `inputs` do not.
+
+    `prefill` is for probes, and shows what the kernel leaves unwritten. A `strided` kernel gets its inputs
+    as they lie, where MLX would otherwise copy them.
+    """
+    source = _source(name)
+    kernel = cast(
+        Kernel,
+        mx.fast.metal_kernel(
+            f"qsabench_qsa_{name}",
+            list(inputs),
+            list(outputs),
+            source.body,
+            source.header,
+            ensure_row_contiguous=not strided,
+        ),
+    )
+    shapes, dtypes = zip(*outputs.values(), strict=True)
+    if prefill:
+        kernel = prefilled(kernel, math.nan if all(mx.issubdtype(d, mx.floating) for d in dtypes) else -1)
+    results: list[mx.array] = kernel(
+        inputs=list(inputs.values()),
+        template=list(constants.items()),
+        grid=(groups[0] * threads, groups[1], groups[2]),
+        threadgroup=(threads, 1, 1),
+        output_shapes=shapes,
+        output_dtypes=dtypes,
+    )
+    return results
+
+
+def scalar(pos: Position) -> mx.array:
+    """A position as the kernels take it."""
+    return pos.astype(mx.int32).reshape(()) if isinstance(pos, mx.array) else mx.array(int(pos), mx.int32)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(least: int) -> int:
+    """The smallest one that is at least `least`."""
+    return 1 << max(least - 1, 0).bit_length()
+
+
+@cache
+def _source(name: str) -> KernelSource:
+    source = read_source(Path(__file__).with_name(f"{name}.metal"))
+    common = Path(__file__).with_name("common.metal").read_text(encoding="utf-8")
+    return KernelSource(common + source.header, source.body)
