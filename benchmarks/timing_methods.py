@@ -136,11 +136,19 @@ class Plan(NamedTuple):
 
 PLANS = {
     "cpu": Plan(
-        {"qsabench": cpu_qsabench, "plain MLX loop": plain_loop, "pytest-benchmark": pytest_benchmark, "pyperf": with_pyperf},
-        0.6, 20, (0, 2), 0,
+        {
+            "qsabench": cpu_qsabench,
+            "plain MLX loop": plain_loop,
+            "pytest-benchmark": pytest_benchmark,
+            "pyperf": with_pyperf,
+        },
+        seconds=0.6,
+        rounds=20,
+        busy_processes=(0, 2),
+        idle_seconds=0,
     ),
     "gpu": Plan({"qsabench": gpu_qsabench, "do_bench": do_bench}, 0.25, 12, (0,), 0.25),
-}  # fmt: skip
+}
 
 
 def compare_methods(plan: Plan, rounds: int) -> list[dict[str, Any]]:

@@ -79,6 +79,11 @@ class Capture:
         stored = self._checked(name)
         return tuple(self._shaped(name, mx.zeros(stored.shape)).shape)
 
+    def dtype(self, name: str) -> str:
+        """The name of a tensor's dtype, without reading it."""
+        stored = self._checked(name).dtype.replace("float64", "float32")
+        return self.recipe.dtype if self.recipe.dtype and name in layout.CASTABLE else stored
+
     def weight_shape(self, linear: str) -> tuple[int, ...]:
         """[outputs, inputs] of the weight of "qkv", "out", "fc1" or "fc2"."""
         inputs = self.shape(linear)[1]
@@ -163,7 +168,7 @@ class Capture:
     def _load(self, name: str) -> mx.array:
         stored = self._checked(name)
         x = self._shaped(name, stored.load())
-        if self.recipe.dtype and name in layout.STANDARD and not name.startswith("rope_"):
+        if self.recipe.dtype and name in layout.CASTABLE:
             x = x.astype(getattr(mx, self.recipe.dtype))
         elif stored.dtype == "float64":
             self.note("float64 tensors were read as float32.")

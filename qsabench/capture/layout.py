@@ -14,6 +14,8 @@ TABLES = ("rope_cos", "rope_sin")
 WEIGHTS = tuple(f"{name}.weight" for name in LINEARS)
 VECTORS = ("q_norm", "k_norm", "rope_freqs")
 STANDARD = (*LINEARS, *WEIGHTS, *OPERANDS, *VECTORS, *TABLES)
+# RoPE's angles need float32, whatever the activations have.
+CASTABLE = tuple(name for name in STANDARD if not name.startswith("rope_"))
 PER_TOKEN = (*LINEARS, *OPERANDS, *TABLES)
 
 

@@ -10,7 +10,7 @@ import typer
 
 import qsabench
 from qsabench.base.errors import InputError
-from qsabench.cli import calibrate, capture, compare, gate, list_trials, merge, report, run
+from qsabench.cli import calibrate, capture, compare, gate, golden, list_trials, merge, report, run
 from qsabench.cli.options import Exit
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ app.command()(compare.compare)
 app.command()(gate.gate)
 app.command()(merge.merge)
 app.command()(calibrate.calibrate)
+app.add_typer(golden.app, name="golden")
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,2 +1,50 @@
-def calibrate() -> None:
-    """x"""
+"""`qsabench calibrate`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from qsabench.cli import options as o
+
+
+def calibrate(
+    seconds: Annotated[
+        float, typer.Option(metavar="SECONDS", min=1, max=3600, help="About how long to take.")
+    ] = 30,
+    threshold: Annotated[float | None, o.threshold_option(1)] = None,
+    budget: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="A trial's sampling. [default: 0.5]")
+    ] = None,
+    clock: o.Clock = None,
+    seed: o.Seed = None,
+    out: o.SaveJson = None,
+    output: o.PlainOutput = o.PlainFormat.TABLE,
+) -> None:
+    """Measure what this machine can resolve, and a threshold for CI."""
+    from rich.text import Text
+
+    from qsabench.base.files import check_writable, replacing
+    from qsabench.calibrate import calibrate as work
+    from qsabench.cli.output import print_text, warn
+    from qsabench.cli.progress import ShownProgress
+    from qsabench.report.of_calibration import lines_of_calibration
+
+    o.check_amount("--seconds", seconds)
+    flags = o.make_flags(
+        None, None, None, None, None, threshold=threshold, budget=budget, clock=clock, seed=seed
+    )
+    if out:
+        check_writable(out)
+    with ShownProgress() as progress:
+        found = work.calibrate(seconds, flags.measure, progress)
+    document = found.model_dump_json(indent=1) + "\n"
+    if out:
+        with replacing(out) as scratch:
+            scratch.write_text(document, encoding="utf-8")
+    if output is o.PlainFormat.JSON:
+        sys.stdout.write(document)
+    else:
+        print_text(Text("\n".join(lines_of_calibration(found))), sys.stdout)
+    for warning in found.warnings:
+        warn(warning.message)

@@ -12,7 +12,7 @@ import numpy as np
 from qsabench.gate.sides import Pair
 from qsabench.result.comparison import ArmChange, Figures, Row, percent_change, unmatched_row
 from qsabench.result.trial import Caution, Side, Trial
-from qsabench.runner.bench import Bench, Planned
+from qsabench.runner.bench import Bench, Planned, TracerCrashed
 from qsabench.runner.messages import Readied
 from qsabench.runner.process import WorkerDied
 from qsabench.stats.estimate import Times, block_ratios, in_blocks, trimmed_mean
@@ -155,6 +155,8 @@ class Contest:
     def _ask(self, benches: dict[Revision, Bench], name: Revision, operation: str, **arguments: Any) -> Any:
         try:
             return benches[name].ask(operation, **arguments)
+        except TracerCrashed:
+            raise
         except WorkerDied as death:
             raise self._ending(self._checked | {name: self._planned[name].ended(death)}) from None
 
@@ -201,6 +203,8 @@ def ready(bench: Bench, planned: Planned, guard: bool) -> Readied:
         readied = Readied.model_validate(
             bench.ask("ready", case=planned.case, trial=planned.trial, guard=guard)
         )
+    except TracerCrashed:
+        raise
     except WorkerDied as death:
         return Readied(trial=planned.ended(death))
     if readied.trial.failed:

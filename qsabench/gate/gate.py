@@ -12,7 +12,7 @@ from qsabench.gate.sides import Pair
 from qsabench.result.comparison import Comparison, Row, nothing_matched, unmatched_row
 from qsabench.result.sameness import environment_changes
 from qsabench.result.trial import SELF, WHOLE_CASE, Caution, Side
-from qsabench.runner.bench import Planned
+from qsabench.runner.bench import Planned, TracerCrashed
 from qsabench.runner.gpu_turn import gpu_turn
 from qsabench.runner.progress import Progress
 from qsabench.runner.select import all_trials, check_names, is_selected
@@ -33,6 +33,16 @@ class Rules:
 
 
 def run_gate(pair: Pair, rules: Rules, scratch: Path, progress: Progress) -> Comparison:
+    try:
+        return _run(pair, rules, scratch, progress)
+    except TracerCrashed:
+        # Both sides must launch their work alike, so what was measured so far cannot be kept.
+        pair.base.turn_graphs_off()
+        pair.head.turn_graphs_off()
+        return _run(pair, rules, scratch, progress)
+
+
+def _run(pair: Pair, rules: Rules, scratch: Path, progress: Progress) -> Comparison:
     settings = pair.head.job.settings
     coin = random.Random(settings.seed)
     with pair.base, pair.head:
@@ -64,7 +74,7 @@ def run_gate(pair: Pair, rules: Rules, scratch: Path, progress: Progress) -> Com
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         environment=opened.environment,
         environment_changes=environment_changes(pair.base.opened.environment, opened.environment),
-        warnings=opened.warnings + ([_NONE_TIMED] if none_timed else []),
+        warnings=opened.warnings + pair.head.warnings + ([_NONE_TIMED] if none_timed else []),
         skipped=[identifier for identifier, row in rows.items() if row is None],
         rows=found,
     )

@@ -63,11 +63,10 @@ class TurnSession(Session):
 
     def compare_outputs(self, folder: str) -> dict[Side, Numerics]:
         """The other side's saved outputs against this side's, by this side's tolerance."""
-        found = {
+        return {
             side: compare(arm.first, load_leaves(Path(folder, side)), self._tolerance)
             for side, arm in self._arms.items()
         }
-        return found
 
     def use_timer(self, clock: str, repeats: int) -> float:
         """Sample as the other side does. Returns the tick."""

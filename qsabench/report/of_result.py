@@ -18,12 +18,17 @@ from qsabench.stats.verdict import log_threshold
 _RATES = ("TFLOP/s", "GFLOP/s", "GB/s")
 _SPEEDUP = [
     Column("speedup"),
-    Column("-   1   +", "interval", spare=1),
+    Column("-   1   +", "interval", spare=2),
     Column("verdict", "word"),
     Column("error"),
 ]
-_COLUMNS = [Column("control"), Column("candidate"), *(Column(rate, spare=2) for rate in _RATES), *_SPEEDUP]
-_SWEEP_COLUMNS = [Column("rank", "word"), Column("time"), *(Column(rate) for rate in _RATES), *_SPEEDUP]
+_COLUMNS = [Column("control"), Column("candidate"), *(Column(rate, spare=3) for rate in _RATES), *_SPEEDUP]
+_SWEEP_COLUMNS = [
+    Column("rank", "word"),
+    Column("time", spare=1),
+    *(Column(rate) for rate in _RATES),
+    *_SPEEDUP,
+]
 _OUTCOMES: dict[str, Outcome] = {"ok": "passed", "error": "error", "skipped": "skipped"}
 _EXACT = (
     "status",
@@ -45,7 +50,7 @@ def report_of_result(result: Result) -> Report:
         f"speedup = control / candidate, with its 95% interval; within {result.threshold:g}% is the same. "
         "error = relative RMSE against the control."
     )
-    if any(section.columns is _SWEEP_COLUMNS for section in sections):
+    if any(row.cells["rank"] for section in sections for row in section.rows):
         legend += " * = tied with the best."
     unfinished = None
     if not result.complete:

@@ -16,7 +16,7 @@ _STYLES = {"good": "green", "bad": "red", "unsure": "yellow", "plain": ""}
 # Cells on each side of the mark for no change.
 _REACH = 4
 # A label gets a line of its own rather than push out figures, unless it is as short as this.
-_SHORT_LABEL = 24
+_SHORT_LABEL = 34
 _MOST_MESSAGE_LINES = 12
 _MOST_MESSAGES = 50
 
@@ -67,12 +67,12 @@ def _table(section: Section, threshold: float, width: int) -> Iterator[Text]:
     }
     widths = {column: max(map(len, [column.title, *texts])) for column, texts in cells.items()}
     labels = [one_line(row.label) for row in section.rows]
-    longest = max(map(cell_len, labels))
+    longest = max(*map(cell_len, labels), len(section.heading.partition(" ")[0]))
     columns, gap = _fitting(widths, min(longest, _SHORT_LABEL), width)
     room = width - sum(widths[column] + len(gap) for column in columns)
     label_width = max(longest, len(section.heading))
     if label_width > room:
-        label_width = longest if longest <= room else min(max(room, 0), 2)
+        label_width = longest if longest <= room else 2
 
     def line(label: str, texts: Sequence[str], style: str, tone: str) -> Iterator[Text]:
         if cell_len(label) > label_width:

@@ -62,9 +62,8 @@ def hardware(environment: Environment, clocks: Iterable[str]) -> str:
     for name, title in (("mlx", "MLX"), ("torch", "torch")):
         if version := environment.versions.get(name):
             parts.append(f"{title} {version}")
-    parts += [
-        f"{name}={value}" for name, value in environment.precision_environment.items() if value is not None
-    ]
+    variables = environment.precision_environment.items()
+    parts += [f"{name}={value}" for name, value in variables if value is not None and "CACHE" not in name]
     if used := sorted(set(clocks)):
         parts.append(f"{' and '.join(used)} clock")
     return " · ".join(parts)

@@ -99,7 +99,7 @@ def _drift(change: float) -> Caution:
     return Caution(
         code="drift",
         message=f"The machine ran {'slower' if change > 0 else 'faster'} by the end of the trial. The "
-        "speedup holds, but not the absolute times: let it cool and close other work.",
+        "speedup holds, but not the absolute times: close other work, and let a hot machine cool.",
     )
 
 

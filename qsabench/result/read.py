@@ -16,7 +16,7 @@ from qsabench.result.derive import with_statistics
 from qsabench.result.ids import trial_id
 from qsabench.result.schema import FORMAT, MOST_TRIALS, Result
 from qsabench.result.settings import Settings
-from qsabench.result.trial import Trial
+from qsabench.result.trial import SIDES, Arm, Trial
 from qsabench.result.write import TRIALS_OPEN
 
 LARGEST_FILE_MIB = 512
@@ -55,6 +55,8 @@ def _result(document: Any, path: Path) -> Result:
             trial = Trial.model_validate(_with_defaults(entry) if isinstance(entry, dict) else entry)
         except ValidationError as error:
             raise explain(error, str(path), prefix=f"trials[{index}]") from None
+        if problem := _unusable_times(trial):
+            raise InputError(f"{path}: trials[{index}].{problem}.")
         if trial.id in trials:
             raise InputError(f"{path}: trials[{index}].id repeats {trial.id!r}. Keep one of the two.")
         trials[trial.id] = with_statistics(trial, result.threshold)
@@ -105,6 +107,20 @@ def _check_kind(document: Any, path: Path) -> None:
         raise InputError(f"{path} is not a qsabench result: `trials` is missing or is not a list.")
     if len(document["trials"]) > MOST_TRIALS:
         raise InputError(f"{path}: trials has more than the limit of {MOST_TRIALS:,} entries.")
+
+
+def _unusable_times(trial: Trial) -> str | None:
+    if trial.speedup_ci and trial.speedup_ci[0] > trial.speedup_ci[1]:
+        return "speedup_ci should be [low, high]"
+    if trial.status != "ok":
+        return None
+    arms = [trial.control or Arm(), trial.candidate or Arm()]
+    for side, arm in zip(SIDES, arms, strict=True):
+        if not arm.samples_ms and arm.median_ms is None:
+            return f"{side}.samples_ms is missing or empty, though the trial has no error"
+    if len(arms[0].samples_ms) != len(arms[1].samples_ms):
+        return "control.samples_ms and candidate.samples_ms differ in length"
+    return None
 
 
 def _with_defaults(entry: dict[str, Any]) -> dict[str, Any]:

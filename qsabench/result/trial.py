@@ -1,8 +1,8 @@
 """One control against one candidate."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field
 
 from qsabench.result.ids import bracketed
 from qsabench.stats.verdict import Verdict
@@ -92,20 +92,6 @@ class Trial(Record):
     order: Annotated[list[Side], Field(fail_fast=True)] = []
     control: Arm | None = None
     candidate: Arm | None = None
-
-    @model_validator(mode="after")
-    def _check_times(self) -> Self:
-        if self.speedup_ci and self.speedup_ci[0] > self.speedup_ci[1]:
-            raise ValueError("speedup_ci should be [low, high]")
-        if self.status != "ok":
-            return self
-        arms = [self.control or Arm(), self.candidate or Arm()]
-        for side, arm in zip(SIDES, arms, strict=True):
-            if not arm.samples_ms and arm.median_ms is None:
-                raise ValueError(f"{side}.samples_ms is missing or empty, though the trial has no error")
-        if len(arms[0].samples_ms) != len(arms[1].samples_ms):
-            raise ValueError("control.samples_ms and candidate.samples_ms differ in length")
-        return self
 
     @property
     def failed(self) -> bool:

@@ -1,10 +1,11 @@
 """A job with a worker behind it, which is replaced whenever it dies."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from qsabench.base.errors import InputError
-from qsabench.result.trial import Trial
+from qsabench.result.trial import Caution, Trial
 from qsabench.runner.job import Job
 from qsabench.runner.messages import PROTOCOL, Learned, Opened, Tree
 from qsabench.runner.process import Launch, Worker, WorkerDied
@@ -14,6 +15,17 @@ SESSION = "qsabench.runner.worker.session:Session"
 _SHORTEST_START_LIMIT_S = 60.0
 # Nor is hashing a large capture.
 _HASHING_LIMIT_S = 3600.0
+_GRAPHS = "MLX_USE_CUDA_GRAPHS"
+_GRAPHS_OFF = Caution(
+    code="cuda_graphs_off",
+    message=f"CUPTI crashed on one of MLX's CUDA graphs, so this was measured with {_GRAPHS}=0 on both sides, "
+    "where independent kernels do not overlap. --clock wall keeps the graphs.",
+)
+
+
+class TracerCrashed(WorkerDied):
+    """CUPTI 13.0 can crash in the launch of a CUDA graph that MLX has updated, through no fault of the
+    kernels. The next worker will use no graphs, so the work is worth one more try."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,7 @@ class Bench:
     ) -> None:
         self.job, self.launch = job, launch
         self._opening = {"job": job, "session": session, "tree": tree, "measuring": measuring}
+        self.warnings: list[Caution] = []
         self._worker: Worker | None = None
         self._opened: Opened | None = None
 
@@ -80,7 +93,19 @@ class Bench:
 
     def ask(self, operation: str, **arguments: Any) -> Any:
         """Make a request of the worker's session, within the trial's time limit."""
-        return self._live().ask(operation, self.job.settings.timeout, **arguments)
+        try:
+            return self._live().ask(operation, self.job.settings.timeout, **arguments)
+        except WorkerDied as death:
+            if not death.traced or (os.environ | dict(self.launch.environment)).get(_GRAPHS) == "0":
+                raise
+            self.turn_graphs_off()
+            raise TracerCrashed(death.message, death.detail) from None
+
+    def turn_graphs_off(self) -> None:
+        """For every worker from now on. Trials that they measure should carry `warnings`."""
+        self.stop()
+        self.launch = replace(self.launch, environment={**self.launch.environment, _GRAPHS: "0"})
+        self.warnings = [_GRAPHS_OFF]
 
     def learned(self) -> Learned:
         return Learned.model_validate(self._live().ask("learned", _HASHING_LIMIT_S))

@@ -25,6 +25,7 @@ from qsabench.runner.messages import Reply
 
 _PACKAGE = Path(__file__).parents[1]
 _BOOT = _PACKAGE / "runner" / "worker" / "boot.py"
+_TRACER = "/timing/cupti.py"
 _LAST_LINES = 8
 _LONGEST_LINE = 400
 # A print inside a timed function would otherwise bury the results.
@@ -38,11 +39,14 @@ _CAUSES: dict[int, str] = {
 
 
 class WorkerDied(Exception):
-    """`message` has the cause and the last output, and `detail` the user's frames that were running."""
+    """`message` has the cause and the last output, and `detail` the user's frames that were running.
 
-    def __init__(self, message: str, detail: str | None) -> None:
+    `traced` says that it was a segmentation fault while the device clock was running.
+    """
+
+    def __init__(self, message: str, detail: str | None, traced: bool = False) -> None:
         super().__init__(message)
-        self.message, self.detail = message, detail
+        self.message, self.detail, self.traced = message, detail, traced
 
 
 @dataclass(frozen=True)
@@ -183,8 +187,11 @@ class Worker:
         frames = [
             f"{Path(file).name}:{line} in {function}"
             for file, line, function in stack
-            if not Path(file).is_relative_to(_PACKAGE) and not file.startswith("<")
+            if not Path(file).is_relative_to(_PACKAGE) and not re.search(r"^<|/contextlib\.py$", file)
         ]
         self.close()
+        traced = self._process.returncode == -signal.SIGSEGV and any(
+            file.endswith(_TRACER) for file, *_ in stack
+        )
         message = f"The worker {cause}." + ("\nIts last output:\n" + "\n".join(lines) if lines else "")
-        return WorkerDied(scrub(message), scrub("\n".join(reversed(frames[:3]))) or None)
+        return WorkerDied(scrub(message), scrub("\n".join(reversed(frames[:3]))) or None, traced)

@@ -12,7 +12,7 @@ from qsabench.result.read import read_result
 from qsabench.result.schema import Result
 from qsabench.result.trial import Trial
 from qsabench.result.write import Journal, write_result
-from qsabench.runner.bench import Bench, Planned
+from qsabench.runner.bench import Bench, Planned, TracerCrashed
 from qsabench.runner.gpu_turn import gpu_turn
 from qsabench.runner.job import Job
 from qsabench.runner.messages import Measured
@@ -108,11 +108,14 @@ def _measure(each: Planned, bench: Bench, result: Result) -> tuple[Trial, Result
         return each.trial, result
     try:
         measured = Measured.model_validate(bench.ask("measure", case=each.case, trial=each.trial))
+    except TracerCrashed:
+        return _measure(each, bench, result)
     except WorkerDied as death:
         return each.ended(death), result
     if not measured.healthy:
         bench.stop()
-    return measured.trial, combined(result, measured.learned)
+    trial = measured.trial.model_copy(update={"warnings": measured.trial.warnings + bench.warnings})
+    return trial, combined(result, measured.learned)
 
 
 def _new_path(name: str, shard: tuple[int, int] | None) -> Path:

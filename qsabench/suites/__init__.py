@@ -7,4 +7,6 @@ SUITES = {
     "attention-layout": ("attention", "attention_layout"),
     "projection": ("projection", "projection"),
     "mpp": ("mpp", "mpp"),
+    "qsa-select": ("qsa_select", "qsa_select"),
+    "qsa-attention": ("qsa_attention", "qsa_attention"),
 }

@@ -1,40 +1,51 @@
 """Walking large arrays in pieces, so that checking them takes bounded memory.
 
-MLX arrays on a GPU stay there: reading one from the host moves it to slower managed memory. All others
-become NumPy arrays, piece by piece. Either way a piece has a dtype that both libraries can compute in.
+Arrays on a GPU stay there: reading one of MLX's from the host would move it to slower managed memory. All
+others become NumPy arrays, piece by piece.
 """
 
 import itertools
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from qsabench.base.arrays import Array, dtype_name, to_numpy
+from qsabench.base.arrays import Array, dtype_name, is_torch, to_numpy
 from qsabench.kernels.backend import active_backend
 
 HOST_PIECE = 2**18
 DEVICE_PIECE = 2**23
+# torch has too little unsigned arithmetic for integers.
+_TORCH_DTYPES = {"float32", "float16", "bfloat16"}
 
 
-def stays_on_device(arrays: Sequence[Array]) -> bool:
-    return active_backend() != "cpu" and all(
-        isinstance(array, mx.array) and array.dtype not in (mx.float64, mx.complex64) for array in arrays
-    )
+def library_for(arrays: Sequence[Array]) -> Any:
+    """The module to compute on `arrays` with: `mlx.core` or `torch` on their GPU, else `numpy`."""
+    names = {dtype_name(array) for array in arrays}
+    if active_backend() != "cpu" and all(isinstance(array, mx.array) for array in arrays):
+        return np if names & {"float64", "complex64"} else mx
+    if all(is_torch(array) and array.is_cuda for array in arrays) and names <= _TORCH_DTYPES:
+        return sys.modules["torch"]
+    return np
 
 
-def pieces(arrays: Sequence[Array], on_device: bool) -> Iterator[tuple[int, list[Any]]]:
+def pieces(arrays: Sequence[Array], xp: Any = np) -> Iterator[tuple[int, list[Any]]]:
     """The same flat piece of each of `arrays`, which share a shape, and the index at which it starts.
 
     Floats narrower than 32 bits are widened, exactly. A complex number becomes two floats.
     """
     start = 0
-    for window in _windows(tuple(arrays[0].shape), DEVICE_PIECE if on_device else HOST_PIECE):
-        parts = [_flat(array[window] if window else array, on_device) for array in arrays]
+    for window in _windows(tuple(arrays[0].shape), HOST_PIECE if xp is np else DEVICE_PIECE):
+        parts = [_flat(array[window] if window else array, xp) for array in arrays]
         yield start, parts
-        start += parts[0].size
+        start += len(parts[0])
+
+
+def cast(piece: Any, dtype: Any) -> Any:
+    return piece.detach().to(dtype) if is_torch(piece) else piece.astype(dtype)
 
 
 def _windows(shape: tuple[int, ...], limit: int) -> Iterator[tuple[slice, ...]]:
@@ -50,9 +61,9 @@ def _windows(shape: tuple[int, ...], limit: int) -> Iterator[tuple[slice, ...]]:
             yield (*(slice(i, i + 1) for i in outer), slice(first, min(first + step, shape[axis])))
 
 
-def _flat(piece: Array, on_device: bool) -> Any:
-    if on_device:
-        return (piece.astype(mx.float32) if "float" in dtype_name(piece) else piece).reshape(-1)
+def _flat(piece: Array, xp: Any) -> Any:
+    if xp is not np:
+        return (cast(piece, xp.float32) if "float" in dtype_name(piece) else piece).reshape(-1)
     values = np.ascontiguousarray(to_numpy(piece)).reshape(-1)
     if values.dtype.kind == "c":
         return values.view(values.real.dtype)

@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from qsabench.base.arrays import Array, dtype_name, is_float
-from qsabench.timing.chunks import pieces, stays_on_device
+from qsabench.timing.chunks import cast, library_for, pieces
 
 # A float32 sum stops growing at 2**24 terms, so the device adds short rows and the host adds those.
 _ROW = 256
@@ -36,14 +36,12 @@ class Difference:
         return self.error_norm / self.control_norm
 
 
-def difference(control: Array, candidate: Array, on_device: bool | None = None) -> Difference:
+def difference(control: Array, candidate: Array, xp: Any = None) -> Difference:
     """Compare arrays of one shape and dtype. The worst element is a stray NaN or infinity, if any."""
-    if on_device is None:
-        on_device = stays_on_device([control, candidate])
-    xp: Any = mx if on_device else np
+    xp = xp or library_for([control, candidate])
     total = Difference()
     with np.errstate(all="ignore"):
-        for start, (a, b) in pieces([control, candidate], on_device):
+        for start, (a, b) in pieces([control, candidate], xp):
             _add_piece(total, start, a, b, xp)
     if total.worst_at is not None and "complex" in dtype_name(control):
         total.worst_at //= 2
@@ -59,14 +57,14 @@ def _add_piece(total: Difference, start: int, a: Any, b: Any, xp: Any) -> None:
     equal = equal_bits = a == b
     factor = 1.0
     if is_float(a):
-        bits = xp.uint32 if a.itemsize == 4 else xp.uint64
+        bits = xp.int32 if a.itemsize == 4 else xp.int64
         equal, equal_bits = equal | (xp.isnan(a) & xp.isnan(b)), a.view(bits) == b.view(bits)
         finite = xp.isfinite(a) & xp.isfinite(b)
         stray = ~finite & ~equal
         if (strays := int(stray.sum())) and not total.stray_non_finite:
-            mark_worst(stray.astype(wide))
+            mark_worst(cast(stray, wide))
         total.stray_non_finite += strays
-        reference, other = xp.where(finite, a, 0).astype(wide), xp.where(finite, b, 0).astype(wide)
+        reference, other = (cast(xp.where(finite, side, 0), wide) for side in (a, b))
         error = xp.abs(reference - other)
         if math.isinf(float(error.max())):
             error, factor = xp.abs(reference / 2 - other / 2), 2.0
@@ -76,7 +74,7 @@ def _add_piece(total: Difference, start: int, a: Any, b: Any, xp: Any) -> None:
         high, low = (pick(a, b).astype(xp.int64).view(xp.uint64) for pick in (xp.maximum, xp.minimum))
         error = (high - low).astype(wide)
 
-    total.count += a.size
+    total.count += len(a)
     total.equal += int(equal.sum())
     total.equal_bits += int(equal_bits.sum())
     worst, error_norm = _peak_and_norm(error, xp)
@@ -96,5 +94,6 @@ def _peak_and_norm(magnitudes: Any, xp: Any) -> tuple[float, float]:
         return 0.0, 0.0
     squares = xp.square(magnitudes / peak)
     if xp is mx:
-        squares = mx.pad(squares, (0, -squares.size % _ROW)).reshape(-1, _ROW).sum(axis=1)
-    return peak, peak * math.sqrt(float(np.asarray(squares).sum(dtype=np.float64)))
+        rows = mx.pad(squares, (0, -squares.size % _ROW)).reshape(-1, _ROW).sum(axis=1)
+        squares = np.asarray(rows, np.float64)
+    return peak, peak * math.sqrt(float(squares.sum()))

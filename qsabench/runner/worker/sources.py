@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parents[2]
-_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 # Python opens these by itself, so no import shows them. Those beside a module count as part of it.
 _KERNEL_SUFFIXES = (".cu", ".cuh", ".metal", ".h", ".hpp", ".c", ".cpp", ".ptx")
 
@@ -49,7 +48,14 @@ def module_file(module: object) -> Path | None:
 
 def is_installed(path: Path) -> bool:
     in_packages = "site-packages" in path.parts or "dist-packages" in path.parts
-    return in_packages or path.is_relative_to(_STANDARD_LIBRARY)
+    return in_packages or any(path.is_relative_to(folder) for folder in _library_folders())
+
+
+@cache
+def _library_folders() -> list[Path]:
+    """The standard library, and folders on the path that `pip install --target` filled."""
+    targets = [Path(entry) for entry in sys.path if entry and any(Path(entry).glob("*.dist-info"))]
+    return [Path(sysconfig.get_path("stdlib")).resolve(), *targets]
 
 
 def _unimported_digest(name: str) -> str | None:

@@ -1,0 +1,115 @@
+"""A sweep of tiled matmul kernels against MLX's own matmul."""
+
+import os
+from functools import partial
+
+import mlx.core as mx
+
+import qsabench
+from qsabench.kernels.matmul import cuda, metal, plain
+from qsabench.kernels.matmul.config import TileConfig
+from qsabench.kernels.matmul.plain import Quantized, Weight
+
+OPERATORS = ("qkv", "out", "fc1", "fc2")
+BITS = (8, 4)
+GROUP_SIZES = (32, 64, 128)
+
+_CPU_GRID = tuple(TileConfig(tile, 1, walk) for tile in ((16, 32, 256), (32, 64, 512)) for walk in (0, 8))
+# Outputs of `sample` that the CPU computes: several tiles and a ragged one, at a few GFLOP/s.
+_CPU_OUTPUTS = 72
+# TF32 keeps 10 bits of each float32 operand. MLX uses it where the GPU has it, and the kernels do not.
+_TF32 = qsabench.Tolerance(relative_rmse=2**-9)
+
+
+@qsabench.benchmark(operator=["fc1", "fc2"])
+def mpp(
+    capture: qsabench.Capture,
+    backend: str,
+    operator: str,
+    bits: int | None = None,
+    group_size: int = 64,
+    kernel: str | None = None,
+) -> qsabench.Case:
+    """Y = X · Wᵀ for a linear layer. With `bits`, W is quantised and each call decodes it."""
+    _choose("operator", operator, OPERATORS)
+    _choose("group_size", group_size, GROUP_SIZES)
+    capture = capture.sized_for(backend)
+    outputs, depth = capture.weight_shape(operator)
+    if backend == "cpu" and capture.name == "sample":
+        outputs = _CPU_OUTPUTS
+        capture.note(f"Only the first {outputs} outputs are computed.")
+    if bits is not None:
+        _choose("bits", bits, BITS)
+        if depth % group_size:
+            raise qsabench.InputError(
+                f"{operator} is {depth} wide, which group_size={group_size} does not divide."
+            )
+
+    def inputs() -> tuple[mx.array, Weight]:
+        x, weight = capture[operator], capture.weight(operator)[:outputs]
+        if backend == "cpu" and bits is not None:
+            capture.note("In float32: MLX's quantised matmul on the CPU also adds up in its input's dtype.")
+            x, weight = x.astype(mx.float32), weight.astype(mx.float32)
+        return x, weight if bits is None else Quantized.of(weight, bits, group_size)
+
+    candidates: dict[str, list[qsabench.Deferred | qsabench.Candidate]] = {
+        name: [qsabench.Deferred(partial(_tiled, backend, name, each), params=_params(each)) for each in grid]
+        for name, grid in _grids(backend, depth, bits, kernel).items()
+    }
+    if bits is not None:
+        candidates["dequantize"] = [qsabench.Candidate(_decoded, implementation="mx.dequantize, then matmul")]
+    uses_tf32 = backend != "cpu" and os.environ.get("MLX_ENABLE_TF32") != "0"
+    return qsabench.Case(
+        inputs=inputs,
+        control=qsabench.Candidate(
+            plain.matmul, implementation="mx.quantized_matmul" if bits else "mx.matmul"
+        ),
+        candidates=candidates,
+        tolerance=_TF32 if uses_tf32 and capture.dtype(operator) == "float32" else None,
+        flops=2 * capture.shape(operator)[0] * outputs * depth,
+    )
+
+
+def _choose(key: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices or not isinstance(value, type(choices[0])):
+        raise qsabench.InputError(
+            f"{key}={value} is not available. Choose from: {', '.join(map(str, choices))}."
+        )
+
+
+def _grids(
+    backend: str, depth: int, bits: int | None, kernel: str | None
+) -> dict[str, tuple[TileConfig, ...]]:
+    grids = {"tiled": _CPU_GRID}
+    if backend != "cpu":
+        grids = metal.configurations(depth) if backend == "metal" else cuda.configurations(bits)
+    if kernel is not None:
+        _choose("kernel", kernel, tuple(grids))
+        return {kernel: grids[kernel]}
+    if backend == "metal" and not (mx.metal.is_available() and metal.mpp_unavailable()):
+        del grids["simdgroup"]
+    return grids
+
+
+def _params(config: TileConfig) -> dict[str, object]:
+    return {"tile": config.tile, "simdgroups": config.simdgroups, "walk": config.walk}
+
+
+def _decoded(x: mx.array, weight: Quantized) -> mx.array:
+    return x @ weight.decode().T
+
+
+def _tiled(backend: str, kernel: str, config: TileConfig, x: mx.array, weight: Weight) -> qsabench.Candidate:
+    if backend == "cpu":
+        return qsabench.Candidate(
+            partial(plain.tiled_matmul, config=config), implementation="MLX operations, by tile"
+        )
+    kernels = cuda if backend == "cuda" else metal
+    if reason := (kernel == "mpp" and metal.mpp_unavailable()) or kernels.unsupported(
+        kernel, x, weight, config
+    ):
+        raise qsabench.Skip(reason)
+    if backend == "metal" and (failure := metal.probe(kernel, x, weight, config)):
+        raise RuntimeError(f"the {kernel} kernel failed its check on a small input: {failure}")
+    label = f"{'CUDA' if backend == 'cuda' else 'Metal'} kernel {kernel}"
+    return qsabench.Candidate(kernels.bind(kernel, x, weight, config), implementation=label)
