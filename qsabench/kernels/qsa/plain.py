@@ -10,13 +10,15 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from qsabench.kernels.backend import active_backend
+
 EPSILON = 1e-6
 # Taken off a score for each step of block id, so that among scores of exactly 0 the lower id wins.
 TIE_STEP = 1e-12
 # The bits of a float32 that TF32 keeps.
 TF32_BITS = 0xFFFFE000
-# `attend` copies each row's keys and values, so it takes as many rows at a time as fit in this.
-GATHER_BYTES = 2**30
+# Attention takes as many rows at a time as keep their gathered keys, or their logits, within this.
+SCRATCH_BYTES = 2**30
 
 # An array is an int32 scalar, which lets one compiled graph serve every position.
 Position = int | mx.array
@@ -48,8 +50,10 @@ def norm(x: mx.array, weight: mx.array) -> mx.array:
     """RMSNorm of the last axis, rounded before and after the weight. A wider weight widens the result."""
     dtype = mx.result_type(x, weight)
     wide = x.astype(mx.float32)
-    unit = wide * mx.rsqrt(mx.mean(mx.square(wide), axis=-1, keepdims=True) + EPSILON)
-    return unit.astype(dtype) * weight
+    # A GPU's sum and reciprocal root are all but correctly rounded. The CPU's are so only in float64.
+    careful = mx.float64 if active_backend() == "cpu" else mx.float32
+    mean = mx.mean(mx.square(wide).astype(careful), axis=-1, keepdims=True).astype(mx.float32)
+    return (wide * mx.rsqrt((mean + EPSILON).astype(careful)).astype(mx.float32)).astype(dtype) * weight
 
 
 def rotate(x: mx.array, rotation: Rotation, positions: mx.array) -> mx.array:
@@ -68,7 +72,7 @@ def norm_rotate(x: mx.array, weight: mx.array, rotation: Rotation, pos: Position
 
 
 def pool(raw: mx.array, weight: mx.array, rotation: Rotation, ratio: int, first_block: Position) -> mx.array:
-    """[n, D] block keys from [n * ratio, D] raw keys: the mean, normed, rotated at the block's first token."""
+    """[n, D] block keys from [n * ratio, D] raw keys: the mean, normed, rotated at its first token."""
     blocks = raw.shape[0] // ratio
     means = mx.mean(raw.reshape(blocks, 1, ratio, raw.shape[1]).astype(mx.float32), axis=2).astype(raw.dtype)
     return rotate(norm(means, weight), rotation, (first_block + mx.arange(blocks)) * ratio)[:, 0]
@@ -77,6 +81,11 @@ def pool(raw: mx.array, weight: mx.array, rotation: Rotation, ratio: int, first_
 def complete_blocks(rows: int, pos: Position, ratio: int) -> mx.array:
     """int32 [S, 1]: how many complete blocks each row sees."""
     return (pos + mx.arange(1, rows + 1)[:, None]) // ratio
+
+
+def causal_mask(rows: int, tokens: int, pos: Position) -> mx.array:
+    """bool [S, tokens]: each row's own token and those before it."""
+    return mx.arange(tokens) <= pos + mx.arange(rows)[:, None]
 
 
 def scores(queries: mx.array, pooled: mx.array, pos: Position, ratio: int, tf32: bool = False) -> mx.array:
@@ -138,7 +147,7 @@ def attend_tokens(
     rows, heads, width = q.shape
     groups = keys.shape[0]
     grouped = q.astype(mx.float32).reshape(rows, groups, heads // groups, width).swapaxes(0, 1)
-    step = max(1, GATHER_BYTES // (4 * groups * tokens.shape[1] * width))
+    step = max(1, SCRATCH_BYTES // (4 * groups * tokens.shape[1] * width))
     parts = []
     for start in range(0, rows, step):
         part = slice(start, start + step)
@@ -146,6 +155,18 @@ def attend_tokens(
         logits = mx.where(valid[part, None], grouped[:, part] @ k.swapaxes(-1, -2) * scale, -mx.inf)
         parts.append(mx.softmax(logits, axis=-1) @ v)
     return mx.concatenate(parts, axis=1).swapaxes(0, 1).reshape(rows, heads, -1).astype(q.dtype)
+
+
+def attend_mask(q: mx.array, keys: mx.array, values: mx.array, mask: mx.array, scale: float) -> mx.array:
+    """[S, Hq, Dh] attention of row s over the tokens where `mask[s]`, which is bool [S, T]."""
+    rows, heads, _ = q.shape
+    wide, k, v = (x[None].astype(mx.float32) for x in (q.swapaxes(0, 1), keys, values))
+    step = max(1, SCRATCH_BYTES // (4 * heads * keys.shape[1]))
+    parts = [
+        mx.fast.scaled_dot_product_attention(wide[:, :, part], k, v, scale=scale, mask=mask[part])
+        for part in (slice(start, start + step) for start in range(0, rows, step))
+    ]
+    return mx.concatenate(parts, axis=2)[0].swapaxes(0, 1).astype(q.dtype)
 
 
 def _operand(x: mx.array, tf32: bool) -> mx.array:
