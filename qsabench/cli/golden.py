@@ -1,0 +1,81 @@
+"""`qsabench golden`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from qsabench.base.errors import InputError
+from qsabench.cli import options as o
+
+app = typer.Typer(
+    help="Record and check hashes of outputs: a gate on exact bits.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+
+@app.command()
+def record(
+    target: o.Target,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The records, as JSON Lines.")],
+    capture: o.Capture = None,
+    variant: o.Variants = None,
+    filters: o.Filters = None,
+    sets: o.Sets = None,
+    maps: o.Maps = None,
+    seed: o.Seed = None,
+    timeout: o.Timeout = None,
+) -> None:
+    """Write a record of each trial's output hashes."""
+    from qsabench.cli import golden_output
+    from qsabench.cli.output import print_text, width_of
+    from qsabench.cli.progress import ShownProgress
+    from qsabench.golden import record as recording
+
+    flags = o.make_flags(capture, variant, filters, sets, maps, seed=seed, timeout=timeout)
+    with ShownProgress() as progress:
+        done = recording.record(target, flags, sets or [], out, progress)
+    print_text(golden_output.recorded(done, out, width_of(sys.stdout)), sys.stdout)
+    if any(each.trial.failed for each in done.left_out):
+        raise typer.Exit(o.Exit.FINDING)
+    if not done.written:
+        raise InputError(f"Every trial of {target} was skipped, so there is nothing to record.")
+
+
+@app.command()
+def check(
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="Records from `golden record`, or QSA reference records.")
+    ],
+    target: Annotated[
+        str | None,
+        typer.Option("--target", metavar="TARGET", help="Check this in place of the recorded one."),
+    ] = None,
+    capture: Annotated[
+        str | None, typer.Option(metavar="NAME|FILE", help="Use this in place of the recorded capture.")
+    ] = None,
+    timeout: o.Timeout = None,
+    output: o.PlainOutput = o.PlainFormat.TABLE,
+) -> None:
+    """Compute each record's outputs again, and compare.
+
+    This runs the benchmark file that the records name.
+    """
+    from qsabench.cli import golden_output
+    from qsabench.cli.output import print_text, warn, width_of
+    from qsabench.cli.progress import ShownProgress
+    from qsabench.golden import check as checking
+
+    overrides = o.make_flags(capture, None, None, None, None, timeout=timeout)
+    with ShownProgress() as progress:
+        checked = checking.check(file, progress, target, overrides)
+    if output is o.PlainFormat.JSON:
+        print(golden_output.to_json(checked))
+        for note in golden_output.notes(checked):
+            warn(note)
+    else:
+        print_text(golden_output.table(checked, width_of(sys.stdout)), sys.stdout)
+    if not checked.passed:
+        raise typer.Exit(o.Exit.FINDING)

@@ -1,0 +1,1 @@
+"""Records of output hashes: a gate on exact bits."""

@@ -1,0 +1,102 @@
+"""Reading a file of records."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from qsabench.base.errors import InputError
+from qsabench.base.files import read_text
+from qsabench.base.validation import explain
+from qsabench.golden import records as r
+
+LARGEST_FILE_MIB = 64
+MOST_RECORDS = 100_000
+_DEEPEST_NESTING = 16
+# Each kind, after the fields that only it has. Any one of them is enough, so a missing one gets named.
+_KINDS: tuple[tuple[set[str], type[r.Inputs], type[r.Outputs]], ...] = (
+    ({"format", "source"}, r.TrialInputs, r.TrialOutputs),
+    ({"quantized", "frequencies", "report"}, r.CommitInputs, r.CommitOutputs),
+    ({"profile", "rot", "trim"}, r.PrefixInputs, r.PrefixOutputs),
+    ({"topk", "ratio", "tile"}, r.EagerInputs, r.EagerOutputs),
+)
+
+
+@dataclass(frozen=True)
+class RecordFile:
+    """`stray_lines` counts the lines that are neither blank nor records."""
+
+    path: Path
+    records: list[r.Record]
+    stray_lines: int
+
+
+def read_records(path: Path) -> RecordFile:
+    """A line that begins with { must be a record: skipping a damaged one would let it pass unchecked."""
+    records: list[r.Record] = []
+    stray = 0
+    # `splitlines` would also break at characters that JSON allows inside a string.
+    for number, text in enumerate(re.split(r"\r\n?|\n", read_text(path, LARGEST_FILE_MIB)), 1):
+        # Joining files leaves their byte order marks at the starts of lines.
+        line = text.lstrip("\ufeff").strip()
+        if not line.startswith("{"):
+            stray += bool(line)
+            continue
+        if len(records) == MOST_RECORDS:
+            raise InputError(f"{path} has more than the limit of {MOST_RECORDS:,} records. Split it.")
+        records.append(_record(_parsed(line, place(path, number)), number, place(path, number)))
+    if not records:
+        raise InputError(
+            f"{path} has no records: no line begins with {{. "
+            "Give a JSON Lines file, such as one from `qsabench golden record`."
+        )
+    return RecordFile(path, records, stray)
+
+
+def place(path: Path, line: int) -> str:
+    return f"{path}, line {line}"
+
+
+def _parsed(line: str, where: str) -> dict[str, Any]:
+    try:
+        fields: dict[str, Any] = json.loads(line)
+        deep = _is_deeper(fields, _DEEPEST_NESTING)
+    except RecursionError:
+        deep = True
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{where} is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}). "
+            "Each record must be whole, on one line."
+        ) from None
+    except ValueError:
+        raise InputError(f"{where} has a number that is too long to read.") from None
+    if deep:
+        raise InputError(f"{where} is nested deeper than the limit of {_DEEPEST_NESTING} levels.")
+    return fields
+
+
+def _record(fields: dict[str, Any], line: int, where: str) -> r.Record:
+    if "format" in fields and fields["format"] != r.FORMAT:
+        raise InputError(
+            f"{where}: format is {fields['format']!r:.40}, and this qsabench reads {r.FORMAT!r}. "
+            "If it is a later format of golden records, upgrade qsabench."
+        )
+    try:
+        kernel = r.Named.model_validate(fields).kernel
+        for marks, inputs, outputs in _KINDS:
+            if marks & fields.keys():
+                return r.Record(line, kernel, inputs.model_validate(fields), outputs.model_validate(fields))
+    except ValidationError as error:
+        raise explain(error, where) from None
+    raise InputError(
+        f"{where}: format is missing, and the record is none of the QSA reference kinds. "
+        "`qsabench golden record` writes records that can be checked."
+    )
+
+
+def _is_deeper(value: object, levels: int) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    return items is not None and (levels == 0 or any(_is_deeper(item, levels - 1) for item in items))

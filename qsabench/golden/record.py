@@ -1,0 +1,63 @@
+"""Writing a benchmark's records."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from qsabench.base.errors import InputError
+from qsabench.base.files import check_writable, replacing
+from qsabench.base.validation import explain
+from qsabench.golden.records import FORMAT, TrialInputs
+from qsabench.golden.source import describe_source, without_home
+from qsabench.golden.trials import Hashed, device_of, hash_trial, open_bench
+from qsabench.runner.gpu_turn import gpu_turn
+from qsabench.runner.job import Flags, Job, make_job
+from qsabench.runner.progress import Progress
+from qsabench.runner.select import selected_trials
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """`left_out` are the trials that failed or were skipped. If that is all of them, nothing was written."""
+
+    written: int
+    left_out: list[Hashed]
+    device: str
+
+
+def record(target: str, flags: Flags, sets: list[str], out: Path, progress: Progress) -> Recorded:
+    """`sets` are the --set flags as they were typed."""
+    check_writable(out)
+    job = make_job(target, flags)
+    _protect_inputs(job, out)
+    lines, left_out = [], []
+    try:
+        source = describe_source(job, flags, sets, out)
+        with open_bench(job, progress) as bench, gpu_turn([bench], progress):
+            planned, device = selected_trials(bench), device_of(bench)
+            versions = bench.opened.environment.versions
+            progress.begin(len(planned))
+            for each in planned:
+                progress.working_on(each.trial.id)
+                name, hashed = without_home(each.trial.id), hash_trial(bench, each)
+                if hashed.outputs:
+                    inputs = TrialInputs(format=FORMAT, kernel=name, source=source, device=device)
+                    fields = {"kernel": name} | hashed.outputs.model_dump() | inputs.model_dump()
+                    lines.append(json.dumps(fields | {"versions": versions}, separators=(",", ":")) + "\n")
+                else:
+                    left_out.append(hashed)
+                progress.advance()
+    except ValidationError as error:
+        raise explain(error, f"{target} cannot be recorded") from None
+    if lines:
+        with replacing(out) as scratch:
+            scratch.write_text("".join(lines), encoding="utf-8")
+    return Recorded(len(lines), left_out, device)
+
+
+def _protect_inputs(job: Job, out: Path) -> None:
+    for name in (job.target, job.file, job.capture):
+        if name and out.exists() and Path(name).exists() and out.samefile(name):
+            raise InputError(f"{out} is an input of this command. Choose another --out.")
