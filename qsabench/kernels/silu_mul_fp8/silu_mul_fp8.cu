@@ -200,10 +200,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                 u32 tokens, u32 width, u32 firsts, u32 seconds, u32 multiplier, u32 shift) {
   const Sizes sizes{tokens, width, firsts, seconds, multiplier, shift};
   // A slice of a larger array can start anywhere.
-  const u32 starts = static_cast<u32>(reinterpret_cast<u64>(x)) | 2 * width;
-  if (__builtin_expect(starts % (2 * VECTOR) == 0 || VECTOR == 1, 1)) {
-    run<VECTOR>(x, reciprocal, output, sizes);
-  } else {
-    run<1>(x, reciprocal, output, sizes);
-  }
+  u32 misaligned = VECTOR == 1 ? 0 : (static_cast<u32>(reinterpret_cast<u64>(x)) | 2 * width) % (2 * VECTOR);
+  if (!misaligned) run<VECTOR>(x, reciprocal, output, sizes);
+  // Given an `else`, the compiler puts the rare path first, and the usual one begins with a far jump.
+  if constexpr (VECTOR > 1) asm volatile("" : "+r"(misaligned));
+  if (misaligned) run<1>(x, reciprocal, output, sizes);
 }
