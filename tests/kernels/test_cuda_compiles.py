@@ -21,6 +21,9 @@ from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.plain import Quantized
 from qsabench.kernels.prepare import cuda as prepare
 from qsabench.kernels.prepare.plain import Preparation, Rope
+from qsabench.kernels.qsa import cuda as qsa
+from qsabench.kernels.qsa import cuda_attend, cuda_select
+from qsabench.kernels.qsa.plain import Rotation
 from qsabench.kernels.silu_mul_fp8 import cuda as silu
 from qsabench.kernels.silu_mul_fp8.config import DEFAULT, Config
 from tests.kernels.cuda_sources import complaints, sources_of
@@ -75,10 +78,34 @@ SILU_CONFIGS = {
     "columns": Config((2, 8), (True,), ((1, 0),), load_eviction_policies=SILU_HINTS),
 }
 
+
+def launch_qsa(dtype: mx.Dtype) -> None:
+    queries, keys, weight = mx.zeros((2, 4, 128), dtype), mx.zeros((8, 128), dtype), mx.ones(128, dtype)
+    q, cache, rotation = (
+        mx.zeros((2, 24, 256), dtype),
+        mx.zeros((2, 8, 256), dtype),
+        Rotation.from_base(1e7, 64),
+    )
+    with (
+        mock.patch.object(qsa, "unsupported_device", lambda: None),
+        mock.patch.object(cuda_select, "multiprocessors", lambda: 132),
+        mock.patch.object(cuda_attend, "multiprocessors", lambda: 132),
+    ):
+        qsa.norm_rotate(queries, weight, rotation, 0)
+        qsa.pool(keys, weight, rotation, 4, 0)
+        qsa.top_blocks(qsa.scores(queries, keys, 0, 4), 4, 0, 4)
+        # Only a selection of more than one tile is split.
+        for kept in (4, 64):
+            ids = mx.zeros((2, kept), mx.int32)
+            qsa.attend(q, cache, cache, ids, ids > 0, 0, 4, 1.0)
+
+
 LAUNCHES: dict[str, Callable[[], None]] = {
     **dict(matmul_launches()),
     **{f"silu-{name}": partial(launch_silu, config, mx.bfloat16) for name, config in SILU_CONFIGS.items()},
     "silu-float16": partial(launch_silu, DEFAULT, mx.float16),
+    "qsa-bfloat16": partial(launch_qsa, mx.bfloat16),
+    "qsa-float16": partial(launch_qsa, mx.float16),
     "prepare-qkv-bfloat16": partial(launch_prepare, "qkv", mx.bfloat16, 128, 96, False),
     "prepare-qk-float16": partial(launch_prepare, "qk", mx.float16, 64, 64, True),
     "prepare-kv-float32": partial(launch_prepare, "kv", mx.float32, 80, 0, False),

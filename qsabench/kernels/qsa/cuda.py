@@ -1,0 +1,75 @@
+"""QSA on NVIDIA Hopper GPUs. The functions mean what plain.py's do, and raise where `unsupported` objects."""
+
+from functools import cache
+
+import mlx.core as mx
+
+from qsabench.kernels.backend import active_backend
+from qsabench.kernels.matmul import cuda as matmul
+from qsabench.kernels.qsa import cuda_attend, cuda_limits, cuda_rotate, cuda_select
+from qsabench.kernels.qsa.plain import Rotation
+
+
+def unsupported(operation: str, *args: object) -> str | None:
+    """Why the function of this name cannot run here on these arguments, if it cannot."""
+    if operation not in cuda_limits.CHECKS:
+        raise ValueError(f"the operation should be one of {', '.join(cuda_limits.CHECKS)}, not {operation!r}")
+    return cuda_limits.CHECKS[operation](*args) or unsupported_device()
+
+
+def unsupported_device() -> str | None:
+    """Why no kernel can run on MLX's default device, if none can."""
+    return _unsupported_device(active_backend(), repr(mx.default_device()))
+
+
+def norm_rotate(x: mx.array, weight: mx.array, rotation: Rotation, pos: int) -> mx.array:
+    _require("norm_rotate", x, weight, rotation, pos)
+    return cuda_rotate.norm_rotate(x, weight, rotation, pos)
+
+
+def pool(raw: mx.array, weight: mx.array, rotation: Rotation, ratio: int, first_block: int) -> mx.array:
+    _require("pool", raw, weight, rotation, ratio, first_block)
+    return cuda_rotate.pool(raw, weight, rotation, ratio, first_block)
+
+
+def scores(queries: mx.array, pooled: mx.array, pos: int, ratio: int, tf32: bool = False) -> mx.array:
+    """`tf32` changes nothing for 16-bit operands."""
+    _require("scores", queries, pooled, pos, ratio)
+    return cuda_select.scores(queries, pooled, pos, ratio)
+
+
+def top_blocks(scores: mx.array, topk: int, pos: int, ratio: int) -> tuple[mx.array, mx.array]:
+    _require("top_blocks", scores, topk, pos, ratio)
+    return cuda_select.top_blocks(scores, topk, pos, ratio)
+
+
+def select(queries: mx.array, pooled: mx.array, topk: int, pos: int, ratio: int) -> tuple[mx.array, mx.array]:
+    """`top_blocks` of `scores`, in bounded memory."""
+    _require("select", queries, pooled, topk, pos, ratio)
+    return cuda_select.select(queries, pooled, topk, pos, ratio)
+
+
+def attend(
+    q: mx.array,
+    keys: mx.array,
+    values: mx.array,
+    ids: mx.array,
+    valid: mx.array,
+    pos: int,
+    ratio: int,
+    scale: float,
+) -> mx.array:
+    """A row's ids are a set in any order. Those that it cannot see are ignored."""
+    _require("attend", q, keys, values, ids, valid, pos, ratio, scale)
+    return cuda_attend.attend(q, keys, values, ids, valid, pos, scale)
+
+
+def _require(operation: str, *args: object) -> None:
+    if reason := unsupported(operation, *args):
+        raise ValueError(f"the CUDA {operation} cannot run: {reason}")
+
+
+@cache
+def _unsupported_device(*_identity: str) -> str | None:
+    """Asking about the device takes longer than a decoding step's kernels, so it is asked once."""
+    return matmul._unsupported_device()

@@ -1,0 +1,63 @@
+"""Building and launching the QSA kernels on the matmul's Hopper primitives."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import mlx.core as mx
+
+from qsabench.kernels import nvrtc
+from qsabench.kernels.matmul import cuda_launch as matmul_launch
+from qsabench.kernels.matmul.cuda_plan import ARCHITECTURE, Format, _wgmma_macros
+
+# The keys in a tile of common.cuh.
+TILE = 64
+# top.cu gives each kept block a thread.
+MOST_KEPT = 512
+
+_HERE = Path(__file__).parent
+_HEADERS = (_HERE.parent / "matmul/numbers.cuh", _HERE.parent / "matmul/hopper.cuh", _HERE / "common.cuh")
+
+Output = tuple[tuple[int, ...], mx.Dtype]
+
+
+@cache
+def program(name: str, dtype: mx.Dtype = mx.bfloat16, **macros: str | int) -> nvrtc.Program:
+    """The kernel in `name`.cu, for 16-bit operands of this dtype."""
+    storage = Format(dtype)
+    return nvrtc.Program.of(
+        [*_HEADERS, _HERE / f"{name}.cu"], storage.macros() | _wgmma_macros(storage, TILE) | macros
+    )
+
+
+def launch(
+    kernel: nvrtc.Program,
+    inputs: Sequence[mx.array],
+    outputs: Sequence[Output],
+    scalars: Sequence[int | float],
+    blocks: tuple[int, int, int],
+    threads: int,
+    shared_bytes: int = 0,
+) -> list[mx.array]:
+    """The kernel's arguments are the inputs, the outputs and the scalars, in that order."""
+    return nvrtc.launcher(kernel, ARCHITECTURE)(
+        inputs=list(inputs),
+        output_shapes=[shape for shape, _ in outputs],
+        output_dtypes=[dtype for _, dtype in outputs],
+        scalars=list(scalars),
+        grid=(blocks[0] * threads, blocks[1], blocks[2]),
+        threadgroup=(threads, 1, 1),
+        shared_memory=shared_bytes,
+        ensure_row_contiguous=True,
+    )
+
+
+@cache
+def multiprocessors() -> int:
+    """It only shapes the grids, so the first card's count is safe on any other."""
+    return matmul_launch._multiprocessors()
+
+
+def pieces(count: int, size: int) -> int:
+    """How many pieces of `size` cover `count`."""
+    return -(-count // size)

@@ -1,0 +1,105 @@
+"""Launching scores.cu, maxima.cu and top.cu."""
+
+import mlx.core as mx
+
+from qsabench.kernels.qsa.cuda_launch import MOST_KEPT, TILE, Output, launch, multiprocessors, pieces, program
+from qsabench.kernels.qsa.plain import TIE_STEP
+
+# What `select` may hold of scores and maxima.
+WORKSPACE_BYTES = 160 * 2**20
+# The scores that share a maximum.
+GROUP = 8
+BLOCK_ROWS = 96
+SCORE_THREADS = 4 * BLOCK_ROWS + 128
+SCORE_SHARED_BYTES = 6 * (TILE * 256 + 16) + BLOCK_ROWS * 1040
+MAXIMA_THREADS = 256
+
+# Stands for a launch in the graph. MLX keeps an array of 8 bytes or less in slower, host-visible memory.
+_TOKEN: Output = ((16,), mx.uint8)
+
+
+def scores(queries: mx.array, pooled: mx.array, pos: int, ratio: int) -> mx.array:
+    return _score(queries, pooled, pos, ratio, queries, [])[0][:, : pooled.shape[0]]
+
+
+def top_blocks(scores: mx.array, topk: int, pos: int, ratio: int) -> tuple[mx.array, mx.array]:
+    rows, blocks = scores.shape
+    groups = pieces(blocks, GROUP)
+    (maxima,) = launch(
+        program("maxima"),
+        [scores],
+        [((rows, groups), mx.float32)],
+        [blocks, groups],
+        (rows, pieces(groups, MAXIMA_THREADS), 1),
+        MAXIMA_THREADS,
+    )
+    return _top([scores, maxima, maxima], rows, blocks, topk, pos, ratio)
+
+
+def select(queries: mx.array, pooled: mx.array, topk: int, pos: int, ratio: int) -> tuple[mx.array, mx.array]:
+    """MLX frees a graph's temporaries only when it ends, so all chunks of rows share the first one's scores.
+
+    The later chunks write to what MLX takes for inputs. No one else holds those arrays, and each launch
+    takes an output of the one before, which keeps them in order.
+    """
+    blocks = pooled.shape[0]
+    step = chunk_rows(blocks)
+    parts: list[tuple[mx.array, mx.array]] = []
+    workspace: list[mx.array] = []
+    after = queries
+    for start in range(0, queries.shape[0], step):
+        chunk = queries[start : start + step]
+        *workspace, done = _score(chunk, pooled, pos + start, ratio, after, workspace)
+        parts.append(_top([*workspace, done], chunk.shape[0], blocks, topk, pos + start, ratio))
+        after = parts[-1][0]
+    ids, valid = zip(*parts, strict=True)
+    return mx.concatenate(list(ids)), mx.concatenate(list(valid))
+
+
+def chunk_rows(blocks: int) -> int:
+    """The rows that fit the workspace, cut down to a count that occupies the most multiprocessors."""
+    fitting = WORKSPACE_BYTES // (4 * (_pitch(blocks) + _pitch(blocks) // GROUP))
+    if fitting < BLOCK_ROWS:
+        return fitting
+    units, most = multiprocessors(), min(fitting // BLOCK_ROWS, multiprocessors())
+    return BLOCK_ROWS * max(range(most, most * 3 // 4, -1), key=lambda count: units // count * count)
+
+
+def _pitch(blocks: int) -> int:
+    return pieces(blocks, TILE) * TILE
+
+
+def _score(
+    queries: mx.array, pooled: mx.array, pos: int, ratio: int, after: mx.array, workspace: list[mx.array]
+) -> list[mx.array]:
+    """Scores, maxima and a token. The first two are `workspace`, unless that is empty."""
+    rows, blocks = queries.shape[0], pooled.shape[0]
+    pitch, row_blocks = _pitch(blocks), pieces(rows, BLOCK_ROWS)
+    new: list[Output] = [((rows, pitch), mx.float32), ((rows, pitch // GROUP), mx.float32)]
+    runs = min(max(multiprocessors() // row_blocks, 1), pitch // TILE)
+    return workspace + launch(
+        program(
+            "scores", queries.dtype, ROWS=BLOCK_ROWS, SHARED_BYTES=SCORE_SHARED_BYTES, TIE_STEP=f"{TIE_STEP}f"
+        ),
+        [queries, pooled, after, *workspace],
+        [_TOKEN] if workspace else [*new, _TOKEN],
+        [rows, blocks, pitch, pos, ratio],
+        (row_blocks, runs, 1),
+        SCORE_THREADS,
+        SCORE_SHARED_BYTES,
+    )
+
+
+def _top(
+    inputs: list[mx.array], rows: int, blocks: int, topk: int, pos: int, ratio: int
+) -> tuple[mx.array, mx.array]:
+    kept = min(topk, blocks)
+    ids, valid = launch(
+        program("top", THREADS=MOST_KEPT),
+        inputs,
+        [((rows, kept), mx.int32), ((rows, kept), mx.bool_)],
+        [blocks, inputs[0].shape[1], inputs[1].shape[1], kept, pos, ratio],
+        (rows, 1, 1),
+        MOST_KEPT,
+    )
+    return ids, valid
