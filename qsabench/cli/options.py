@@ -75,6 +75,9 @@ Order = Annotated[
 Warmup = Annotated[
     int | None, _option("--warmup", metavar="N", help="Warm-up calls a side. [default: until settled]")
 ]
+Repeats = Annotated[
+    int | None, _option("--repeats", metavar="N", help="Calls in a sample. [default: as the clock needs]")
+]
 Budget = Annotated[
     float | None, _option("--budget", metavar="SECONDS", help="A trial's sampling time. [default: 3]")
 ]
@@ -98,6 +101,7 @@ Sustain = Annotated[
     float | None,
     _option("--sustain", metavar="SECONDS", help="Time long slots, which show gains from power draw."),
 ]
+Resume = Annotated[bool, typer.Option("--resume", help="Measure only what an interrupted run lacks.")]
 Shard = Annotated[
     str | None, _option("--shard", metavar="I/N", help="Only the Ith of N parts of the trials, from 1.")
 ]

@@ -19,6 +19,7 @@ def run(
     blocks: o.Blocks = None,
     order: o.Order = None,
     warmup: o.Warmup = None,
+    repeats: o.Repeats = None,
     budget: o.Budget = None,
     threshold: Annotated[float | None, o.threshold_option(1)] = None,
     clock: o.Clock = None,
@@ -29,9 +30,7 @@ def run(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The result. [default: a new file under ./results/]")
     ] = None,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Measure only what an interrupted run lacks.")
-    ] = False,
+    resume: o.Resume = False,
     shard: o.Shard = None,
     output: o.Output = o.Format.TABLE,
 ) -> None:
@@ -43,8 +42,8 @@ def run(
 
     flags = o.make_flags(
         capture, variant, filters, sets, maps,
-        blocks=blocks, order=order, warmup=warmup, budget=budget, threshold=threshold, clock=clock,
-        cache=cache, sustain=sustain, timeout=timeout, seed=seed,
+        blocks=blocks, order=order, warmup=warmup, repeats=repeats, budget=budget, threshold=threshold,
+        clock=clock, cache=cache, sustain=sustain, timeout=timeout, seed=seed,
     )  # fmt: skip
     check_format(output)
     progress = ShownProgress()

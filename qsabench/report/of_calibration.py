@@ -8,7 +8,8 @@ def lines_of_calibration(found: Calibration) -> list[str]:
     unchanged, largest = found.detections[0], found.detections[-1].change_pct
     resolved = f"{found.smallest_resolved_pct:g}%" if found.smallest_resolved_pct else f"over {largest:g}%"
     facts = {
-        "False alarms": f"{found.false_alarm_rate:.0%} ({unchanged.flagged} of {unchanged.trials} identical pairs)",
+        "False alarms": f"{found.false_alarm_rate:.0%} "
+        f"({unchanged.flagged} of {unchanged.trials} identical pairs)",
         "Smallest change resolved": f"{resolved}, with {found.budget:g} s of sampling",
         "Clock floor": f"{words.duration(found.floor_ms)} for the smallest call; "
         f"ticks of {words.duration(found.tick_ms)}",
@@ -16,7 +17,8 @@ def lines_of_calibration(found: Calibration) -> list[str]:
         "Threshold for CI": f"qsabench gate --threshold {found.suggested_threshold_pct:g}",
     }
     table = [
-        f"{f'+{each.change_pct:g}%':>10}{words.change(each.measured_pct):>10}{f'{each.flagged} of {each.trials}':>11}"
+        f"{f'+{each.change_pct:g}%':>10}{words.change(each.measured_pct):>10}"
+        f"{f'{each.flagged} of {each.trials}':>11}"
         for each in found.detections
     ]
     return [

@@ -16,6 +16,7 @@ class Settings(BaseModel):
     blocks: int | None = Field(None, ge=1, le=1_000_000)
     order: Literal["mirrored", "abba"] = "mirrored"
     warmup: int | None = Field(None, ge=0)
+    repeats: int | None = Field(None, ge=1, le=1_000_000)
     budget: float = Field(3.0, gt=0, le=100_000)
     threshold: float = Field(1.0, ge=0)
     clock: Literal["auto", "wall", "device"] = "auto"

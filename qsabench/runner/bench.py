@@ -18,8 +18,8 @@ _HASHING_LIMIT_S = 3600.0
 _GRAPHS = "MLX_USE_CUDA_GRAPHS"
 _GRAPHS_OFF = Caution(
     code="cuda_graphs_off",
-    message=f"CUPTI crashed on one of MLX's CUDA graphs, so this was measured with {_GRAPHS}=0 on both sides, "
-    "where independent kernels do not overlap. --clock wall keeps the graphs.",
+    message=f"CUPTI crashed on one of MLX's CUDA graphs, so this was measured with {_GRAPHS}=0 on both "
+    "sides, where independent kernels do not overlap. --clock wall keeps the graphs.",
 )
 
 

@@ -12,7 +12,7 @@ from qsabench.result.read import read_result
 from qsabench.result.schema import Result
 from qsabench.result.trial import Trial
 from qsabench.result.write import Journal, write_result
-from qsabench.runner.bench import Bench, Planned, TracerCrashed
+from qsabench.runner.bench import SESSION, Bench, Planned, TracerCrashed
 from qsabench.runner.gpu_turn import gpu_turn
 from qsabench.runner.job import Job
 from qsabench.runner.messages import Measured
@@ -25,7 +25,12 @@ RESULTS_FOLDER = Path("results")
 
 
 class Run:
-    """After an interruption, `saved` trials are in `path`."""
+    """After an interruption, `saved` trials are in `path`.
+
+    Another job that saves and resumes trials, as tuning does, overrides `session` and the public steps.
+    """
+
+    session = SESSION
 
     def __init__(
         self,
@@ -44,16 +49,26 @@ class Run:
     def execute(self) -> Result:
         if self._out:
             check_writable(self._out)
-        bench = Bench(self._job, Launch(show_output=self._progress.say))
+        bench = Bench(self._job, Launch(show_output=self._progress.say), self.session)
         with bench, gpu_turn([bench], self._progress):
-            planned = selected_trials(bench)
-            result = self._resumed(self._new_result(bench, planned), bench, planned)
+            planned = self.plan(bench)
+            result = self._resumed(self.new_result(bench, planned), bench, planned)
             check_writable(self.path)
-            result = self._measure_all(result, bench, in_shard(planned, self._shard))
+            result = self.measure_all(result, bench, in_shard(planned, self._shard))
         write_result(result, self.path)
         return result
 
-    def _new_result(self, bench: Bench, planned: list[Planned]) -> Result:
+    def plan(self, bench: Bench) -> list[Planned]:
+        return selected_trials(bench)
+
+    def measure(self, each: Planned, bench: Bench, result: Result) -> tuple[Trial, Result]:
+        """The finished trial, and `result` with what was learned on the way."""
+        return _measure(each, bench, result)
+
+    def is_out_of_time(self) -> bool:
+        return False
+
+    def new_result(self, bench: Bench, planned: list[Planned]) -> Result:
         job, learned = self._job, bench.learned()
         result = Result(
             complete=False,
@@ -83,7 +98,7 @@ class Run:
         self._progress.say(f"Resuming {self.path} after {self.saved} finished trials.")
         return combined(earlier, result).model_copy(update={"complete": False})
 
-    def _measure_all(self, result: Result, bench: Bench, planned: list[Planned]) -> Result:
+    def measure_all(self, result: Result, bench: Bench, planned: list[Planned]) -> Result:
         for warning in result.warnings:
             self._progress.warn(warning.message)
         trials = list(result.trials)
@@ -91,16 +106,16 @@ class Run:
         result = result.model_copy(update={"trials": trials})
         self._progress.begin(len(planned), len(finished))
         for each in planned:
-            if each.trial.id not in finished:
+            if each.trial.id not in finished and not self.is_out_of_time():
                 self._progress.working_on(each.trial.id)
-                trial, result = _measure(each, bench, result)
+                trial, result = self.measure(each, bench, result)
                 trials.append(trial)
                 journal.add(result)
                 self.saved = len(trials)
                 self._progress.advance()
         place = {identifier: index for index, identifier in enumerate(result.planned)}
         trials.sort(key=lambda trial: place.get(trial.id, len(place)))
-        return result.model_copy(update={"complete": True})
+        return result.model_copy(update={"complete": len(trials) >= len(planned)})
 
 
 def _measure(each: Planned, bench: Bench, result: Result) -> tuple[Trial, Result]:

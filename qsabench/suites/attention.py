@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cache, partial
 
 import mlx.core as mx
@@ -9,7 +10,7 @@ import mlx.core as mx
 import qsabench
 from qsabench.kernels.prepare.fused import compile_label, fuse
 from qsabench.kernels.prepare.launch import Fused, Operands
-from qsabench.kernels.prepare.plain import OPERANDS, attend, head_major, prepare
+from qsabench.kernels.prepare.plain import OPERANDS, Preparation, attend, head_major, prepare
 
 VARIANTS = ("q", "k", "v", "kv", "qk", "qkv")
 
@@ -21,14 +22,14 @@ def attention(capture: qsabench.Capture, backend: str) -> qsabench.Case:
     """Norm, RoPE and layout, then attention. A variant prepares the operands that it names in one pass."""
     capture = _checked(capture, backend)
     finish = partial(attend, scale=capture.scale, causal=capture.recipe.causal)
-    return _fusion_case(capture, finish, flops=_attention_flops(capture))
+    return _fusion_case(capture, backend, finish, flops=_attention_flops(capture))
 
 
 @qsabench.benchmark("attention-prepare")
 def attention_prepare(capture: qsabench.Capture, backend: str) -> qsabench.Case:
     """The same without the attention. Where the control only makes a view, a variant adds a copy."""
     capture = _checked(capture, backend)
-    return _fusion_case(capture, lambda q, k, v: (q, k, v), bytes=partial(_bytes_moved, capture))
+    return _fusion_case(capture, backend, lambda q, k, v: (q, k, v), bytes=partial(_bytes_moved, capture))
 
 
 @qsabench.benchmark("attention-layout")
@@ -68,23 +69,16 @@ def _checked(capture: qsabench.Capture, backend: str) -> qsabench.Capture:
 
 def _fusion_case(
     capture: qsabench.Capture,
+    backend: str,
     finish: Finish,
     flops: float | None = None,
     bytes: Callable[[str], float] | None = None,
 ) -> qsabench.Case:
     preparation = cache(capture.preparation)
 
-    def eager(operands: Operands) -> dict[str, mx.array]:
-        return {name: prepare(name, x, preparation()) for name, x in operands.items()}
-
     @cache
     def stock() -> tuple[Fused, str]:
-        """Compiling wins on some back ends and loses on others, so the control is chosen by trying."""
-        compiled, operands = mx.compile(eager), {name: capture[name] for name in OPERANDS}
-        preparation()
-        if qsabench.measure(eager, compiled, operands, budget=0.5, threshold=3).verdict == "faster":
-            return compiled, f"stock MLX under {compile_label()}"
-        return eager, "stock MLX, eager (compiling it is no faster)"
+        return _best_stock(preparation(), {name: capture[name] for name in OPERANDS}, backend)
 
     def control(*_: mx.array) -> qsabench.Candidate:
         run, label = stock()
@@ -103,6 +97,25 @@ def _fusion_case(
         flops=flops,
         bytes=bytes,
     )
+
+
+def _best_stock(preparation: Preparation, operands: Operands, backend: str) -> tuple[Fused, str]:
+    """Compiling wins on some back ends and loses on others, so the control is chosen by trying."""
+
+    def eager(preparation: Preparation) -> Fused:
+        return lambda operands: {name: prepare(name, x, preparation) for name, x in operands.items()}
+
+    best: tuple[Fused, str] = eager(preparation), "stock MLX, eager (compiling it is no faster)"
+    rivals = [(mx.compile(eager(preparation)), f"stock MLX under {compile_label()}")]
+    if backend == "cuda" and preparation.rope and preparation.rope.angles:
+        # There `mx.fast.rope` reads its offset from host memory, which can outlast the rotation.
+        by_table = replace(preparation, rope=replace(preparation.rope, angles=None))
+        mx.eval(by_table.arrays())
+        rivals.append((mx.compile(eager(by_table)), f"stock MLX under {compile_label()}, RoPE from tables"))
+    for rival in rivals:
+        if qsabench.measure(best[0], rival[0], operands, budget=0.5, threshold=3).verdict == "faster":
+            best = rival
+    return best
 
 
 def _joined(parts: list[tuple[Fused, Iterable[str]]], finish: Finish) -> Callable[..., object]:

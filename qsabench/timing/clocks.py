@@ -1,7 +1,7 @@
 """The wall clock, and what any clock offers."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Literal, NamedTuple, Protocol
 
@@ -27,6 +27,9 @@ class Clock(Protocol):
     def time(self, call: Call, repeats: int) -> Reading:
         """The time that `call(repeats)` takes in all."""
 
+    def time_each(self, calls: Sequence[Call], repeats: int) -> list[Reading]:
+        """`time` for each of `calls` in turn."""
+
 
 class WallClock:
     """Tests pass a scripted `now`, in nanoseconds, and its resolution."""
@@ -49,6 +52,9 @@ class WallClock:
         del outputs
         ms = (end - start) / 1e6
         return Reading(ms, ms)
+
+    def time_each(self, calls: Sequence[Call], repeats: int) -> list[Reading]:
+        return [self.time(call, repeats) for call in calls]
 
 
 @cache

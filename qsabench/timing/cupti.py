@@ -1,8 +1,9 @@
 """The device clock: how long an NVIDIA GPU is busy, from CUPTI's activity records."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 from qsabench.base.errors import describe
@@ -12,8 +13,10 @@ from qsabench.timing.clocks import Clock, Reading
 _KINDS = ("CONCURRENT_KERNEL", "MEMCPY", "MEMCPY2", "MEMSET")
 _BUFFER_BYTES = 2**18
 _FORCED = 1
+
+Span = tuple[int, int]
 # CUPTI's callbacks are registered once a process, and add (start, end) pairs in nanoseconds here.
-_spans: list[tuple[int, int]] = []
+_spans: list[Span] = []
 
 
 class DeviceClock:
@@ -26,19 +29,52 @@ class DeviceClock:
     def __init__(self, wall: Clock, cupti: Any) -> None:
         self._wall = wall
         self._cupti = cupti
+        self._record_counts: dict[tuple[Call, int], int] = {}
+        self._regular = True
 
     def seconds(self) -> float:
         return self._wall.seconds()
 
     def time(self, call: Call, repeats: int) -> Reading:
+        (wall,), spans = self._trace([call], repeats)
+        self._record_counts[call, repeats] = len(spans)
+        return Reading(busy_time(spans) / 1e6, wall.wall_ms)
+
+    def time_each(self, calls: Sequence[Call], repeats: int) -> list[Reading]:
+        """Collecting records costs milliseconds and slows the next launch, so it is done once for all.
+
+        Each call has ended before the next begins, so the records, in order of time, are dealt out by
+        how many each call left when it was timed alone. If they do not add up, every call is from then on.
+        """
+        counts = [self._record_counts.get((call, repeats), 0) for call in calls]
+        if self._regular and all(counts):
+            walls, spans = self._trace(calls, repeats)
+            if shares := dealt_out(spans, counts):
+                return [
+                    Reading(busy_time(share) / 1e6, wall.wall_ms)
+                    for share, wall in zip(shares, walls, strict=True)
+                ]
+            self._regular = False
+        return [self.time(call, repeats) for call in calls]
+
+    def _trace(self, calls: Sequence[Call], repeats: int) -> tuple[list[Reading], list[Span]]:
         self._cupti.activity_flush_all(_FORCED)
         _spans.clear()
-        wall = self._wall.time(call, repeats)
+        walls = self._wall.time_each(calls, repeats)
         self._cupti.activity_flush_all(_FORCED)
-        return Reading(busy_time(_spans) / 1e6, wall.wall_ms)
+        return walls, sorted(_spans)
 
 
-def busy_time(spans: Iterable[tuple[int, int]]) -> int:
+def dealt_out(spans: Sequence[Span], counts: Sequence[int]) -> list[Sequence[Span]] | None:
+    """Sorted `spans` in runs of these lengths, unless that leaves some over or makes two runs overlap."""
+    if len(spans) != sum(counts) or not spans[0][0]:
+        return None
+    shares = [spans[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
+    apart = all(max(end for _, end in first) <= second[0][0] for first, second in pairwise(shares))
+    return shares if apart else None
+
+
+def busy_time(spans: Iterable[Span]) -> int:
     """The length of the union of `spans`: kernels that overlap count once, and gaps not at all."""
     busy = reached = 0
     for start, end in sorted(spans):

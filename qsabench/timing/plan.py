@@ -31,6 +31,8 @@ def check_settings(settings: Settings) -> None:
         raise InputError(f"--clock device is not available: {reason}. Use --clock wall.")
     if settings.sustain and settings.cache == "cold":
         raise InputError("--sustain runs calls back to back, so it cannot have --cache cold. Choose one.")
+    if (settings.repeats or 1) > 1 and settings.cache == "cold":
+        raise InputError("Repeated calls find the caches warm, so --cache cold cannot have --repeats.")
 
 
 @contextmanager
@@ -47,7 +49,7 @@ def warmed_timer(arms: Mapping[Side, Arm], settings: Settings, wall: Clock) -> I
 
         if settings.clock == "device" and not all(reading.ms for reading in single):
             raise Failure("invalid", "One side does no work on the GPU, so --clock device cannot time it.")
-        if settings.clock == "auto" and clock is not wall and not all(map(_is_gpu_work, single)):
+        if settings.clock == "auto" and clock is not wall and not all(map(is_gpu_work, single)):
             tracing.close()
             clock, single = wall, [wall.time(call, 1) for call in calls.values()]
         yield make_timer(clock, _repeats(clock, arms, single, settings), arms, settings)
@@ -65,6 +67,8 @@ def empty_call_ms(arm: Arm, clock: Clock, repeats: int) -> float:
 
 
 def _repeats(clock: Clock, arms: Mapping[Side, Arm], single: list[Reading], settings: Settings) -> int:
+    if settings.repeats:
+        return settings.repeats
     if settings.sustain:
         return queue_length(single, settings.sustain)
     if settings.cache == "cold":
@@ -78,6 +82,6 @@ def _is_on_gpu(leaf: Any) -> bool:
     return is_torch(leaf) and leaf.device.type != "cpu"
 
 
-def _is_gpu_work(reading: Reading) -> bool:
+def is_gpu_work(reading: Reading) -> bool:
     host_ms = reading.wall_ms - reading.ms
     return reading.ms > 0 and not (host_ms > _HOST_MS and host_ms > _HOST_SHARE * reading.wall_ms)

@@ -1,6 +1,7 @@
 """Warming up two arms and sampling them in counterbalanced blocks."""
 
 import gc
+import math
 import random
 import statistics
 from collections.abc import Iterator, Mapping
@@ -41,8 +42,8 @@ def warm_up(clock: Clock, calls: Calls, settings: Settings) -> dict[Side, Readin
     readings: dict[Side, list[Reading]] = {side: [] for side in calls}
     start, rounds, look = clock.seconds(), 0, _FIRST_WARM_LOOK
     while rounds != settings.warmup:
-        for side, call in calls.items():
-            readings[side].append(clock.time(call, 1))
+        for side, reading in zip(calls, clock.time_each(list(calls.values()), 1), strict=True):
+            readings[side].append(reading)
         rounds += 1
         if settings.warmup is None:
             elapsed = clock.seconds() - start
@@ -59,15 +60,21 @@ def sample_blocks(timer: Timer, calls: Calls, settings: Settings, coin: random.R
     """Sample until the interval is narrow enough, the budget is spent, or `settings.blocks` is reached."""
     samples = Samples()
     fewest = FEWEST_TRUSTED_BLOCKS if settings.sustain else _FEWEST_BLOCKS
-    blocks, look = 0, next_look(0)
+    mirror = coin if settings.order == "mirrored" else None
+    blocks, look = 0, settings.blocks or next_look(0)
     with collector_paused():
         while blocks < (settings.blocks or _MOST_BLOCKS):
+            left = math.inf if settings.blocks else settings.budget - samples.seconds
+            batch = int(min(timer.batch_seconds, left) * blocks / samples.seconds) if samples.seconds else 1
+            batch = max(1, min(batch, look - blocks))
+            order = [side for _ in range(batch) for side in block_order(SIDES, mirror)]
             start = timer.clock.seconds()
-            for side in block_order(SIDES, coin if settings.order == "mirrored" else None):
-                samples.readings[side].append(timer.sample(calls[side]))
-                samples.order.append(side)
+            readings = timer.sample_each([calls[side] for side in order])
             samples.seconds += timer.clock.seconds() - start
-            blocks += 1
+            for side, reading in zip(order, readings, strict=True):
+                samples.readings[side].append(reading)
+            samples.order += order
+            blocks += batch
             # Between blocks, and only young objects: outputs in reference cycles must not pile up.
             gc.collect(0)
             if settings.blocks:

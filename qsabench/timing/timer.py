@@ -16,6 +16,8 @@ _LONGEST_MS = 20.0
 _MOST_REPEATS = 10_000
 # Queued calls hold their outputs, so a long slot waits after this many.
 _MOST_QUEUED = 32
+# Enough sampling to pay for one collection of the device clock's records.
+_BATCH_S = 0.03
 
 
 @dataclass(frozen=True)
@@ -31,16 +33,28 @@ class Timer:
     def tick_ms(self) -> float:
         return self.clock.tick_ms / self.repeats
 
+    @property
+    def batch_seconds(self) -> float:
+        """How much sampling `sample_each` should be given at once."""
+        return _BATCH_S if self.clock.name == "device" else 0.0
+
     def sample(self, call: Call) -> Reading:
-        """The time of one call. It is at least half a tick, so that it has a logarithm."""
+        """The time of one call."""
         if self.evict:
             self.evict()
         if self.sustain:
-            (ms, wall_ms), calls = self._slot(call, self.sustain / 2)
-        else:
-            (ms, wall_ms), calls = self.clock.time(call, self.repeats), self.repeats
+            return self._per_call(*self._slot(call, self.sustain / 2))
+        return self._per_call(self.clock.time(call, self.repeats), self.repeats)
+
+    def sample_each(self, calls: Sequence[Call]) -> list[Reading]:
+        if self.evict or self.sustain:
+            return [self.sample(call) for call in calls]
+        return [self._per_call(each, self.repeats) for each in self.clock.time_each(calls, self.repeats)]
+
+    def _per_call(self, total: Reading, calls: int) -> Reading:
+        """At least half a tick, so that it has a logarithm."""
         least = max(self.clock.tick_ms / 2, 1e-7)
-        return Reading(max(ms, least) / calls, max(wall_ms, least) / calls)
+        return Reading(max(total.ms, least) / calls, max(total.wall_ms, least) / calls)
 
     def _slot(self, call: Call, seconds: float) -> tuple[Reading, int]:
         calls = 0

@@ -15,6 +15,7 @@ from qsabench.base.privacy import public_path, scrub
 from qsabench.capture.capture import SAMPLE, Capture
 from qsabench.capture.load import load_capture
 from qsabench.capture.recipe import Recipe
+from qsabench.case.benchmark import Benchmark
 from qsabench.case.case import Candidate, Case, Entry, Skip, resolve
 from qsabench.kernels.backend import active_backend
 from qsabench.result import schema
@@ -59,7 +60,7 @@ class Session:
         self._backend = _chosen_backend(job.params.get("backend"))
         self._points: list[Point] = []
         self._keys = {"backend"}
-        for benchmark in load_benchmarks(job):
+        for benchmark in self.benchmarks():
             try:
                 points, keys = points_of(benchmark, self._backend, job.params)
             except Exception as error:
@@ -71,6 +72,9 @@ class Session:
         self._capture = self._open_capture()
         self._sources = Sources()
         self._built: Built | None = None
+
+    def benchmarks(self) -> list[Benchmark]:
+        return load_benchmarks(self.job)
 
     def opened(self, measuring: bool) -> Opened:
         if measuring:
@@ -110,7 +114,7 @@ class Session:
         except Failure as failure:
             done, healthy = failure.ending(blank), True
         if done.status == "error":
-            healthy = healthy and _device_works()
+            healthy = healthy and device_works()
         if healthy:
             gc.collect()
             mx.clear_cache()
@@ -222,7 +226,7 @@ def _blank(point: Point, variant: str, own: Any) -> Trial:
     )
 
 
-def _device_works() -> bool:
+def device_works() -> bool:
     """A CUDA error such as an illegal access sticks to the process, and fails everything after it."""
     try:
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
