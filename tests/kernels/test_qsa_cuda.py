@@ -6,6 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from qsabench.kernels import qsa
 from qsabench.kernels.qsa import cuda, cuda_limits, cuda_select, fast, plain
 
 RATIO = 4
@@ -134,6 +135,19 @@ def test_select_is_top_blocks_of_scores(rng, rows, blocks, workspace):
     assert_same_blocks(got, on_cpu(plain.top_blocks, scores, 512, pos, RATIO))
 
 
+@needs_gpu
+@pytest.mark.parametrize(("rows", "blocks"), [(1, 32768), (101, 5003)])
+def test_select_differs_from_plain_only_at_the_cut(rng, rows, blocks):
+    queries, pooled, pos = normal(rng, (rows, 4, 128)), normal(rng, (blocks, 128)), RATIO * blocks - rows
+    ids, valid = map(np.array, cuda.select(queries, pooled, 512, pos, RATIO))
+    assert valid.all()
+    assert (np.diff(ids) > 0).all()
+    scores = np.array(on_cpu(plain.scores, queries, pooled, pos, RATIO))
+    kept = np.take_along_axis(scores, ids, axis=1)
+    np.put_along_axis(scores, ids, -np.inf, axis=1)
+    assert (kept.min(axis=1) >= scores.max(axis=1) - 2e-5).all()
+
+
 def peak_bytes(function, *args):
     mx.eval(args)
     mx.synchronize()
@@ -222,6 +236,40 @@ def test_attend_does_not_copy_a_cut_cache(rng):
     q, keys, values, ids, valid = attention_operands(rng, mx.bfloat16, 1, 24, 2, 9001, 512)
     cut = (keys[:, :9002], values[:, :9002])
     assert peak_bytes(cuda.attend, q, *cut, ids, valid, 9001, RATIO, 1 / 16) < keys.nbytes // 4
+
+
+def small_layer(kernels):
+    """The real heads, on a narrow hidden state."""
+    rng, rotation = np.random.default_rng(7), plain.Rotation.from_base(1e7, 64)
+
+    def dense(outputs, inputs=64):
+        return qsa.Dense(normal(rng, (outputs, inputs)) * inputs**-0.5)
+
+    weights = qsa.Weights(
+        query_norm=normal(rng, (128,)), key_norm=normal(rng, (128,)), rotation=rotation, projection=dense(640)
+    )
+    return qsa.Attention(
+        indexer=qsa.Indexer(qsa.Config(topk=20), weights, kernels),
+        query=dense(24 * 512),
+        key=dense(512),
+        value=dense(512),
+        output=dense(64, 24 * 256),
+        query_norm=normal(rng, (256,)),
+        key_norm=normal(rng, (256,)),
+        rotation=rotation,
+        kernels=kernels,
+    )
+
+
+@needs_gpu
+def test_a_layer_on_the_kernels_follows_the_plain_one(rng):
+    pieces, outputs = [normal(rng, (1, rows, 64)) for rows in (150, 1, 1, 1, 37, 1)], []
+    for layer in map(small_layer, (fast.KERNELS, qsa.Kernels())):
+        cache, routing = layer.new_cache(), qsa.Routing(large=True, flash=True)
+        outputs.append(np.concatenate([host(layer(x, cache, routing)[0]) for x in pieces]))
+    errors = np.linalg.norm(outputs[0] - outputs[1], axis=1) / np.linalg.norm(outputs[1], axis=1)
+    # A tipped rounding can change a block at the cut, and with it that row.
+    assert np.sum(errors > 2**-6) <= 2
 
 
 def zeros(*shape, dtype=mx.bfloat16):

@@ -75,7 +75,9 @@ def attend(
 
 
 # For `Indexer` and `Attention`.
-KERNELS = Kernels(norm_rotate=norm_rotate, pool=pool, scores=scores, top_blocks=top_blocks, attend=attend)
+KERNELS = Kernels(
+    norm_rotate=norm_rotate, pool=pool, scores=scores, top_blocks=top_blocks, select=select, attend=attend
+)
 
 
 def _run(operation: str, *args: Any) -> object:

@@ -9,7 +9,7 @@ import mlx.core as mx
 from qsabench.kernels.qsa import plain
 from qsabench.kernels.qsa.bank import LANES, Graph, GraphKey
 from qsabench.kernels.qsa.parts import Config, Weights, queries_and_keys
-from qsabench.kernels.qsa.selection import joined, lay_out
+from qsabench.kernels.qsa.selection import in_order, joined, lay_out
 
 
 def make_graph(key: GraphKey, config: Config, template: Weights) -> Graph:
@@ -38,8 +38,8 @@ def make_graph(key: GraphKey, config: Config, template: Weights) -> Graph:
         for start in range(0, rows, step):
             at = pos + start if start else pos
             scores = plain.scores(queries[start : start + step], pooled[0], at, ratio, config.tf32)
-            ids, valid = plain.top_blocks(scores, config.topk, at, ratio)
-            chunks.append(lay_out(lane, scores, ids, valid, at, ratio))
+            ids, valid = in_order(lane, scores, *plain.top_blocks(scores, config.topk, at, ratio))
+            chunks.append(lay_out(lane, ids, valid, pooled.shape[1], at, ratio))
         return [raw, pooled, *joined(chunks)]
 
     return graph

@@ -100,7 +100,7 @@ def select(
         chunks.append(select(queries[start : start + step], pooled, topk, pos + start, ratio))
         # MLX allocates when it encodes and frees when the GPU has finished, so a lazy graph could hold the
         # scores of every chunk. Waiting for the chunk before this one bounds them and keeps the GPU busy.
-        mx.async_eval(chunks[-1])
+        mx.async_eval(chunks[-1])  # type: ignore[no-untyped-call, unused-ignore]
         mx.eval(chunks[-2:-1])
     ids, valid = zip(*chunks, strict=True)
     return mx.concatenate(list(ids)), mx.concatenate(list(valid))

@@ -44,7 +44,11 @@ class Weights:
 
 @dataclass(frozen=True, kw_only=True)
 class Kernels:
-    """Any of these may be replaced by a function with the signature and meaning of the plain one."""
+    """Any of these may be replaced by a function with the signature and meaning of the plain one.
+
+    `select(queries, pooled, topk, pos, ratio)` is `top_blocks` of `scores` in one step, which need not hold
+    all the scores. Where it is given, it serves the calls that need neither their order nor TF32.
+    """
 
     norm_rotate: Callable[[mx.array, mx.array, Rotation, int], mx.array] = plain.norm_rotate
     pool: Callable[[mx.array, mx.array, Rotation, int, int], mx.array] = plain.pool
@@ -53,6 +57,7 @@ class Kernels:
     attend: Callable[[mx.array, mx.array, mx.array, mx.array, mx.array, int, int, float], mx.array] = (
         plain.attend
     )
+    select: Callable[[mx.array, mx.array, int, int, int], tuple[mx.array, mx.array]] | None = None
 
 
 PLAIN = Kernels()

@@ -41,24 +41,34 @@ def select(
     if pooled.shape[0] != (pos + rows) // ratio:
         raise ValueError(f"{pos + rows} tokens make {(pos + rows) // ratio} blocks, not {pooled.shape[0]}")
     lane, step = routing.lane(rows, pos), routing.tile if routing.tile > 0 else rows
+    truncating = config.tf32 and mx.float32 in (queries.dtype, pooled.dtype)
     tiles = []
     for start in range(0, rows, step):
-        scores = kernels.scores(queries[start : start + step], pooled, pos + start, ratio, config.tf32)
-        ids, valid = kernels.top_blocks(scores, config.topk, pos + start, ratio)
-        tiles.append(lay_out(lane, scores, ids, valid, pos + start, ratio))
+        tile, at = queries[start : start + step], pos + start
+        if kernels.select and lane != "gather_rows" and not truncating:
+            ids, valid = kernels.select(tile, pooled, config.topk, at, ratio)
+        else:
+            scores = kernels.scores(tile, pooled, at, ratio, config.tf32)
+            ids, valid = in_order(lane, scores, *kernels.top_blocks(scores, config.topk, at, ratio))
+        tiles.append(lay_out(lane, ids, valid, pooled.shape[0], at, ratio))
     return Selection.of(lane, cut(lane, joined(tiles), pos + rows, config), pos, ratio)
 
 
+def in_order(lane: Lane, scores: mx.array, ids: mx.array, valid: mx.array) -> tuple[mx.array, mx.array]:
+    """The blocks from `top_blocks` in the lane's order, which for `gather_rows` is by score."""
+    if lane != "gather_rows" or not ids.size:
+        return ids, valid
+    # The ids ascend, so a stable sort of their scores gives the order of the whole row's sort.
+    order = mx.argsort(mx.where(valid, mx.take_along_axis(scores, ids, axis=1), -mx.inf), axis=1)
+    return mx.take_along_axis(ids, order, axis=1), mx.take_along_axis(valid, order, axis=1)
+
+
 def lay_out(
-    lane: Lane, scores: mx.array, ids: mx.array, valid: mx.array, pos: Position, ratio: int
+    lane: Lane, ids: mx.array, valid: mx.array, blocks: int, pos: Position, ratio: int
 ) -> tuple[mx.array, ...]:
-    """A lane's arrays from `top_blocks`, row by row. No shape depends on `pos`; `cut` finishes them."""
+    """A lane's arrays for a choice among `blocks`. No shape depends on `pos`; `cut` finishes them."""
     if lane == "dense":
-        return (_mask(ids, valid, scores.shape[1], pos, ratio),)
-    if lane == "gather_rows" and ids.size:
-        # The ids ascend, so a stable sort of their scores gives the order of the whole row's sort.
-        order = mx.argsort(mx.where(valid, mx.take_along_axis(scores, ids, axis=1), -mx.inf), axis=1)
-        ids, valid = (mx.take_along_axis(x, order, axis=1) for x in (ids, valid))
+        return (_mask(ids, valid, blocks, pos, ratio),)
     if lane in ("gather_rows", "decode_tokens"):
         return plain.visible_tokens(ids, valid, pos, ratio)
     return ids, valid
