@@ -1,6 +1,7 @@
 """What `qsabench golden` shows."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -124,6 +125,7 @@ def _listed(names: list[str]) -> str:
 
 
 def _short(text: str) -> str:
+    text = re.sub(r'^"([0-9a-f]{12})[0-9a-f]{52}"$', r'"\1..."', text)
     return one_line(text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 3] + "...")
 
 
