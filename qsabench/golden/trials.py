@@ -10,6 +10,8 @@ from qsabench.runner.process import Launch, WorkerDied
 from qsabench.runner.progress import Progress
 
 SESSION = "qsabench.golden.session:GoldenSession"
+# Tells a benchmark not to choose among its functions by timing them, which would leave the bits to chance.
+UNTIMED = {"QSABENCH_GOLDEN": "1"}
 
 
 class Hashed(BaseModel):
@@ -24,7 +26,7 @@ class Hashed(BaseModel):
 
 
 def open_bench(job: Job, progress: Progress) -> Bench:
-    return Bench(job, Launch(show_output=progress.say), SESSION, measuring=False)
+    return Bench(job, Launch(environment=UNTIMED, show_output=progress.say), SESSION, measuring=False)
 
 
 def device_of(bench: Bench) -> str:

@@ -43,7 +43,7 @@ FAULTY = """
                 "hang": lambda x: time.sleep(60),
                 "varies": lambda x: x + next(calls),
                 "skip": skip,
-                "fine": lambda x: x,
+                "fine": lambda x: x * int(os.environ["QSABENCH_GOLDEN"]),
             },
         )
 """
@@ -75,9 +75,17 @@ def test_records_survive_a_move_and_catch_each_kind_of_change(cli):
     assert not gone["fields_match"] and gone["error"].startswith("missing")
 
 
+def test_a_stored_file_of_format_1_still_passes(cli, pytestconfig):
+    """It was written by `golden record`, and stands for users' files: never record it again."""
+    checked = cli.json("golden", "check", pytestconfig.rootpath / "tests/golden/stored/format-1.jsonl")
+    assert [(each["kernel"], each["fields_match"], each["hashes_match"]) for each in checked["records"]] == [
+        (f"double/sum[rows={rows}]", True, [True, True]) for rows in (1, 3)
+    ]
+
+
 def test_a_fault_costs_one_record(cli):
     cli.write("bench.py", FAULTY)
-    shown = cli("golden", "record", "bench.py", "--out", "r.jsonl", "--timeout", 2, code=1).stdout
+    shown = cli("golden", "record", "bench.py", "--out", "r.jsonl", "--timeout", 5, code=1).stdout
     for word in ("SIGABRT", "timed out", "other bits", "needs a GPU", "Saved 1 record "):
         assert word in shown
     (record,) = load(cli.folder / "r.jsonl")

@@ -7,7 +7,7 @@ import pytest
 
 from qsabench.golden.replay import without_cpu_compiler
 from qsabench.kernels import qsa
-from qsabench.kernels.qsa import plain
+from qsabench.kernels.qsa import fast, plain
 from tests.qsa import by_hand
 from tests.qsa.by_hand import CONFIG, HIDDEN, ROUTINGS, normal, wide
 
@@ -70,6 +70,12 @@ def test_block_lanes_go_to_the_given_kernel():
     kernels = qsa.Kernels(attend=lambda q, *_: mx.zeros_like(q))
     layer = replace(LAYER, kernels=kernels)
     assert not mx.any(layer(SEQUENCE, layer.new_cache(), ROUTINGS["flash_prefill"]))
+
+
+def test_the_ready_made_kernels_give_the_defined_output(expected):
+    assert all(getattr(fast.KERNELS, name) is getattr(fast, name) for name in fast.OPERATIONS)
+    layer = replace(LAYER, indexer=qsa.Indexer(CONFIG, WEIGHTS, fast.KERNELS), kernels=fast.KERNELS)
+    np.testing.assert_allclose(in_pieces(layer, qsa.Routing(large=True, flash=True)), expected, atol=5e-5)
 
 
 def test_the_manuals_examples_run(pytestconfig):

@@ -9,6 +9,7 @@ import pytest
 import qsabench
 from qsabench.kernels.qsa import Selection, plain, stock
 from qsabench.suites.qsa_attention import draw_blocks, qsa_attention
+from qsabench.suites.qsa_kernels import KERNELS, qsa_kernels
 from qsabench.suites.qsa_select import qsa_select
 from qsabench.suites.qsa_shapes import RATIO, Shape
 from qsabench.suites.qsa_view import near_the_cut, settled_blocks
@@ -43,6 +44,25 @@ def test_every_selection_agrees_with_the_control(rows, context):
 )
 def test_every_attention_agrees_with_the_control(rows, context, selection):
     assert_all_agree(qsa_attention("cpu", rows, context, selection, topk=2))
+
+
+def test_golden_records_hold_no_race(monkeypatch):
+    monkeypatch.setenv("QSABENCH_GOLDEN", "1")
+    monkeypatch.setattr(qsabench, "measure", lambda *_, **__: pytest.fail("raced"))
+    case = qsa_attention("cpu", 1, 43, "random", topk=2)
+    assert case.control.build(*case.make_inputs()).implementation.startswith("gathered rows")
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_every_kernel_is_held_against_its_definition(kernel):
+    case = qsa_kernels("cpu", kernel, 6, 130, topk=5)
+    inputs = case.make_inputs()
+    trial = qsabench.measure(case.control, case.candidates["fused"], *inputs, blocks=1, warmup=0, budget=0.01)
+    assert trial.status == "ok", trial.error
+    outputs = case.control.fn(*inputs)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    # A norm's weight is not counted.
+    assert case.bytes == sum(x.nbytes for x in (*inputs, *outputs) if x.ndim > 1)
 
 
 @pytest.mark.parametrize("suite", [qsa_select, qsa_attention])
