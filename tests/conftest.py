@@ -26,8 +26,10 @@ def pytest_make_collect_report():
 
 
 def _only_gpu_skips(report):
-    """CI installs everything but a GPU, so any other skip there would be a test that silently never runs."""
-    if report.skipped and os.environ.get("QSABENCH_TESTS_STRICT") and "GPU" not in str(report.longrepr):
+    """CI installs all that it can, so any other skip there would be a test that silently never runs."""
+    excuses = ["GPU"] if SHARED.is_dir() else ["GPU", "../shared"]
+    excused = any(excuse in str(report.longrepr) for excuse in excuses)
+    if report.skipped and os.environ.get("QSABENCH_TESTS_STRICT") and not excused:
         report.outcome, report.longrepr = "failed", f"Only GPU tests may skip in CI: {report.longrepr}"
     return report
 

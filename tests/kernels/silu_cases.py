@@ -70,7 +70,7 @@ def assert_close(codes, x, scale=SCALE):
 def reference_configs():
     """The config of each entry of vLLM's table."""
     if not REFERENCE.exists():
-        pytest.skip("vLLM's table is not beside this checkout")
+        pytest.skip("needs vLLM's table in ../shared")
     platforms = json.loads(REFERENCE.read_text(encoding="utf-8"))
     return [Config.from_fields(fields) for configs in platforms.values() for fields in configs.values()]
 

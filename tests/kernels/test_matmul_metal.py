@@ -134,7 +134,7 @@ def test_sweep_has_24_and_36_configurations():
     assert [len(set(metal.configurations(depth)["mpp"])) for depth in (5376, 14336)] == [24, 36]
 
 
-@pytest.mark.skipif(not REFERENCE.exists(), reason="the reference run is not beside this checkout")
+@pytest.mark.skipif(not REFERENCE.exists(), reason="needs the reference run in ../shared")
 def test_sweep_is_the_reference_runs():
     trials = [trial for trial in json.loads(REFERENCE.read_text())["trials"] if trial["group"] == "mpp"]
     assert [

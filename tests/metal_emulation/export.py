@@ -1,6 +1,7 @@
 """The source and grid that MLX would hand to Metal for one call of a kernel."""
 
 from dataclasses import dataclass
+from itertools import takewhile
 
 import mlx.core as mx
 
@@ -37,7 +38,9 @@ def export(kernel, input_names, header, arguments) -> Launch:
     # An array given twice would be traced as one input.
     mx.export_function(events.append, call, *[mx.zeros_like(x) for x in inputs])
     (event,) = [event for event in events if event.get("name") == "CustomKernel"]
-    name, text, *sizes = event["arguments"][:8]
+    # The grid and the threadgroup end the leading scalars. From MLX 0.32.5 on, a hash stands before them.
+    name, text, *numbers = takewhile(lambda value: not isinstance(value, list), event["arguments"])
+    sizes = numbers[-6:]
     return Launch(
         source=Source(name, header, text.removeprefix(header)),
         input_names=list(input_names),

@@ -3,6 +3,7 @@
 Compile them with MLX's include folder on the search path. The files named mpp-* need Metal 4.
 """
 
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,8 @@ from tests.metal_emulation.emulator import exported
 from tests.metal_emulation.qsa_cases import Attended, Rotated, Scored, Top
 
 PREAMBLE = '#include "mlx/backend/metal/kernels/utils.h"\n'
+# MLX adds the template arguments to a kernel's name, and the first is a type or a number.
+KERNEL_NAME = re.compile(r"custom_kernel_qsabench_([a-z_]+?)_+(?:b?float|u?int|\d)")
 
 
 def calls():
@@ -40,7 +43,7 @@ def calls():
 def write_sources(folder):
     folder.mkdir(parents=True, exist_ok=True)
     for index, source in enumerate(dict.fromkeys(source for call in calls() for source in exported(call))):
-        kernel = source.name.removeprefix("custom_kernel_qsabench_").partition("__")[0]
+        kernel = KERNEL_NAME.match(source.name)[1]
         text = PREAMBLE + source.header + source.kernel
         (folder / f"{kernel}-{index}.metal").write_text(text, encoding="utf-8")
 

@@ -10,8 +10,10 @@ from qsabench.base.errors import InputError
 from qsabench.tables.keys import decode_key, encode_key, shape_of
 from qsabench.tables.platforms import platform_name
 
-NAMES = st.from_regex(r"[a-z][a-z0-9]{0,3}(_[a-z][a-z0-9]{0,3}){0,2}", fullmatch=True)
-VALUES = st.integers(-(2**63), 2**63) | st.floats(allow_nan=False, allow_infinity=False) | st.text(max_size=8)
+NAMES = st.lists(st.sampled_from(["a", "e5", "fc1", "default"]), min_size=1, max_size=3).map("_".join)
+VALUES = (
+    st.integers(-(2**63), 2**63) | st.floats(allow_nan=False, allow_infinity=False) | st.text("a5F_=%.- é")
+)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from qsabench.tables.read import read_table
 from qsabench.tables.write import write_table
 
 REFERENCE = Path(__file__).parents[2].parent / "shared" / "reference" / "silu_mul_fp8_configs.json"
-needs_reference = pytest.mark.skipif(not REFERENCE.exists(), reason="vLLM's table is not beside the checkout")
+needs_reference = pytest.mark.skipif(not REFERENCE.exists(), reason="needs vLLM's table in ../shared")
 H100 = "NVIDIA H100 80GB HBM3"
 
 

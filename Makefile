@@ -1,0 +1,47 @@
+# make run [ARGS="run mpp"]     make test [ARGS="tests/stats"]     make lint
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# A Mac's MLX comes with Metal. On Linux the back end is an extra: BACKEND=cpu or BACKEND=cuda overrides this.
+ifeq ($(shell uname -s),Darwin)
+BACKEND ?= metal
+else
+BACKEND ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo cuda || echo cpu)
+endif
+COMMA := ,
+RUN_EXTRAS := $(if $(filter metal,$(BACKEND)),,$(BACKEND)$(COMMA))plot
+# Processes that share a GPU would wait for each other.
+JOBS ?= $(if $(filter cpu,$(BACKEND)),auto,0)
+
+.PHONY: run test lint install
+
+run: $(VENV)/.run-$(BACKEND)
+	@$(BIN)/qsabench $(or $(ARGS),run attention)
+
+test: install
+	$(BIN)/pytest -n $(JOBS) --dist loadfile $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+install: $(VENV)/.test-$(BACKEND)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "qsabench needs Python 3.11 or later. Name one: make PYTHON=python3.12" >&2; exit 2; }
+	$(PYTHON) -m venv $(VENV)
+
+# The stamps keep pip, and so the network, out of later calls.
+$(VENV)/.run-$(BACKEND): pyproject.toml | $(BIN)/python
+	@! ls $(VENV)/.run-* 2>/dev/null | grep -qv -- '-$(BACKEND)$$' || \
+		{ echo "$(VENV) has another of MLX's back ends, and they exclude each other. Remove it." >&2; exit 2; }
+	$(BIN)/python -m pip install --quiet --editable '.[$(RUN_EXTRAS)]'
+	@touch $@
+
+$(VENV)/.test-$(BACKEND): $(VENV)/.run-$(BACKEND)
+	$(BIN)/python -m pip install --quiet --editable '.[$(RUN_EXTRAS),capture,dev]'
+	@touch $@
