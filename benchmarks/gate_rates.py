@@ -29,19 +29,21 @@ def run(x):
         x = mx.abs(x)
     return x
 """
-# A matmul of about 1 ms. The last columns of x are zero, so using them adds work and changes nothing.
+# A matmul of about 1 ms. Padding its operands with zeros adds work and changes nothing. Both depths are
+# whole tiles, so that cuBLAS runs the same kernel.
 GPU_KERNEL = """\
 import mlx.core as mx
 
-DEPTH = 14336
+DEPTH = 16000
 
 def inputs():
-    x, w = (mx.random.normal((rows, DEPTH + 1024)).astype(mx.bfloat16) for rows in (4181, 5376))
-    return x * (mx.arange(DEPTH + 1024) < DEPTH), w
+    operands = [mx.random.normal((rows, DEPTH)).astype(mx.bfloat16) for rows in (4181, 5376)]
+    padded = [[mx.pad(x, [(0, 0), (0, DEPTH * pct // 100)]) for x in operands] for pct in (0, 2)]
+    return (dict(zip((0, 2), padded)),)
 
-def run(x, w):
-    depth = DEPTH + round(DEPTH * {extra} / 100 / 8) * 8
-    return x[:, :depth] @ w[:, :depth].T
+def run(by_extra_pct):
+    x, w = by_extra_pct[{extra}]
+    return x @ w.T
 """
 BENCHMARK = """\
 import qsabench

@@ -1,10 +1,13 @@
 """Our `silu_mul_fp8` kernel against Helion with a table's configs, and against `torch.compile`.
 
-    qsabench run benchmarks/silu_mul_fp8_peers.py --set table=silu_mul_fp8.json --budget 0.2
+    MLX_USE_CUDA_GRAPHS=0 qsabench run benchmarks/silu_mul_fp8_peers.py --set table=PATH --budget 0.2
 
 It needs an NVIDIA GPU, torch and helion==1.4.0. `table` is vLLM 0.17's
 `vllm/kernels/helion/configs/silu_mul_fp8.json`, or a later one. The peer is the control, so a speedup
 above 1 is ours. Both sides read one input buffer, and load the scale from the GPU's memory.
+
+The variable makes MLX launch on a stream, as the peers do. By default it puts even one kernel in a CUDA
+graph, where it takes longer by a fraction of a microsecond. That is much for kernels as short as these.
 """
 
 import copy
@@ -31,12 +34,16 @@ TOKENS = (1, 64, 144, 224, 352, 512)
 SCALE = 0.5
 PEERS = Path(__file__).with_name("_silu_mul_fp8_torch.py")
 MOST_COMPILERS = 16
+UNLIKE_LAUNCHES = (
+    "Only our kernel was launched in a CUDA graph, which adds to its time. Set MLX_USE_CUDA_GRAPHS=0 to "
+    "launch both sides alike."
+)
 
 
 @qsabench.benchmark(intermediate=WIDTHS, numtokens=TOKENS)
 def helion(intermediate: int, numtokens: int, backend: str, table: str = "") -> qsabench.Case:
     def peer(peers: ModuleType) -> tuple[Callable[..., Any], str]:
-        label = f"Helion {importlib.metadata.version('helion')}, dynamic shapes, the table's config"
+        label = f"Helion {importlib.metadata.version('helion')}, dynamic token count, the table's config"
         return peers.helion_with(table, intermediate, numtokens), label
 
     return _case(peer, intermediate, numtokens, backend, table)
@@ -67,7 +74,9 @@ def _case(
         return qsabench.Candidate(lambda *_: run(shared, torch_scale), implementation=label)
 
     def ours(x: mx.array, scale: mx.array) -> qsabench.Candidate:
-        return qsabench.Candidate(kernel.bind(x, scale), implementation=kernel.implementation(x))
+        warning = None if os.environ.get("MLX_USE_CUDA_GRAPHS") == "0" else UNLIKE_LAUNCHES
+        label = kernel.implementation(x)
+        return qsabench.Candidate(kernel.bind(x, scale), implementation=label, warning=warning)
 
     return qsabench.Case(
         inputs=lambda: (mx.random.normal((tokens, 2 * width)).astype(mx.bfloat16), mx.array([SCALE])),

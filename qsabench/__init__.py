@@ -17,10 +17,17 @@ if TYPE_CHECKING:
     from qsabench.case.case import Case as Case
     from qsabench.case.case import Deferred as Deferred
     from qsabench.case.case import Skip as Skip
+    from qsabench.case.space import Space as Space
     from qsabench.case.tolerance import Tolerance as Tolerance
     from qsabench.result.read import read_result as read_result
     from qsabench.result.schema import Result as Result
     from qsabench.result.trial import Trial as Trial
+    from qsabench.tables.lookup import Pick as Pick
+    from qsabench.tables.lookup import lookup as lookup
+    from qsabench.tables.platforms import platform_name as platform_name
+    from qsabench.tables.read import read_table as read_table
+    from qsabench.tables.table import Table as Table
+    from qsabench.tables.write import write_table as write_table
     from qsabench.timing.measure import measure as measure
 
 __version__ = "0.1.0"
@@ -31,16 +38,23 @@ _HOMES = {
     "Case": "case.case",
     "Deferred": "case.case",
     "InputError": "base.errors",
+    "Pick": "tables.lookup",
     "Result": "result.schema",
     "Skip": "case.case",
+    "Space": "case.space",
+    "Table": "tables.table",
     "Tolerance": "case.tolerance",
     "Trial": "result.trial",
     "benchmark": "case.benchmark",
     "load_capture": "capture.load",
+    "lookup": "tables.lookup",
     "measure": "timing.measure",
+    "platform_name": "tables.platforms",
     "read_result": "result.read",
+    "read_table": "tables.read",
     "record": "capture.record",
     "save_capture": "capture.save",
+    "write_table": "tables.write",
 }
 __all__ = list(_HOMES)
 

@@ -3,13 +3,14 @@
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, overload
 
 from qsabench.case.case import Case
 
 CaseFunction = Callable[..., Case]
 Points = Iterable[Mapping[str, Any]]
+Cases = Points | Callable[[str], Points] | None
 # Arguments that the harness supplies to a function that names them.
 SUPPLIED = ("capture", "backend")
 
@@ -21,7 +22,8 @@ class Benchmark:
     function: CaseFunction
     name: str
     axes: Mapping[str, Any]
-    cases: Points | Callable[[str], Points] | None = None
+    cases: Cases = None
+    tune_cases: Cases = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Case:
         return self.function(*args, **kwargs)
@@ -30,6 +32,9 @@ class Benchmark:
     def arguments(self) -> list[str]:
         parameters = inspect.signature(self.function).parameters.values()
         return [each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+
+    def for_tuning(self) -> "Benchmark":
+        return self if self.tune_cases is None else replace(self, axes={}, cases=self.tune_cases)
 
     def points(self, backend: str) -> list[dict[str, Any]]:
         """The parameters of each case on `backend`."""
@@ -46,23 +51,25 @@ class Benchmark:
 def benchmark(name: CaseFunction, /) -> Benchmark: ...
 @overload
 def benchmark(
-    name: str | None = None, /, *, cases: Points | Callable[[str], Points] | None = None, **axes: Any
+    name: str | None = None, /, *, cases: Cases = None, tune_cases: Cases = None, **axes: Any
 ) -> Callable[[CaseFunction], Benchmark]: ...
 def benchmark(
     name: str | CaseFunction | None = None,
     /,
     *,
-    cases: Points | Callable[[str], Points] | None = None,
+    cases: Cases = None,
+    tune_cases: Cases = None,
     **axes: Any,
 ) -> Benchmark | Callable[[CaseFunction], Benchmark]:
     """Declare a function that returns a `Case`. It is called once for each combination of `axes`.
 
     `cases` lists combinations that are no full product. It, or an axis, may be a function of the back
-    end's name. The trials' group is `name`, or else the function's name.
+    end's name. `tune` takes `tune_cases` in place of both, where it needs more shapes than `run` should
+    show. The trials' group is `name`, or else the function's name.
     """
     if callable(name):
         return Benchmark(name, name.__name__, {})
-    return lambda function: Benchmark(function, name or function.__name__, axes, cases)
+    return lambda function: Benchmark(function, name or function.__name__, axes, cases, tune_cases)
 
 
 def _values(axis: Any) -> list[Any]:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import Any
 
+from qsabench.case.space import Config, Space
 from qsabench.case.tolerance import Tolerance
 
 Function = Callable[..., Any]
@@ -53,6 +55,9 @@ class Case:
     `candidates` may have a list of them that differ in `params`; with no candidates the control runs
     against itself. `view` maps outputs to what is compared, outside the clock. `flops` and `bytes`, for
     one call, give rates; either may be a function of the variant's name.
+
+    `tune` chooses among the configs of `space`, or else among the candidates, and files the choice under
+    `shape`, which by default is the case's parameters. With a space and no candidates, each config is one.
     """
 
     control: Entry
@@ -62,6 +67,8 @@ class Case:
     view: Callable[[Any], Any] | None = None
     flops: float | Callable[[str], float] | None = None
     bytes: float | Callable[[str], float] | None = None
+    space: Space | None = None
+    shape: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if not (callable(self.inputs) or isinstance(self.inputs, tuple | list)):
@@ -70,6 +77,10 @@ class Case:
             raise TypeError("Case.candidates should be a dict of names and callables.")
         if self.tolerance is not None and not isinstance(self.tolerance, Tolerance):
             raise TypeError("Case.tolerance should be a qsabench.Tolerance.")
+        if self.space is not None and not isinstance(self.space, Space):
+            raise TypeError("Case.space should be a qsabench.Space.")
+        if self.shape is not None and not isinstance(self.shape, Mapping):
+            raise TypeError("Case.shape should be a dict of names and values.")
         for name, entry in [("control", self.control), *self.entries()]:
             if not isinstance(name, str) or not name:
                 raise TypeError(f"A candidate's name should be a string, not {name!r}.")
@@ -79,7 +90,9 @@ class Case:
 
     def entries(self) -> Iterator[tuple[str, Entry]]:
         """Each trial's variant name and candidate."""
-        if not self.candidates:
+        if self.space and not self.candidates:
+            yield from (("config", configured(self.space, config)) for config in self.space.configs)
+        elif not self.candidates:
             yield "self", self.control
         for name, value in self.candidates.items():
             for entry in value if isinstance(value, Sequence) and not isinstance(value, str) else [value]:
@@ -88,6 +101,15 @@ class Case:
     def make_inputs(self) -> tuple[Any, ...]:
         inputs = self.inputs() if callable(self.inputs) else self.inputs
         return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+
+
+def configured(space: Space, config: Config) -> Deferred:
+    """The candidate that `space` builds for `config`."""
+    return Deferred(partial(_resolve_config, space, config), params=config)
+
+
+def _resolve_config(space: Space, config: Config, *inputs: Any) -> Candidate:
+    return resolve(space.built(config), inputs)
 
 
 def resolve(entry: Entry, inputs: Sequence[Any]) -> Candidate:

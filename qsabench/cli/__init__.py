@@ -10,7 +10,7 @@ import typer
 
 import qsabench
 from qsabench.base.errors import InputError
-from qsabench.cli import calibrate, capture, compare, gate, golden, list_trials, merge, report, run
+from qsabench.cli import calibrate, capture, compare, gate, golden, list_trials, merge, report, run, tune
 from qsabench.cli.options import Exit
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app.command()(report.report)
 app.command()(capture.capture)
 app.command()(compare.compare)
 app.command()(gate.gate)
+app.command()(tune.tune)
 app.command()(merge.merge)
 app.command()(calibrate.calibrate)
 app.add_typer(golden.app, name="golden")

@@ -67,6 +67,12 @@ def mpp(
         candidates=candidates,
         tolerance=_TF32 if uses_tf32 and capture.dtype(operator) == "float32" else None,
         flops=2 * capture.shape(operator)[0] * outputs * depth,
+        shape={
+            "weights": f"q{bits}" if bits else "dense",
+            "outputs": outputs,
+            "depth": depth,
+            "tokens": capture.shape(operator)[0],
+        },
     )
 
 

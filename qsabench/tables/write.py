@@ -1,7 +1,10 @@
 """Adding entries to a table file without losing what it holds."""
 
+import fcntl
 import json
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 
@@ -20,14 +23,29 @@ def write_table(path: str | PathLike[str], platform: str, entries: Entries) -> N
 
     All else in the file stays, its layout included. In a folder, the file is `<platform>.json`.
     """
-    file, text = _updated(Path(path), platform, entries)
-    with replacing(file) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+    path = Path(path)
+    with _alone_in(path if path.is_dir() else path.resolve().parent):
+        file, text = _updated(path, platform, entries)
+        with replacing(file) as scratch:
+            scratch.write_text(text, encoding="utf-8")
 
 
 def check_table(path: str | PathLike[str], platform: str, shapes: Iterable[AnyShape]) -> None:
     """Fail now, rather than after the tuning, if `write_table` would refuse these shapes."""
     _merged(Path(path), platform, [(shape, {}) for shape in shapes])
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Shards write one table. The lock is on its folder, since the file itself is replaced."""
+    with ExitStack() as held:
+        # Some network file systems have no locks, and writing reports a folder that cannot be used.
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(folder, os.O_RDONLY)
+            held.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def _updated(path: Path, platform: str, entries: Entries) -> tuple[Path, str]:

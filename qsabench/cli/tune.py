@@ -1,0 +1,94 @@
+"""`qsabench tune`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from qsabench.base.errors import InputError
+from qsabench.cli import options as o
+
+
+def tune(
+    target: o.Target,
+    table: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The table to write. Its other entries are kept.")
+    ] = None,
+    audit: Annotated[
+        Path | None, typer.Option(metavar="TABLE", help="Measure this table's configs against the picks.")
+    ] = None,
+    platform: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The table's platform. [default: this device's]")
+    ] = None,
+    total_budget: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="The time for all shapes together.")
+    ] = None,
+    capture: o.Capture = None,
+    variant: o.Variants = None,
+    filters: o.Filters = None,
+    sets: o.Sets = None,
+    maps: o.Maps = None,
+    blocks: o.Blocks = None,
+    order: o.Order = None,
+    warmup: o.Warmup = None,
+    repeats: o.Repeats = None,
+    budget: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="A shape's race, and then its winner's trial. [default: 3]"),
+    ] = None,
+    threshold: Annotated[float | None, o.threshold_option(1)] = None,
+    clock: o.Clock = None,
+    cache: o.Cache = None,
+    sustain: o.Sustain = None,
+    timeout: o.Timeout = None,
+    seed: o.Seed = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The evidence. [default: beside the table]")
+    ] = None,
+    resume: o.Resume = False,
+    shard: o.Shard = None,
+    output: o.Output = o.Format.TABLE,
+) -> None:
+    """Find the best configuration for each shape.
+
+    It exits 1 if no configuration works for a shape, or if an audited entry loses.
+    """
+    from qsabench.cli.output import check_format, show
+    from qsabench.cli.progress import ShownProgress
+    from qsabench.result.tuning import entry_loses, tuning_of
+    from qsabench.runner.job import make_job
+    from qsabench.tables.read import read_table
+    from qsabench.tune.tune import Goal, Tune
+
+    if table is None and audit is None:
+        raise InputError("Name the table to write with --table FILE, or one to measure with --audit TABLE.")
+    if platform is not None and not platform.strip():
+        raise InputError("--platform needs a name, such as nvidia_h100.")
+    o.check_amount("--total-budget", total_budget)
+    flags = o.make_flags(
+        capture, variant, filters, sets, maps,
+        blocks=blocks, order=order, warmup=warmup, repeats=repeats, budget=budget, threshold=threshold,
+        clock=clock, cache=cache, sustain=sustain, timeout=timeout, seed=seed,
+    )  # fmt: skip
+    check_format(output)
+    if audit:
+        read_table(audit)
+    progress, goal = ShownProgress(), Goal(table, audit, platform, total_budget)
+    job = Tune(make_job(target, flags), goal, out, o.parse_shard(shard), resume, sys.argv[1:], progress)
+    try:
+        with progress:
+            result = job.execute()
+    except BaseException:
+        if job.saved:
+            progress.say(f"Stopped with {job.saved} shapes in {job.path}. Add --resume to tune the rest.")
+        raise
+    show(result, output, progress.warned)
+    if not result.complete:
+        progress.warn("--total-budget ran out before the last shape. Add --resume to tune the rest.")
+    if job.written:
+        progress.say(f"Wrote {job.written:,} {'entry' if job.written == 1 else 'entries'} to {table}")
+    progress.say(f"Saved {job.path}")
+    tuning = tuning_of(result)
+    if result.failed or any(tuning and entry_loses(trial, tuning) for trial in result.trials):
+        raise typer.Exit(o.Exit.FINDING)

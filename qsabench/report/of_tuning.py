@@ -1,0 +1,106 @@
+"""A tuning or an audit as a report: its trials, seen as picks for shapes."""
+
+import json
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from qsabench.report.model import Column, Remark, Report, Row, Section, grouped
+from qsabench.result.ids import label
+from qsabench.result.schema import Result
+from qsabench.result.trial import Trial
+from qsabench.result.tuning import Contest, Tuning, contest_of, entry_loses
+
+_PICK = [Column("pick"), Column("ties")]
+_GAIN = [Column("speedup"), Column("-   1   +", "interval", spare=2), Column("verdict", "word")]
+_COLUMNS = [
+    *_PICK,
+    Column("time"),
+    *(Column(rate, spare=3) for rate in ("TFLOP/s", "GFLOP/s", "GB/s")),
+    *_GAIN,
+]
+_AUDIT_COLUMNS = [*_PICK, Column("entry"), Column("time"), *_GAIN]
+_MOST_CONFIGS_LISTED = 40
+
+
+def report_of_tuning(plain: Report, result: Result, tuning: Tuning) -> Report:
+    """`plain` is the report of `result` as a run."""
+    rows = {row.id: row for row in plain.rows()}
+    contests = {trial.id: contest for trial in result.trials if (contest := contest_of(trial))}
+    shown = [_row(rows[trial.id], trial, contests.get(trial.id), tuning) for trial in result.trials]
+    heading = " ".join(result.trials[0].params) if result.trials else ""
+    picks = Counter(each.pick for each in contests.values() if each.pick is not None)
+    legend = (
+        f"ties = configs as good as the best, within {result.threshold:g}% or the noise. speedup = "
+        f"{'entry' if tuning.audit else 'control'} / pick, on fresh samples, with its 95% interval."
+    )
+    conclusion = f"{_count(picks.total(), 'shape')} tuned for {tuning.platform}, with "
+    conclusion += f"{len(picks):,} of {_count(len(tuning.configs), 'config')}."
+    sections = [Section("", heading or "shape", _COLUMNS, shown)]
+    notes = [note for note in plain.notes if not (tuning.audit and note.startswith("Control"))]
+    if tuning.audit:
+        losers = [row for row in shown if row.word == "loses"]
+        others = [row for row in shown if row.word != "loses"]
+        parts = {"Shapes whose entry was not beaten": others, "Shapes whose entry loses": losers}
+        sections = [Section(title, heading or "shape", _AUDIT_COLUMNS, rows) for title, rows in parts.items()]
+        notes.append(f"Audit of {tuning.audit}, platform {tuning.platform}.")
+        if tuning.unused:
+            notes.append(f"Unused fields: {', '.join(tuning.unused)}.")
+        keys = dict.fromkeys(row.values["entry"] for row in losers)
+        conclusion = f"The table loses at {len(losers):,} of {_count(len(shown), 'shape')}"
+        conclusion += f". The entries: {', '.join(keys)}." if keys else "."
+    listed = sorted(number for number, _ in picks.most_common(_MOST_CONFIGS_LISTED))
+    notes += [f"#{number} ({_count(picks[number], 'shape')}): {_config(tuning, number)}" for number in listed]
+    return replace(
+        plain,
+        notes=notes,
+        sections=sections,
+        legend=legend,
+        conclusion=conclusion,
+        warnings=[*_rejections(contests, tuning), *plain.warnings],
+    )
+
+
+def _row(row: Row, trial: Trial, contest: Contest | None, tuning: Tuning) -> Row:
+    row = replace(row, label=" ".join(map(label, trial.params.values())) or trial.group)
+    if contest is None or contest.pick is None:
+        return row
+    cells = {**row.cells, "pick": f"#{contest.pick}", "ties": str(len(contest.ties))}
+    values = {
+        **row.values,
+        "key": contest.key,
+        "pick": _config(tuning, contest.pick),
+        "ties": len(contest.ties),
+    }
+    if not contest.entry:
+        return replace(row, cells=cells, values=values)
+    cells["entry"], values["entry"] = row.cells["control"], contest.entry.key
+    if entry_loses(trial, tuning):
+        return replace(
+            row, cells=cells | {"verdict": "loses"}, values=values, word="loses", outcome="failure"
+        )
+    return replace(row, cells=cells, values=values)
+
+
+def _rejections(contests: dict[str, Contest], tuning: Tuning) -> list[Remark]:
+    """Configs that went wrong. Those that skip a shape are as their author meant."""
+    return grouped(
+        (
+            each.status,
+            f"Config #{each.config} ({_config(tuning, each.config)}) was left out: {each.error}",
+            name,
+        )
+        for name, contest in contests.items()
+        for each in contest.rejected
+        if each.status != "skipped"
+    )
+
+
+def _config(tuning: Tuning, number: int) -> str:
+    fields: dict[str, Any] = tuning.configs[number] if 0 <= number < len(tuning.configs) else {}
+    compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+    return " ".join(f"{name}={compact.encode(value)}" for name, value in fields.items())
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,80 @@
+"""What `tune` adds to a result, and to each of its trials, under the key `tuning`."""
+
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from qsabench.base.validation import explain
+from qsabench.result.schema import Result
+from qsabench.result.trial import Amount, Record, Status, Trial
+
+KEY = "tuning"
+Holder = TypeVar("Holder", Result, Trial)
+Part = TypeVar("Part", bound=Record)
+
+
+class Tuning(Record):
+    """Trials name a config by its place in `configs`. `unused` are the audited table's other fields."""
+
+    platform: str
+    configs: list[dict[str, Any]]
+    audit: str | None = None
+    unused: list[str] = []
+
+
+class Rejection(Record):
+    """A config that was out of the running for one shape. One that `crashed` took its worker with it."""
+
+    config: int
+    status: Status
+    error: str
+    crashed: bool = False
+
+
+class Entry(Record):
+    """What an audited table has for a shape, as the kernel takes it."""
+
+    key: str
+    config: dict[str, Any]
+
+
+class Contest(Record):
+    """One shape's race. `ties` are as good as its best, which is the first of them."""
+
+    key: str
+    pick: int | None = None
+    ties: list[int] = []
+    behind_pct: dict[int, Amount] = {}
+    rounds: int = 0
+    samples: int = 0
+    rejected: list[Rejection] = []
+    entry: Entry | None = None
+
+
+def tuning_of(result: Result) -> Tuning | None:
+    return _part(result, Tuning, "the result")
+
+
+def contest_of(trial: Trial) -> Contest | None:
+    return _part(trial, Contest, trial.id)
+
+
+def with_part(holder: Holder, part: Tuning | Contest) -> Holder:
+    return holder.model_copy(update={KEY: part.model_dump(mode="json")})
+
+
+def entry_loses(trial: Trial, tuning: Tuning) -> bool:
+    """Whether an audit found the tuner's pick faster than a different config in the table."""
+    contest = contest_of(trial)
+    if not contest or not contest.entry or contest.pick is None or trial.verdict != "faster":
+        return False
+    return [contest.entry.config] != tuning.configs[contest.pick : contest.pick + 1]
+
+
+def _part(holder: Result | Trial, kind: type[Part], where: str) -> Part | None:
+    if (stored := (holder.model_extra or {}).get(KEY)) is None:
+        return None
+    try:
+        return kind.model_validate(stored)
+    except ValidationError as error:
+        raise explain(error, f"`{KEY}` of {where}", kind.model_fields) from None

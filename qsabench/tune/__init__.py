@@ -1,0 +1,1 @@
+"""Finding the best config for each shape, and writing the table."""

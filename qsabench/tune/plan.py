@@ -1,0 +1,74 @@
+"""The shapes of a tuning, the configs of each, and what an audited table has for them."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from qsabench.base.errors import InputError
+from qsabench.base.privacy import public_path
+from qsabench.case.space import Config, identity
+from qsabench.result.tuning import Contest, Entry, Tuning
+from qsabench.runner.bench import Bench, Planned
+from qsabench.runner.select import all_trials, check_names, is_selected
+from qsabench.tables.keys import decode_key
+from qsabench.tables.lookup import lookup
+from qsabench.tables.read import read_table
+from qsabench.tune.messages import Offer
+
+
+@dataclass
+class Plan:
+    """`contests` and `numbers` are by trial id, and lack the cases that could not be built."""
+
+    shapes: list[Planned] = field(default_factory=list)
+    configs: list[Config] = field(default_factory=list)
+    contests: dict[str, Contest] = field(default_factory=dict)
+    numbers: dict[str, list[int]] = field(default_factory=dict)
+    fields: set[str] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, bench: Bench) -> Self:
+        plan, known, owners = cls(), dict[str, int](), dict[str, str]()
+        for each in _selected(bench):
+            fields = each.trial.model_dump()
+            stored, name = fields.pop("offer", None), each.trial.id
+            plan.fields.update(fields.pop("candidate_params"))
+            plan.shapes.append(Planned(each.case, type(each.trial).model_validate(fields)))
+            if stored is None:
+                continue
+            offer = Offer.model_validate(stored)
+            if not offer.configs:
+                raise InputError(f"No config of {name} has the values that --set or --variant names.")
+            if owners.setdefault(offer.key, name) != name:
+                raise InputError(
+                    f"{owners[offer.key]} and {name} would both be {offer.key!r} in the table. "
+                    "Choose one with --filter, or give their cases other shapes."
+                )
+            for config in offer.configs:
+                if known.setdefault(identity(config), len(known)) == len(plan.configs):
+                    plan.configs.append(config)
+            plan.contests[name] = Contest(key=offer.key)
+            plan.numbers[name] = [known[identity(config)] for config in offer.configs]
+        return plan
+
+    def audited(self, path: Path, platform: str) -> Tuning:
+        """Give each contest the entry that the table at `path` has for its shape."""
+        table, unused = read_table(path), dict[str, None]()
+        for name, contest in self.contests.items():
+            pick = lookup(table, platform, decode_key(contest.key), fields=self.fields)
+            config = {key: value for key, value in pick.config.items() if key not in pick.unused}
+            self.contests[name] = contest.model_copy(update={"entry": Entry(key=pick.key, config=config)})
+            unused |= dict.fromkeys(pick.unused)
+        return Tuning(
+            platform=platform, configs=self.configs, audit=public_path(str(path)), unused=list(unused)
+        )
+
+
+def _selected(bench: Bench) -> list[Planned]:
+    job, planned = bench.job, all_trials(bench)
+    if not planned:
+        raise InputError(f"{job.target} has nothing to tune. Give its Case a `space` or `candidates`.")
+    check_names(bench, [each.trial for each in planned])
+    if chosen := [each for each in planned if is_selected(job, each.trial, [])]:
+        return chosen
+    raise InputError(f"No shape of {job.target} is selected.")
