@@ -66,5 +66,8 @@ def _flat(piece: Array, xp: Any) -> Any:
         return (cast(piece, xp.float32) if "float" in dtype_name(piece) else piece).reshape(-1)
     values = np.ascontiguousarray(to_numpy(piece)).reshape(-1)
     if values.dtype.kind == "c":
-        return values.view(values.real.dtype)
+        values = values.view(values.real.dtype)
+    # A long double has padding bytes that hold anything.
+    if values.itemsize > 8 and values.dtype.kind == "f":
+        return values.astype(np.float64)
     return values.astype(np.float32) if values.dtype == np.float16 else values

@@ -1,7 +1,7 @@
 """How far one array is from another, in the precision of float64 and in bounded memory."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import mlx.core as mx
@@ -15,6 +15,19 @@ _ROW = 256
 
 
 @dataclass
+class _Norm:
+    """A Euclidean norm as `peak` * sqrt(`squares`), which can neither overflow nor vanish."""
+
+    peak: float = 0.0
+    squares: float = 0.0
+
+    def add(self, peak: float, squares: float) -> None:
+        if top := max(self.peak, peak):
+            self.squares = self.squares * (self.peak / top) ** 2 + squares * (peak / top) ** 2
+            self.peak = top
+
+
+@dataclass
 class Difference:
     """Totals over two arrays. Errors and norms leave out the elements that are NaN or infinite."""
 
@@ -22,18 +35,27 @@ class Difference:
     equal: int = 0
     equal_bits: int = 0
     stray_non_finite: int = 0
-    max_abs: float = 0.0
-    largest: float = 0.0
-    error_norm: float = 0.0
-    control_norm: float = 0.0
+    error: _Norm = field(default_factory=_Norm)
+    control: _Norm = field(default_factory=_Norm)
     worst_at: int | None = None
-    worst_values: tuple[float, float] = (0.0, 0.0)
+    worst_values: tuple[Any, Any] = (0.0, 0.0)
+
+    @property
+    def max_abs(self) -> float:
+        return self.error.peak
+
+    @property
+    def largest(self) -> float:
+        """The control's largest magnitude."""
+        return self.control.peak
 
     @property
     def relative_rmse(self) -> float:
-        if self.control_norm == 0:
-            return math.inf if self.error_norm else 0.0
-        return self.error_norm / self.control_norm
+        if not self.max_abs:
+            return 0.0
+        if not self.largest or math.isinf(self.max_abs):
+            return math.inf
+        return self.max_abs / self.largest * math.sqrt(self.error.squares / self.control.squares)
 
 
 def difference(control: Array, candidate: Array, xp: Any = None) -> Difference:
@@ -42,9 +64,11 @@ def difference(control: Array, candidate: Array, xp: Any = None) -> Difference:
     total = Difference()
     with np.errstate(all="ignore"):
         for start, (a, b) in pieces([control, candidate], xp):
-            _add_piece(total, start, a, b, xp)
-    if total.worst_at is not None and "complex" in dtype_name(control):
-        total.worst_at //= 2
+            if "complex" in dtype_name(control):
+                whole = np.result_type(a, np.complex64)
+                _add_piece(total, start // 2, a.view(whole), b.view(whole), xp)
+            else:
+                _add_piece(total, start, a, b, xp)
     return total
 
 
@@ -53,16 +77,19 @@ def _add_piece(total: Difference, start: int, a: Any, b: Any, xp: Any) -> None:
         at = int(xp.argmax(scores))
         total.worst_at, total.worst_values = start + at, (a[at : at + 1].item(), b[at : at + 1].item())
 
-    wide = xp.float32 if xp is mx else xp.float64
+    is_complex = "complex" in dtype_name(a)
+    wide = xp.float32 if xp is mx else xp.complex128 if is_complex else xp.float64
     equal = equal_bits = a == b
     factor = 1.0
     if is_float(a):
         bits = xp.int32 if a.itemsize == 4 else xp.int64
         equal, equal_bits = equal | (xp.isnan(a) & xp.isnan(b)), a.view(bits) == b.view(bits)
+        if is_complex:
+            equal_bits = equal_bits.reshape(len(a), -1).all(axis=1)
         finite = xp.isfinite(a) & xp.isfinite(b)
         stray = ~finite & ~equal
         if (strays := int(stray.sum())) and not total.stray_non_finite:
-            mark_worst(cast(stray, wide))
+            mark_worst(cast(stray, xp.float32))
         total.stray_non_finite += strays
         reference, other = (cast(xp.where(finite, side, 0), wide) for side in (a, b))
         error = xp.abs(reference - other)
@@ -77,18 +104,15 @@ def _add_piece(total: Difference, start: int, a: Any, b: Any, xp: Any) -> None:
     total.count += len(a)
     total.equal += int(equal.sum())
     total.equal_bits += int(equal_bits.sum())
-    worst, error_norm = _peak_and_norm(error, xp)
-    largest, control_norm = _peak_and_norm(xp.abs(reference), xp)
+    worst, squares = _peak_and_squares(error, xp)
     if factor * worst > total.max_abs and not total.stray_non_finite:
         mark_worst(error)
-    total.max_abs = max(total.max_abs, factor * worst)
-    total.largest = max(total.largest, largest)
-    total.error_norm = math.hypot(total.error_norm, factor * error_norm)
-    total.control_norm = math.hypot(total.control_norm, control_norm)
+    total.error.add(factor * worst, squares)
+    total.control.add(*_peak_and_squares(xp.abs(reference), xp))
 
 
-def _peak_and_norm(magnitudes: Any, xp: Any) -> tuple[float, float]:
-    """Scaling by the peak keeps the squares from overflowing or vanishing."""
+def _peak_and_squares(magnitudes: Any, xp: Any) -> tuple[float, float]:
+    """The largest of `magnitudes`, and the sum of their squares in units of it."""
     peak = float(magnitudes.max())
     if peak == 0:
         return 0.0, 0.0
@@ -96,4 +120,4 @@ def _peak_and_norm(magnitudes: Any, xp: Any) -> tuple[float, float]:
     if xp is mx:
         rows = mx.pad(squares, (0, -squares.size % _ROW)).reshape(-1, _ROW).sum(axis=1)
         squares = np.asarray(rows, np.float64)
-    return peak, peak * math.sqrt(float(squares.sum()))
+    return peak, float(squares.sum())

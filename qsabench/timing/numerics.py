@@ -94,7 +94,9 @@ def _problem(found: Difference, control: Any, tolerance: Tolerance) -> str | Non
     if all(getattr(tolerance, name) is None for name in LIMITS):
         if not is_float(control) and found.equal < found.count:
             return f"differs in {found.count - found.equal:,} of {found.count:,} elements"
-        relative_rmse, share = _DEFAULT_LIMITS.get(dtype_name(control), _FLOAT8_LIMITS)
+        name = dtype_name(control)
+        other = _FLOAT8_LIMITS if name.startswith("float8") else _DEFAULT_LIMITS["float64"]
+        relative_rmse, share = _DEFAULT_LIMITS.get(name, other)
         max_abs = share * found.largest
     if relative_rmse is not None and found.relative_rmse > relative_rmse:
         return f"has a relative_rmse of {found.relative_rmse:.3g}, over the limit of {relative_rmse:.3g}"
@@ -106,7 +108,10 @@ def _problem(found: Difference, control: Any, tolerance: Tolerance) -> str | Non
 def _worst(path: str, found: Difference, shape: tuple[int, ...]) -> Worst | None:
     if found.worst_at is None:
         return None
-    control, candidate = (value if math.isfinite(value) else str(value) for value in found.worst_values)
+    control, candidate = (
+        str(value) if isinstance(value, complex) or not math.isfinite(value) else value
+        for value in found.worst_values
+    )
     index = [int(i) for i in np.unravel_index(found.worst_at, shape)]
     return Worst(output=path, index=index, control=control, candidate=candidate)
 

@@ -40,8 +40,10 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 def output_leaves(outputs: Any) -> dict[str, Any]:
     """The arrays and constants that a function returned, by path, such as `output[0].scores`."""
-    found = dict(leaves(outputs, "output"))
-    for leaf in found.values():
+    found: dict[str, Any] = {}
+    for path, leaf in leaves(outputs, "output"):
+        # The keys 1 and "1" give one path, and neither output may be lost.
+        found[f"{path}#{len(found)}" if path in found else path] = leaf
         if not is_array(leaf) and not isinstance(leaf, CONSTANTS):
             raise NothingToEvaluate(f"an object of type {type(leaf).__name__}, which cannot be evaluated")
     if not any(is_array(leaf) for leaf in found.values()):
