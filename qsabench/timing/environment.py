@@ -1,6 +1,7 @@
 """What a result records of the machine. Nothing in it names a host, a user or a particular card."""
 
 import contextlib
+import getpass
 import os
 import platform
 import re
@@ -33,11 +34,23 @@ def describe_environment(project: Path | None) -> Environment:
             "machine": platform.machine(),
             active_backend(): _device(),
             "versions": _versions(),
-            "precision_environment": {name: scrub(variables[name]) for name in sorted(variables)},
+            "precision_environment": {name: _anonymous(variables[name]) for name in sorted(variables)},
             "git": _git(project) if project else None,
             "power": conditions.power_state() or None,
         }
     )
+
+
+def _anonymous(value: str) -> str:
+    """Variables can name a scratch folder or a coordinator, as in /scratch/NAME or HOST:5000."""
+    value, host = scrub(value), platform.node()
+    names = {host: "HOST", host.partition(".")[0]: "HOST"}
+    with contextlib.suppress(KeyError, OSError):
+        names[getpass.getuser()] = "USER"
+    for name, stand_in in names.items():
+        if name and not name.isdigit():
+            value = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", stand_in, value)
+    return value
 
 
 def _device() -> dict[str, Any]:
