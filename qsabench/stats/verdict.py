@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from qsabench.stats.estimate import Estimate
+from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS, Estimate, t_quantile
 
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
 
@@ -28,7 +28,11 @@ def effort_to_decide(found: Estimate, threshold: float) -> float | None:
     needed = size if size > limit else max(limit - size, limit / 8)
     if math.isinf(found.half_width) or needed == 0:
         return None
-    return max(1.0, (found.half_width / needed) ** 2)
+    if not 1 < found.count < FEWEST_TRUSTED_BLOCKS:
+        return max(1.0, (found.half_width / needed) ** 2)
+    # Most of the width of so few blocks is Student's factor, which falls from 12.7 to about 2.
+    settled = found.half_width * 2 / t_quantile(found.count - 1, 0.975)
+    return max(FEWEST_TRUSTED_BLOCKS / found.count, (settled / needed) ** 2)
 
 
 def judge_unpaired(found: Estimate, threshold: float) -> Verdict:

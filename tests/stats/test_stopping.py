@@ -1,0 +1,68 @@
+"""The schedule, the stopping rule, and the two signs that keep sampling or warn."""
+
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from qsabench.stats.drift import find_drift
+from qsabench.stats.estimate import estimate
+from qsabench.stats.schedule import block_order
+from qsabench.stats.stalls import find_stalls
+from qsabench.stats.stopping import is_enough, next_look
+from qsabench.stats.verdict import judge
+
+
+def blocks(speedup, spread, count=32):
+    """Block ratios spread evenly about `speedup`, so that the estimate is exactly that."""
+    ratios = speedup * np.exp(np.linspace(-spread, spread, count))
+    return np.repeat(ratios[:, None], 2, axis=1), np.ones((count, 2))
+
+
+def test_blocks_are_abba_or_its_mirror_by_a_fair_coin():
+    coin = random.Random(0)
+    orders = Counter("".join(block_order(("A", "B"), coin)) for _ in range(1000))
+    assert orders.keys() == {"ABBA", "BAAB"}
+    assert 450 < orders["ABBA"] < 550
+    assert "".join(block_order(("A", "B"), None)) == "ABBA"
+
+
+def test_looks_start_at_32_and_grow_by_half():
+    assert [next_look(count) for count in (0, 32, 48, 72)] == [32, 48, 72, 108]
+
+
+@pytest.mark.parametrize(
+    ("speedup", "spread", "verdict", "enough"),
+    [
+        (1.0, 0.01, "same", True),
+        (1.0, 0.025, "same", False),
+        (1.05, 0.05, "faster", False),
+        (1.5, 0.05, "faster", True),
+        (1 / 1.5, 0.05, "slower", True),
+        (1.009, 0.01, "inconclusive", False),
+    ],
+)
+def test_sampling_stops_on_width_and_never_on_significance(speedup, spread, verdict, enough):
+    control, candidate = blocks(speedup, spread)
+    assert judge(estimate(control, candidate), 1) == verdict
+    assert is_enough(control, candidate, 0, 1) == enough
+
+
+def test_a_coarse_clock_is_never_enough():
+    assert not is_enough(*blocks(1.0, 0), 0.02, 1)
+
+
+@pytest.mark.parametrize(("stalls", "state"), [(0, "none"), (2, "suspected"), (12, "confirmed")])
+def test_sampling_goes_on_while_stalls_are_only_suspected(stalls, state):
+    control, candidate = blocks(1.2, 0.001)
+    candidate[:stalls, 0] = 5
+    assert find_stalls(control, candidate, np.log(1.2)).state == state
+    assert is_enough(control, candidate, 0, 1) == (state != "suspected")
+
+
+def test_drift_is_the_change_from_the_first_quarter_to_the_last():
+    steady = np.ones((40, 2))
+    assert find_drift(steady) is None
+    assert find_drift(np.concatenate([steady, 1.2 * steady])) == pytest.approx(0.2)
+    assert find_drift(np.concatenate([steady, 1.05 * steady])) is None
