@@ -30,14 +30,16 @@ def compare(
 ) -> None:
     """Set two saved results side by side."""
     from qsabench.base.files import check_writable
+    from qsabench.cli.output import check_format
     from qsabench.result import compare as unpaired
     from qsabench.result.runs import read_runs
 
     o.check_amount("--threshold", threshold)
     o.check_amount("--absolute", absolute)
+    check_format(output)
     if out:
-        if out.resolve() in (base.resolve(), head.resolve()):
-            raise InputError(f"--out {out} would replace a result that is being compared. Choose another.")
+        if {out.resolve(), out.resolve().parent} & {base.resolve(), head.resolve()}:
+            raise InputError(f"--out {out} would replace or join the results being compared. Choose another.")
         check_writable(out)
     rules = unpaired.Rules(
         gate, unpaired.DEFAULT_THRESHOLD if threshold is None else threshold, absolute, allow_missing

@@ -22,8 +22,8 @@ from qsabench.result.write import to_bytes
 _ASCII = str.maketrans("·µ±─│┼●", "|u~-|+o")
 _WIDEST = 120
 _MOST_WARNINGS = 20
-# GitHub drops a step's summary of over 1 MiB.
-_SUMMARY_ROWS = 300
+# GitHub drops a step's summary of over 1 MiB, and a step may run several commands.
+_SUMMARY_BYTES = 2**18
 
 
 def check_format(output: Format) -> None:
@@ -52,7 +52,7 @@ def show(saved: Result | Comparison, output: Format, warned: Collection[str] = (
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with Path(summary).open("a", encoding="utf-8") as file:
-                file.write(markdown.render(report, _SUMMARY_ROWS) + "\n")
+                file.write(markdown.render_within(report, _SUMMARY_BYTES) + "\n")
         except OSError as error:
             warn(f"GITHUB_STEP_SUMMARY ({summary}) could not be written: {error.strerror}.")
 

@@ -22,7 +22,9 @@ from qsabench.stats.stalls import find_stalls
 
 BLOCKS_A_PAIR = 8
 _FEWEST_BLOCKS = 2
-_WORST_FIRST = ("slower", "inconclusive", "faster", "same")
+# A row shows its most telling arm. An unchanged control is often inconclusive, which must not hide a
+# candidate's gain, unless it may be a slowdown.
+_MOST_TELLING_FIRST = ("slower", "in doubt", "faster", "inconclusive", "same")
 _STALLS = Caution(
     code="stalls",
     message="The head stalls now and then, which its usual time hides. "
@@ -61,6 +63,11 @@ class Series:
             pair_changes_pct=[100 * float(np.expm1(-value)) for value in self.evidence.values],
             confirming_pairs=len(self.evidence.confirming),
         )
+
+    def rank(self, change: ArmChange, strict: bool) -> tuple[int, float]:
+        suspect = strict or self.stalls or change.change_pct > self.evidence.threshold
+        word = "in doubt" if change.verdict == "inconclusive" and suspect else change.verdict
+        return _MOST_TELLING_FIRST.index(word), -abs(change.change_pct)
 
 
 class _Ended(Exception):
@@ -113,7 +120,7 @@ class Contest:
         if self._ended:
             return self._ended.row
         arms = {side: series.change() for side, series in self._series.items()}
-        side = min(arms, key=lambda s: (_WORST_FIRST.index(arms[s].verdict), -abs(arms[s].change_pct)))
+        side = min(arms, key=lambda side: self._series[side].rank(arms[side], strict))
         worst, reason = arms[side], None
         if worst.verdict == "slower":
             reason = f"Its {side} is {worst.change_pct:.1f}% slower, as fresh processes confirmed."
@@ -166,7 +173,12 @@ class Contest:
             raise _Ended(self._row(verdict="changed", reason=reason))
         # The base judges, so that a change cannot loosen the tolerance that it is held to.
         self._ask(benches, "head", "save_outputs", folder=str(scratch))
-        found = self._ask(benches, "base", "compare_outputs", folder=str(scratch))
+        try:
+            found = benches["base"].ask("compare_outputs", folder=str(scratch))
+        except WorkerDied as death:
+            # Counted as the base's own failure, this would pass a head whose outputs nobody has checked.
+            reason = f"Its outputs could not be compared. {death.message}"
+            raise _Ended(self._row(verdict="failed", fails=True, reason=reason)) from None
         worst = max(found.values(), key=lambda each: (bool(each["problem"]), each["relative_rmse"] or 0))
         self._errors = {name: worst[name] for name in ("max_abs", "relative_rmse", "equal_fraction")}
         if changed := [side for side in self._series if found[side]["problem"]]:

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from qsabench.base.errors import InputError
 from qsabench.gate.contest import Contest, Series, ready
 from qsabench.gate.sides import Pair
-from qsabench.result.comparison import Comparison, Row, nothing_matched, unmatched_row
+from qsabench.result.comparison import Comparison, Row, nothing_matched, nothing_timed, unmatched_row
 from qsabench.result.sameness import environment_changes
-from qsabench.result.trial import SELF, WHOLE_CASE, Caution, Side
+from qsabench.result.trial import SELF, WHOLE_CASE, Side
 from qsabench.runner.bench import Planned, TracerCrashed
 from qsabench.runner.gpu_turn import gpu_turn
 from qsabench.runner.progress import Progress
@@ -19,10 +20,6 @@ from qsabench.runner.select import all_trials, check_names, is_selected
 from qsabench.stats.pairs import MOST_PAIRS, Evidence
 
 DEFAULT_THRESHOLD = 3.0
-_NONE_TIMED = Caution(
-    code="nothing_timed",
-    message="The inputs of every trial changed, so this gate says nothing about speed or outputs.",
-)
 
 
 @dataclass(frozen=True)
@@ -63,7 +60,6 @@ def _run(pair: Pair, rules: Rules, scratch: Path, progress: Progress) -> Compari
 
     found = [row for row in rows.values() if row]
     problem, opened = nothing_matched(found), pair.head.opened
-    none_timed = not problem and all(row.verdict in ("changed", "new") for row in found)
     return Comparison(
         passed=not problem and not any(row.fails for row in found),
         paired=True,
@@ -74,7 +70,7 @@ def _run(pair: Pair, rules: Rules, scratch: Path, progress: Progress) -> Compari
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         environment=opened.environment,
         environment_changes=environment_changes(pair.base.opened.environment, opened.environment),
-        warnings=opened.warnings + pair.head.warnings + ([_NONE_TIMED] if none_timed else []),
+        warnings=opened.warnings + pair.head.warnings + nothing_timed(found),
         skipped=[identifier for identifier, row in rows.items() if row is None],
         rows=found,
     )
@@ -91,7 +87,10 @@ def _spawn(pair: Pair, coin: random.Random) -> None:
             bench.launch = replace(bench.launch, cores=(cores[-1 - index % len(cores)], cores[-1]))
         bench.spawn()
     for bench in benches:
-        bench.start()
+        try:
+            bench.start()
+        except InputError as error:
+            raise (pair.base_error(error) if bench is pair.base else error) from None
 
 
 def _match(pair: Pair, rules: Rules) -> tuple[dict[str, Row | None], list[Contest]]:
@@ -120,7 +119,7 @@ def _match(pair: Pair, rules: Rules) -> tuple[dict[str, Row | None], list[Contes
                 arms["candidate"] = series()
             contests.append(Contest(before, after, arms, rules.allow_missing))
             rows[identifier] = None
-        elif before:
+        elif before and before.trial.variant != WHOLE_CASE:
             rows[identifier] = _lost_row(before, unbuilt.get(before.trial.case), pair, rules)
         elif after and not (after.trial.variant == WHOLE_CASE and after.trial.case in base_cases):
             rows[identifier] = unmatched_row(
@@ -131,7 +130,5 @@ def _match(pair: Pair, rules: Rules) -> tuple[dict[str, Row | None], list[Contes
 
 def _lost_row(before: Planned, unbuilt: Planned | None, pair: Pair, rules: Rules) -> Row | None:
     """A trial that the head lacks, maybe because its whole case failed or was skipped there."""
-    if before.trial.variant == WHOLE_CASE:
-        return None
     after = unbuilt.trial.model_copy(update={"id": before.trial.id}) if unbuilt else None
     return unmatched_row(ready(pair.base, before, guard=False).trial, after, rules.allow_missing)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -39,10 +40,16 @@ class Sides:
 
 @dataclass(frozen=True)
 class Pair:
+    """`exported` is the folder of the base's files, if it has its own."""
+
     base: Bench
     head: Bench
     base_name: str = "base"
     head_name: str = "head"
+    exported: Path | None = None
+
+    def base_error(self, error: InputError) -> InputError:
+        return _base_error(error, self.base_name, self.exported)
 
 
 def make_pair(target: str, flags: Flags, sides: Sides, scratch: Path, progress: Progress) -> Pair:
@@ -53,7 +60,7 @@ def make_pair(target: str, flags: Flags, sides: Sides, scratch: Path, progress: 
     head_launch = Launch(environment=sides.head_env, show_output=progress.say)
     base_launch = replace(head_launch, python=_interpreter(sides.base_python), environment=sides.base_env)
     base, head = Bench(head_job, base_launch, SESSION), Bench(head_job, head_launch, SESSION)
-    names = ["", ""]
+    names, exported = ["", ""], None
     if sides.ref is not None:
         checkout = export.checkout_of(Path(target).resolve().parent if Path(target).is_file() else Path.cwd())
         commit, exported = export.commit_of(checkout, sides.ref), scratch / "base" / checkout.name
@@ -78,7 +85,7 @@ def make_pair(target: str, flags: Flags, sides: Sides, scratch: Path, progress: 
             progress.say(f"Setting up the {name}: {sides.setup}")
             _set_up(sides.setup, name, bench.launch)
     base_name = _described(names[0], sides.base_env, "another Python" if sides.base_python else "")
-    return Pair(base, head, base_name, _described(names[1], sides.head_env))
+    return Pair(base, head, base_name, _described(names[1], sides.head_env), exported)
 
 
 def _base_job(head: Job, flags: Flags, sides: Sides, checkout: Path, exported: Path) -> Job:
@@ -95,12 +102,25 @@ def _base_job(head: Job, flags: Flags, sides: Sides, checkout: Path, exported: P
         raise InputError(
             f"{head.target} does not exist at {sides.ref}, so nothing can be matched. Commit it first."
         )
-    job = _anchored(make_job(str(own), flags))
+    try:
+        job = _anchored(make_job(str(own), flags))
+    except InputError as error:
+        raise _base_error(error, str(sides.ref), exported) from None
     if job.file and not job.file.is_relative_to(exported):
         job = job.model_copy(update={"suite": str(_twin(job.file, checkout, exported))})
     lacks_capture = job.capture not in (None, *BUILTIN_CAPTURES) and not Path(job.capture or "").exists()
     shared = {"target": f"{head.target} at {sides.ref}", "settings": head.settings}
     return job.model_copy(update=shared | ({"capture": head.capture} if lacks_capture else {}))
+
+
+def _base_error(error: InputError, name: str, exported: Path | None) -> InputError:
+    """`error` as the base's, without the scratch folder, which is gone by the time that it is read."""
+    message = f"At the base, {name}: {error}"
+    if exported:
+        message = message.replace(f"{exported}/", "")
+        if re.search("ImportError|ModuleNotFoundError|FileNotFoundError", message):
+            message += "\nThe base has only the files that git tracks. Build any others with --setup."
+    return InputError(message)
 
 
 def _anchored(job: Job) -> Job:

@@ -9,16 +9,31 @@ from qsabench.report.text import one_line, printable
 
 # What Markdown or GitHub would act on. An underscore inside a word is plain text.
 _ACTIVE = re.compile(r"[\\`*\[\]~$#]|(?<![^\W_])_|_(?![^\W_])")
+_LIST_MARK = re.compile(r"^(\d+(?=[.)](?: |$))|(?=[-+](?: |-|$)))(.)")
 _MENTION = re.compile(r"@(?=\w)|:(?=//)|(?<=www)\.")
 _SAFE_AS_CODE = re.compile(r"[^`|<>&\\]+")
 
 
+def render_within(report: Report, most_bytes: int) -> str:
+    """The report, cut down if need be."""
+    for most_rows in (None, 1000, 100, 10, 1):
+        if len(text := render(report, most_rows).encode()) <= most_bytes:
+            break
+    return text[:most_bytes].decode(errors="ignore")
+
+
 def render(report: Report, most_rows: int | None = None) -> str:
-    """With `most_rows`, a table keeps only so many rows and messages, those that fail first."""
+    """With `most_rows`, it keeps only so many tables, rows in each and messages, those that fail first."""
     lines = [f"**{_text(report.title)}**: {_text(report.conclusion)}", "", _text(report.hardware), ""]
+    if report.subject:
+        lines += [_text(report.subject), ""]
     if report.failure:
         lines += [f"**{_text(report.failure)}**", ""]
-    for section in report.tables():
+    tables = report.tables()
+    if most_rows and len(tables) > most_rows:
+        lines += [f"{len(tables) - most_rows:,} tables are left out.", ""]
+        tables = sorted(tables, key=lambda each: all(row.tone != "bad" for row in each.rows))[:most_rows]
+    for section in tables:
         if section.title:
             lines += [f"**{_text(section.title)}**", ""]
         lines += [*_table(section, most_rows), ""]
@@ -64,7 +79,8 @@ def _name(text: str) -> str:
 
 
 def _text(text: str) -> str:
-    escaped = _ACTIVE.sub(lambda match: "\\" + match[0], one_line(text))
+    escaped = _ACTIVE.sub(lambda match: "\\" + match[0], one_line(text).strip())
+    escaped = _LIST_MARK.sub(r"\1\\\2", escaped)
     # An empty comment shows nothing, and keeps GitHub from making a link or notifying somebody.
     return _MENTION.sub(lambda match: match[0] + "<!-- -->", _html(escaped))
 

@@ -79,6 +79,8 @@ class Remark:
 
 @dataclass(frozen=True)
 class Report:
+    """`subject` says what was compared, and is never folded away as `notes` may be."""
+
     title: str
     hardware: str
     notes: Sequence[str]
@@ -91,6 +93,7 @@ class Report:
     ratio_label: str
     series_labels: tuple[str, str]
     failure: str | None = None
+    subject: str = ""
 
     def rows(self) -> Iterator[Row]:
         return (row for section in self.sections for row in section.rows)

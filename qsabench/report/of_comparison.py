@@ -1,5 +1,6 @@
 """A comparison or a gate as a report."""
 
+import re
 import shlex
 from typing import Any
 
@@ -20,12 +21,13 @@ _UNPAIRED = [
     *(Column(title) for title in ("base", "head", "change")),
     _DRAWING,
     Column("verdict", "word"),
-    Column("head time", spare=1),
-    Column("time"),
+    Column("time", spare=1),
+    Column("time change"),
     Column("error"),
 ]
 _NOT_RUN = Figures(status="skipped")
 _MOST_CHANGES_SHOWN = 12
+_DIGEST = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{52}\b")
 
 
 def report_of_comparison(comparison: Comparison) -> Report:
@@ -39,11 +41,12 @@ def report_of_comparison(comparison: Comparison) -> Report:
             "Unpaired: these are separate runs, which is weak evidence. `qsabench gate` interleaves them."
         )
         legend = "base, head = speedups. change = base / head - 1, with both intervals"
-        errors = (
-            "time = the change in the candidate's absolute time. error = relative RMSE against the control."
-        )
-    notes = [f"Base: {comparison.base}. Head: {comparison.head}.", method]
-    notes += [f"Differs in {change}" for change in comparison.environment_changes[:_MOST_CHANGES_SHOWN]]
+        errors = "time = the head's candidate. error = relative RMSE against the control."
+    notes = [method]
+    notes += [
+        _DIGEST.sub(r"\1", f"Differs in {change}")
+        for change in comparison.environment_changes[:_MOST_CHANGES_SHOWN]
+    ]
     if (more := len(comparison.environment_changes) - _MOST_CHANGES_SHOWN) > 0:
         notes.append(f"And in {more} more fields, which --format json lists.")
     if comparison.skipped:
@@ -56,7 +59,8 @@ def report_of_comparison(comparison: Comparison) -> Report:
     columns = _PAIRED if comparison.paired else _UNPAIRED
     facts = {"command": shlex.join(comparison.command), "created": comparison.created}
     return Report(
-        title="gate" if comparison.paired else "compare",
+        title="gate" if comparison.paired else "compare (unpaired)",
+        subject=f"Base: {comparison.base}. Head: {comparison.head}.",
         hardware=words.hardware(
             comparison.environment, (row.head.clock for row in rows if row.head and row.head.clock)
         ),
@@ -77,22 +81,17 @@ def report_of_comparison(comparison: Comparison) -> Report:
 def _row(row: schema.Row, paired: bool) -> Row:
     base, head = row.base or _NOT_RUN, row.head or _NOT_RUN
     errors = [words.error(side.relative_rmse, side.equal_fraction) for side in (base, head)]
-    cells = {
-        "change": words.change(row.change_pct, row.change_ci),
-        "verdict": row.verdict,
-        "error": errors[1],
-    }
+    cells = {"change": words.change(row.change_pct, row.change_ci), "verdict": row.verdict}
     if paired and (arm := row.arms.get(row.arm) if row.arm else None):
         cells |= {"base": words.duration(arm.base_ms), "head": words.duration(arm.head_ms)}
-        cells["arm"] = str(row.arm) if len(row.arms) > 1 else ""
+        cells |= {"arm": str(row.arm) if len(row.arms) > 1 else "", "error": errors[1]}
     elif not paired:
         cells |= {"base": words.speedup(base.speedup, None), "head": words.speedup(head.speedup, None)}
         cells |= {
-            "head time": words.duration(head.candidate_ms),
-            "time": words.change(row.absolute_change_pct),
+            "time": words.duration(head.candidate_ms),
+            "time change": words.change(row.absolute_change_pct),
         }
-        if all(errors) and errors[0] != errors[1]:
-            cells["error"] = "->".join(errors)
+        cells["error"] = "->".join(errors) if all(errors) and errors[0] != errors[1] else errors[1]
 
     low, high = row.change_ci or (None, None)
     values: dict[str, Any] = {

@@ -41,6 +41,7 @@ _EXACT = (
     "clock",
 )
 _MOST_IMPLEMENTATIONS = 4
+_MOST_BLOCKS = 1_000_000
 
 
 def report_of_result(result: Result) -> Report:
@@ -67,7 +68,7 @@ def report_of_result(result: Result) -> Report:
         notes=_notes(result, timed),
         sections=sections,
         legend=legend,
-        conclusion=words.tally(trial.verdict or trial.status for trial in trials) + _to_decide(timed),
+        conclusion=words.tally(trial.verdict or trial.status for trial in trials) + _to_decide(result),
         warnings=[Remark(each.code, each.message) for each in result.warnings] + warnings,
         environment={key: str(value) for key, value in facts.items() if value not in (None, "")}
         | words.listing(result.environment),
@@ -82,7 +83,8 @@ def _notes(result: Result, timed: list[Trial]) -> list[str]:
     inputs, notes = result.inputs, []
     if inputs.capture:
         model = f" of {inputs.model}" if inputs.model else ""
-        notes.append(f"Inputs: {inputs.capture}, {inputs.origin} activations{model}.")
+        origin = f"{inputs.origin} " if inputs.origin else ""
+        notes.append(f"Inputs: {inputs.capture}, {origin}activations{model}.")
     notes += inputs.notes
     if result.selection.params:
         notes.append(f"Set: {bracketed(result.selection.params)[1:-1]}.")
@@ -99,13 +101,21 @@ def _notes(result: Result, timed: list[Trial]) -> list[str]:
     return notes
 
 
-def _to_decide(timed: list[Trial]) -> str:
-    seconds = [
-        each.seconds_to_decide for each in timed if each.verdict == "inconclusive" and each.seconds_to_decide
-    ]
-    if not seconds:
+def _to_decide(result: Result) -> str:
+    undecided = (each for each in result.trials if each.verdict == "inconclusive")
+    slowest = max(undecided, key=lambda each: each.seconds_to_decide or 0, default=None)
+    if slowest is None or not slowest.seconds_to_decide:
         return ""
-    return f" Deciding the inconclusive may take --budget {math.ceil(max(seconds))}."
+    seconds, settings = slowest.seconds_to_decide, result.settings
+    if seconds <= (slowest.sampling_seconds or 0):
+        return " The inconclusive lie on the threshold itself, which another --threshold would settle."
+    advice = f"--budget {math.ceil(seconds)}"
+    # More budget changes nothing for a trial that stopped at a fixed count, or on its interval's width.
+    if settings and (settings.blocks or seconds <= settings.budget) and slowest.sampling_seconds:
+        advice = (
+            f"--blocks {math.ceil(min(slowest.blocks * seconds / slowest.sampling_seconds, _MOST_BLOCKS))}"
+        )
+    return f" Deciding the inconclusive may take {words.duration(seconds * 1e3)} a trial: {advice}."
 
 
 def _sections(trials: Sequence[Trial], threshold: float) -> list[Section]:
@@ -119,7 +129,8 @@ def _sections(trials: Sequence[Trial], threshold: float) -> list[Section]:
         if is_sweep:
             sections.append(_sweep(name, each, threshold))
         else:
-            rows = [_row(trial, trial.variant + bracketed(trial.params), _rate_unit(each)) for trial in each]
+            unit = _rate_unit(each)
+            rows = [_row(trial, trial.variant + bracketed(trial.params), unit) for trial in each]
             sections.append(Section(name if len(members) > 1 else "", "variant", _COLUMNS, rows))
     return sections
 

@@ -4,7 +4,7 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from rich.cells import cell_len
+from rich.cells import cell_len, chop_cells
 from rich.text import Text
 
 from qsabench.report.model import Column, Report, Row, Section
@@ -23,7 +23,7 @@ _MOST_MESSAGES = 50
 
 def render(report: Report, width: int = WIDTH) -> Text:
     lines = [*wrapped(f"{report.title} · {report.hardware}", width, style="bold")]
-    for note in report.notes:
+    for note in (report.subject, *report.notes):
         lines += wrapped(note, width)
     tables = report.tables()
     for section in tables:
@@ -51,7 +51,9 @@ def wrapped(text: str, width: int, indent: str = "", style: str = "") -> Iterato
     for paragraph in printable(text).splitlines():
         wrapper = textwrap.TextWrapper(width, indent, indent or "  ", break_on_hyphens=False)
         for line in wrapper.wrap(paragraph):
-            yield Text(line, style)
+            # textwrap counts characters, and some take two cells.
+            for piece in chop_cells(line, width):
+                yield Text(piece, style)
 
 
 def _table(section: Section, threshold: float, width: int) -> Iterator[Text]:

@@ -30,14 +30,14 @@ def speedup(ratio: float | None, interval: tuple[float, float] | None) -> str:
     if ratio is None:
         return ""
     text = f"{ratio:.3f}x" if 0.1 <= ratio < 10 else f"{figure(ratio)}x"
-    return f"{text} ±{_spread(100 * (interval[1] / ratio - 1))}" if interval else text
+    return f"{text} ±{_spread(100 * abs(interval[1] / ratio - 1))}" if interval else text
 
 
 def change(percent: float | None, interval: tuple[float, float] | None = None) -> str:
     if percent is None:
         return ""
-    text = f"{percent:+.1f}%" if abs(percent) < 1000 else f"{percent:+.3g}%"
-    return f"{text} ±{_spread((interval[1] - interval[0]) / 2)}" if interval else text
+    text = f"{percent:+.1f}%" if abs(percent) < 100 else f"{'+' * (percent > 0)}{figure(percent)}%"
+    return f"{text} ±{_spread(abs(interval[1] - interval[0]) / 2)}" if interval else text
 
 
 def error(relative_rmse: float | None, equal_fraction: float | None) -> str:
@@ -74,10 +74,6 @@ def listing(environment: Environment) -> dict[str, str]:
 
 
 def _spread(percent: float) -> str:
-    return (
-        f"{percent:.2f}%"
-        if percent < 0.095
-        else f"{percent:.1f}%"
-        if percent < 9.95
-        else f"{figure(percent)}%"
-    )
+    if percent >= 9.95:
+        return f"{percent:.0f}%" if percent < 1e4 else f"{percent:.0e}%"
+    return f"{percent:.{2 if percent < 0.095 else 1}f}%"

@@ -8,6 +8,7 @@ from qsabench.result.comparison import (
     Figures,
     Row,
     nothing_matched,
+    nothing_timed,
     percent_change,
     unmatched_row,
 )
@@ -16,12 +17,16 @@ from qsabench.result.runs import Runs
 from qsabench.result.sameness import Change, changes, environment_changes, same_device
 from qsabench.result.settings import Settings
 from qsabench.result.trial import SELF, Caution, Trial
-from qsabench.stats.estimate import Estimate
+from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS, Estimate
 from qsabench.stats.verdict import judge_unpaired
 
 DEFAULT_THRESHOLD = 10.0
 _LARGE_ABSOLUTE_PCT = 10.0
 _UNCOMPARABLE_MODES = {"settings.cache", "settings.sustain"}
+_ONLY_SELF = (
+    "these trials run their control against itself, so their speedup is always 1 and this gate could never "
+    "fail. Add --absolute PERCENT for runs with one device, clock and cache mode, or use `qsabench gate`."
+)
 
 
 @dataclass(frozen=True)
@@ -41,12 +46,13 @@ def compare(base: Runs, head: Runs, rules: Rules) -> Comparison:
     one_mode = not any(change.field in _UNCOMPARABLE_MODES for change in differences)
     absolute = rules.absolute if one_device and one_mode else None
 
+    advisory = base.advisory | head.advisory
+
     rows, skipped = [], []
     for identifier in base.trials | head.trials:
         before, after = base.trials.get(identifier), head.trials.get(identifier)
         if before and after and before.status == after.status == "ok":
-            advisory = identifier in base.advisory or identifier in head.advisory
-            rows.append(_matched_row(before, after, rules.threshold, absolute, advisory))
+            rows.append(_matched_row(before, after, rules.threshold, absolute, identifier in advisory))
         elif row := unmatched_row(before, after, rules.allow_missing):
             rows.append(row)
         else:
@@ -55,11 +61,14 @@ def compare(base: Runs, head: Runs, rules: Rules) -> Comparison:
     failure = None if head.complete else f"{head.name} is incomplete. Finish it with --resume."
     passed = not failure and not any(row.fails for row in rows)
     problem = nothing_matched(rows)
-    if rules.gate and passed and not problem and absolute is None and _only_self(rows, head):
-        problem = (
-            "these trials run their control against itself, so their speedup is always 1 and this gate could "
-            "never fail. Add --absolute PERCENT for runs from one device, or use `qsabench gate`."
-        )
+    compared = [row for row in rows if row.change_pct is not None and row.verdict != "changed"]
+    by_time = absolute is not None and any(map(_has_one_clock, compared))
+    only_self = {head.trials[row.id].variant for row in compared} == {SELF}
+    if rules.gate and passed and only_self and not by_time:
+        problem = _ONLY_SELF
+    warnings = _warnings(compared, base, one_device, one_mode) + nothing_timed(rows)
+    if rules.gate and (few := sum(row.id in advisory for row in compared)):
+        warnings.append(_few_blocks(few))
     return Comparison(
         passed=passed and not problem,
         paired=False,
@@ -71,7 +80,7 @@ def compare(base: Runs, head: Runs, rules: Rules) -> Comparison:
         head=head.name,
         environment=head.first.environment,
         environment_changes=differences,
-        warnings=_warnings(rows, base, one_device, one_mode),
+        warnings=warnings,
         skipped=skipped,
         rows=rows,
     )
@@ -89,20 +98,20 @@ def _matched_row(base: Trial, head: Trial, threshold: float, absolute: float | N
         "change_pct": change,
         "change_ci": interval,
     }
+    fell = f"Its speedup fell from {before.speedup:.3g}x to {after.speedup:.3g}x."
 
     if base.input_hash and head.input_hash and base.input_hash != head.input_hash:
         fields |= {"verdict": "changed", "reason": "Its inputs differ, so its times are not comparable."}
-    elif fields["verdict"] == "slower":
-        fields["reason"] = f"Its speedup fell from {before.speedup:.3g}x to {after.speedup:.3g}x."
+    elif fields["verdict"] == "slower" and not advisory:
+        fields |= {"fails": True, "reason": fell}
     elif absolute is not None and absolute_change > absolute and base.clock == head.clock:
         reason = f"Its time rose by {absolute_change:.1f}%, past --absolute {absolute:g}."
-        fields = {"verdict": "slower", "change_pct": absolute_change, "reason": reason}
-    if fields["verdict"] == "slower" and advisory:
-        fields["reason"] += " With so few blocks that is only advice."
+        fields = {"verdict": "slower", "fails": True, "change_pct": absolute_change, "reason": reason}
+    elif fields["verdict"] == "slower":
+        fields["reason"] = f"{fell} With so few blocks that is only advice."
     return Row(
         id=head.id,
         group=head.group,
-        fails=fields["verdict"] == "slower" and not advisory,
         absolute_change_pct=absolute_change,
         base=Figures.of(base),
         head=Figures.of(head),
@@ -110,8 +119,9 @@ def _matched_row(base: Trial, head: Trial, threshold: float, absolute: float | N
     )
 
 
-def _only_self(rows: list[Row], head: Runs) -> bool:
-    return all(head.trials[row.id].variant == SELF for row in rows if row.change_pct is not None)
+def _has_one_clock(row: Row) -> bool:
+    assert row.base and row.head
+    return row.base.clock == row.head.clock
 
 
 def _method_changes(base: Runs, head: Runs) -> list[Change]:
@@ -129,7 +139,7 @@ def _method_changes(base: Runs, head: Runs) -> list[Change]:
     return changes(fields(base), fields(head))
 
 
-def _warnings(rows: list[Row], base: Runs, one_device: bool, one_mode: bool) -> list[Caution]:
+def _warnings(compared: list[Row], base: Runs, one_device: bool, one_mode: bool) -> list[Caution]:
     found = {}
     if not base.complete:
         found["incomplete"] = f"{base.name} is incomplete, so trials that it lacks count as new."
@@ -137,13 +147,12 @@ def _warnings(rows: list[Row], base: Runs, one_device: bool, one_mode: bool) -> 
         found["other_device"] = "The runs come from different devices, so absolute times are never gated."
     if not one_mode:
         found["other_mode"] = "The runs differ in --cache or --sustain, so their times are not comparable."
-    timed = [row for row in rows if row.base and row.head and row.absolute_change_pct is not None]
-    if any(row.base and row.head and row.base.clock != row.head.clock for row in timed):
+    if not all(map(_has_one_clock, compared)):
         found["other_clock"] = "The runs used different clocks, so their absolute times are not comparable."
     moved = [
-        row for row in timed if row.verdict != "changed" and abs(_control_change(row)) > _LARGE_ABSOLUTE_PCT
+        row for row in filter(_has_one_clock, compared) if abs(_control_change(row)) > _LARGE_ABSOLUTE_PCT
     ]
-    if moved and one_device:
+    if moved and one_device and one_mode:
         worst = max(moved, key=lambda row: abs(_control_change(row)))
         found["absolute_change"] = (
             f"The control's absolute time moved in {len(moved)} of the trials, most in {worst.id} "
@@ -151,6 +160,14 @@ def _warnings(rows: list[Row], base: Runs, one_device: bool, one_mode: bool) -> 
             "speedups hide. `qsabench gate` tells which."
         )
     return [Caution(code=code, message=message) for code, message in found.items()]
+
+
+def _few_blocks(count: int) -> Caution:
+    return Caution(
+        code="few_blocks",
+        message=f"Under {FEWEST_TRUSTED_BLOCKS} blocks, as in {count:,} of the trials, a fall in speedup "
+        "cannot fail the gate. Raise --budget or --blocks when you run them.",
+    )
 
 
 def _control_change(row: Row) -> float:

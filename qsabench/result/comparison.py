@@ -1,16 +1,24 @@
 """A base against a head: what `compare` and `gate` give."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from qsabench.result.sameness import Change
 from qsabench.result.schema import Environment
-from qsabench.result.trial import Caution, Record, Side, Status, Trial
+from qsabench.result.trial import Amount, Caution, Ratio, Record, Side, Status, Time, Trial
 from qsabench.stats.estimate import Estimate
 from qsabench.stats.verdict import Verdict
 
 FORMAT = "qsabench-comparison/1"
 
 RowVerdict = Verdict | Literal["missing", "new", "changed", "failed"]
+Percent = Annotated[float, Field(ge=-100, le=1e250)]
+
+_NONE_TIMED = Caution(
+    code="nothing_timed",
+    message="The inputs of every shared trial changed, so this says nothing about speed or outputs.",
+)
 
 
 class Figures(Record):
@@ -18,13 +26,13 @@ class Figures(Record):
 
     status: Status
     clock: str | None = None
-    speedup: float | None = None
-    speedup_ci: tuple[float, float] | None = None
-    control_ms: float | None = None
-    candidate_ms: float | None = None
-    max_abs: float | None = None
-    relative_rmse: float | None = None
-    equal_fraction: float | None = None
+    speedup: Ratio | None = None
+    speedup_ci: tuple[Ratio, Ratio] | None = None
+    control_ms: Time | None = None
+    candidate_ms: Time | None = None
+    max_abs: Amount | None = None
+    relative_rmse: Amount | None = None
+    equal_fraction: Amount | None = None
 
     @classmethod
     def of(cls, trial: Trial) -> "Figures":
@@ -36,11 +44,11 @@ class ArmChange(Record):
     """One arm of the head against the same arm of the base, across pairs of processes."""
 
     verdict: Verdict
-    change_pct: float
-    change_ci: tuple[float, float] | None
-    base_ms: float
-    head_ms: float
-    pair_changes_pct: list[float]
+    change_pct: Percent
+    change_ci: tuple[Percent, Percent] | None
+    base_ms: Time
+    head_ms: Time
+    pair_changes_pct: list[Percent]
     confirming_pairs: int = 0
 
 
@@ -52,9 +60,9 @@ class Row(Record):
     verdict: RowVerdict
     fails: bool = False
     reason: str | None = None
-    change_pct: float | None = None
-    change_ci: tuple[float, float] | None = None
-    absolute_change_pct: float | None = None
+    change_pct: Percent | None = None
+    change_ci: tuple[Percent, Percent] | None = None
+    absolute_change_pct: Percent | None = None
     base: Figures | None = None
     head: Figures | None = None
     arm: Side | None = None
@@ -71,7 +79,7 @@ class Comparison(Record):
     gated: bool = True
     problem: str | None = None
     failure: str | None = None
-    threshold: float
+    threshold: Amount
     base: str
     head: str
     created: str | None = None
@@ -107,7 +115,9 @@ def unmatched_row(base: Trial | None, head: Trial | None, allow_missing: bool) -
     if base is None or base.status == "skipped":
         return None
     why = f"It is skipped at the head: {head.error}" if head else "The head no longer has it."
-    return row("missing", not allow_missing, f"{why} If that is meant, use --allow-missing.")
+    if allow_missing:
+        return row("missing", False, why)
+    return row("missing", True, f"{why} If that is meant, use --allow-missing.")
 
 
 def nothing_matched(rows: list[Row]) -> str | None:
@@ -117,10 +127,16 @@ def nothing_matched(rows: list[Row]) -> str | None:
     return "no trial ran on both sides under the same id, so nothing was compared."
 
 
+def nothing_timed(rows: list[Row]) -> list[Caution]:
+    """The warning for a comparison that passes only because every shared trial has other inputs."""
+    shared = {row.verdict for row in rows} - {"missing", "new"}
+    return [_NONE_TIMED] if shared == {"changed"} else []
+
+
 def percent_change(gain: Estimate) -> tuple[float, tuple[float, float] | None]:
     """The head's speedup over the base as a change and its interval, in which positive is worse."""
-    interval = gain.interval
-    return 100 * (1 / gain.speedup - 1), interval and (
-        100 * (1 / interval[1] - 1),
-        100 * (1 / interval[0] - 1),
-    )
+    change = 100 * (1 / gain.speedup - 1)
+    if gain.interval is None:
+        return change, None
+    low, high = gain.interval
+    return change, (100 * (1 / high - 1), 100 * (1 / low - 1))

@@ -10,11 +10,14 @@ from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS, Estimate, estimate, i
 from qsabench.stats.stalls import find_stalls
 from qsabench.stats.verdict import Verdict, effort_to_decide, judge
 
+_FOR_EVER_S = 1e12
+
 
 def with_statistics(trial: Trial, threshold: float) -> Trial:
-    """`trial` with whatever it lacks filled in. What it has stays as it is."""
+    """`trial` with whatever it lacks filled in. What an `ok` one has stays as it is."""
     if trial.status != "ok" or trial.control is None or trial.candidate is None:
-        return trial
+        # Whatever a file says, a wrong answer is never shown as faster.
+        return trial.model_copy(update=dict.fromkeys(("verdict", "speedup", "speedup_ci")))
     control, candidate = _summarised(trial.control), _summarised(trial.candidate)
     assert control.median_ms and candidate.median_ms
     derived: dict[str, Any] = {"reduction_pct": 100 * (1 - candidate.median_ms / control.median_ms)}
@@ -62,7 +65,7 @@ def _from_blocks(trial: Trial, control: Arm, candidate: Arm, threshold: float) -
 
     if verdict == "inconclusive" and (effort := effort_to_decide(found, threshold)):
         spent = trial.sampling_seconds or float(control_times.sum() + candidate_times.sum()) / 1e3
-        derived["seconds_to_decide"] = spent * effort
+        derived["seconds_to_decide"] = min(spent * effort, _FOR_EVER_S)
     stalls = find_stalls(control_times, candidate_times, found.log_speedup)
     if stalls.state == "confirmed" or stalls.erase_gain:
         warnings.append(_stalls(stalls.excess))

@@ -31,8 +31,10 @@ def read_result(path: Path) -> Result:
 def read_saved(path: Path) -> Result | Comparison:
     """A result, or what `compare` or `gate` saved."""
     document = _parse(path)
-    if not isinstance(document, dict) or document.get("format") != comparison.FORMAT:
+    version = document.get("format") if isinstance(document, dict) else None
+    if not str(version).startswith(comparison.FORMAT.partition("/")[0]):
         return _result(document, path)
+    _check_format(version, comparison.FORMAT, path)
     try:
         return Comparison.model_validate(document)
     except ValidationError as error:
@@ -56,7 +58,7 @@ def _result(document: Any, path: Path) -> Result:
         except ValidationError as error:
             raise explain(error, str(path), prefix=f"trials[{index}]") from None
         if problem := _unusable_times(trial):
-            raise InputError(f"{path}: trials[{index}].{problem}.")
+            raise InputError(f"{path}: trials[{index}].{problem}. Measure that trial again.")
         if trial.id in trials:
             raise InputError(f"{path}: trials[{index}].id repeats {trial.id!r}. Keep one of the two.")
         trials[trial.id] = with_statistics(trial, result.threshold)
@@ -65,7 +67,7 @@ def _result(document: Any, path: Path) -> Result:
 
 def _parse(path: Path) -> Any:
     text = read_text(path, LARGEST_FILE_MIB)
-    if not text.strip():
+    if not text or text.isspace():
         raise InputError(f"{path} is empty. Write or copy it again.")
     try:
         return from_json(text)
@@ -74,8 +76,24 @@ def _parse(path: Path) -> Any:
             return salvaged
         if "recursion limit" in str(error):
             raise InputError(f"{path} is nested deeper than the limit of 200 levels.") from None
-        problem = "is truncated" if "EOF" in str(error) else "is not valid JSON"
-        raise InputError(f"{path} {problem} ({error}). Use a file that `qsabench run` saved.") from None
+        if "EOF" in str(error):
+            raise InputError(f"{path} is truncated{_where_it_ends(text)}. Copy or save it again.") from None
+        raise InputError(
+            f"{path} is not valid JSON ({error}). Use a file that `qsabench run` saved."
+        ) from None
+
+
+def _where_it_ends(text: str) -> str:
+    """The last field that a truncated document has."""
+    try:
+        value = from_json(text, allow_partial=True)
+    except ValueError:
+        return ""
+    field = ""
+    while isinstance(value, dict | list) and value:
+        key: Any = next(reversed(value)) if isinstance(value, dict) else len(value) - 1
+        field, value = field + (f".{key}" if isinstance(value, dict) else f"[{key}]"), value[key]
+    return f": it ends at {field.removeprefix('.'):.200}" if field else ""
 
 
 def _salvage(text: str) -> dict[str, Any] | None:
@@ -98,15 +116,18 @@ def _check_kind(document: Any, path: Path) -> None:
         raise InputError(f"{path} is {name}, not a qsabench result. Use a file that `qsabench run` saved.")
     if not isinstance(document, dict):
         raise InputError(f"{path} is not a qsabench result: it should be a JSON object with `trials`.")
-    version = document.get("format", FORMAT)
-    if version != FORMAT:
-        later = isinstance(version, str) and re.fullmatch(r"qsabench/[1-9][\d.]*", version)
-        advice = "Upgrade qsabench to read it." if later else "It is not a qsabench result."
-        raise InputError(f"{path}: format is {version!r:.60}, and this version reads {FORMAT!r}. {advice}")
+    _check_format(document.get("format", FORMAT), FORMAT, path)
     if not isinstance(document.get("trials"), list):
         raise InputError(f"{path} is not a qsabench result: `trials` is missing or is not a list.")
     if len(document["trials"]) > MOST_TRIALS:
         raise InputError(f"{path}: trials has more than the limit of {MOST_TRIALS:,} entries.")
+
+
+def _check_format(version: object, known: str, path: Path) -> None:
+    if version != known:
+        later = re.fullmatch(rf"{known.partition('/')[0]}/[1-9][\d.]*", str(version))
+        advice = "Upgrade qsabench to read it." if later else "It is not a qsabench result."
+        raise InputError(f"{path}: format is {version!r:.60}, and this version reads {known!r}. {advice}")
 
 
 def _unusable_times(trial: Trial) -> str | None:

@@ -13,6 +13,7 @@ from qsabench.result.derive import stored_estimate
 from qsabench.result.read import read_result
 from qsabench.result.sameness import same_device
 from qsabench.result.schema import Result
+from qsabench.result.settings import Settings
 from qsabench.result.trial import SIDES, Arm, Trial
 from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS, Estimate, mean_estimate
 
@@ -42,8 +43,11 @@ def read_runs(path: Path) -> Runs:
     for file in files:
         result = read_result(file)
         first = first or result.model_copy(update={"trials": []})
-        if not same_device(first.environment, result.environment):
-            raise InputError(f"{files[0]} and {file} come from different devices, so they cannot be pooled.")
+        if difference := _difference(first, result):
+            raise InputError(
+                f"{files[0]} and {file} differ in their {difference}, so they are not repeats of one run. "
+                "Move one of them out of the folder."
+            )
         complete &= result.complete
         for trial in result.trials:
             blocks[trial.id] = blocks.get(trial.id, 0) + trial.blocks
@@ -54,6 +58,14 @@ def read_runs(path: Path) -> Runs:
     return Runs(public_path(str(path)), first, complete, trials, advisory)
 
 
+def _difference(first: Result, other: Result) -> str | None:
+    if not same_device(first.environment, other.environment):
+        return "device"
+    settings = [result.settings or Settings() for result in (first, other)]
+    modes = (name for name in ("cache", "sustain") if len({getattr(each, name) for each in settings}) > 1)
+    return next((f"--{name}" for name in modes), None)
+
+
 def _without_samples(trial: Trial) -> Trial:
     arms: dict[str, Arm] = {side: Arm(median_ms=trial.median_ms(side)) for side in SIDES}
     return trial.model_copy(update={"order": [], **arms})
@@ -61,10 +73,13 @@ def _without_samples(trial: Trial) -> Trial:
 
 def _pooled(runs: list[Trial]) -> Trial:
     """A failure in any run stands. Otherwise the interval also covers how much the runs disagree."""
-    estimates = [found for run in runs if (found := stored_estimate(run))]
     if failed := [run for run in runs if run.failed]:
         return failed[0]
     runs = [run for run in runs if run.status == "ok"] or runs
+    # The two clocks time different things, so only the runs with the commoner one count.
+    clock = statistics.mode(run.clock for run in runs)
+    runs = [run for run in runs if run.clock == clock]
+    estimates = [found for run in runs if (found := stored_estimate(run))]
     if len(estimates) < 2:
         return runs[0]
     across = mean_estimate(np.array([each.log_speedup for each in estimates]))
@@ -74,4 +89,7 @@ def _pooled(runs: list[Trial]) -> Trial:
         side: Arm(median_ms=statistics.median(run.median_ms(side) or 0 for run in runs)) for side in SIDES
     }
     worst = max(runs, key=lambda run: run.relative_rmse or 0)
-    return worst.model_copy(update={"speedup": pooled.speedup, "speedup_ci": pooled.interval, **arms})
+    # Repeats may differ in --seed. Two folders have the same inputs if they have the same set of them.
+    hashes = " ".join(sorted({run.input_hash for run in runs if run.input_hash}))
+    figures = {"speedup": pooled.speedup, "speedup_ci": pooled.interval, "input_hash": hashes or None}
+    return worst.model_copy(update=figures | arms)

@@ -19,7 +19,8 @@ SELF = "self"
 # The bounds are far beyond any real value, and keep every ratio and product of these finite.
 Time = Annotated[float, Field(strict=True, ge=1e-12, le=1e12)]
 Times = Annotated[list[Time], Field(fail_fast=True)]
-Ratio = Annotated[float, Field(strict=True, gt=0, le=1e100)]
+Ratio = Annotated[float, Field(strict=True, ge=1e-100, le=1e100)]
+Span = Annotated[float, Field(strict=True, ge=0, le=1e12)]
 Amount = Annotated[float, Field(strict=True, ge=0)]
 
 
@@ -83,9 +84,9 @@ class Trial(Record):
     control_implementation: str | None = None
     warnings: list[Caution] = []
     clock: Literal["wall", "device"] = "wall"
-    tick_ms: Amount = 0.0
+    tick_ms: Span = 0.0
     repeats: int = 1
-    sampling_seconds: Amount | None = None
+    sampling_seconds: Span | None = None
     flops: Amount | None = None
     bytes: Amount | None = None
     input_hash: str | None = None

@@ -27,7 +27,7 @@ class OwnTree:
     def __init__(self, tree: Tree) -> None:
         self._own, self._other = Path(tree.own).resolve(), Path(tree.other).resolve()
         self._checkout = Path(tree.checkout).resolve()
-        self._verified = 0
+        self._verified: set[str] = set()
         # Stale or stray bytecode must neither be left in the checkout nor outlive an edit.
         sys.dont_write_bytecode = True
         roots = [str(root) for root in (self._own / "src", self._own) if root.is_dir()]
@@ -64,18 +64,24 @@ class OwnTree:
 
     def verify(self) -> None:
         """Refuse to go on if any of the project's code came from outside this side's tree."""
-        if len(sys.modules) == self._verified:
-            return
-        self._verified = len(sys.modules)
-        for name, module in list(sys.modules.items()):
-            file = module_file(module)
+        for name in sorted(sys.modules.keys() - self._verified):
+            self._verified.add(name)
+            file = module_file(sys.modules.get(name))
             if file is None or file.is_relative_to(PACKAGE):
                 continue
-            if self._moved(file) or (name.partition(".")[0] in self._installed and is_installed(file)):
-                raise InputError(
-                    f"Both sides would import the same {name!r}, from {file.parent}, so the gate could never "
-                    "fail. Install the project with `pip install -e`, or put its folder on PYTHONPATH."
+            if name.partition(".")[0] in self._installed and is_installed(file):
+                advice = "Install the project with `pip install -e`, or put its folder on PYTHONPATH."
+            elif self._moved(file):
+                advice = (
+                    "Import it by name rather than by path. If Python or qsabench imports it first, as with "
+                    "MLX itself, install the base in another environment and use --base-python."
                 )
+            else:
+                continue
+            raise InputError(
+                f"Both sides would import the same {name!r}, from {file.parent}, so the gate could never "
+                f"fail. {advice}"
+            )
 
     def _moved(self, path: Path) -> Path | None:
         """This side's twin of `path`, if that lies in the other side's tree and is not a library there."""

@@ -1,0 +1,156 @@
+"""The gate's statistics and rules, on workers whose times are scripted."""
+
+import random
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+from qsabench.gate.gate import Rules, run_gate
+from qsabench.gate.sides import Pair
+from qsabench.result.schema import Environment
+from qsabench.result.settings import Settings
+from qsabench.result.trial import SIDES, Trial
+from qsabench.runner.bench import Bench, Planned
+from qsabench.runner.job import Job
+from qsabench.runner.messages import PROTOCOL, Opened
+from qsabench.runner.process import Launch, WorkerDied
+from qsabench.runner.progress import Progress
+
+EQUAL = {"problem": None, "max_abs": 0.0, "relative_rmse": 0.0, "equal_fraction": 1.0}
+
+
+class Scripted(Bench):
+    """`time(side, process)` gives each sample. Each process has a bias of its own, as real ones do."""
+
+    def __init__(self, time=lambda side, process: 1.0, bias=0.0, seed=0, variants=("fused",), dies_in=None):
+        super().__init__(
+            Job(target="b.py", suite="b.py", settings=Settings(threshold=3.0, blocks=8)), Launch()
+        )
+        self.time, self.bias, self.variants, self.dies_in = time, bias, variants, dies_in
+        self.random, self.processes, self.inputs = random.Random(seed), 0, "the same"
+
+    def spawn(self):
+        self.processes += 1
+        self.factor = self.random.lognormvariate(0, self.bias)
+
+    def start(self):
+        empty = {name: [] for name in ("cases", "known_keys", "unused_keys", "warnings")}
+        self._opened = Opened(protocol=PROTOCOL, environment=Environment(), gpu=None, **empty)
+        return self._opened
+
+    def all_trials(self):
+        return [
+            Planned(0, Trial(id=f"op/{v}", group="op", variant=v, status="skipped")) for v in self.variants
+        ]
+
+    def ask(self, operation, **arguments):
+        if operation == self.dies_in:
+            raise WorkerDied("The worker aborted.", None)
+        if operation == "ready":
+            return {
+                "trial": arguments["trial"].model_copy(update={"status": "ok", "input_hash": self.inputs})
+            }
+        if operation == "sample":
+            noise = self.random.lognormvariate(0, 0.002)
+            return self.time(arguments["side"], self.processes) * self.factor * noise
+        return {"compare_outputs": dict.fromkeys(SIDES, EQUAL), "use_timer": 1e-6, "save_outputs": None}[
+            operation
+        ]
+
+
+@pytest.fixture
+def gate(tmp_path):
+    def run(base, head, **rules):
+        return run_gate(Pair(base, head), Rules(**rules), Path(tmp_path), Progress())
+
+    return run
+
+
+def only(side, factor):
+    return lambda arm, process: factor if arm == side else 1.0
+
+
+@pytest.mark.parametrize("bias", [0.005, 0.03, 0.1])
+def test_unchanged_code_passes_however_much_processes_differ(gate, bias):
+    gates = [gate(Scripted(bias=bias, seed=n), Scripted(bias=bias, seed=1000 + n)) for n in range(60)]
+    assert sum(not each.passed for each in gates) <= 1
+
+
+def test_eight_percent_is_caught(gate):
+    slow = only("candidate", 1.08)
+    gates = [gate(Scripted(bias=0.015, seed=n), Scripted(slow, bias=0.015, seed=1000 + n)) for n in range(40)]
+    assert sum(each.rows[0].verdict == "slower" and not each.passed for each in gates) >= 38
+
+
+def test_unchanged_code_passes_under_steady_drift(gate):
+    calls = count()
+
+    def drifting(side, process):
+        return 1.002 ** next(calls)
+
+    (row,) = gate(Scripted(drifting), Scripted(drifting, seed=1)).rows
+    assert row.verdict == "same" and abs(row.change_pct) < 0.5
+
+
+@pytest.mark.parametrize("side", SIDES)
+def test_either_arm_can_fail_the_gate(gate, side):
+    (row,) = gate(Scripted(), Scripted(only(side, 1.2), seed=1)).rows
+    assert (row.verdict, row.fails, row.arm) == ("slower", True, side)
+    assert row.change_ci[0] < row.change_pct == pytest.approx(20, abs=0.5)
+
+
+def test_a_slowdown_under_the_threshold_passes(gate):
+    found = gate(Scripted(), Scripted(only("candidate", 1.02), seed=1))
+    assert found.passed and found.rows[0].verdict == "same"
+
+
+def test_a_slowdown_that_fresh_processes_do_not_confirm_passes(gate):
+    assert gate(Scripted(), Scripted(lambda side, process: 1.5 if process <= 3 else 1.0, seed=1)).passed
+
+
+def test_a_gain_shows_beside_an_inconclusive_control(gate):
+    def time(side, process):
+        return 0.5 if side == "candidate" else 1 + 0.1 * (-1) ** process
+
+    (row,) = gate(Scripted(), Scripted(time, seed=1)).rows
+    assert row.arms["control"].verdict == "inconclusive"
+    assert (row.verdict, row.arm, row.fails) == ("faster", "candidate", False)
+    assert not gate(Scripted(), Scripted(time, seed=1), strict=True).passed
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_strict_fails_on_inconclusive_after_all_its_pairs(gate, strict):
+    head = Scripted(lambda side, process: 1 + 0.2 * (-1) ** process)
+    found = gate(Scripted(), head, strict=strict)
+    assert (found.rows[0].verdict, found.passed) == ("inconclusive", not strict)
+    assert (head.processes == 16) == strict
+
+
+def test_a_head_that_stalls_is_not_called_faster(gate):
+    calls = count(1)
+    head = Scripted(lambda side, process: 1.0 if side == "control" else 5.0 if next(calls) % 5 == 0 else 0.8)
+    (row,) = gate(Scripted(), head).rows
+    assert row.verdict == "inconclusive" and [each.code for each in row.warnings] == ["stalls"]
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_a_missing_trial_fails_unless_allowed(gate, allowed):
+    found = gate(Scripted(variants=("a", "old")), Scripted(variants=("a", "new")), allow_missing=allowed)
+    assert [row.verdict for row in found.rows] == ["same", "missing", "new"]
+    assert found.passed == allowed
+
+
+def test_a_gate_that_times_nothing_says_so(gate):
+    head = Scripted(dies_in="sample")
+    head.inputs = "others"
+    found = gate(Scripted(), head)
+    assert found.passed and [each.code for each in found.warnings] == ["nothing_timed"]
+
+
+@pytest.mark.parametrize(
+    ("base", "head"), [(None, "sample"), (None, "save_outputs"), ("compare_outputs", None)]
+)
+def test_a_crash_never_lets_an_unchecked_head_pass(gate, base, head):
+    (row,) = gate(Scripted(dies_in=base), Scripted(dies_in=head)).rows
+    assert (row.verdict, row.fails) == ("failed", True) and "aborted" in row.reason
