@@ -27,11 +27,11 @@ def itself(backend: str) -> qsabench.Case:
 @qsabench.benchmark()
 def zeros(backend: str) -> qsabench.Case:
     """The same instructions on zeros draw less power, so a card at its power cap can clock them higher."""
-    # One allocation holds both halves, since where a buffer lies can move its time by itself.
+    x, w = operands(backend)
     return qsabench.Case(
-        inputs=[mx.stack([x, mx.zeros_like(x)]) for x in operands(backend)],
-        control=lambda x, w: x[0] @ w[0].T,
-        candidates={"on_zeros": lambda x, w: x[1] @ w[1].T},
+        inputs=(x, w, x * 0, w * 0),
+        control=lambda x, w, *_: x @ w.T,
+        candidates={"on_zeros": lambda _x, _w, x, w: x @ w.T},
         # The products differ on purpose. Only their shapes are compared.
         view=lambda y: y.shape,
         flops=2 * M * K * N,

@@ -12,6 +12,9 @@ _NOTABLE_EXCESS = 0.02
 _CONFIDENCE = 0.99
 # A delay this many times the control's worst is not the machine's doing.
 _LONE_STALL = 5.0
+# A call that follows its own arm finds the caches warmer, by up to a fifth on an H100. So much spread
+# within a block is no stall, as long as it is also small beside the difference between the arms.
+_MILD_SPREAD, _SHARE_OF_EFFECT = 0.3, 0.5
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,9 @@ class Stalls:
 
 def find_stalls(control: Times, candidate: Times, log_speedup: float) -> Stalls:
     """Compare the arms' block sums, with the estimated speedup taken out."""
-    control_sums = control.sum(axis=1)
-    surplus = candidate.sum(axis=1) * math.exp(log_speedup) - control_sums
+    mild = min(_MILD_SPREAD, _SHARE_OF_EFFECT * abs(log_speedup))
+    control_sums = _sums(control, mild)
+    surplus = _sums(candidate, mild) * math.exp(log_speedup) - control_sums
     excess = float(surplus.mean() / control_sums.mean())
     blocks = len(surplus)
     if excess <= _NOTABLE_EXCESS or blocks < FEWEST_TRUSTED_BLOCKS:
@@ -37,6 +41,12 @@ def find_stalls(control: Times, candidate: Times, log_speedup: float) -> Stalls:
     # The t test needs about six stalls. Fewer can still cost more than all the other calls gain.
     lone = _worst_delay(candidate) > _LONE_STALL * _worst_delay(control)
     return Stalls("suspected", excess, lone and log_speedup > 0 and bool(candidate.sum() >= control.sum()))
+
+
+def _sums(times: Times, mild: float) -> Times:
+    """Each block's two calls, less the slower one's delay up to the share `mild`."""
+    faster, slower = times.min(axis=1), times.max(axis=1)
+    return np.asarray(faster + np.maximum(faster, slower - mild * faster))
 
 
 def _worst_delay(times: Times) -> float:

@@ -1,6 +1,7 @@
 """Preparing q, k and v for attention: fused, alone, and as a change of layout only."""
 
 import math
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache, partial
@@ -112,7 +113,8 @@ def _best_stock(preparation: Preparation, operands: Operands, backend: str) -> t
         by_table = replace(preparation, rope=replace(preparation.rope, angles=None))
         mx.eval(by_table.arrays())
         rivals.append((mx.compile(eager(by_table)), f"stock MLX under {compile_label()}, RoPE from tables"))
-    for rival in rivals:
+    # The forms round differently, so a golden record needs the same one every time.
+    for rival in [] if os.environ.get("QSABENCH_GOLDEN") else rivals:
         if qsabench.measure(best[0], rival[0], operands, budget=0.5, threshold=3).verdict == "faster":
             best = rival
     return best

@@ -10,9 +10,17 @@ from qsabench.tables.keys import decode_key
 _NEARLY = 0.9
 
 
-def choose(ties: Mapping[str, Collection[int]]) -> dict[str, int]:
-    """One of its ties for each shape key: few configs in all, each in long runs along the last axis."""
-    kept = _cover(ties)
+Choices = Mapping[str, Collection[int]]
+
+
+def choose(ties: Choices, near: Choices) -> dict[str, int]:
+    """A config for each shape key: few in all, each in long runs along the last axis.
+
+    `near` are those that measured within the threshold without being shown to be. One is taken only where
+    that spares the table a config.
+    """
+    kept = _cover(ties, near)
+    ties = {key: tied if set(tied).intersection(kept) else near[key] for key, tied in ties.items()}
     picks: dict[str, int] = {}
     for _, row in groupby(sorted(ties, key=_place), key=lambda key: _place(key)[:-1]):
         keys = list(row)
@@ -24,7 +32,7 @@ def choose(ties: Mapping[str, Collection[int]]) -> dict[str, int]:
     return picks
 
 
-def _cover(ties: Mapping[str, Collection[int]]) -> list[int]:
+def _cover(ties: Choices, near: Choices) -> list[int]:
     """A small set of configs with one for every shape, the most useful first."""
     kept: list[int] = []
     open_ties = list(ties.values())
@@ -35,7 +43,7 @@ def _cover(ties: Mapping[str, Collection[int]]) -> list[int]:
         open_ties = [tied for tied in open_ties if kept[-1] not in tied]
     for config in reversed(kept.copy()):
         others = set(kept) - {config}
-        if all(others.intersection(tied) for tied in ties.values()):
+        if all(others.intersection([*tied, *near[key]]) for key, tied in ties.items()):
             kept.remove(config)
     return kept
 

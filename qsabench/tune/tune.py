@@ -134,7 +134,11 @@ class Tune(Run):
     def _settled(self, result: Result, bench: Bench) -> Result:
         """Choose among the ties with every shape in view, and measure the picks that this changes."""
         contests = {trial.id: contest_of(trial) for trial in result.trials}
-        picks = choose({each.key: self._sound(each.ties) for each in contests.values() if each and each.ties})
+        raced = [each for each in contests.values() if each and each.ties]
+        picks = choose(
+            {each.key: self._sound(each.ties) for each in raced},
+            {each.key: self._near(each) for each in raced},
+        )
         shapes, trials = {each.trial.id: each for each in self._plan.shapes}, []
         for trial in result.trials:
             contest = contests[trial.id]
@@ -157,6 +161,10 @@ class Tune(Run):
         """A table also serves shapes that were never tried, so a config that crashed anywhere is avoided."""
         return [tie for tie in ties if not self._crashes[tie]] or ties
 
+    def _near(self, contest: Contest) -> list[int]:
+        threshold = self._job.settings.threshold
+        return [n for n, pct in contest.behind_pct.items() if pct <= threshold and not self._crashes[n]]
+
     def _learn(self, contest: Contest) -> None:
         # Where nothing ran, the fault may be the shape's, as with one that is too large for the memory.
         if contest.pick is not None:
@@ -168,7 +176,8 @@ class Tune(Run):
         entries = {each.key: each.entry for each in self._plan.contests.values()}
         known = range(len(self._tuning.configs))
         if tuning_of(result) != self._tuning or any(
-            entries.get(each.key) != each.entry or any(n not in known for n in (*each.ties, each.pick or 0))
+            entries.get(each.key) != each.entry
+            or any(n not in known for n in (*each.ties, *each.behind_pct, each.pick or 0))
             for each in _contests(result)
         ):
             raise InputError(
