@@ -1,5 +1,6 @@
 """`qsabench compare`."""
 
+import gc
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -44,6 +45,8 @@ def compare(
     rules = unpaired.Rules(
         gate, unpaired.DEFAULT_THRESHOLD if threshold is None else threshold, absolute, allow_missing
     )
+    # The collector would walk millions of samples again and again, and they hold no cycles.
+    gc.disable()
     conclude(unpaired.compare(read_runs(base), read_runs(head), rules), out, output)
 
 

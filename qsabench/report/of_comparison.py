@@ -9,7 +9,7 @@ from qsabench.report.model import Column, Remark, Report, Row, Section, grouped
 from qsabench.result import comparison as schema
 from qsabench.result.comparison import Comparison, Figures
 
-_DRAWING = Column("-   1   +", "interval", spare=2)
+_DRAWING = Column("slow|fast", "interval", spare=2)
 _PAIRED = [
     Column("arm", "word", spare=1),
     *(Column(title) for title in ("base", "head", "change")),
@@ -72,7 +72,7 @@ def report_of_comparison(comparison: Comparison) -> Report:
         environment={key: value for key, value in facts.items() if value}
         | words.listing(comparison.environment),
         threshold=threshold,
-        ratio_label="the head's speed over the base's",
+        ratio_label=f"the head's {'speed' if comparison.paired else 'speedup'} over the base's",
         series_labels=("pair of processes", "change, %"),
         failure=comparison.failure or (comparison.problem and f"No answer: {comparison.problem}"),
     )

@@ -18,7 +18,7 @@ from qsabench.stats.verdict import log_threshold
 _RATES = ("TFLOP/s", "GFLOP/s", "GB/s")
 _SPEEDUP = [
     Column("speedup"),
-    Column("-   1   +", "interval", spare=2),
+    Column("slow|fast", "interval", spare=2),
     Column("verdict", "word"),
     Column("error"),
 ]
@@ -115,7 +115,7 @@ def _to_decide(result: Result) -> str:
         advice = (
             f"--blocks {math.ceil(min(slowest.blocks * seconds / slowest.sampling_seconds, _MOST_BLOCKS))}"
         )
-    return f" Deciding the inconclusive may take {words.duration(seconds * 1e3)} a trial: {advice}."
+    return f" Deciding the inconclusive may take {advice} ({words.duration(seconds * 1e3)} a trial)."
 
 
 def _sections(trials: Sequence[Trial], threshold: float) -> list[Section]:

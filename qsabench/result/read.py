@@ -1,5 +1,6 @@
 """Loading a result, whichever release or script wrote it."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -23,9 +24,9 @@ LARGEST_FILE_MIB = 512
 _UNFINISHED_START = f'{{\n"format":"{FORMAT}",\n"complete":false,'
 
 
-def read_result(path: Path) -> Result:
+def read_result(path: str | os.PathLike[str]) -> Result:
     """The result at `path`, with any statistics that it lacks derived from its samples."""
-    return _result(_parse(path), path)
+    return _result(_parse(Path(path)), Path(path))
 
 
 def read_saved(path: Path) -> Result | Comparison:

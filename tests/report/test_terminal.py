@@ -31,7 +31,7 @@ def test_the_reference_result(cli, reference):
 def test_a_row_has_times_speedup_drawing_verdict_and_error(report_of):
     trials = [trial("quick", noise=0), trial("slow", 1, 2, noise=0, relative_rmse=2e-7, equal_fraction=0.5)]
     assert lines_of(report_of(result(*trials)))[2:5] == [
-        "variant  control  candidate        speedup  -   1   +  verdict   error",
+        "variant  control  candidate        speedup  slow|fast  verdict   error",
         "quick    2.00 ms    1.00 ms  2.000x ±0.00%      │   ●  faster    equal",
         "slow     1.00 ms    2.00 ms  0.500x ±0.00%  ●   │      slower   2.0e-7",
     ]

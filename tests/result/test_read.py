@@ -6,9 +6,13 @@ from pathlib import Path
 import pytest
 
 from qsabench.base.errors import InputError
+from qsabench.result.comparison import ArmChange, Comparison, Figures, Row
 from qsabench.result.read import LARGEST_FILE_MIB, read_result, read_saved
-from qsabench.result.schema import MOST_TRIALS
+from qsabench.result.schema import MOST_TRIALS, Environment, Inputs, Result, Selection
+from qsabench.result.settings import Settings
+from qsabench.result.trial import Arm, Trial, Worst
 from qsabench.result.write import to_bytes
+from tests.conftest import ROOT
 from tests.result.made import result, save, trial, untimed
 
 STORED = Path(__file__).with_name("stored")
@@ -168,6 +172,13 @@ def test_a_comparison_is_not_a_side_of_another():
 
 def test_the_reference_result_loads_as_it_is(reference):
     file = reference / "m5pro_first_block.json"
-    found, stored = read_result(file), json.loads(file.read_bytes())
+    found, stored = read_result(str(file)), json.loads(file.read_bytes())
     assert len({each.id for each in found.trials}) == 66
     assert_contains(json.loads(to_bytes(found)), stored)
+
+
+def test_the_manual_names_every_field():
+    named = set(re.findall(r"`(\w+)`", (ROOT / "docs/results.md").read_text(encoding="utf-8")))
+    records = [Result, Environment, Inputs, Selection, Settings, Trial, Arm, Worst]
+    records += [Comparison, Row, Figures, ArmChange]
+    assert {field for record in records for field in record.model_fields} <= named
