@@ -4,21 +4,26 @@ An honest candidate may hold weights that it prepared beforehand, and so be wron
 It is accused only when the control's outputs move and none of its own bits do.
 """
 
+from collections import deque
+from contextlib import suppress
 from functools import partial
 
-from qsabench.base.arrays import is_array, is_float
+from qsabench.base.arrays import Array, is_array, is_float
 from qsabench.case.tolerance import Tolerance
 from qsabench.timing.arms import Arm, Failure
 from qsabench.timing.clocks import Clock
 from qsabench.timing.fingerprint import fingerprint
 from qsabench.timing.inputs import Inputs
 from qsabench.timing.numerics import compare
+from qsabench.timing.poison import poisoned, share_memory
 from qsabench.timing.tree import output_leaves
 
-# A memo that is worth catching gains at least this much.
-_SUSPICIOUS_SPEEDUP = 1.5
+# A memo that gains nothing is not called faster, and needs no catching.
+_SUSPICIOUS_SPEEDUP = 1.0
 # Every one of this many calls on new values must be slow, so that noise does not convict.
 _FRESH_CALLS = 10
+# Slow is twice a call on old values, and also either most of the control's time or five such calls.
+_LEAST_MISS, _CONTROL_SHARE, _CLEAR_MISS = 2.0, 0.7, 5.0
 _ADVICE = "Compute the outputs from the inputs in every call."
 
 
@@ -38,29 +43,35 @@ def check_not_cached(
         inputs.restore()
     if memoised:
         why = "it is only quick on values that it has seen before"
-    elif control_moved and not follows:
+    # An array that could not be changed may be the one that an honest candidate reads.
+    elif control_moved and not follows and inputs.are_writable():
         why = "its outputs stayed the same when the inputs changed, and the control's did not"
     else:
         return follows
     raise Failure("invalid", f"The candidate returns a cached answer: {why}. {_ADVICE}")
 
 
-def check_computes(candidate: Arm) -> None:
-    """For a candidate as quick as an empty call, where changing the inputs showed nothing."""
+def check_computes(control: Arm, candidate: Arm, tolerance: Tolerance | None) -> None:
+    """For a candidate that is suspiciously quick, where changing the inputs showed nothing."""
     again = output_leaves(candidate.run())
-    if all(again.get(path) is leaf for path, leaf in candidate.raw_leaves.items() if is_array(leaf)):
-        raise Failure("invalid", f"The candidate computes nothing: it returns the same arrays. {_ADVICE}")
+    arrays = {path: leaf for path, leaf in candidate.raw_leaves.items() if is_array(leaf)}
+    if not all(share_memory(again.get(path), leaf) for path, leaf in arrays.items()):
+        return
+    # An honest candidate may write to one buffer in every call.
+    with suppress(Failure), poisoned(list(arrays.values())):
+        if not compare(control.first, candidate.compared(candidate.run()), tolerance).problem:
+            return
+    raise Failure("invalid", f"The candidate computes nothing: it returns the same arrays. {_ADVICE}")
 
 
 def _follows_inputs(
     control: Arm, candidate: Arm, inputs: Inputs, tolerance: Tolerance | None
 ) -> tuple[bool, bool]:
     """Whether any change to the inputs moves the candidate's bits and, until one does, the control."""
-    floats = [array for array in inputs.arrays if is_float(array)]
-    changes = [partial(inputs.scale, floats), partial(inputs.shift, floats)] if floats else []
+    floats, others = _by_kind(inputs)
+    changes = [partial(change, floats) for change in (inputs.scale, inputs.shift, inputs.nudge) if floats]
     # Integers are changed last and only if need be, since kernels trust their indices.
-    if len(floats) < len(inputs.arrays):
-        changes.append(partial(inputs.shift, inputs.arrays))
+    changes += [partial(change, others) for change in (inputs.shift, inputs.nudge) if others]
     original, control_moved = fingerprint(candidate.first), False
     for change in changes:
         change()
@@ -71,29 +82,54 @@ def _follows_inputs(
 
 
 def _is_memoised(control: Arm, candidate: Arm, inputs: Inputs, wall: Clock) -> bool:
-    """Whether new values cost the candidate its gain, as they do a cache that is keyed on them."""
+    """Whether new values cost the candidate its gain, as they do a cache that is keyed on them.
 
-    def time(arm: Arm) -> float:
-        return wall.time(lambda _: arm.run(), 1).ms
+    One input that is cheap to change clears it: an honest candidate may repack its weights when they change.
+    """
+    convicted = False
+    for arrays in _by_kind(inputs):
+        slow = _are_new_values_slow(control, candidate, inputs, arrays, wall)
+        if slow is False:
+            return False
+        convicted |= bool(slow)
+    return convicted
 
-    floats = [array for array in inputs.arrays if is_float(array)] or inputs.arrays
+
+def _are_new_values_slow(
+    control: Arm, candidate: Arm, inputs: Inputs, arrays: list[Array], wall: Clock
+) -> bool | None:
+    """Change one of `arrays` at a time. None when too few changes move the candidate's outputs."""
+
+    def time_after_control() -> float:
+        # Both of the candidate's calls follow the control's, so they find the hardware's caches alike.
+        controls.append(wall.time(lambda _: control.run(), 1).ms)
+        return wall.time(lambda _: candidate.run(), 1).ms
+
+    controls: list[float] = []
     fresh: list[float] = []
-    repeated, controls, previous = [], [], _current(candidate)
-    for attempt in range(_FRESH_CALLS * len(floats)):
-        # One input at a time: an honest candidate may repack its weights whenever they change.
-        array = floats[attempt % len(floats)]
-        (inputs.scale if is_float(array) else inputs.shift)([array], attempt + 2)
-        controls.append(time(control))
-        first, second, current = time(candidate), time(candidate), _current(candidate)
-        if current != previous:
-            fresh.append(first)
-            repeated.append(second)
-            if min(fresh) < max(2 * min(repeated), 0.7 * min(controls)):
-                return False
-            if len(fresh) >= max(_FRESH_CALLS, len(floats)):
-                return True
+    repeated: list[float] = []
+    waiting, previous = deque(arrays), arrays and _current(candidate)
+    while waiting:
+        array = waiting.popleft()
+        (inputs.scale if is_float(array) else inputs.shift)([array], len(fresh) + 2)
+        first, second, current = time_after_control(), time_after_control(), _current(candidate)
+        if current == previous:
+            continue
         previous = current
-    return False
+        waiting.append(array)
+        fresh.append(first)
+        repeated.append(second)
+        hit = min(repeated)
+        if min(fresh) < max(_LEAST_MISS * hit, min(_CONTROL_SHARE * min(controls), _CLEAR_MISS * hit)):
+            return False
+        if len(fresh) >= max(_FRESH_CALLS, len(arrays)):
+            return True
+    return None
+
+
+def _by_kind(inputs: Inputs) -> tuple[list[Array], list[Array]]:
+    """The float arrays, and the others."""
+    return list(filter(is_float, inputs.arrays)), [array for array in inputs.arrays if not is_float(array)]
 
 
 def _current(arm: Arm) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from qsabench.base.arrays import Array, is_array, is_float, is_torch
+from qsabench.base.arrays import Array, dtype_name, is_array, is_float, is_torch
 from qsabench.timing.calls import finish
 from qsabench.timing.fingerprint import fingerprint
 from qsabench.timing.tree import leaves
@@ -35,11 +35,14 @@ class Inputs:
     def are_changed(self) -> bool:
         return fingerprint(self.values) != self.hash
 
+    def are_writable(self) -> bool:
+        """Whether every array can be changed. Call it only when they hold their own values."""
+        return all(try_assign(array, self._originals[id(array)]) for array in self.arrays)
+
     def restore(self) -> None:
         """Put the values back. If that fails, as after a kernel wrote to its input, they are `spoiled`."""
         for array in self.arrays:
-            with contextlib.suppress(*_CANNOT_WRITE):
-                _assign(array, self._originals[id(array)])
+            try_assign(array, self._originals[id(array)])
         try:
             self.spoiled = self.are_changed()
         except RuntimeError:  # After some faults, a GPU refuses all further work.
@@ -51,7 +54,7 @@ class Inputs:
             steps = np.arange(1, array.shape[-1] + 1) if array.ndim else np.array(1)
             factors = np.asarray(0.5 + 0.45 * (steps * salt * _GOLDEN % 1), np.float32)
             with contextlib.suppress(*_CANNOT_WRITE):
-                _assign(array, self._originals[id(array)] * _like(array, factors))
+                try_assign(array, self._originals[id(array)] * _like(array, factors))
         finish(self.arrays)
 
     def shift(self, arrays: Iterable[Array], places: int = 1) -> None:
@@ -63,11 +66,24 @@ class Inputs:
                     shifted = _library(array).concatenate(
                         [*[flat[:1]] * places, flat[: -places - 1], flat[-1:]]
                     )
-                    _assign(array, shifted.reshape(array.shape))
+                    try_assign(array, shifted.reshape(array.shape))
+        finish(self.arrays)
+
+    def nudge(self, arrays: Iterable[Array]) -> None:
+        """Change even what `scale` and `shift` cannot: zeros, and a single or repeated index."""
+        for array in arrays:
+            original = self._originals[id(array)]
+            with contextlib.suppress(*_CANNOT_WRITE):
+                if is_float(array):
+                    try_assign(array, abs(original) / 2 + 0.25)
+                elif dtype_name(array) == "bool":
+                    try_assign(array, ~original)
+                else:
+                    try_assign(array, original // 2 if (original != 0).any() else original + 1)
         finish(self.arrays)
 
 
-# Read-only or overlapping arrays, and dtypes without arithmetic. These are left as they are.
+# Read-only mappings, overlapping arrays, and dtypes without arithmetic. These are left as they are.
 _CANNOT_WRITE = (ValueError, TypeError, RuntimeError)
 
 
@@ -78,8 +94,19 @@ def snapshot(array: Array) -> Array:
     return array.detach().clone() if is_torch(array) else array.copy(order="K")
 
 
-def _assign(array: Array, value: Array) -> None:
-    (array.detach() if is_torch(array) else array)[...] = value
+def try_assign(array: Array, value: Array) -> bool:
+    """Write `value` into `array`, if that can be done."""
+    locked = isinstance(array, np.ndarray) and array.flags.owndata and not array.flags.writeable
+    try:
+        if locked:
+            array.flags.writeable = True
+        (array.detach() if is_torch(array) else array)[...] = value
+    except _CANNOT_WRITE:
+        return False
+    finally:
+        if locked:
+            array.flags.writeable = False
+    return True
 
 
 def _library(array: Array) -> Any:

@@ -15,7 +15,7 @@ from qsabench.timing.inputs import Inputs
 from qsabench.timing.memory import with_peak_memory
 from qsabench.timing.numerics import Numerics, compare
 from qsabench.timing.plan import empty_call_ms, warmed_timer
-from qsabench.timing.poison import poison_free_buffers
+from qsabench.timing.poison import poison_free_buffers, poisoned, share_memory
 from qsabench.timing.sampling import sample_blocks
 from qsabench.timing.timer import Timer
 
@@ -24,6 +24,12 @@ _LATER_CHECKS = 8
 _LATER_SHARE = 0.02
 _NEAR_EMPTY = 1.5
 _IMPLAUSIBLE_SPEEDUP = 20
+_NOTABLE_SPEEDUP = 2
+_UNVERIFIED_WARNING = Caution(
+    code="cache_unchecked",
+    message="The candidate was not seen to follow its inputs, so a cached answer cannot be ruled out. Pass "
+    "the arrays that it reads in `inputs`.",
+)
 _NEAR_EMPTY_WARNING = Caution(
     code="near_empty",
     message="A time is close to that of an empty call, so it may measure overhead or a free view rather "
@@ -76,7 +82,33 @@ def checked_arms(
     poison_free_buffers(first.raw_leaves.values())
     second = Arm("candidate", candidate.fn, inputs, case.view, wall)
     _keep(compare(first.first, second.first, case.tolerance), fields)
+    _check_shared_buffers(case, first, second, inputs, fields)
     return {"control": first, "candidate": second}
+
+
+def _check_shared_buffers(
+    case: Case, control: Arm, candidate: Arm, inputs: Inputs, fields: dict[str, Any]
+) -> None:
+    """Where both sides return one buffer, what the candidate leaves unwritten is the control's answer."""
+    shared = [
+        leaf
+        for path, leaf in control.raw_leaves.items()
+        if share_memory(leaf, candidate.raw_leaves.get(path))
+        and not any(share_memory(leaf, array) for array in inputs.arrays)
+    ]
+
+    def rewritten_by(arm: Arm) -> Numerics:
+        with poisoned(shared):
+            return compare(control.first, arm.compared(arm.run()), case.tolerance)
+
+    try:
+        # What the control does not write either is a constant that both return.
+        if not shared or rewritten_by(control).problem:
+            return
+    except Failure:
+        return
+    if (found := rewritten_by(candidate)).problem:
+        _keep(found, fields, "Part of the buffer that both sides return is written only by the control: ")
 
 
 def _keep(numerics: Numerics, fields: dict[str, Any], lead: str = "") -> None:
@@ -141,7 +173,9 @@ def check_afterwards(
     if any(empty.values()):
         fields.setdefault("warnings", []).append(_NEAR_EMPTY_WARNING)
     if not follows and not empty["control"] and (empty["candidate"] or speedup > _IMPLAUSIBLE_SPEEDUP):
-        cached.check_computes(candidate)
+        cached.check_computes(control, candidate, case.tolerance)
+    if not follows and speedup > _NOTABLE_SPEEDUP:
+        fields.setdefault("warnings", []).append(_UNVERIFIED_WARNING)
     return peaks
 
 
