@@ -14,8 +14,8 @@ def unknown(kind: str, name: str, choices: Iterable[str], where: str = "") -> In
     """The error for a name that is none of `choices`, with the nearest of them."""
     known = list(dict.fromkeys(choices))
     message = f"{where}: unknown" if where else "unknown"
-    message += f" {kind} {name!r}."
-    if nearest := difflib.get_close_matches(name, known, n=1):
+    message += f" {kind} {name!r:.200}."
+    if nearest := difflib.get_close_matches(name[:200], known, n=1):
         message += f" Did you mean {nearest[0]!r}?"
     if known:
         more = ", ..." if len(known) > _MOST_CHOICES_LISTED else "."

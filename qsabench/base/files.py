@@ -4,8 +4,9 @@ import codecs
 import errno
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from qsabench.base.errors import InputError
@@ -23,6 +24,8 @@ _BYTE_ORDER_MARKS = (
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Turn the system's errors about `path` into messages."""
+    if "\0" in str(path):
+        raise InputError(f"{str(path)!r} is not a path: it has a NUL character.")
     try:
         yield
     except FileNotFoundError:
@@ -44,7 +47,9 @@ def writing(path: Path) -> Iterator[None]:
                 f"{path}: cannot be written: the disk is full or a size limit was reached "
                 f"({error.strerror}). Free some space, or choose another --out."
             ) from None
-        raise InputError(f"{path}: cannot be written ({error.strerror}). Choose another --out.") from None
+        # Creating the folders above `path` meets a file in the place of one.
+        reason = os.strerror(errno.ENOTDIR) if error.errno == errno.EEXIST else error.strerror
+        raise InputError(f"{path}: cannot be written ({reason}). Choose another --out.") from None
 
 
 def reject_placeholder(path: Path, start: bytes) -> None:
@@ -59,8 +64,9 @@ def read_text(path: Path, limit_mib: int) -> str:
     """A text file in UTF-8, with or without a byte order mark, or in the UTF-16 that PowerShell writes."""
     limit = limit_mib * 2**20
     with reading(path), path.open("rb") as file:
-        # A pipe has no size, so the read is bounded too.
-        if os.fstat(file.fileno()).st_size > limit or len(data := file.read(limit + 1)) > limit:
+        # A pipe has no size, so the read is bounded too. A read reserves all the memory that it may need.
+        size = os.fstat(file.fileno()).st_size
+        if size > limit or len(data := file.read(size or limit + 1)) > limit:
             raise InputError(f"{path} is larger than the limit of {limit_mib} MiB for this kind of file.")
     reject_placeholder(path, data)
     encoding = _encoding(data)
@@ -82,7 +88,7 @@ def check_writable(path: Path) -> None:
         if path.exists() and not os.access(path, os.W_OK):
             raise InputError(f"{path} is read-only. Choose another --out.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        probe = _beside(path.resolve())
+        probe = _beside(_real(path))
         try:
             probe.write_bytes(b"\n")
         finally:
@@ -93,16 +99,23 @@ def check_writable(path: Path) -> None:
 def replacing(path: Path) -> Iterator[Path]:
     """Give a scratch path to write to. It then takes the place of `path`, whole or not at all."""
     with writing(path):
-        target = path.resolve()
+        target = _real(path)
         target.parent.mkdir(parents=True, exist_ok=True)
         scratch = _beside(target)
         try:
             yield scratch
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
+            with suppress(OSError):
+                shutil.copymode(target, scratch)
             scratch.replace(target)
         finally:
             scratch.unlink(missing_ok=True)
+
+
+def _real(path: Path) -> Path:
+    # Path.resolve raises RuntimeError for a loop of links.
+    return Path(os.path.realpath(path))
 
 
 def _beside(path: Path) -> Path:

@@ -37,6 +37,11 @@ def combined(result: Result, more: Findings) -> Result:
     )
 
 
+def edited_sources(result: Result, more: Findings) -> list[str]:
+    """The modules that both have loaded, but with other code."""
+    return [name for name, digest in more.sources.items() if result.sources.get(name, digest) != digest]
+
+
 def merge(parts: Mapping[Path, Result]) -> tuple[Result, list[str]]:
     """The shards as one result, and the ids of the trials that none of them has."""
     (first_path, merged), *_ = parts.items()
@@ -44,7 +49,7 @@ def merge(parts: Mapping[Path, Result]) -> tuple[Result, list[str]]:
     for path, part in parts.items():
         if not part.planned:
             raise InputError(f"{path} does not list the trials of its run, so it cannot be merged.")
-        edited = [name for name, digest in part.sources.items() if merged.sources.get(name, digest) != digest]
+        edited = edited_sources(merged, part)
         differences = [*map(str, job_changes(merged, part)), *(f"the code of {name}" for name in edited)]
         if differences:
             raise InputError(

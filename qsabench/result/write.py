@@ -1,6 +1,8 @@
 """Saving results: whole and atomically, or a trial at a time while a run goes on."""
 
+import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,11 @@ from qsabench.result.trial import Trial
 TRIALS_OPEN = b'"trials":['
 # In files without a `format` these stand beside `group`, where scripts written for those look for them.
 _TOP_LEVEL_PARAMS = ("operator", "tile", "simdgroups", "walk")
-# What a run learns as it goes. It stands after the trials, where it can be rewritten.
-_GROWING = {"inputs", "activation_ranges", "sources", "warnings"}
+# What a run learns as it goes. It stands before the trials, where a torn write cannot reach it.
+_LEARNED = {"inputs", "activation_ranges", "sources", "warnings"}
+_END = b"\n]\n}\n"
+# The next trial's comma replaces the space, so a write that is cut short leaves the line before it whole.
+_OPEN_END = b" " + _END
 
 
 def to_bytes(result: Result | Comparison) -> bytes:
@@ -29,7 +34,8 @@ def to_bytes(result: Result | Comparison) -> bytes:
             )
             + b"\n"
         )
-    return _head(result) + b",".join(_line(trial) for trial in result.trials) + _tail(result)
+    end = _END if result.complete else _OPEN_END
+    return _head(result) + b",".join(_line(trial, result.complete) for trial in result.trials) + end
 
 
 def write_result(result: Result | Comparison, path: Path) -> None:
@@ -45,25 +51,34 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._end_of_trials: int | None = None
-        self._tail = b""
+        self._written: tuple[object, ...] = ()
 
     def add(self, result: Result) -> None:
-        """Save the last trial of `result`, which is otherwise as it was at the previous call."""
-        tail = _tail(result)
-        if self._end_of_trials is None:
-            write_result(result, self._path)
-            self._end_of_trials = self._path.stat().st_size - len(tail)
-        else:
-            line = b"," + _line(result.trials[-1])
-            with writing(self._path), self._path.open("rb+", buffering=0) as file:
-                try:
-                    _overwrite(file.fileno(), self._end_of_trials, line + tail)
-                except BaseException:
-                    _overwrite(file.fileno(), self._end_of_trials, self._tail)
-                    raise
-            self._end_of_trials += len(line)
-        self._tail = tail
+        """Save the last trial of `result`, whose other trials are those of the previous call."""
+        learned = result.model_dump(include=_LEARNED)
+        with writing(self._path):
+            # Something new is learned a few times in a run. The file may also have been removed or replaced.
+            if self._written == (learned, self._identity()):
+                self._append(b"," + _line(result.trials[-1], complete=False))
+            else:
+                write_result(result, self._path)
+            self._written = (learned, self._identity())
+
+    def _identity(self) -> tuple[int, int] | None:
+        try:
+            status = self._path.stat()
+        except FileNotFoundError:
+            return None
+        return status.st_ino, status.st_size
+
+    def _append(self, line: bytes) -> None:
+        with self._path.open("rb+", buffering=0) as file:
+            offset = file.seek(-len(_OPEN_END), os.SEEK_END)
+            try:
+                _overwrite(file.fileno(), offset, line + _OPEN_END)
+            except OSError:
+                _overwrite(file.fileno(), offset, _OPEN_END)
+                raise
 
 
 def _overwrite(descriptor: int, offset: int, data: bytes) -> None:
@@ -75,7 +90,7 @@ def _overwrite(descriptor: int, offset: int, data: bytes) -> None:
 
 
 def _head(result: Result) -> bytes:
-    fields = result.model_dump(exclude={"trials", "environment", *_GROWING})
+    fields = result.model_dump(exclude={"trials", "environment"})
     return b"{\n" + _members(fields | _environment(result)) + b",\n" + TRIALS_OPEN
 
 
@@ -83,15 +98,15 @@ def _environment(result: Result | Comparison) -> dict[str, Any]:
     return {"environment": result.environment.model_dump(exclude_none=True)}
 
 
-def _line(trial: Trial) -> bytes:
+def _line(trial: Trial, complete: bool) -> bytes:
     fields = trial.model_dump()
     if trial.group == "mpp":
         fields |= {key: trial.params[key] for key in _TOP_LEVEL_PARAMS if key in trial.params}
-    return b"\n" + _json(fields)
-
-
-def _tail(result: Result) -> bytes:
-    return b"\n],\n" + _members(result.model_dump(include=_GROWING)) + b"\n}\n"
+    line = b"\n" + _json(fields)
+    if complete or line.isascii():
+        return line
+    # A write that is torn inside a character would make the whole file undecodable.
+    return re.sub(r"[^\0-\x7f]+", lambda match: json.dumps(match[0])[1:-1], line.decode()).encode()
 
 
 def _members(fields: dict[str, Any]) -> bytes:

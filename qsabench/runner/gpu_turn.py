@@ -3,7 +3,7 @@
 import fcntl
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from qsabench.runner.bench import Bench
@@ -11,6 +11,7 @@ from qsabench.runner.progress import Progress
 
 # Not the temporary folder, which differs between users and between jobs of a scheduler.
 LOCK_FOLDER = Path("/tmp")
+_MODE = 0o644
 
 
 @contextmanager
@@ -38,8 +39,11 @@ def gpu_turn(benches: Sequence[Bench], progress: Progress) -> Iterator[None]:
 def _open(path: Path) -> int | None:
     # Another user's file can be opened and locked, but in /tmp not with O_CREAT.
     for flags in (os.O_RDONLY, os.O_RDONLY | os.O_CREAT):
-        try:
-            return os.open(path, flags | os.O_NOFOLLOW, 0o644)
-        except OSError:
-            continue
+        with suppress(OSError):
+            descriptor = os.open(path, flags | os.O_NOFOLLOW, _MODE)
+            # A strict umask would keep other users from the lock.
+            if flags & os.O_CREAT:
+                with suppress(OSError):
+                    os.fchmod(descriptor, _MODE)
+            return descriptor
     return None

@@ -1,5 +1,6 @@
 """A target and the flags, resolved into everything that a worker needs."""
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,14 @@ from qsabench.base.privacy import public_path
 from qsabench.result.schema import Selection
 from qsabench.result.settings import Settings
 from qsabench.runner.scenario import Scenario, builtin_scenarios, parse_toml, read_scenario
+from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS
 from qsabench.suites import SUITES
 
 BUILTIN_CAPTURES = ("sample", "synthetic-h3")
 # Warming up and checking take time too, so sampling gets at most this share of a trial's hard limit.
 _BUDGET_SHARE = 0.4
+_SLOTS_A_BLOCK = 4
+_LONGEST_TIMEOUT_S = 1e6
 
 
 @dataclass(frozen=True)
@@ -57,8 +61,9 @@ class Job(BaseModel):
 
     @property
     def selection(self) -> Selection:
-        # Through JSON, as a saved result has it.
-        chosen = self.model_dump(mode="json", include={"params", "tolerance", "tensor_names"})
+        # Through JSON, as a saved result has it, where an infinity can only be text.
+        text = self.model_dump_json(include={"params", "tolerance", "tensor_names"})
+        chosen = json.loads(text, parse_constant=lambda name: str(float(name)))
         return Selection(target=public_path(self.target), **chosen)
 
 
@@ -109,10 +114,18 @@ def _scenario_of(target: str) -> tuple[Scenario, Path]:
 
 
 def _settings(options: dict[str, Any]) -> Settings:
-    """A budget or a timeout that was left at its default makes room for the other."""
+    """A budget or a timeout that was left at its default makes room for the sampling that is asked for."""
     settings = Settings.checked(options)
-    if "budget" not in options:
-        return settings.model_copy(update={"budget": min(settings.budget, _BUDGET_SHARE * settings.timeout)})
+    slots = _SLOTS_A_BLOCK * (settings.blocks or FEWEST_TRUSTED_BLOCKS) * (settings.sustain or 0)
     if "timeout" not in options:
-        return settings.model_copy(update={"timeout": max(settings.timeout, settings.budget / _BUDGET_SHARE)})
+        room = min(max(settings.budget, slots) / _BUDGET_SHARE, _LONGEST_TIMEOUT_S)
+        settings = settings.model_copy(update={"timeout": max(settings.timeout, room)})
+    elif "budget" not in options:
+        budget = min(settings.budget, _BUDGET_SHARE * settings.timeout)
+        settings = settings.model_copy(update={"budget": budget})
+    if slots >= settings.timeout:
+        raise InputError(
+            f"--sustain {settings.sustain:g} takes {slots:g} s a trial, which is past its time limit of "
+            f"{settings.timeout:g} s. Raise --timeout, or lower --sustain or --blocks."
+        )
     return settings

@@ -110,8 +110,7 @@ class Worker:
         with contextlib.suppress(OSError):
             self._socket.sendall(to_json([operation, arguments]) + b"\n")
         while not received.endswith(b"\n"):
-            if (left := deadline - time.monotonic()) <= 0:
-                raise self._timed_out(timeout)
+            left = deadline - time.monotonic()
             ready = [key.fileobj for key, _ in self._selector.select(min(left, _POLL_S))]
             if self._output in ready:
                 self._read_output()
@@ -122,6 +121,9 @@ class Worker:
             # A child that the worker forked can hold the socket open after the worker is gone.
             elif self._process.poll() is not None:
                 raise self._died()
+            # Only after one more look: under Ctrl-Z the worker goes on, and may have answered long ago.
+            elif left <= 0:
+                raise self._timed_out(timeout)
         self._read_output()
         reply = Reply.model_validate_json(received)
         if reply.input_error is not None:

@@ -21,7 +21,8 @@ def check_resumable(earlier: Result, now: Result, bench: Bench, planned: list[Pl
     if earlier.settings is None:
         raise refuse("it does not record how it was run")
     current = bench.ask("digests", names=list(earlier.sources))
-    if edited := [name for name, digest in earlier.sources.items() if current[name] != digest]:
+    # A module that was generated while a trial ran cannot be found again, and that is no change.
+    if edited := [name for name, digest in earlier.sources.items() if current[name] not in (digest, None)]:
         raise refuse(f"the code changed ({', '.join(edited[:5])})")
     if found := job_changes(earlier, now):
         raise refuse(f"this changed: {'; '.join(map(str, found[:5]))}")
@@ -41,16 +42,20 @@ def check_resumable(earlier: Result, now: Result, bench: Bench, planned: list[Pl
 
 
 def latest_unfinished(folder: Path, name: str, now: Result) -> Path | None:
-    """The newest unfinished result of this target and shard among those with default names."""
-    for path in sorted(folder.glob("*.json"), key=lambda path: path.stat().st_mtime, reverse=True):
-        if path.name.startswith(f"{name}-"):
-            try:
-                earlier = read_result(path)
-            except InputError:
-                continue
-            if not earlier.complete and (earlier.selection.target, earlier.shard) == (
-                now.selection.target,
-                now.shard,
-            ):
-                return path
-    return None
+    """Among the results with default names, the newest unfinished one of this job.
+
+    Failing that, the newest of this target and shard, whose refusal then says what has changed.
+    """
+    nearest = None
+    paths = [path for path in folder.glob("*.json") if path.name.startswith(f"{name}-") and path.is_file()]
+    for path in sorted(paths, key=lambda path: path.stat().st_mtime, reverse=True):
+        try:
+            earlier = read_result(path)
+        except InputError:
+            continue
+        if earlier.complete or (earlier.selection.target, earlier.shard) != (now.selection.target, now.shard):
+            continue
+        if not job_changes(earlier, now):
+            return path
+        nearest = nearest or path
+    return nearest

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+from qsabench.base.errors import InputError
 from qsabench.base.files import check_writable
 from qsabench.base.privacy import public_command
-from qsabench.result.merge import combined
+from qsabench.result.merge import combined, edited_sources
 from qsabench.result.read import read_result
 from qsabench.result.schema import Result
-from qsabench.result.trial import Trial
+from qsabench.result.trial import Caution, Trial
 from qsabench.result.write import Journal, write_result
 from qsabench.runner.bench import SESSION, Bench, Planned, TracerCrashed
 from qsabench.runner.gpu_turn import gpu_turn
@@ -48,7 +49,7 @@ class Run:
 
     def execute(self) -> Result:
         if self._out:
-            check_writable(self._out)
+            _check_out(self._out, self._job)
         bench = Bench(self._job, Launch(show_output=self._progress.say), self.session)
         with bench, gpu_turn([bench], self._progress):
             planned = self.plan(bench)
@@ -89,7 +90,7 @@ class Run:
         if not self._resume:
             return result
         self.path = self._out or latest_unfinished(RESULTS_FOLDER, self._job.name, result) or self.path
-        if not self.path.exists():
+        if not self.path.exists() or not self.path.stat().st_size:
             self._progress.say("There is nothing to resume, so the run starts from its beginning.")
             return result
         earlier = read_result(self.path)
@@ -129,8 +130,21 @@ def _measure(each: Planned, bench: Bench, result: Result) -> tuple[Trial, Result
         return each.ended(death), result
     if not measured.healthy:
         bench.stop()
-    trial = measured.trial.model_copy(update={"warnings": measured.trial.warnings + bench.warnings})
-    return trial, combined(result, measured.learned)
+    warnings = measured.trial.warnings + bench.warnings
+    if edited := edited_sources(result, measured.learned):
+        message = (
+            f"The code changed during the run ({', '.join(edited[:5])}), and a new worker loaded it, so "
+            "earlier trials measured other code. Run again."
+        )
+        warnings.append(Caution(code="code_changed", message=message))
+    return measured.trial.model_copy(update={"warnings": warnings}), combined(result, measured.learned)
+
+
+def _check_out(out: Path, job: Job) -> None:
+    check_writable(out)
+    for source in (job.target, job.suite, job.capture):
+        if source and out.exists() and Path(source).is_file() and out.samefile(source):
+            raise InputError(f"{out} is an input of this run, and would be lost. Choose another --out.")
 
 
 def _new_path(name: str, shard: tuple[int, int] | None) -> Path:

@@ -1,5 +1,6 @@
 """Scenario files: a suite with its choices fixed."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from qsabench.result.settings import Settings
 LARGEST_FILE_MIB = 1
 DEEPEST_NESTING = 16
 _PACKAGE = Path(__file__).parents[1]
+# tomllib takes time and memory by the square of a dotted key's length, so a long one must not reach it.
+_LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")
 
 
 class Scenario(BaseModel):
@@ -42,8 +45,9 @@ def read_scenario(path: Path) -> Scenario:
         scenario = Scenario.model_validate(document)
     except ValidationError as error:
         # A misspelt `suite` is also a missing one, and the misspelling is the more useful to hear.
-        for key in document.keys() - Scenario.model_fields.keys():
-            raise unknown("key", key, Scenario.model_fields, str(path)) from None
+        for key in document:
+            if key not in Scenario.model_fields:
+                raise _stray_key(key, path) from None
         raise explain(error, str(path)) from None
     Settings.checked(scenario.measure, str(path), "measure")
     if scenario.tolerance is not None:
@@ -53,11 +57,14 @@ def read_scenario(path: Path) -> Scenario:
 
 def parse_toml(text: str, where: str) -> dict[str, Any]:
     try:
-        document = tomllib.loads(text)
+        document = None if _LONG_KEY.search(text) else tomllib.loads(text)
     except RecursionError:
         document = None
     except ValueError as error:
-        raise InputError(f"{where} is not valid TOML: {error}.") from None
+        # Its repr shows what cannot be seen, such as a no-break space.
+        line = re.search(r"at line (\d+)", str(error))
+        shown = " The line is {!r:.120}".format(text.split("\n")[int(line[1]) - 1]) if line else ""
+        raise InputError(f"{where} is not valid TOML: {error}.{shown}") from None
     if document is None or _is_deeper(document, DEEPEST_NESTING):
         raise InputError(f"{where} is nested deeper than the limit of {DEEPEST_NESTING} levels.")
     return document
@@ -68,12 +75,22 @@ def make_tolerance(table: dict[str, Any], where: str) -> Tolerance:
     limits = dict(table)
     if not isinstance(exact := limits.pop("exact", False), bool):
         raise InputError(f"{where}: tolerance.exact should be true or false.")
-    for key in limits.keys() - LIMITS:
-        raise unknown("tolerance key", key, (*LIMITS, "exact"), where)
+    for key in limits:
+        if key not in LIMITS:
+            raise unknown("tolerance key", key, (*LIMITS, "exact"), where)
     try:
         return Tolerance(**limits, bits=exact)
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
+    except OverflowError:
+        raise InputError(f"{where}: a tolerance is too large for a float. Write inf for no limit.") from None
+
+
+def _stray_key(key: str, path: Path) -> InputError:
+    for table, keys in (("measure", Settings.model_fields), ("tolerance", (*LIMITS, "exact"))):
+        if key in keys:
+            return InputError(f"{path}: unknown key {key!r}. Put it under [{table}].")
+    return unknown("key", key, Scenario.model_fields, str(path))
 
 
 def _is_deeper(value: object, levels: int) -> bool:

@@ -1,7 +1,7 @@
 """A benchmark's cases, after `--set`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,11 @@ import numpy as np
 from qsabench.base.privacy import scrub
 from qsabench.case.benchmark import SUPPLIED, Benchmark
 from qsabench.result.ids import label, wanted_values
+from qsabench.result.schema import MOST_TRIALS
+
+
+class TooManyCases(Exception):
+    """Raised before a grid that is past the limit takes any memory."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,9 @@ def points_of(
     benchmark: Benchmark, backend: str, settings: Mapping[str, Any]
 ) -> tuple[list[Point], set[str]]:
     """The cases, and the keys that this benchmark takes."""
+    listed = [axis for axis in benchmark.axes.values() if not isinstance(axis, str | Mapping | type)]
+    if math.prod(len(axis) for axis in listed if isinstance(axis, Sized)) > MOST_TRIALS:
+        raise TooManyCases
     grid = benchmark.points(backend)
     axes = {key for params in grid for key in params}
     arguments = set(benchmark.arguments) - axes - set(SUPPLIED)
@@ -63,7 +71,11 @@ def _with_axis(grid: list[dict[str, Any]], key: str, setting: Any) -> list[dict[
         labels = {label(value) for value in values}
         return [params for params in grid if key not in params or label(plain(params[key])) in labels]
     values = [present.get(label(value), _like(example, value)) for value in values]
-    replaced = [params | {key: value} if key in params else params for params in grid for value in values]
+    # The cases that differ only in this axis become one.
+    others = {repr(plain(params | {key: None})): params for params in grid}.values()
+    if sum(len(values) if key in params else 1 for params in others) > MOST_TRIALS:
+        raise TooManyCases
+    replaced = [params | {key: value} if key in params else params for params in others for value in values]
     return list({repr(plain(params)): params for params in replaced}.values())
 
 

@@ -24,11 +24,11 @@ from qsabench.result.trial import WHOLE_CASE, Caution, Trial
 from qsabench.runner.job import Job
 from qsabench.runner.messages import PROTOCOL, Learned, Measured, Opened
 from qsabench.runner.scenario import make_tolerance
-from qsabench.runner.worker.grid import Point, plain, points_of
+from qsabench.runner.worker.grid import Point, TooManyCases, plain, points_of
 from qsabench.runner.worker.sources import Sources
 from qsabench.runner.worker.target import load_benchmarks, seed_generators
 from qsabench.timing import conditions, cupti
-from qsabench.timing.arms import Failure, users_code
+from qsabench.timing.arms import Failure, locate, users_code
 from qsabench.timing.environment import describe_environment
 from qsabench.timing.inputs import Inputs
 from qsabench.timing.plan import check_settings
@@ -63,6 +63,8 @@ class Session:
         for benchmark in self.benchmarks():
             try:
                 points, keys = points_of(benchmark, self._backend, job.params)
+            except TooManyCases:
+                raise self._too_many() from None
             except Exception as error:
                 raise InputError(
                     f"{job.target}: the grid of {benchmark.name} raised {describe(error)}"
@@ -80,12 +82,15 @@ class Session:
         if measuring:
             check_settings(self.job.settings)
         if len(self._points) > schema.MOST_TRIALS:
-            raise InputError(f"{self.job.target} has more than the limit of {schema.MOST_TRIALS:,} trials.")
+            raise self._too_many()
         environment = describe_environment(self.job.file.resolve().parent if self.job.file else Path.cwd())
         lasting = {key: (environment.power or {}).get(key) for key in ("on_battery", "low_power_mode")}
         warnings = conditions.warnings_for(lasting)
         if environment.cuda and self.job.settings.clock == "auto" and (reason := cupti.unavailable()):
             warnings.append(Caution(code="no_device_clock", message=f"No device clock: {reason}."))
+        # Otherwise the collection after each trial would walk every module and every case of the grid.
+        gc.collect()
+        gc.freeze()
         card = str(mx.device_info().get("uuid", active_backend()))
         return Opened(
             protocol=PROTOCOL,
@@ -110,9 +115,14 @@ class Session:
             built, candidate = self.set_up(case, blank.id)
             done = run_trial(blank, built.case, built.control, candidate, built.inputs, self.job.settings)
             healthy = not built.inputs.spoiled
-            del candidate
+            del built, candidate
         except Failure as failure:
             done, healthy = failure.ending(blank), True
+        except KeyboardInterrupt as error:  # Ctrl-C never reaches a worker, so the user's code raised it.
+            done, healthy = Failure("error", describe(error), locate(error)).ending(blank), False
+        if done.failed:
+            # The candidate may have written to arrays that the case's other functions close over.
+            self._built = None
         if done.status == "error":
             healthy = healthy and device_works()
         if healthy:
@@ -151,6 +161,11 @@ class Session:
             },
             sources=sources,
             warnings=[Caution(code=code, message=text) for code, text in usage.warnings.items()],
+        )
+
+    def _too_many(self) -> InputError:
+        return InputError(
+            f"{self.job.target} has more than the limit of {schema.MOST_TRIALS:,} trials. Split it."
         )
 
     def _open_capture(self) -> Capture | None:

@@ -28,7 +28,7 @@ class Sources:
         for name in sys.modules.keys() - self._seen:
             self._seen.add(name)
             file = module_file(sys.modules[name])
-            if file and not is_installed(file) and not file.is_relative_to(PACKAGE):
+            if file and not is_installed(file) and not file.is_relative_to(PACKAGE) and not _is_made(name):
                 self._digests[name] = _module_digest(file)
         return dict(sorted(self._digests.items()))
 
@@ -58,10 +58,16 @@ def _library_folders() -> list[Path]:
     return [Path(sysconfig.get_path("stdlib")).resolve(), *targets]
 
 
+def _is_made(name: str) -> bool:
+    """Whether an installed library generated the module, as torch.compile does for every kernel."""
+    owner = module_file(sys.modules.get(name.partition(".")[0]))
+    return owner is not None and is_installed(owner)
+
+
 def _unimported_digest(name: str) -> str | None:
     try:
         spec = importlib.util.find_spec(name)
-    except (ImportError, ValueError):
+    except Exception:  # Finding a submodule runs the user's package.
         return None
     return _module_digest(Path(spec.origin)) if spec and spec.origin else None
 
