@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from qsabench.base.errors import InputError
+from qsabench.calibrate.summary import detections, smallest_resolved, suggested_threshold
 from qsabench.gate import sides
 from qsabench.gate.export import scratch_folder
 from qsabench.gate.gate import Rules, run_gate
-from qsabench.result.calibration import Calibration, Detection
+from qsabench.result.calibration import Calibration
 from qsabench.result.trial import Trial
 from qsabench.runner.bench import Bench
 from qsabench.runner.gpu_turn import gpu_turn
@@ -27,9 +28,6 @@ _BUDGET_S = 0.5
 _SHARE_IN_ONE_PROCESS = 0.7
 _ONE_ROUND = 8
 _PAIRS = 5
-_RELIABLE = 0.8
-# A gate's mean over several pairs stays well inside this many of one pair's standard deviations.
-_SPREADS = 2.0
 
 
 def calibrate(seconds: float, options: dict[str, Any], progress: Progress) -> Calibration:
@@ -43,18 +41,13 @@ def calibrate(seconds: float, options: dict[str, Any], progress: Progress) -> Ca
         raise InputError(f"The calibration could not run. {death.message}") from None
     spread = _process_spread(options, progress)
 
-    unchanged, *changed = _detections(trials)
-    resolved = None
-    for each in reversed(changed):
-        if each.flagged < _RELIABLE * each.trials:
-            break
-        resolved = each.change_pct
+    unchanged, *changed = detections(trials)
     warnings = {each.code: each for trial in trials for each in trial.warnings}
     return Calibration(
         false_alarm_rate=unchanged.flagged / unchanged.trials,
-        smallest_resolved_pct=resolved,
+        smallest_resolved_pct=smallest_resolved(changed),
         process_spread_pct=spread,
-        suggested_threshold_pct=math.ceil(max(_SPREADS * spread, resolved or 2 * changed[-1].change_pct)),
+        suggested_threshold_pct=suggested_threshold(changed, spread),
         threshold=job.settings.threshold,
         budget=job.settings.budget,
         detections=[unchanged, *changed],
@@ -78,16 +71,6 @@ def _measure_until(end: float, bench: Bench, progress: Progress) -> list[Trial]:
             raise InputError(f"The calibration's own benchmark failed: {trial.error}")
         trials.append(trial)
     return trials
-
-
-def _detections(trials: list[Trial]) -> list[Detection]:
-    found = []
-    for extra in sorted({trial.params["extra"] for trial in trials}):
-        group = [trial for trial in trials if trial.params["extra"] == extra]
-        flagged = sum(trial.verdict in (("slower",) if extra else ("slower", "faster")) for trial in group)
-        measured = statistics.median(100 * (1 / (trial.speedup or 1) - 1) for trial in group)
-        found.append(Detection(change_pct=extra, trials=len(group), flagged=flagged, measured_pct=measured))
-    return found
 
 
 def _process_spread(options: dict[str, Any], progress: Progress) -> float:

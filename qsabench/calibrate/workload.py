@@ -11,6 +11,8 @@ STEPS = 100
 # Extra steps, and so percent. Every other trial has none.
 CHANGES = (2, 3, 5, 10)
 _MOST_ROUNDS = 50
+# With smaller steps, a call's fixed costs would dilute the known change.
+_CPU_SIZE, _GPU_SIZE = 2**16, 2**18
 
 
 def _chain(steps: int) -> Callable[[mx.array], mx.array]:
@@ -28,7 +30,7 @@ def calibration(backend: str) -> qsabench.Case:
     extras = [extra for change in CHANGES for extra in (0, change)] * _MOST_ROUNDS
     numbers = itertools.count()
     return qsabench.Case(
-        inputs=lambda: [mx.random.normal((2**13 if backend == "cpu" else 2**18,))],
+        inputs=lambda: [mx.random.normal((_CPU_SIZE if backend == "cpu" else _GPU_SIZE,))],
         control=_chain(STEPS),
         candidates={
             "chain": [
