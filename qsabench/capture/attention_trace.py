@@ -37,6 +37,10 @@ def replayable(attention: Call, earlier: list[Call]) -> Attention:
         _undo_rope(name, traced, earlier)
         _undo_norm(name, traced, earlier)
     if _replays(traced, attention.output):
+        if "rope_width" not in traced.settings and any(call.kind == "rope" for call in earlier):
+            traced.note = (
+                "q and k are saved after their RoPE, because more follows it than a capture describes."
+            )
         return traced
     note = "q and k are saved as the attention received them: their norm or RoPE has another form."
     direct = Attention(operands, settings, note)

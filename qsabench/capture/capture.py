@@ -1,9 +1,11 @@
 """A block's tensors, as a benchmark sees them."""
 
 import copy
+import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import mlx.core as mx
 
@@ -67,7 +69,9 @@ class Capture:
     def require(self, *names: str) -> None:
         """Raise an error that names those of `names` which the capture lacks."""
         if missing := [name for name in names if name not in self]:
-            held = ", ".join(self.keys()[:12]) + (", ..." if len(self._stored) > 12 else "")
+            held = ", ".join(key[:80] for key in self.keys()[:12]) + (
+                " and more" if len(self._stored) > 12 else ""
+            )
             raise InputError(
                 f"{self.name} lacks the tensor{'s' * (len(missing) > 1)} {', '.join(map(repr, missing))}. "
                 f"It has: {held or 'none'}. Use another capture, or give the name that it has there with "
@@ -139,9 +143,12 @@ class Capture:
             wanted = -(-GPU_TOKENS // tokens) * tokens
             self.note(f"Sized for a GPU: {tokens} tokens repeated to {wanted:,}.")
         if wanted not in self._resized:
-            recipe = self.recipe.changed({"tokens": wanted})
-            self._resized[wanted] = Capture(self.name, self._stored, recipe, self.digest, self.usage)
+            self._resized[wanted] = self.changed(tokens=wanted)
         return self._resized[wanted]
+
+    def changed(self, **settings: Any) -> "Capture":
+        """The same tensors under other settings, such as `tokens=512` or `dtype="float16"`."""
+        return Capture(self.name, self._stored, self.recipe.changed(settings), self.digest, self.usage)
 
     def note(self, text: str) -> None:
         """Add a remark on the inputs to the result."""
@@ -161,6 +168,17 @@ class Capture:
 
     def _shaped(self, name: str, x: mx.array) -> mx.array:
         x = layout.standard_form(name, x, self.recipe, self.name)
+        # A recorded model's layout is known, however short its text.
+        if (
+            name in layout.OPERANDS
+            and x.shape[1] > x.shape[0]
+            and not (self.recipe.layout or self.recipe.model)
+        ):
+            self.usage.warnings.setdefault(
+                "layout",
+                f"{name} reads as [tokens, heads, head width] = {list(x.shape)}: more heads than tokens. "
+                f"{layout.ADVICE}",
+            )
         if self.recipe.tokens is not None and name in layout.PER_TOKEN:
             x = layout.with_tokens(x, self.recipe.tokens)
         return x
@@ -179,7 +197,13 @@ class Capture:
             original, x = x, x * 1
             mx.eval(x, original)
         if x.size and name not in (*layout.TABLES, *layout.VECTORS) and not name.endswith(".weight"):
-            self.usage.ranges[name] = (list(x.shape), float(mx.abs(x).max()))
+            peak = float(mx.abs(x if "float" in stored.dtype else x.astype(mx.float32)).max())
+            self.usage.ranges[name] = (list(x.shape), peak)
+            if name in layout.STANDARD and not math.isfinite(peak):
+                self.usage.warnings["non_finite_input"] = (
+                    f"{name} holds NaN or infinity, and outputs that are NaN on both sides count as equal. "
+                    "Capture it again, or use a dtype with a wider range."
+                )
         return x
 
     def _usual_outputs(self, linear: str) -> int:

@@ -17,11 +17,12 @@ STANDARD = (*LINEARS, *WEIGHTS, *OPERANDS, *VECTORS, *TABLES)
 # RoPE's angles need float32, whatever the activations have.
 CASTABLE = tuple(name for name in STANDARD if not name.startswith("rope_"))
 PER_TOKEN = (*LINEARS, *OPERANDS, *TABLES)
+ADVICE = "If tokens and heads are swapped, use --set layout=tokens or --set layout=heads."
 
 
 def renamed(tensors: Mapping[str, Stored], names: Mapping[str, str], where: str) -> dict[str, Stored]:
     """`tensors` under the standard names: those that `names` maps them from, else any letter case."""
-    result = dict(tensors)
+    result = {key: tensor for key, tensor in tensors.items() if key.lower() not in STANDARD}
     for name in STANDARD:
         spellings = [key for key in tensors if key.lower() == name]
         if len(spellings) > 1 and name not in names:
@@ -74,4 +75,4 @@ def standard_form(name: str, x: mx.array, recipe: Recipe, where: str) -> mx.arra
 def with_tokens(x: mx.array, tokens: int) -> mx.array:
     """The first `tokens` rows of `x`, repeated from the start if there are fewer."""
     copies = -(-tokens // x.shape[0])
-    return (mx.concatenate([x] * copies) if copies > 1 else x)[:tokens]
+    return (mx.tile(x, (copies,) + (1,) * (x.ndim - 1)) if copies > 1 else x)[:tokens]

@@ -29,6 +29,9 @@ def load_capture(
         tensors, recipe, files = synthetic.tensors(), synthetic.RECIPE, []
     else:
         path = SAMPLE_FILE if source == SAMPLE else Path(source)
+        if source != SAMPLE and name == SAMPLE:
+            # A user's own capture runs whole, even under the built-in one's name.
+            name = f"./{name}"
         with reading(path):
             if not path.exists():
                 raise InputError(

@@ -22,9 +22,9 @@ def capture_model(source: str, text: str, tokens: int | None = None, layer: int 
     model, tokenizer, config = _load(source)
     if not 0 <= layer < len(model.layers):
         raise InputError(f"--layer {layer}: {source} has the blocks 0 to {len(model.layers) - 1}.")
-    ids = tokenizer.encode(text)
-    if not text.strip() or not ids:
-        raise InputError("The text is empty. Give some with --text or --text-file.")
+    ids = tokenizer.encode(text.encode(errors="replace").decode())
+    if not ids:
+        raise InputError("The text gives no tokens. Give another with --text or --text-file.")
     wanted = tokens or len(ids)
     # Learned position tables end there, and MLX would read past them without a word.
     if wanted > config.get("n_positions", wanted):
@@ -34,6 +34,8 @@ def capture_model(source: str, text: str, tokens: int | None = None, layer: int 
     block = model.layers[layer]
     args, kwargs = _arguments_of(block, model, prompt)
     capture = record(block, *args, **kwargs)
+    if "q" not in capture and "out" not in capture:
+        capture.note("The block never calls mx.fast.scaled_dot_product_attention, so there is no q, k or v.")
     name = Path(source).resolve().name if Path(source).exists() else source
     capture.recipe = capture.recipe.changed({"model": name, "layer": layer})
     if wanted > len(ids):

@@ -21,7 +21,7 @@ class Recipe(BaseModel):
     origin: Literal["real", "synthetic"] = "real"
     model: str | None = None
     layer: int | None = None
-    scale: float | None = None
+    scale: float | None = Field(None, ge=-1e6, le=1e6)
     causal: bool = False
     norm_eps: float = Field(1e-5, ge=0, le=1)
     norm_form: Literal["plain", "offset"] = "plain"

@@ -55,8 +55,10 @@ def _named_groups(block: Any, calls: list[Call], split: int | None) -> dict[str,
         named["out"] = after.pop(0)
     if len(after) >= 2:
         hidden = after[-1][0].arguments["x"].shape[-1]
-        if sum(call.output.shape[-1] for call in after[-2]) in (hidden, 2 * hidden):
-            named["fc2"], named["fc1"] = after.pop(), after.pop()
+        feeds = sum(call.output.shape[-1] for call in after[-2]) in (hidden, 2 * hidden)
+        returns = after[-1][0].output.shape[-1] == after[-2][0].arguments["x"].shape[-1]
+        if feeds and (returns or len(after) == 2):
+            named["fc1"], named["fc2"] = after.pop(-2), after.pop()
     paths = {id(layer): path for path, layer in getattr(block, "named_modules", list)()}
     for index, call in enumerate(call for group in before + after for call in group):
         named.setdefault(paths.get(id(call.arguments["layer"])) or f"linear{index}", [call])

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import mlx.core as mx
 
 from qsabench.base.errors import InputError
-from qsabench.capture.layout import OPERANDS, TABLES
+from qsabench.capture.layout import ADVICE, OPERANDS, TABLES
 from qsabench.kernels.prepare.plain import Angles, Preparation, Rope
 
 if TYPE_CHECKING:
@@ -16,14 +16,11 @@ def check_operands(capture: "Capture") -> None:
     capture.require(*OPERANDS)
     q, k, v = (capture.shape(name) for name in OPERANDS)
     read_as = f"q, k and v read as [tokens, heads, head width] = {list(q)}, {list(k)} and {list(v)}"
-    advice = "If tokens and heads are swapped, use --set layout=tokens or --set layout=heads."
     if not (q[0] == k[0] == v[0] and q[2] == k[2] and k[1] == v[1] and q[1] % k[1] == 0):
         raise InputError(
-            f"{capture.name}: {read_as}, which do not fit: they need the same tokens, and k and v need a "
-            f"number of heads that divides q's. {advice}"
+            f"{capture.name}: {read_as}, which do not fit: they need the same tokens, q and k the same "
+            f"head width, and k and v a number of heads that divides q's. {ADVICE}"
         )
-    if q[1] > q[0] and capture.recipe.layout is None and capture.recipe.tokens is None:
-        capture.usage.warnings["layout"] = f"{read_as}: more heads than tokens. {advice}"
 
 
 def preparation(capture: "Capture") -> Preparation:
@@ -35,7 +32,8 @@ def preparation(capture: "Capture") -> Preparation:
             weight = capture[f"{name}_norm"]
             if weight.size != width:
                 raise InputError(f"{capture.name}: {name}_norm has {weight.size} values, and a head {width}.")
-            norms[name] = (1 + weight if recipe.norm_form == "offset" else weight).astype(capture[name].dtype)
+            weight = 1 + weight if recipe.norm_form == "offset" else weight
+            norms[name] = weight.astype(getattr(mx, capture.dtype(name)))
     found = Preparation(norms, recipe.norm_eps, _rope(capture))
     mx.eval(found.arrays())
     return found

@@ -1,18 +1,22 @@
 """Writing a capture."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
-from qsabench.base.arrays import Array, is_array, to_mlx
+from qsabench.base.arrays import Array, dtype_name, is_array, to_mlx
 from qsabench.base.errors import InputError
 from qsabench.base.files import replacing
+from qsabench.capture import layout
 from qsabench.capture.capture import Capture
 from qsabench.capture.recipe import Recipe
 from qsabench.capture.stored import Stored
+
+_HELD = re.compile(r"bool|u?int(8|16|32|64)|b?float(16|32|64)|float8_\w+|complex64")
 
 
 def save_capture(
@@ -23,16 +27,20 @@ def save_capture(
     `settings` are fields of the recipe, such as `causal=True` or `rope_base=10000`.
     """
     if isinstance(tensors, Capture):
-        capture, recipe = tensors, tensors.recipe.changed(settings)
+        capture = tensors.changed(**settings) if settings else tensors
     else:
         for name, array in tensors.items():
+            if not isinstance(name, str) or name == "__metadata__":
+                raise InputError(f"{name!r} cannot be a tensor's name. Use a string, such as 'q'.")
             if not is_array(array):
                 raise InputError(f"{name!r} is of type {type(array).__name__}, and should be an array.")
+            if not _HELD.fullmatch(dtype := dtype_name(array)):
+                raise InputError(f"{name!r} has the dtype {dtype}. Convert it to float32 or an integer.")
         recipe = Recipe().changed(settings)
         stored = {name: Stored.of(to_mlx(array)) for name, array in tensors.items()}
-        capture = Capture(os.fspath(path), stored, recipe)
+        capture = Capture(os.fspath(path), layout.renamed(stored, {}, os.fspath(path)), recipe)
     arrays = {name: capture[name] for name in capture}
     # The tensors are saved as these three made them, so they must not apply again.
-    recipe = recipe.changed({"layout": None, "tokens": None, "dtype": None})
+    recipe = capture.recipe.changed({"layout": None, "tokens": None, "dtype": None})
     with replacing(Path(path)) as scratch, scratch.open("wb") as file:
         mx.save_safetensors(file, arrays, recipe.to_metadata())

@@ -1,5 +1,6 @@
 """`qsabench capture`."""
 
+import shlex
 import sys
 import warnings
 from pathlib import Path
@@ -39,6 +40,10 @@ def capture(
 
     if text is None:
         text = read_text(text_file or DEFAULT_TEXT_FILE, _LARGEST_TEXT_MIB).replace("\r\n", "\n")
+    if not text.strip():
+        raise InputError(
+            f"{text_file or '--text'} holds no text. Give some, or leave it out for the default."
+        )
     check_writable(out)
     print(one_line(f"Running block {layer} of {model}..."), file=sys.stderr)
     with warnings.catch_warnings(record=True) as raised:
@@ -48,10 +53,13 @@ def capture(
     names = [name for name in recorded if weights or not name.endswith(".weight")]
     save_capture(out, {name: recorded[name] for name in names}, **recorded.recipe.model_dump())
 
+    width = max(map(len, names))
     for name in names:
-        print(one_line(f"{name:<12}{list(recorded.shape(name))}"))
+        print(one_line(f"{name:<{width}}  {recorded.dtype(name):<8}  {list(recorded.shape(name))}"))
     for note in recorded.usage.notes:
         print(note)
     if "q" in recorded:
         print("A replay of q, k and v gives the block's own attention output.")
     print(one_line(f"Saved {out} ({out.stat().st_size / 1e6:.1f} MB)."))
+    if "q" in recorded:
+        print(one_line(f"Next: qsabench run attention --capture {shlex.quote(str(out))}"))
