@@ -51,6 +51,13 @@ def _sizes(capture: qsabench.Capture, outputs: int) -> list[int]:
     if capture.recipe.qkv_layout == "interleaved" or any(name in capture for name in OPERANDS):
         capture.check_attention()
         sizes = [capture.shape(name)[1] * capture.shape(name)[2] for name in OPERANDS]
+    elif "out" in capture and capture.shape("out")[1] < outputs:
+        # The attention's output is as wide as q. With grouped heads, k and v are narrower.
+        q = capture.shape("out")[1]
+        sizes = [q, (outputs - q) // 2, (outputs - q) // 2]
+        capture.note(f"The capture has no q, k and v. By the width of `out`, they take {sizes} rows.")
+    else:
+        capture.note("The capture has no q, k and v, so the qkv weight is split into equal thirds.")
     if sum(sizes) != outputs:
         raise qsabench.InputError(
             f"{capture.name}: qkv.weight has {outputs} rows, which do not split into q, k and v of {sizes}. "
