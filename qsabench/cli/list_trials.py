@@ -1,6 +1,7 @@
 """`qsabench list`."""
 
 import json
+import textwrap
 from typing import Annotated
 
 import typer
@@ -53,5 +54,6 @@ def _scenarios(output: o.PlainFormat) -> None:
         entries = [{"name": name, "description": text} for name, text in descriptions.items()]
         print(json.dumps({"scenarios": entries}, indent=1))
     else:
+        indent = max(map(len, descriptions)) + 2
         for name, text in descriptions.items():
-            print(f"{name:<{max(map(len, descriptions))}}  {text}")
+            print(textwrap.fill(text, 80, initial_indent=name.ljust(indent), subsequent_indent=" " * indent))

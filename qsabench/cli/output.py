@@ -15,8 +15,10 @@ from qsabench.report import exports, markdown, terminal
 from qsabench.report.model import Report
 from qsabench.report.of_comparison import report_of_comparison
 from qsabench.report.of_result import report_of_result
+from qsabench.report.of_tuning import report_of_tuning
 from qsabench.result.comparison import Comparison
 from qsabench.result.schema import Result
+from qsabench.result.tuning import tuning_of
 from qsabench.result.write import to_bytes
 
 _ASCII = str.maketrans("·µ±─│┼●", "|u~-|+o")
@@ -36,7 +38,7 @@ def check_format(output: Format) -> None:
 
 def show(saved: Result | Comparison, output: Format, warned: Collection[str] = ()) -> None:
     """`warned` are the warnings that have been printed already."""
-    report = report_of_result(saved) if isinstance(saved, Result) else report_of_comparison(saved)
+    report = _report_of(saved)
     if output is Format.TABLE:
         print_text(terminal.render(report, width_of(sys.stdout)), sys.stdout)
     else:
@@ -75,6 +77,13 @@ def print_text(text: Text, stream: TextIO) -> None:
 def width_of(stream: TextIO) -> int:
     columns = shutil.get_terminal_size().columns if stream.isatty() else terminal.WIDTH
     return max(40, min(columns, _WIDEST))
+
+
+def _report_of(saved: Result | Comparison) -> Report:
+    if not isinstance(saved, Result):
+        return report_of_comparison(saved)
+    report, tuning = report_of_result(saved), tuning_of(saved)
+    return report_of_tuning(report, saved, tuning) if tuning else report
 
 
 def _render(report: Report, output: Format) -> str:

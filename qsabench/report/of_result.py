@@ -22,7 +22,7 @@ _SPEEDUP = [
     Column("verdict", "word"),
     Column("error"),
 ]
-_COLUMNS = [Column("control"), Column("candidate"), *(Column(rate, spare=3) for rate in _RATES), *_SPEEDUP]
+_COLUMNS = [Column("control"), Column("candidate"), *(Column(rate, spare=1) for rate in _RATES), *_SPEEDUP]
 _SWEEP_COLUMNS = [
     Column("rank", "word"),
     Column("time", spare=1),

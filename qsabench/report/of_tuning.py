@@ -12,7 +12,7 @@ from qsabench.result.trial import Trial
 from qsabench.result.tuning import Contest, Tuning, contest_of, entry_loses
 
 _PICK = [Column("pick"), Column("ties")]
-_GAIN = [Column("speedup"), Column("-   1   +", "interval", spare=2), Column("verdict", "word")]
+_GAIN = [Column("speedup"), Column("slow|fast", "interval", spare=2), Column("verdict", "word")]
 _COLUMNS = [
     *_PICK,
     Column("time"),
@@ -49,8 +49,7 @@ def report_of_tuning(plain: Report, result: Result, tuning: Tuning) -> Report:
         keys = dict.fromkeys(row.values["entry"] for row in losers)
         conclusion = f"The table loses at {len(losers):,} of {_count(len(shown), 'shape')}"
         conclusion += f". The entries: {', '.join(keys)}." if keys else "."
-    listed = sorted(number for number, _ in picks.most_common(_MOST_CONFIGS_LISTED))
-    notes += [f"#{number} ({_count(picks[number], 'shape')}): {_config(tuning, number)}" for number in listed]
+    notes += _legend_of_picks(picks, tuning)
     return replace(
         plain,
         notes=notes,
@@ -82,6 +81,19 @@ def _row(row: Row, trial: Trial, contest: Contest | None, tuning: Tuning) -> Row
     return replace(row, cells=cells, values=values)
 
 
+def _legend_of_picks(picks: Counter[int], tuning: Tuning) -> list[str]:
+    listed = {
+        number: _fields(tuning, number) for number, _ in sorted(picks.most_common(_MOST_CONFIGS_LISTED))
+    }
+    every = list(listed.values())
+    shared = [field for field in every[0] if all(field in each for each in every)] if len(every) > 1 else []
+    lines = [f"All picks: {' '.join(shared)}"] if shared else []
+    for number, fields in listed.items():
+        own = " ".join(field for field in fields if field not in shared)
+        lines.append(f"#{number} ({_count(picks[number], 'shape')}): {own}")
+    return lines
+
+
 def _rejections(contests: dict[str, Contest], tuning: Tuning) -> list[Remark]:
     """Configs that went wrong. Those that skip a shape are as their author meant."""
     return grouped(
@@ -97,9 +109,13 @@ def _rejections(contests: dict[str, Contest], tuning: Tuning) -> list[Remark]:
 
 
 def _config(tuning: Tuning, number: int) -> str:
+    return " ".join(_fields(tuning, number))
+
+
+def _fields(tuning: Tuning, number: int) -> list[str]:
     fields: dict[str, Any] = tuning.configs[number] if 0 <= number < len(tuning.configs) else {}
     compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
-    return " ".join(f"{name}={compact.encode(value)}" for name, value in fields.items())
+    return [f"{name}={compact.encode(value)}" for name, value in fields.items()]
 
 
 def _count(number: int, noun: str) -> str:

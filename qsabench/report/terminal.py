@@ -70,7 +70,7 @@ def _table(section: Section, threshold: float, width: int) -> Iterator[Text]:
     widths = {column: max(map(len, [column.title, *texts])) for column, texts in cells.items()}
     labels = [one_line(row.label) for row in section.rows]
     longest = max(*map(cell_len, labels), len(section.heading.partition(" ")[0]))
-    columns, gap = _fitting(widths, min(longest, _SHORT_LABEL), width)
+    columns, gap = _fitting(widths, longest if longest <= _SHORT_LABEL else 2, width)
     room = width - sum(widths[column] + len(gap) for column in columns)
     label_width = max(longest, len(section.heading))
     if label_width > room:

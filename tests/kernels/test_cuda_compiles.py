@@ -28,7 +28,7 @@ from qsabench.kernels.silu_mul_fp8 import cuda as silu
 from qsabench.kernels.silu_mul_fp8.config import DEFAULT, Config
 from tests.kernels.cuda_sources import complaints, sources_of
 
-needs_nvcc = pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc, the CUDA compiler")
+needs_nvcc = pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc, the GPU compiler")
 
 
 def launch_matmul(kernel: str, config: TileConfig, dtype: mx.Dtype, bits: int | None, group: int) -> None:
