@@ -101,6 +101,14 @@ Sustain = Annotated[
     float | None,
     _option("--sustain", metavar="SECONDS", help="Time long slots, which show gains from power draw."),
 ]
+OneCore = Annotated[
+    bool | None,
+    typer.Option(
+        "--one-core/--all-cores",
+        help="On a Linux CPU, one core is steadier but hides threading.",
+        show_default=False,
+    ),
+]
 Resume = Annotated[bool, typer.Option("--resume", help="Measure only what an interrupted run lacks.")]
 Shard = Annotated[
     str | None, _option("--shard", metavar="I/N", help="Only the Ith of N parts of the trials, from 1.")

@@ -25,6 +25,7 @@ def run(
     clock: o.Clock = None,
     cache: o.Cache = None,
     sustain: o.Sustain = None,
+    one_core: o.OneCore = None,
     timeout: o.Timeout = None,
     seed: o.Seed = None,
     out: Annotated[
@@ -43,7 +44,7 @@ def run(
     flags = o.make_flags(
         capture, variant, filters, sets, maps,
         blocks=blocks, order=order, warmup=warmup, repeats=repeats, budget=budget, threshold=threshold,
-        clock=clock, cache=cache, sustain=sustain, timeout=timeout, seed=seed,
+        clock=clock, cache=cache, sustain=sustain, one_core=one_core, timeout=timeout, seed=seed,
     )  # fmt: skip
     check_format(output)
     progress = ShownProgress()

@@ -41,6 +41,7 @@ def tune(
     clock: o.Clock = None,
     cache: o.Cache = None,
     sustain: o.Sustain = None,
+    one_core: o.OneCore = None,
     timeout: o.Timeout = None,
     seed: o.Seed = None,
     out: Annotated[
@@ -69,7 +70,7 @@ def tune(
     flags = o.make_flags(
         capture, variant, filters, sets, maps,
         blocks=blocks, order=order, warmup=warmup, repeats=repeats, budget=budget, threshold=threshold,
-        clock=clock, cache=cache, sustain=sustain, timeout=timeout, seed=seed,
+        clock=clock, cache=cache, sustain=sustain, one_core=one_core, timeout=timeout, seed=seed,
     )  # fmt: skip
     check_format(output)
     if audit:

@@ -58,7 +58,8 @@ def compare(base: Runs, head: Runs, rules: Rules) -> Comparison:
         else:
             skipped.append(identifier)
 
-    failure = None if head.complete else f"{head.name} is incomplete. Finish it with --resume."
+    unfinished = next((side.name for side in (head, base) if not side.complete), None)
+    failure = unfinished and f"{unfinished} is incomplete. Finish it with --resume."
     passed = not failure and not any(row.fails for row in rows)
     problem = nothing_matched(rows)
     compared = [row for row in rows if row.change_pct is not None and row.verdict != "changed"]

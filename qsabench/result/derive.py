@@ -67,7 +67,7 @@ def _from_blocks(trial: Trial, control: Arm, candidate: Arm, threshold: float) -
         spent = trial.sampling_seconds or float(control_times.sum() + candidate_times.sum()) / 1e3
         derived["seconds_to_decide"] = min(spent * effort, _FOR_EVER_S)
     stalls = find_stalls(control_times, candidate_times, found.log_speedup)
-    if stalls.state == "confirmed" or stalls.erase_gain:
+    if stalls.state == "confirmed" or (stalls.erase_gain and verdict == "faster"):
         warnings.append(_stalls(stalls.excess))
         verdict = "slower" if verdict == "slower" else "inconclusive"
     if trial.blocks < FEWEST_TRUSTED_BLOCKS:

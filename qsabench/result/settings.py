@@ -23,6 +23,7 @@ class Settings(BaseModel):
     timeout: float = Field(300.0, gt=0, le=1_000_000)
     seed: int = Field(0, ge=0, lt=2**32)
     cache: Literal["warm", "cold"] = "warm"
+    one_core: bool = False
     sustain: float | None = Field(None, gt=0)
 
     @classmethod

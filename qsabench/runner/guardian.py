@@ -25,8 +25,8 @@ class Guardian:
 
     @classmethod
     def of_folder(cls, folder: str) -> "Guardian":
-        # The second try is for files that a dying worker was still writing.
-        return cls('rm -rf -- "$1"; sleep 1; rm -rf -- "$1"', folder)
+        # The second try is for read-only folders, and files that a dying worker was still writing.
+        return cls('rm -rf -- "$1"; sleep 1; chmod -R u+rwx "$1"; rm -rf -- "$1"', folder)
 
     def dismiss(self) -> None:
         """The job has been done in the ordinary way."""

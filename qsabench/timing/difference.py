@@ -35,6 +35,7 @@ class Difference:
     equal: int = 0
     equal_bits: int = 0
     stray_non_finite: int = 0
+    finite: int = 0
     error: _Norm = field(default_factory=_Norm)
     control: _Norm = field(default_factory=_Norm)
     worst_at: int | None = None
@@ -91,6 +92,7 @@ def _add_piece(total: Difference, start: int, a: Any, b: Any, xp: Any) -> None:
         if (strays := int(stray.sum())) and not total.stray_non_finite:
             mark_worst(cast(stray, xp.float32))
         total.stray_non_finite += strays
+        total.finite += int(finite.sum())
         reference, other = (cast(xp.where(finite, side, 0), wide) for side in (a, b))
         error = xp.abs(reference - other)
         if math.isinf(float(error.max())):
@@ -98,6 +100,7 @@ def _add_piece(total: Difference, start: int, a: Any, b: Any, xp: Any) -> None:
     else:
         # The gap between two integers always fits in 64 unsigned bits, and no float holds them all.
         reference = a.astype(wide)
+        total.finite += len(a)
         high, low = (pick(a, b).astype(xp.int64).view(xp.uint64) for pick in (xp.maximum, xp.minimum))
         error = (high - low).astype(wide)
 

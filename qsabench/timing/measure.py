@@ -27,8 +27,8 @@ def measure(
 ) -> Trial:
     """Check and time `candidate(*inputs)` against `control(*inputs)` in this process.
 
-    `options` are the measuring flags: blocks, order, warmup, budget, threshold, clock, seed, cache and
-    sustain. A side that raises or gives other outputs is reported in the trial's `status`.
+    `options` are the measuring flags: blocks, order, warmup, budget, threshold, clock, seed, repeats,
+    cache, one_core and sustain. A side that raises or gives other outputs shows in the trial's `status`.
     """
     settings = Settings.checked(options, "qsabench.measure")
     check_settings(settings)

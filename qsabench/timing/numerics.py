@@ -35,6 +35,7 @@ class Numerics:
     relative_rmse: float | None = None
     equal_fraction: float | None = None
     worst: Worst | None = None
+    any_finite: bool = True
 
 
 def compare(
@@ -60,8 +61,9 @@ def compare(
     strays = any(each.stray_non_finite for each in found.values())
     max_abs = math.inf if strays else max(each.max_abs for each in found.values())
     relative_rmse = math.inf if strays else max(each.relative_rmse for each in found.values())
+    any_finite = not count or any(each.finite for each in found.values())
     return Numerics(
-        problem and f"{problem}.", _finite(max_abs), _finite(relative_rmse), equal_fraction, worst
+        problem and f"{problem}.", _finite(max_abs), _finite(relative_rmse), equal_fraction, worst, any_finite
     )
 
 

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import mlx.core as mx
@@ -17,6 +17,7 @@ from qsabench.timing.arms import Arm, Failure
 from qsabench.timing.calls import timed_call
 from qsabench.timing.clocks import Clock, Reading
 from qsabench.timing.cold_cache import evictor
+from qsabench.timing.one_core import on_one_core
 from qsabench.timing.sampling import warm_up
 from qsabench.timing.timer import Timer, queue_length, repeats_for
 
@@ -38,7 +39,8 @@ def check_settings(settings: Settings) -> None:
 @contextmanager
 def warmed_timer(arms: Mapping[Side, Arm], settings: Settings, wall: Clock) -> Iterator[Timer]:
     """Warm `arms` up, and give the timer for their samples."""
-    with ExitStack() as tracing:
+    pinned = settings.one_core and active_backend() == "cpu"
+    with on_one_core() if pinned else nullcontext(), ExitStack() as tracing:
         clock = wall
         on_gpu = all(any(map(_is_on_gpu, arm.raw_leaves.values())) for arm in arms.values())
         if settings.clock == "device" or (settings.clock == "auto" and on_gpu and not cupti.unavailable()):

@@ -30,6 +30,11 @@ _UNVERIFIED_WARNING = Caution(
     message="The candidate was not seen to follow its inputs, so a cached answer cannot be ruled out. Pass "
     "the arrays that it reads in `inputs`.",
 )
+_NO_FINITE_WARNING = Caution(
+    code="no_finite_output",
+    message="Every output of both sides is NaN or infinite, so their agreement shows nothing. Look for "
+    "overflow, or inputs outside the function's range.",
+)
 _NEAR_EMPTY_WARNING = Caution(
     code="near_empty",
     message="A time is close to that of an empty call, so it may measure overhead or a free view rather "
@@ -81,7 +86,10 @@ def checked_arms(
     first = Arm("control", control.fn, inputs, case.view, wall)
     poison_free_buffers(first.raw_leaves.values())
     second = Arm("candidate", candidate.fn, inputs, case.view, wall)
-    _keep(compare(first.first, second.first, case.tolerance), fields)
+    numerics = compare(first.first, second.first, case.tolerance)
+    _keep(numerics, fields)
+    if not numerics.any_finite:
+        fields.setdefault("warnings", []).append(_NO_FINITE_WARNING)
     _check_shared_buffers(case, first, second, inputs, fields)
     return {"control": first, "candidate": second}
 

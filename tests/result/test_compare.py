@@ -140,12 +140,12 @@ def test_a_trial_skipped_on_both_sides_is_only_listed(compared):
     assert found.passed and found.skipped == ["op/b"]
 
 
-def test_an_incomplete_head_fails_and_an_incomplete_base_warns(compared):
+def test_an_incomplete_result_fails_on_either_side(compared):
     whole, part = result(trial()), result(trial(), complete=False)
     found = compared(whole, part)
     assert not found.passed and "--resume" in found.failure
     found = compared(part, whole)
-    assert found.passed and codes(found) == ["incomplete"]
+    assert not found.passed and codes(found) == ["incomplete"]
 
 
 def repeats(*candidates, **fields):
