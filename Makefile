@@ -33,6 +33,8 @@ install: $(VENV)/.test-$(BACKEND)
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "qsabench needs Python 3.11 or later. Name one: make PYTHON=python3.12" >&2; exit 2; }
+	@$(PYTHON) -c 'import ensurepip' || \
+		{ echo "$(PYTHON) cannot make a virtual environment. Install python3-venv." >&2; exit 2; }
 	$(PYTHON) -m venv $(VENV)
 
 # The stamps keep pip, and so the network, out of later calls.

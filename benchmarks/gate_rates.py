@@ -85,6 +85,8 @@ def gate(folder: Path, threshold: float, seed: int) -> tuple[dict[str, Any], flo
     command = [sys.executable, "-m", "qsabench", "gate", str(folder / "bench.py"), *flags]
     start = time.monotonic()
     done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
+    if done.returncode not in (0, 1):
+        sys.exit(done.returncode)
     return json.loads(done.stdout), time.monotonic() - start
 
 
@@ -95,6 +97,7 @@ def main() -> None:
     parser.add_argument("device", choices=PLANS)
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
+    arguments.out.parent.mkdir(parents=True, exist_ok=True)
     kernel, threshold, conditions = PLANS[arguments.device]
 
     record: dict[str, Any] = {"threshold": threshold, "conditions": []}
@@ -111,7 +114,7 @@ def main() -> None:
             }
             print(summary, flush=True)
             record["conditions"].append(summary | {"rows": [found["rows"][0] for found, _ in gates]})
-    arguments.out.write_text(json.dumps(record, indent=1) + "\n")
+            arguments.out.write_text(json.dumps(record, indent=1) + "\n")
 
 
 if __name__ == "__main__":

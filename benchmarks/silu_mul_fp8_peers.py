@@ -1,10 +1,10 @@
 """Our `silu_mul_fp8` kernel against Helion with a table's configs, and against `torch.compile`.
 
-    MLX_USE_CUDA_GRAPHS=0 qsabench run benchmarks/silu_mul_fp8_peers.py --set table=PATH --budget 0.2
+    MLX_USE_CUDA_GRAPHS=0 qsabench run benchmarks/silu_mul_fp8_peers.py --set table=PATH --clock device
 
 It needs an NVIDIA GPU, torch and helion==1.4.0. `table` is vLLM 0.17's
 `vllm/kernels/helion/configs/silu_mul_fp8.json`, or a later one. The peer is the control, so a speedup
-above 1 is ours. Both sides read one input buffer, and load the scale from the GPU's memory.
+above 1 is ours. Both sides read one input buffer. docs/kernels/silu-mul-fp8.md says how they differ.
 
 The variable makes MLX launch on a stream, as the peers do. By default it puts even one kernel in a CUDA
 graph, where it takes longer by a fraction of a microsecond. That is much for kernels as short as these.

@@ -60,7 +60,8 @@ def tune(
     from qsabench.result.tuning import entry_loses, tuning_of
     from qsabench.runner.job import make_job
     from qsabench.tables.read import read_table
-    from qsabench.tune.tune import Goal, Tune
+    from qsabench.tune.goal import Goal
+    from qsabench.tune.tune import Tune
 
     if table is None and audit is None:
         raise InputError("Name the table to write with --table FILE, or one to measure with --audit TABLE.")

@@ -3,12 +3,13 @@
 import json
 import reprlib
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from qsabench.base.errors import InputError
 from qsabench.base.files import read_text
+from qsabench.tables import silu
 from qsabench.tables.keys import DEFAULT_KEY, decode_key, encode_key, is_key
 from qsabench.tables.table import naming
 
@@ -17,10 +18,14 @@ _LARGEST_FILE_MIB = 64
 
 @dataclass(frozen=True)
 class Document:
-    """One file. In the layouts `keys` and `list` it has one platform, which its name gives."""
+    """One file. In the layouts `keys` and `list` it has one platform, which its name gives.
+
+    `listed` has a list's keys as they were written, since a shape holds a bool or a list as text.
+    """
 
     layout: Literal["platforms", "keys", "list"]
     platforms: dict[str, dict[str, Any]]
+    listed: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def to_json(self) -> Any:
         if self.layout == "platforms":
@@ -28,7 +33,10 @@ class Document:
         (configs,) = self.platforms.values()
         if self.layout == "keys":
             return configs
-        return [{"key": decode_key(key), "config": config} for key, config in configs.items()]
+        return [
+            {"key": self.listed.get(key, decode_key(key)), "config": config}
+            for key, config in configs.items()
+        ]
 
 
 def read_json(path: Path) -> Any:
@@ -50,7 +58,7 @@ def recognise(path: Path, data: object) -> Document:
     if is_result(data):
         raise InputError(f"{path} is a result, not a config table.")
     if isinstance(data, list):
-        return Document("list", {path.stem: _from_list(path, data)})
+        return _from_list(path, data)
     if not isinstance(data, dict):
         raise InputError(f"{path} is no config table: it should hold an object or a list.")
     if _has_one_platform(data):
@@ -72,8 +80,8 @@ def _has_one_platform(data: dict[str, Any]) -> bool:
     return DEFAULT_KEY in data or any(value != {} and is_key(key) for key, value in data.items())
 
 
-def _from_list(path: Path, items: list[Any]) -> dict[str, Any]:
-    configs = {}
+def _from_list(path: Path, items: list[Any]) -> Document:
+    configs, listed, axes = {}, {}, list(silu.AXES)
     for number, item in enumerate(items, start=1):
         if not (isinstance(item, dict) and item.keys() == {"key", "config"}):
             raise InputError(
@@ -83,10 +91,13 @@ def _from_list(path: Path, items: list[Any]) -> dict[str, Any]:
         with naming(str(path), path.stem, item["key"]):
             if not isinstance(item["key"], dict):
                 raise InputError('a key in a list should be an object, such as {"numtokens": 8}.')
-            if (key := encode_key(item["key"])) in configs:
+            # The lookup rule depends on the order of the axes, which a JSON object need not keep.
+            if item["key"] and set(item["key"]) != set(axes):
+                axes = list(item["key"])
+            if (key := encode_key({name: item["key"][name] for name in axes if item["key"]})) in configs:
                 raise InputError("it appears twice. Keep one of the two.")
-        configs[key] = item["config"]
-    return configs
+        configs[key], listed[key] = item["config"], item["key"]
+    return Document("list", {path.stem: configs}, listed)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 from os import PathLike
 from pathlib import Path
 
@@ -30,9 +31,19 @@ def write_table(path: str | PathLike[str], platform: str, entries: Entries) -> N
             scratch.write_text(text, encoding="utf-8")
 
 
-def check_table(path: str | PathLike[str], platform: str, shapes: Iterable[AnyShape]) -> None:
-    """Fail now, rather than after the tuning, if `write_table` would refuse these shapes."""
-    _merged(Path(path), platform, [(shape, {}) for shape in shapes])
+def check_table(
+    path: str | PathLike[str], platform: str, shapes: Iterable[AnyShape], configs: Iterable[Fields] = ()
+) -> None:
+    """Fail now, rather than after the tuning, if `write_table` would refuse these shapes or configs."""
+    shapes = list(shapes)
+    file, document = _merged(Path(path), platform, [(shape, {}) for shape in shapes])
+    if shapes:
+        # The file's own configs may say what kind of table it is.
+        others = document.platforms[platform]
+        key = next(key for key, config in others.items() if not config)
+        example = dict(islice(((each, config) for each, config in others.items() if config), 1))
+        for config in configs:
+            Section.of(str(file), platform, example | {key: config}, None)
 
 
 @contextmanager

@@ -27,7 +27,11 @@ _PRIVATE_OR_PASSING = ("uuid", "pci_bus_id", "free_memory")
 
 def describe_environment(project: Path | None) -> Environment:
     """`project` is the folder of the code being measured, whose git commit is recorded."""
-    variables = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLE_PREFIXES)}
+    variables = {
+        name: Path(value).name if name.endswith("_DIR") else value
+        for name, value in os.environ.items()
+        if name.startswith(_VARIABLE_PREFIXES)
+    }
     return Environment.model_validate(
         {
             "platform": platform.platform(),

@@ -94,9 +94,7 @@ class Heat:
                 self._seconds += self._wall.seconds() - start
                 gc.collect(0)
         self.close()
-        self._crumb.clear()
-        if self._inputs.are_changed():
-            raise changed_inputs("control or a config")
+        self._check_inputs()
         return Standings(
             ties=[numbers[runner] for runner in race.ties()],
             behind_pct={numbers[at]: round(100 * math.expm1(gap.behind), 2) for at, gap in race.gaps.items()},
@@ -105,6 +103,19 @@ class Heat:
             seconds=self._seconds,
             repeats=timer.repeats if timer.clock.name == "device" else None,
         )
+
+    def _check_inputs(self) -> None:
+        """If the race changed them, leave the crumb of the config that does so."""
+        if not self._inputs.are_changed():
+            return
+        self._inputs.restore()
+        with users_code("candidate"):
+            for call in self._calls.values() if not self._inputs.spoiled else ():
+                call(1)
+                if self._inputs.are_changed():
+                    raise changed_inputs("candidate")
+        self._crumb.clear()
+        raise changed_inputs("control or a config")
 
     def _warmed_timer(self, settings: Settings) -> Timer:
         assert self._quickest

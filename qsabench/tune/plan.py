@@ -51,17 +51,18 @@ class Plan:
             plan.numbers[name] = [known[identity(config)] for config in offer.configs]
         return plan
 
-    def audited(self, path: Path, platform: str) -> Tuning:
+    def keys(self) -> list[str]:
+        return [contest.key for contest in self.contests.values()]
+
+    def audited(self, path: Path, device_name: str, tuning: Tuning) -> Tuning:
         """Give each contest the entry that the table at `path` has for its shape."""
         table, unused = read_table(path), dict[str, None]()
         for name, contest in self.contests.items():
-            pick = lookup(table, platform, decode_key(contest.key), fields=self.fields)
+            pick = lookup(table, device_name, decode_key(contest.key), fields=self.fields)
             config = {key: value for key, value in pick.config.items() if key not in pick.unused}
             self.contests[name] = contest.model_copy(update={"entry": Entry(key=pick.key, config=config)})
             unused |= dict.fromkeys(pick.unused)
-        return Tuning(
-            platform=platform, configs=self.configs, audit=public_path(str(path)), unused=list(unused)
-        )
+        return tuning.model_copy(update={"audit": public_path(str(path)), "unused": list(unused)})
 
 
 def _selected(bench: Bench) -> list[Planned]:

@@ -17,6 +17,7 @@ from qsabench.result.ids import trial_id
 from qsabench.result.trial import Trial
 from qsabench.runner.job import Job
 from qsabench.runner.messages import Measured
+from qsabench.runner.worker.grid import plain
 from qsabench.runner.worker.session import Built, Session, device_works
 from qsabench.tables.keys import encode_key
 from qsabench.timing.arms import Failure, users_code
@@ -34,8 +35,6 @@ class TuneSession(Session):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._heat: Heat | None = None
-        # Garbage is collected after every shape, and need not be looked for among the libraries.
-        gc.freeze()
 
     def benchmarks(self) -> list[Benchmark]:
         return [benchmark.for_tuning() for benchmark in super().benchmarks()]
@@ -49,13 +48,13 @@ class TuneSession(Session):
         if not (configs := configs_of(built.case)):
             return []
         first = built.trials[0][0]
-        params = {key: value for key, value in first.params.items() if key not in first.candidate_params}
+        params = plain(self._points[case].params)
         settings = {key: value for key, value in self.job.params.items() if key not in self._keys}
         offer = Offer(
             key=encode_key(params if built.case.shape is None else built.case.shape),
             configs=[config for config in configs if is_wanted(config, settings)],
         )
-        fields = list({name: None for config in configs for name in config if name not in params})
+        fields = list({name: None for config in configs for name in config})
         names = {"id": trial_id(first.group, VARIANT, params), "variant": VARIANT, "params": params}
         return [first.model_copy(update=names | {"candidate_params": fields, "offer": offer})]
 

@@ -4,7 +4,6 @@ import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from qsabench.base.errors import InputError
@@ -17,9 +16,9 @@ from qsabench.runner.job import Job
 from qsabench.runner.process import WorkerDied
 from qsabench.runner.progress import Progress
 from qsabench.runner.run import Run
-from qsabench.tables.platforms import platform_name
 from qsabench.tables.write import check_table, write_table
 from qsabench.tune.breadcrumb import Breadcrumb
+from qsabench.tune.goal import Goal, set_aside
 from qsabench.tune.pace import Pace
 from qsabench.tune.picks import choose
 from qsabench.tune.plan import Plan
@@ -27,23 +26,6 @@ from qsabench.tune.steward import Steward
 
 # A config that takes down its worker at this many shapes is not tried again: a hang costs --timeout.
 _MOST_CRASHES = 2
-
-
-@dataclass(frozen=True)
-class Goal:
-    """The table to write, the one to audit, or both. `platform` is by default this device's."""
-
-    table: Path | None = None
-    audit: Path | None = None
-    platform: str | None = None
-    total_budget: float | None = None
-
-    def evidence_path(self, shard: tuple[int, int] | None) -> Path | None:
-        if self.table is None or self.audit:
-            return None
-        part = f"-{shard[0]}of{shard[1]}" if shard else ""
-        table = self.table.resolve() if self.table.name in ("", "..") else self.table
-        return table.with_name(f"{table.name.removesuffix('.json')}.evidence{part}.json")
 
 
 class Tune(Run):
@@ -63,11 +45,7 @@ class Tune(Run):
             # Among candidates, the variant is a field of the config.
             job = job.model_copy(update={"variants": [], "params": job.params | {"variant": job.variants}})
         super().__init__(job, out or goal.evidence_path(shard), shard, resume, command, progress)
-        for table in filter(None, (goal.table, goal.audit)):
-            if self.path.resolve() == table.resolve():
-                raise InputError(
-                    f"--out {self.path} would replace the table. Give the evidence another name."
-                )
+        goal.check_evidence(self.path)
         self._goal, self._pace = goal, Pace(job.settings.budget, goal.total_budget)
         self._plan, self._tuning = Plan(), Tuning(platform="", configs=[])
         self._times_tied, self._crashes = Counter[int](), Counter[int]()
@@ -89,15 +67,16 @@ class Tune(Run):
 
     def plan(self, bench: Bench) -> list[Planned]:
         goal, plan = self._goal, Plan.of(bench)
-        platform = platform_name(goal.platform or bench.opened.environment.device_name)
+        device = bench.opened.environment.device_name
+        platform, keys = goal.platform_in(goal.table or goal.audit, device), plan.keys()
         if goal.table:
-            check_table(goal.table, platform, [contest.key for contest in plan.contests.values()])
-        tuning = (
-            plan.audited(goal.audit, platform)
-            if goal.audit
-            else Tuning(platform=platform, configs=plan.configs)
-        )
-        self._plan, self._tuning = plan, tuning
+            check_table(goal.table, platform, keys, plan.configs)
+        self._plan, self._tuning = plan, Tuning(platform=platform, configs=plan.configs)
+        if goal.audit:
+            self._tuning = plan.audited(goal.audit, goal.platform or device, self._tuning)
+        is_default = self.path == goal.evidence_path(self._shard)
+        if is_default and not self._resume and (moved := set_aside(self.path, platform, set(keys))):
+            self._progress.say(f"The evidence for the table's other entries is now in {moved}.")
         return plan.shapes
 
     def new_result(self, bench: Bench, planned: list[Planned]) -> Result:

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import qsabench
 from qsabench.base.errors import InputError
 from qsabench.tables.read import read_table
 from qsabench.tables.write import check_table, write_table
@@ -161,3 +162,25 @@ def test_checking_ahead_writes_nothing(tmp_path):
 def test_tables_need_no_mlx():
     code = "import sys, qsabench.tables.lookup, qsabench.tables.write; sys.exit('mlx.core' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_order_of_a_listed_key_does_not_change_the_rule(tmp_path):
+    entries = [
+        {"key": {"numtokens": tokens, "intermediate": 4096}, "config": {"block_sizes": [1, tokens]}}
+        for tokens in (8, 16)
+    ]
+    (tmp_path / "gpu.json").write_text(json.dumps(entries))
+    pick = qsabench.lookup(tmp_path, "gpu", {"intermediate": 4096, "numtokens": 9})
+    assert pick.key == "intermediate_4096_numtokens_16"
+
+
+def test_a_rewritten_list_keeps_its_keys_as_they_were(tmp_path):
+    entry = {"key": {"causal": True, "tile": [64, 8]}, "config": {"warps": 4}}
+    (tmp_path / "gpu.json").write_text(json.dumps([entry]))
+    write_table(tmp_path, "gpu", [({"causal": False, "tile": [8, 8]}, {"warps": 2})])
+    assert json.loads((tmp_path / "gpu.json").read_text())[0] == entry
+
+
+def test_a_config_that_the_table_would_refuse_is_found_beforehand(tmp_path):
+    with pytest.raises(InputError, match="block_sizes should be"):
+        check_table(tmp_path / "t.json", "gpu", ["intermediate_8_numtokens_1"], [{"block_sizes": [16]}])

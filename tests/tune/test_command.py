@@ -32,7 +32,7 @@ BENCHMARK = """
                 os.kill(os.getpid(), signal.SIGSEGV)
             if kind == "raise":
                 raise ValueError("no <b>good</b>")
-            if kind == "spoil":
+            if kind == "spoil" or (kind == "spoil later" and next(calls) >= 3):
                 x *= 2
             if kind == "cheat":
                 memory[:] = memory if memory and memory[0].shape == x.shape else [x + 1]
@@ -99,17 +99,30 @@ def test_the_best_is_written_beside_other_platforms_and_each_config_is_built_onc
 
 
 def test_each_fault_costs_one_config(cli, bench):
-    kinds = ("crash", "late", "raise", "wrong", "spoil", "cheat", "hang", "good", "slow")
+    kinds = ("crash", "late", "raise", "wrong", "spoil", "spoil later", "cheat", "hang", "good", "slow")
     done = cli("tune", bench(kinds, rows=(5,)), "--table", "t.json", "--timeout", 6, *QUICK)
     assert kinds_of(cli) == {"rows_5": "good"}
     rejected = table_of(cli, "t.evidence.json")["trials"][0]["tuning"]["rejected"]
     assert {kinds[each["config"]]: (each["status"], each["crashed"]) for each in rejected} == {
         **dict.fromkeys(("crash", "late", "hang"), ("error", True)),
-        **dict.fromkeys(("spoil", "cheat"), ("invalid", False)),
+        **dict.fromkeys(("spoil", "spoil later", "cheat"), ("invalid", False)),
         "raise": ("error", False),
         "wrong": ("mismatch", False),
     }
     assert "<b>good</b>" in done.stderr
+
+
+def test_a_variants_own_section_is_tuned_and_other_evidence_is_kept(cli, bench):
+    cli.write(
+        "t.json",
+        json.dumps({name: {"rows_1": {"kind": "old"}} for name in ("nvidia_h100", "nvidia_h100_pcie")}),
+    )
+    for platform in ("NVIDIA H100 PCIe", "other", "other"):
+        cli("tune", bench(rows=(1,)), "--table", "t.json", "--platform", platform, *QUICK)
+    kinds = {name: section["rows_1"]["kind"] for name, section in table_of(cli).items()}
+    assert kinds == {"nvidia_h100": "old", "nvidia_h100_pcie": "good", "other": "good"}
+    kept = [table_of(cli, path.name)["tuning"]["platform"] for path in cli.folder.glob("t.evidence*")]
+    assert sorted(kept) == ["nvidia_h100_pcie", "other"]
 
 
 def test_a_config_that_keeps_crashing_is_given_up(cli, bench):
