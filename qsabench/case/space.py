@@ -3,9 +3,16 @@
 import copy
 import itertools
 import json
+import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
+
+import numpy as np
+
+from qsabench.base.errors import InputError
+
+MOST_CONFIGS = 10_000
 
 Config = dict[str, Any]
 Build = Callable[[Config], Any]
@@ -27,8 +34,15 @@ class Space:
         for name, values in fields.items():
             if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
                 raise TypeError(f"Space: {name} should be a list of values, such as [{values!r}].")
-        combinations = [dict(zip(fields, row, strict=True)) for row in itertools.product(*fields.values())]
-        every = [{**config, **combination} for config in configs for combination in combinations]
+        listed, *axes = (
+            list(itertools.islice(each, MOST_CONFIGS + 1)) for each in (configs, *fields.values())
+        )
+        if math.prod(map(len, (listed, *axes))) > MOST_CONFIGS:
+            raise InputError(
+                f"A Space has more than the limit of {MOST_CONFIGS:,} configs. Narrow its fields."
+            )
+        combinations = [dict(zip(fields, row, strict=True)) for row in itertools.product(*axes)]
+        every = [{**config, **combination} for config in listed for combination in combinations]
         if not any(every):
             raise TypeError("A Space needs configs. Give it fields, as in threads=[64, 128], or configs=.")
         self.build = build
@@ -50,15 +64,21 @@ class Space:
 def identity(config: Mapping[str, Any]) -> str:
     """Equal for configs that are equal in a table."""
     try:
-        return json.dumps(config, sort_keys=True, allow_nan=False)
+        return json.dumps(config, sort_keys=True, allow_nan=False, default=_number)
     except (TypeError, ValueError):
         raise TypeError(
             f"A config should hold only numbers, strings, bools and lists, as a table does: {config!r}."
         ) from None
 
 
+def _number(value: object) -> object:
+    if not isinstance(value, np.generic):
+        raise TypeError
+    return value.item()
+
+
 def _stored(config: Config) -> Config:
-    return dict(json.loads(json.dumps(config)))
+    return dict(json.loads(json.dumps(config, default=_number)))
 
 
 # Bounded, because a function that is defined inside a benchmark is a new one for every case.

@@ -21,8 +21,9 @@ def report(
     from qsabench.cli.output import show
     from qsabench.result.read import read_saved
     from qsabench.result.schema import Result
+    from qsabench.result.tuning import has_findings
 
     saved = read_saved(file)
     show(saved, output)
-    if saved.failed if isinstance(saved, Result) else saved.gated and not saved.passed:
+    if has_findings(saved) if isinstance(saved, Result) else saved.gated and not saved.passed:
         raise typer.Exit(o.Exit.FINDING)

@@ -57,7 +57,7 @@ def tune(
     """
     from qsabench.cli.output import check_format, show
     from qsabench.cli.progress import ShownProgress
-    from qsabench.result.tuning import entry_loses, tuning_of
+    from qsabench.result.tuning import has_findings
     from qsabench.runner.job import make_job
     from qsabench.tables.read import read_table
     from qsabench.tune.goal import Goal
@@ -86,11 +86,16 @@ def tune(
             progress.say(f"Stopped with {job.saved} shapes in {job.path}. Add --resume to tune the rest.")
         raise
     show(result, output, progress.warned)
-    if not result.complete:
-        progress.warn("--total-budget ran out before the last shape. Add --resume to tune the rest.")
     if job.written:
         progress.say(f"Wrote {job.written:,} {'entry' if job.written == 1 else 'entries'} to {table}")
     progress.say(f"Saved {job.path}")
-    tuning = tuning_of(result)
-    if result.failed or any(tuning and entry_loses(trial, tuning) for trial in result.trials):
+    if has_findings(result):
         raise typer.Exit(o.Exit.FINDING)
+    if not result.complete:
+        unfinished = "--total-budget ran out before the last shape. Add --resume to tune the rest."
+        # Part of a table is of use, but part of an audit must not pass.
+        if audit or not job.written:
+            raise InputError(unfinished)
+        progress.warn(unfinished)
+    elif result.trials and all(trial.status == "skipped" for trial in result.trials):
+        raise InputError("Every shape was skipped, so nothing was measured.")

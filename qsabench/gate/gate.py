@@ -60,8 +60,12 @@ def _run(pair: Pair, rules: Rules, scratch: Path, progress: Progress) -> Compari
 
     found = [row for row in rows.values() if row]
     problem, opened = nothing_matched(found), pair.head.opened
+    failure = (
+        "No trial was timed, which --strict does not pass." if rules.strict and nothing_timed(found) else None
+    )
     return Comparison(
-        passed=not problem and not any(row.fails for row in found),
+        passed=not problem and not failure and not any(row.fails for row in found),
+        failure=failure,
         paired=True,
         problem=problem,
         threshold=settings.threshold,

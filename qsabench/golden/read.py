@@ -38,8 +38,11 @@ def read_records(path: Path) -> RecordFile:
     """A line that begins with { must be a record: skipping a damaged one would let it pass unchecked."""
     records: list[r.Record] = []
     stray = 0
+    whole = read_text(path, LARGEST_FILE_MIB)
+    if re.match(r'\{\s*"format":\s*"qsabench/', whole):
+        raise InputError(f"{path} is a result, not golden records. Use `qsabench report`.")
     # `splitlines` would also break at characters that JSON allows inside a string.
-    for number, text in enumerate(re.split(r"\r\n?|\n", read_text(path, LARGEST_FILE_MIB)), 1):
+    for number, text in enumerate(re.split(r"\r\n?|\n", whole), 1):
         # Joining files leaves their byte order marks at the starts of lines.
         line = text.lstrip("\ufeff").strip()
         if not line.startswith("{"):

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from qsabench.base.errors import InputError
-from qsabench.base.files import check_writable, replacing
+from qsabench.base.files import replacing
 from qsabench.base.validation import explain
 from qsabench.golden.records import FORMAT, TrialInputs
 from qsabench.golden.source import describe_source, without_home
 from qsabench.golden.trials import Hashed, device_of, hash_trial, open_bench
+from qsabench.runner.destination import check_out
 from qsabench.runner.gpu_turn import gpu_turn
-from qsabench.runner.job import Flags, Job, make_job
+from qsabench.runner.job import Flags, make_job
 from qsabench.runner.progress import Progress
 from qsabench.runner.select import selected_trials
 
@@ -29,9 +29,8 @@ class Recorded:
 
 def record(target: str, flags: Flags, sets: list[str], out: Path, progress: Progress) -> Recorded:
     """`sets` are the --set flags as they were typed."""
-    check_writable(out)
     job = make_job(target, flags)
-    _protect_inputs(job, out)
+    check_out(out, job)
     lines, left_out = [], []
     try:
         source = describe_source(job, flags, sets, out)
@@ -55,9 +54,3 @@ def record(target: str, flags: Flags, sets: list[str], out: Path, progress: Prog
         with replacing(out) as scratch:
             scratch.write_text("".join(lines), encoding="utf-8")
     return Recorded(len(lines), left_out, device)
-
-
-def _protect_inputs(job: Job, out: Path) -> None:
-    for name in (job.target, job.file, job.capture):
-        if name and out.exists() and Path(name).exists() and out.samefile(name):
-            raise InputError(f"{out} is an input of this command. Choose another --out.")

@@ -87,7 +87,8 @@ def _notes(result: Result, timed: list[Trial]) -> list[str]:
         notes.append(f"Inputs: {inputs.capture}, {origin}activations{model}.")
     notes += inputs.notes
     if result.selection.params:
-        notes.append(f"Set: {bracketed(result.selection.params)[1:-1]}.")
+        settings = (f"{key}={_as_set(value)}" for key, value in result.selection.params.items())
+        notes.append(f"Set: {', '.join(settings)}.")
     if result.settings and result.settings.cache == "cold":
         notes.append("Caches were emptied before each call.")
     if result.settings and result.settings.sustain:
@@ -116,6 +117,10 @@ def _to_decide(result: Result) -> str:
             f"--blocks {math.ceil(min(slowest.blocks * seconds / slowest.sampling_seconds, _MOST_BLOCKS))}"
         )
     return f" Deciding the inconclusive may take {advice} ({words.duration(seconds * 1e3)} a trial)."
+
+
+def _as_set(value: Any) -> str:
+    return f"[{','.join(map(_as_set, value))}]" if isinstance(value, list) else label(value)
 
 
 def _sections(trials: Sequence[Trial], threshold: float) -> list[Section]:

@@ -27,8 +27,12 @@ def report_of_tuning(plain: Report, result: Result, tuning: Tuning) -> Report:
     """`plain` is the report of `result` as a run."""
     rows = {row.id: row for row in plain.rows()}
     contests = {trial.id: contest for trial in result.trials if (contest := contest_of(trial))}
-    shown = [_row(rows[trial.id], trial, contests.get(trial.id), tuning) for trial in result.trials]
-    heading = " ".join(result.trials[0].params) if result.trials else ""
+    axes = list(dict.fromkeys(key for trial in result.trials for key in trial.params))
+    shown = [
+        _row(_placed(rows[each.id], each, axes), each, contests.get(each.id), tuning)
+        for each in result.trials
+    ]
+    heading, others = (axes or ["shape"])[0], [Column(_title(axis)) for axis in axes[1:]]
     picks = Counter(each.pick for each in contests.values() if each.pick is not None)
     legend = (
         f"ties = configs as good as the best, within {result.threshold:g}% or the noise. speedup = "
@@ -36,19 +40,25 @@ def report_of_tuning(plain: Report, result: Result, tuning: Tuning) -> Report:
     )
     conclusion = f"{_count(picks.total(), 'shape')} tuned for {tuning.platform}, with "
     conclusion += f"{len(picks):,} of {_count(len(tuning.configs), 'config')}."
-    sections = [Section("", heading or "shape", _COLUMNS, shown)]
+    sections = [Section("", heading, others + _COLUMNS, shown)]
     notes = [note for note in plain.notes if not (tuning.audit and note.startswith("Control"))]
     if tuning.audit:
         losers = [row for row in shown if row.word == "loses"]
-        others = [row for row in shown if row.word != "loses"]
-        parts = {"Shapes whose entry was not beaten": others, "Shapes whose entry loses": losers}
-        sections = [Section(title, heading or "shape", _AUDIT_COLUMNS, rows) for title, rows in parts.items()]
+        broken = [row for row in shown if row.ratio is None]
+        parts = {
+            "Not beaten": [row for row in shown if row.ratio is not None and row.word != "loses"],
+            "The entry loses": losers,
+            "Could not be measured": broken,
+        }
+        sections = [Section(title, heading, others + _AUDIT_COLUMNS, rows) for title, rows in parts.items()]
         notes.append(f"Audit of {tuning.audit}, platform {tuning.platform}.")
         if tuning.unused:
             notes.append(f"Unused fields: {', '.join(tuning.unused)}.")
         keys = dict.fromkeys(row.values["entry"] for row in losers)
         conclusion = f"The table loses at {len(losers):,} of {_count(len(shown), 'shape')}"
         conclusion += f". The entries: {', '.join(keys)}." if keys else "."
+        if broken:
+            conclusion += f" {_count(len(broken), 'shape')} could not be measured."
     notes += _legend_of_picks(picks, tuning)
     return replace(
         plain,
@@ -60,8 +70,18 @@ def report_of_tuning(plain: Report, result: Result, tuning: Tuning) -> Report:
     )
 
 
+def _placed(row: Row, trial: Trial, axes: list[str]) -> Row:
+    """The first axis is the label, and each of the others has a column."""
+    first, *rest = [label(trial.params.get(axis, "")) for axis in axes] or [trial.group]
+    cells = dict(zip(map(_title, axes[1:]), rest, strict=True))
+    return replace(row, label=first, cells={**row.cells, **cells})
+
+
+def _title(axis: str) -> str:
+    return f"{axis}=" if any(axis == column.title for column in _AUDIT_COLUMNS) else axis
+
+
 def _row(row: Row, trial: Trial, contest: Contest | None, tuning: Tuning) -> Row:
-    row = replace(row, label=" ".join(map(label, trial.params.values())) or trial.group)
     if contest is None or contest.pick is None:
         return row
     cells = {**row.cells, "pick": f"#{contest.pick}", "ties": str(len(contest.ties))}
@@ -96,14 +116,16 @@ def _legend_of_picks(picks: Counter[int], tuning: Tuning) -> list[str]:
 
 def _rejections(contests: dict[str, Contest], tuning: Tuning) -> list[Remark]:
     """Configs that went wrong. Those that skip a shape are as their author meant."""
+    found = [(name, each) for name, contest in contests.items() for each in contest.rejected]
+    # The details differ from shape to shape, so the first stands for all.
+    errors = {(each.config, each.status): each.error for _, each in reversed(found)}
+    messages = {
+        (number, status): f"Config #{number} ({_config(tuning, number)}) was left out: {error}"
+        for (number, status), error in errors.items()
+    }
     return grouped(
-        (
-            each.status,
-            f"Config #{each.config} ({_config(tuning, each.config)}) was left out: {each.error}",
-            name,
-        )
-        for name, contest in contests.items()
-        for each in contest.rejected
+        (each.status, messages[each.config, each.status], name)
+        for name, each in found
         if each.status != "skipped"
     )
 

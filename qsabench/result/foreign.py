@@ -25,6 +25,8 @@ def name_of(document: object) -> str | None:
         return "an nvbench result"
     if "benchmarks" in document and ("context" in document or "real_time" in benchmark):
         return "a Google Benchmark result"
+    if "kernel" in document:
+        return "a golden record, for `qsabench golden check`"
     return None
 
 

@@ -75,6 +75,10 @@ def _parse(path: Path) -> Any:
     except ValueError as error:
         if text.startswith(_UNFINISHED_START) and (salvaged := _salvage(text)):
             return salvaged
+        if text.startswith('{"kernel"'):
+            raise InputError(
+                f"{path} holds golden records, not a result. Use `qsabench golden check`."
+            ) from None
         if "recursion limit" in str(error):
             raise InputError(f"{path} is nested deeper than the limit of 200 levels.") from None
         if "EOF" in str(error):

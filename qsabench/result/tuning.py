@@ -71,6 +71,12 @@ def entry_loses(trial: Trial, tuning: Tuning) -> bool:
     return [contest.entry.config] != tuning.configs[contest.pick : contest.pick + 1]
 
 
+def has_findings(result: Result) -> bool:
+    """Whether a trial failed or, in an audit, an entry loses."""
+    tuning = tuning_of(result)
+    return result.failed or any(tuning and entry_loses(trial, tuning) for trial in result.trials)
+
+
 def _part(holder: Result | Trial, kind: type[Part], where: str) -> Part | None:
     if (stored := (holder.model_extra or {}).get(KEY)) is None:
         return None

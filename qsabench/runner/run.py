@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from qsabench.base.errors import InputError
 from qsabench.base.files import check_writable
 from qsabench.base.privacy import public_command
 from qsabench.result.merge import combined, edited_sources
@@ -14,6 +13,7 @@ from qsabench.result.schema import Result
 from qsabench.result.trial import Caution, Trial
 from qsabench.result.write import Journal, write_result
 from qsabench.runner.bench import SESSION, Bench, Planned, TracerCrashed
+from qsabench.runner.destination import check_out
 from qsabench.runner.gpu_turn import gpu_turn
 from qsabench.runner.job import Job
 from qsabench.runner.messages import Measured
@@ -49,7 +49,7 @@ class Run:
 
     def execute(self) -> Result:
         if self._out:
-            _check_out(self._out, self._job)
+            check_out(self._out, self._job)
         bench = Bench(self._job, Launch(show_output=self._progress.say), self.session)
         with bench, gpu_turn([bench], self._progress):
             planned = self.plan(bench)
@@ -138,13 +138,6 @@ def _measure(each: Planned, bench: Bench, result: Result) -> tuple[Trial, Result
         )
         warnings.append(Caution(code="code_changed", message=message))
     return measured.trial.model_copy(update={"warnings": warnings}), combined(result, measured.learned)
-
-
-def _check_out(out: Path, job: Job) -> None:
-    check_writable(out)
-    for source in (job.target, job.suite, job.capture):
-        if source and out.exists() and Path(source).is_file() and out.samefile(source):
-            raise InputError(f"{out} is an input of this run, and would be lost. Choose another --out.")
 
 
 def _new_path(name: str, shard: tuple[int, int] | None) -> Path:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from qsabench.base.errors import InputError, unknown
 from qsabench.case.case import Case, Entry, configured
 from qsabench.case.space import Config, identity
 from qsabench.result.ids import label, wanted_values
@@ -21,6 +22,17 @@ def is_wanted(config: Config, settings: Mapping[str, Any]) -> bool:
         for key, setting in settings.items()
         if key in config
     )
+
+
+def check_wanted(configs: list[Config], settings: Mapping[str, Any]) -> None:
+    """Refuse a value that no config has."""
+    if "variant" in settings and not any("variant" in config for config in configs):
+        raise InputError("--variant chooses among candidates. Narrow a space with --set FIELD=VALUE.")
+    for key, setting in settings.items():
+        present = {label(config[key]): config[key] for config in configs if key in config}
+        wanted = [label(value) for value in wanted_values(setting, next(iter(present.values()), None))]
+        if present and wanted and not present.keys() & set(wanted):
+            raise unknown(key, wanted[0], present)
 
 
 def entry_for(case: Case, config: Config) -> Entry:

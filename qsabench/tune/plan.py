@@ -44,6 +44,9 @@ class Plan:
                     f"{owners[offer.key]} and {name} would both be {offer.key!r} in the table. "
                     "Choose one with --filter, or give their cases other shapes."
                 )
+            first_key, first = next(iter(owners.items()))
+            if decode_key(offer.key).keys() != decode_key(first_key).keys():
+                raise InputError(f"{first} and {name} have other axes, so no table holds both. Use --filter.")
             for config in offer.configs:
                 if known.setdefault(identity(config), len(known)) == len(plan.configs):
                     plan.configs.append(config)
@@ -69,6 +72,13 @@ def _selected(bench: Bench) -> list[Planned]:
     job, planned = bench.job, all_trials(bench)
     if not planned:
         raise InputError(f"{job.target} has nothing to tune. Give its Case a `space` or `candidates`.")
+    for pattern in job.filters:
+        if not any(
+            is_selected(job.model_copy(update={"filters": [pattern]}), each.trial, []) for each in planned
+        ):
+            raise InputError(
+                f"--filter {pattern!r} matches no shape. Their ids are like {planned[0].trial.id!r}."
+            )
     check_names(bench, [each.trial for each in planned])
     if chosen := [each for each in planned if is_selected(job, each.trial, [])]:
         return chosen

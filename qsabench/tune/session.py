@@ -24,7 +24,7 @@ from qsabench.timing.arms import Failure, users_code
 from qsabench.timing.clocks import WallClock
 from qsabench.timing.trial import run_trial
 from qsabench.tune.breadcrumb import Breadcrumb
-from qsabench.tune.configs import configs_of, entry_for, is_wanted
+from qsabench.tune.configs import check_wanted, configs_of, entry_for, is_wanted
 from qsabench.tune.heat import Heat
 from qsabench.tune.messages import Answer, Fault, Offer, Standings
 
@@ -50,6 +50,7 @@ class TuneSession(Session):
         first = built.trials[0][0]
         params = plain(self._points[case].params)
         settings = {key: value for key, value in self.job.params.items() if key not in self._keys}
+        check_wanted(configs, settings)
         offer = Offer(
             key=encode_key(params if built.case.shape is None else built.case.shape),
             configs=[config for config in configs if is_wanted(config, settings)],

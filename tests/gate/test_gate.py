@@ -165,6 +165,12 @@ def test_nothing_matched_is_no_answer_even_when_missing_is_allowed(tmp_path):
     assert not json.loads(done.stdout)["passed"]
 
 
+def test_strict_does_not_pass_when_every_input_changed(tmp_path):
+    repository = Repository(tmp_path, PROJECT)
+    repository.write("bench.py", BENCHMARK.replace("8.0", "9.0"))
+    assert "No trial was timed" in repository("gate", "bench.py", "--base", "HEAD", "--strict", code=1).stdout
+
+
 def test_two_settings_need_no_git(tmp_path):
     repository = Repository(tmp_path)
     repository.write("bench.py", BY_SETTING)

@@ -106,7 +106,7 @@ def test_nothing_is_replaced_when_there_is_nothing_to_write(cli):
     earlier = cli.write("r.jsonl", "earlier")
     assert "skipped" in cli.refusal("golden", "record", "bench.py", "--out", earlier, "--variant", "skip")
     assert "is an input" in cli.refusal("golden", "record", "bench.py", "--out", "bench.py")
-    assert "is a folder" in cli.refusal("golden", "record", "absent.py", "--out", ".")
+    assert "is a folder" in cli.refusal("golden", "record", "bench.py", "--out", ".")
     assert earlier.read_text() == "earlier"
 
 

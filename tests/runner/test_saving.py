@@ -84,7 +84,7 @@ def test_a_full_disk_is_a_clear_error_and_the_run_resumes(here):
         (".", "is a folder"),
         ("/dev/null", "not a regular file"),
         ("x" * 300, "too long"),
-        ("bench.py", "is an input of this run"),
+        ("bench.py", "is an input of this command"),
     ],
 )
 def test_an_unusable_out_is_found_before_measuring(here, out, reason):

@@ -155,7 +155,7 @@ def test_a_killed_tuning_resumes_unless_it_changed(cli, bench):
 
 def test_a_spent_total_budget_leaves_a_run_to_resume(cli, bench):
     command = ("tune", bench(), "--table", "t.json", *QUICK)
-    assert "--resume" in cli(*command, "--total-budget", 0).stderr
+    assert "--resume" in cli.refusal(*command, "--total-budget", 0)
     assert not table_of(cli, "t.evidence.json")["complete"]
     cli(*command, "--total-budget", 1000, "--resume")
     assert len(kinds_of(cli)) == 2
@@ -170,6 +170,7 @@ def test_an_audit_names_the_entries_that_lose_or_fail_and_changes_nothing(cli, b
     assert f"has no platform {PLATFORM!r}" in cli.refusal(*command)
     shown = " ".join(cli(*command, "--platform", "gpu", code=1).stdout.split())
     assert "loses at 1 of 3 shapes. The entries: rows_2." in shown
+    assert "1 shape could not be measured." in shown
     assert "Unused fields: stages." in shown
     assert "The table's config: output has" in shown
     cli(*command, "--platform", "gpu", "--set", "rows=1")
@@ -224,10 +225,18 @@ def test_bad_requests_are_refused_before_any_work(cli, bench):
     bench()
     assert "--table FILE" in cli.refusal("tune", "add.py")
     assert "would replace the table" in cli.refusal("tune", "add.py", "--table", "t.json", "--out", "t.json")
-    assert "No config of" in cli.refusal("tune", "add.py", "--table", "t.json", "--set", "kind=other")
+    assert "Choose from: slow, good" in cli.refusal(
+        "tune", "add.py", "--table", "t.json", "--set", "kind=other"
+    )
     cli.write("t.json", json.dumps({PLATFORM: {"rows_x": {}}}))
     for flag in ("--table", "--audit"):
         assert "'rows_x'" in cli.refusal("tune", "add.py", flag, "t.json")
+    assert "add/tuned[rows=1]" in cli.refusal(
+        "tune", "add.py", "--table", "n.json", "--filter", "add/config*"
+    )
+    cli.write("t.json", json.dumps({PLATFORM: {"rows_1": {"kind": "good"}}}))
+    assert "is a config table" in cli.refusal("run", "add.py", "--out", "t.json")
+    assert "would be lost" in cli.refusal("run", "add.py", "--out", cli.write("kernel.py", "x = 1"))
     cli.write("none.py", "import qsabench\nb = qsabench.benchmark()(lambda: qsabench.Case(control=abs))")
     assert "nothing to tune" in cli.refusal("tune", "none.py", "--table", "n.json")
     assert not (cli.folder / "built").exists()

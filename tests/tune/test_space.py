@@ -1,4 +1,7 @@
+import json
+
 import mlx.core as mx
+import numpy as np
 import pytest
 
 import qsabench
@@ -41,3 +44,12 @@ def test_a_config_is_built_once_for_all_cases_even_if_that_fails():
 def test_a_bad_space_is_explained(arguments, message):
     with pytest.raises(TypeError, match=message):
         qsabench.Space(print, **arguments)
+
+
+def test_a_huge_space_is_refused_before_it_is_made():
+    with pytest.raises(qsabench.InputError, match="limit of 10,000"):
+        qsabench.Space(print, a=range(10**12), b=range(10**6))
+
+
+def test_numpy_numbers_become_plain_ones():
+    assert json.dumps(qsabench.Space(print, n=np.arange(2)).configs) == '[{"n": 0}, {"n": 1}]'
