@@ -2,7 +2,7 @@
 
 The results are made up, but as large as a GPU's: two clocks, and the block counts at which sampling stops.
 
-    python benchmarks/compare_scale.py --out results/compare-scale.json
+    python benchmarks/compare_scale.py --out results/cpu-compare-scale.json
 """
 
 import argparse

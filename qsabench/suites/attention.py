@@ -14,6 +14,8 @@ from qsabench.kernels.prepare.launch import Fused, Operands
 from qsabench.kernels.prepare.plain import OPERANDS, Preparation, attend, head_major, prepare
 
 VARIANTS = ("q", "k", "v", "kv", "qk", "qkv")
+# TF32 cuts float32 operands to 10 bits, so the last bit of one prepared value can move an output by 2**-11.
+_TF32 = qsabench.Tolerance(relative_rmse=1e-4)
 
 Finish = Callable[[mx.array, mx.array, mx.array], object]
 
@@ -23,7 +25,11 @@ def attention(capture: qsabench.Capture, backend: str) -> qsabench.Case:
     """Norm, RoPE and layout, then attention. A variant prepares the operands that it names in one pass."""
     capture = _checked(capture, backend)
     finish = partial(attend, scale=capture.scale, causal=capture.recipe.causal)
-    return _fusion_case(capture, backend, finish, flops=_attention_flops(capture))
+    case = _fusion_case(capture, backend, finish, flops=_attention_flops(capture))
+    if backend != "cpu" and capture.dtype("q") == "float32" and os.environ.get("MLX_ENABLE_TF32") != "0":
+        capture.note("Attention may use TF32, so only the RMSE is checked. MLX_ENABLE_TF32=0 checks all.")
+        return replace(case, tolerance=_TF32)
+    return case
 
 
 @qsabench.benchmark("attention-prepare")
