@@ -2,9 +2,8 @@
 
     python benchmarks/verdict_rates.py --out results/cpu-verdict-rates.json
 
-The threshold and the stopping rule are the defaults. So is the budget, unless the pairs would then overrun
---seconds: a pair gets at most its share of the time that is left, and `cut_short` counts those that used
-all of a smaller budget. Half of the changed pairs have the extra work on the control's side.
+The threshold, the budget and the stopping rule are the defaults, so it takes about 17 minutes. Half of the
+changed pairs have the extra work on the control's side.
 """
 
 import argparse
@@ -25,9 +24,6 @@ from qsabench.timing.environment import describe_environment
 
 TRUE_CHANGE_PCT = 5
 DEFAULTS = Settings()
-# The rest of a pair's share is for checking and warming up.
-SAMPLING_SHARE = 0.9
-SHORTEST_BUDGET_S = 0.2
 EXTRA_STEPS = {"same": (0, 0), "slower": (0, TRUE_CHANGE_PCT), "faster": (TRUE_CHANGE_PCT, 0)}
 
 
@@ -36,18 +32,14 @@ class Outcome(NamedTuple):
     verdict: str
     speedup: float
     blocks: int
-    cut_short: bool
 
 
-def measure_pairs(truths: list[str], seconds: float) -> list[Outcome]:
-    outcomes, end = [], time.monotonic() + seconds
+def measure_pairs(truths: list[str], one_core: bool) -> list[Outcome]:
+    outcomes = []
     for seed, truth in enumerate(truths):
-        share = SAMPLING_SHARE * (end - time.monotonic()) / (len(truths) - seed)
-        budget = min(max(share, SHORTEST_BUDGET_S), DEFAULTS.budget)
-        trial = qsabench.measure(*map(chain, EXTRA_STEPS[truth]), chain_input(), budget=budget, seed=seed)
-        assert trial.verdict and trial.speedup and trial.sampling_seconds, trial.error
-        cut_short = budget < DEFAULTS.budget and trial.sampling_seconds > 0.95 * budget
-        outcomes.append(Outcome(truth, trial.verdict, trial.speedup, trial.blocks, cut_short))
+        trial = qsabench.measure(*map(chain, EXTRA_STEPS[truth]), chain_input(), one_core=one_core, seed=seed)
+        assert trial.verdict and trial.speedup, trial.error
+        outcomes.append(Outcome(truth, trial.verdict, trial.speedup, trial.blocks))
     return outcomes
 
 
@@ -56,7 +48,6 @@ def summary(outcomes: list[Outcome]) -> dict[str, Any]:
         "pairs": len(outcomes),
         "verdicts": Counter(each.verdict for each in outcomes),
         "median_blocks": statistics.median(each.blocks for each in outcomes),
-        "cut_short": sum(each.cut_short for each in outcomes),
     }
 
 
@@ -67,7 +58,7 @@ def main() -> None:
     parser.add_argument("--identical", type=int, default=200)
     parser.add_argument("--changed", type=int, default=100)
     parser.add_argument("--busy", type=int, default=2, help="busy processes beside the pairs")
-    parser.add_argument("--seconds", type=float, default=360, help="the time for all pairs")
+    parser.add_argument("--one-core", action="store_true")
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
 
@@ -75,11 +66,12 @@ def main() -> None:
     random.Random(0).shuffle(truths)
     start = time.monotonic()
     with busy_processes(arguments.busy):
-        outcomes = measure_pairs(truths, arguments.seconds)
+        outcomes = measure_pairs(truths, arguments.one_core)
     identical = [each for each in outcomes if each.truth == "same"]
     changed = [each for each in outcomes if each.truth != "same"]
     record = {
         "busy_processes": arguments.busy,
+        "one_core": arguments.one_core,
         "threshold_pct": DEFAULTS.threshold,
         "true_change_pct": TRUE_CHANGE_PCT,
         "seconds": time.monotonic() - start,

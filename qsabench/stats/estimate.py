@@ -10,6 +10,10 @@ from numpy.typing import NDArray
 Times = NDArray[np.float64]
 
 TRIM = 0.2
+# On a busy machine most blocks can hold an interruption, and only the middle fifth is clean. That estimate is
+# taken when it is clearly narrower, which luck can make it, so its interval is held to a higher confidence.
+_HARD_TRIM, _HARD_CONFIDENCE, _FEWEST_HARD_BLOCKS = 0.4, 0.99, 72
+_CLEARLY_NARROWER = 0.85
 # With fewer blocks there is too little left after trimming, and the estimate is only advice.
 FEWEST_TRUSTED_BLOCKS = 8
 # Keeps exp() finite for the wild intervals of two or three blocks.
@@ -47,7 +51,11 @@ def estimate(control: Times, candidate: Times, tick: float = 0.0) -> Estimate:
     if len(control) < FEWEST_TRUSTED_BLOCKS:
         found = mean_estimate(np.log(control.mean(axis=1) / candidate.mean(axis=1)))
     else:
-        found = _trimmed_estimate(block_ratios(control, candidate))
+        ratios = block_ratios(control, candidate)
+        found = _trimmed_estimate(ratios, TRIM, 0.95)
+        if len(ratios) >= _FEWEST_HARD_BLOCKS:
+            hard = _trimmed_estimate(ratios, _HARD_TRIM, _HARD_CONFIDENCE)
+            found = hard if hard.half_width < _CLEARLY_NARROWER * found.half_width else found
     # A coarse clock can give the same wrong ratio in every block, which looks like certainty.
     floor = tick / min(float(np.median(control)), float(np.median(candidate)))
     return Estimate(found.log_speedup, max(found.half_width, floor), found.count)
@@ -79,12 +87,13 @@ def t_quantile(degrees: int, probability: float) -> float:
     return float(stdtrit(degrees, probability))
 
 
-def _trimmed_estimate(values: Times) -> Estimate:
+def _trimmed_estimate(values: Times, trim: float, confidence: float) -> Estimate:
     """Yuen's interval for the trimmed mean."""
     count = len(values)
-    cut = int(TRIM * count)
+    cut = int(trim * count)
     kept = count - 2 * cut
     ordered = np.sort(values)
     winsorised = ordered.clip(ordered[cut], ordered[count - cut - 1])
     error = math.sqrt(float(winsorised.var()) * count / (kept * (kept - 1)))
-    return Estimate(trimmed_mean(values), t_quantile(kept - 1, 0.975) * error, count)
+    reach = t_quantile(kept - 1, (1 + confidence) / 2)
+    return Estimate(float(ordered[cut : count - cut].mean()), reach * error, count)

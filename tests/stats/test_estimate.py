@@ -62,3 +62,16 @@ def test_a_wild_interval_stays_finite():
 
 def test_a_half_block_is_dropped():
     assert in_blocks([1, 2, 3, 4, 5]).tolist() == [[1, 2], [3, 4]]
+
+
+def test_a_busy_machine_still_shows_five_percent():
+    """Half of all calls lose their core for several times their own length."""
+    random, found, false_alarms = np.random.default_rng(0), 0, 0
+    for _ in range(200):
+        work = np.exp(random.normal(0, 0.02, (3, 200, 2)))
+        control, same, slower = work * [[[1]], [[1]], [[1.05]]] + 4 * (random.random(work.shape) < 0.5)
+        found += estimate(control, slower).interval[1] < 1
+        low, high = estimate(control, same).interval
+        false_alarms += not low <= 1 <= high
+    assert found >= 190
+    assert false_alarms <= 10
