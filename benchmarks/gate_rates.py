@@ -22,7 +22,7 @@ CPU_KERNEL = """\
 import mlx.core as mx
 
 def inputs():
-    return (mx.random.normal((256, 256)),)
+    return (mx.random.normal((384, 512)),)
 
 def run(x):
     for _ in range(100 + {extra}):

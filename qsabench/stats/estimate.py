@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 Times = NDArray[np.float64]
 
 TRIM = 0.2
+FIRST_LOOK = 32
+# Sampling is likelier to stop when the spread looks small by luck, which costs about a point of coverage.
+_SEQUENTIAL_CONFIDENCE = 0.96
 # On a busy machine most blocks can hold an interruption, and only the middle fifth is clean. That estimate is
 # taken when it is clearly narrower, which luck can make it, so its interval is held to a higher confidence.
 _HARD_TRIM, _HARD_CONFIDENCE, _FEWEST_HARD_BLOCKS = 0.4, 0.99, 72
@@ -52,7 +55,7 @@ def estimate(control: Times, candidate: Times, tick: float = 0.0) -> Estimate:
         found = mean_estimate(np.log(control.mean(axis=1) / candidate.mean(axis=1)))
     else:
         ratios = block_ratios(control, candidate)
-        found = _trimmed_estimate(ratios, TRIM, 0.95)
+        found = _trimmed_estimate(ratios, TRIM, _SEQUENTIAL_CONFIDENCE if len(ratios) >= FIRST_LOOK else 0.95)
         if len(ratios) >= _FEWEST_HARD_BLOCKS:
             hard = _trimmed_estimate(ratios, _HARD_TRIM, _HARD_CONFIDENCE)
             found = hard if hard.half_width < _CLEARLY_NARROWER * found.half_width else found

@@ -2,11 +2,10 @@
 
 import math
 
-from qsabench.stats.estimate import Times, estimate
+from qsabench.stats.estimate import FIRST_LOOK, Times, estimate
 from qsabench.stats.stalls import find_stalls
 from qsabench.stats.verdict import judge, log_threshold
 
-FIRST_LOOK = 32
 _GROWTH = 1.5
 
 

@@ -19,7 +19,7 @@ from qsabench.timing.timer import Timer, repeats_for
 from qsabench.timing.trial import run_trial
 
 MS = 1e6
-RUNS = 300
+RUNS = 500
 
 
 class Machine:
