@@ -2,7 +2,7 @@
 
     python benchmarks/verdict_rates.py --out results/cpu-verdict-rates.json
 
-The threshold, the budget and the stopping rule are the defaults, so it takes about 17 minutes. Half of the
+The threshold, the budget and the stopping rule are the defaults, so it takes about 15 minutes. Half of the
 changed pairs have the extra work on the control's side.
 """
 
@@ -30,7 +30,7 @@ EXTRA_STEPS = {"same": (0, 0), "slower": (0, TRUE_CHANGE_PCT), "faster": (TRUE_C
 class Outcome(NamedTuple):
     truth: str
     verdict: str
-    speedup: float
+    speedup: float | None
     blocks: int
 
 
@@ -38,8 +38,7 @@ def measure_pairs(truths: list[str], one_core: bool) -> list[Outcome]:
     outcomes = []
     for seed, truth in enumerate(truths):
         trial = qsabench.measure(*map(chain, EXTRA_STEPS[truth]), chain_input(), one_core=one_core, seed=seed)
-        assert trial.verdict and trial.speedup, trial.error
-        outcomes.append(Outcome(truth, trial.verdict, trial.speedup, trial.blocks))
+        outcomes.append(Outcome(truth, trial.verdict or trial.status, trial.speedup, trial.blocks))
     return outcomes
 
 
@@ -56,7 +55,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--identical", type=int, default=200)
-    parser.add_argument("--changed", type=int, default=100)
+    parser.add_argument("--changed", type=int, default=60)
     parser.add_argument("--busy", type=int, default=2, help="busy processes beside the pairs")
     parser.add_argument("--one-core", action="store_true")
     parser.add_argument("--out", type=Path, required=True)

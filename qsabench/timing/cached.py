@@ -20,8 +20,9 @@ from qsabench.timing.tree import output_leaves
 
 # A memo that gains nothing is not called faster, and needs no catching.
 _SUSPICIOUS_SPEEDUP = 1.0
-# Every one of this many calls on new values must be slow, so that noise does not convict.
-_FRESH_CALLS = 10
+# Every one of this many calls on new values must be slow, so that noise does not convict. Where some calls
+# on old values are slow too, the machine is busy, and it takes the larger number.
+_FRESH_CALLS, _FRESH_CALLS_IF_BUSY = 10, 80
 # Slow is twice a call on old values, and also either most of the control's time or five such calls.
 _LEAST_MISS, _CONTROL_SHARE, _CLEAR_MISS = 2.0, 0.7, 5.0
 _ADVICE = "Compute the outputs from the inputs in every call."
@@ -122,7 +123,8 @@ def _are_new_values_slow(
         hit = min(repeated)
         if min(fresh) < max(_LEAST_MISS * hit, min(_CONTROL_SHARE * min(controls), _CLEAR_MISS * hit)):
             return False
-        if len(fresh) >= max(_FRESH_CALLS, len(arrays)):
+        apart = min(fresh) >= _LEAST_MISS * max(repeated)
+        if len(fresh) >= max(_FRESH_CALLS if apart else _FRESH_CALLS_IF_BUSY, len(arrays)):
             return True
     return None
 

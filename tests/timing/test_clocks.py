@@ -1,5 +1,6 @@
 """The device clock against a stand-in for CUPTI, and timing on one core."""
 
+import itertools
 import os
 import sys
 
@@ -10,7 +11,10 @@ import pytest
 import qsabench
 from qsabench.stats.stalls import find_stalls
 from qsabench.timing import cupti
+from qsabench.timing.arms import Arm
+from qsabench.timing.cached import check_not_cached
 from qsabench.timing.clocks import WallClock
+from qsabench.timing.inputs import Inputs
 
 
 class Gpu:
@@ -87,3 +91,25 @@ def test_one_core_lasts_only_for_the_timing():
     qsabench.measure(note, note, np.ones(4), blocks=8, warmup=0, repeats=1, one_core=True)
     assert seen.count(1) >= 32
     assert os.sched_getaffinity(0) == allowed
+
+
+def test_a_run_of_interrupted_calls_does_not_convict_an_honest_candidate():
+    """Its first 30 calls on new values lose their core, as do half of those on old ones."""
+    now, seen, old_calls = 0.0, set(), itertools.count()
+
+    def candidate(x):
+        nonlocal now
+        interrupted = len(seen) < 30 if x.tobytes() not in seen else next(old_calls) % 4 < 2
+        seen.add(x.tobytes())
+        now += 4e6 if interrupted else 1e6
+        return x + 1
+
+    def control(x):
+        nonlocal now
+        now += 1.05e6
+        return x + 1
+
+    inputs, wall = Inputs([np.arange(1.0, 9.0)]), WallClock(lambda: now, tick_ns=1)
+    arms = [Arm(side.__name__, side, inputs, None, wall) for side in (control, candidate)]
+    assert check_not_cached(*arms, inputs, None, wall, 1.05)
+    assert len(seen) > 30
