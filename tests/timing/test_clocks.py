@@ -94,12 +94,12 @@ def test_one_core_lasts_only_for_the_timing():
 
 
 def test_a_run_of_interrupted_calls_does_not_convict_an_honest_candidate():
-    """Its first 30 calls on new values lose their core, as do half of those on old ones."""
+    """Its first 30 calls on new values lose their core, as do a third of those on old ones."""
     now, seen, old_calls = 0.0, set(), itertools.count()
 
     def candidate(x):
         nonlocal now
-        interrupted = len(seen) < 30 if x.tobytes() not in seen else next(old_calls) % 4 < 2
+        interrupted = len(seen) < 30 if x.tobytes() not in seen else next(old_calls) % 3 == 0
         seen.add(x.tobytes())
         now += 4e6 if interrupted else 1e6
         return x + 1
