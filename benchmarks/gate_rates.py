@@ -1,8 +1,10 @@
 """How often `qsabench gate` passes unchanged code, and how often it catches a small slowdown.
 
 It builds a small git repository with a package under src/, and gates edits of it against HEAD.
+With --editable, pip first installs that package into a scratch environment, so that a plain import
+would give both sides the checkout's code.
 
-    python benchmarks/gate_rates.py cpu --out results/cpu-gate.json
+    python benchmarks/gate_rates.py cpu --editable --out results/cpu-gate.json
     python benchmarks/gate_rates.py gpu --out results/h100-gate.json
 """
 
@@ -10,8 +12,10 @@ import argparse
 import json
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
+import venv
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,6 +57,11 @@ from project import kernel
 def work():
     return qsabench.Case(inputs=kernel.inputs, control=kernel.run)
 """
+PYPROJECT = """\
+[project]
+name = "project"
+version = "1"
+"""
 
 
 class Condition(NamedTuple):
@@ -74,15 +83,27 @@ def make_repository(folder: Path, kernel: str) -> Path:
     (package / "__init__.py").touch()
     (package / "kernel.py").write_text(kernel.format(extra=0))
     (folder / "bench.py").write_text(BENCHMARK)
+    (folder / "pyproject.toml").write_text(PYPROJECT)
     identity = ["-c", "user.name=qsabench", "-c", "user.email=qsabench@example.invalid"]
     for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Add the kernel"]):
         subprocess.run(["git", *command], cwd=folder, check=True)
     return package / "kernel.py"
 
 
-def gate(folder: Path, threshold: float, seed: int) -> tuple[dict[str, Any], float]:
+def install_editable(repository: Path, environment: Path) -> str:
+    """Returns a Python that has the repository in editable mode, and this Python's packages."""
+    venv.create(environment, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", vars={"base": str(environment)}))
+    (packages / "outer.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n")
+    python = str(environment / "bin" / "python")
+    subprocess.run([python, "-m", "pip", "install", "--quiet", "--editable", repository], check=True)
+    subprocess.run([python, "-c", "import project"], cwd=environment, check=True)
+    return python
+
+
+def gate(python: str, folder: Path, threshold: float, seed: int) -> tuple[dict[str, Any], float]:
     flags = ["--base", "HEAD", "--threshold", str(threshold), "--seed", str(seed), "--format", "json"]
-    command = [sys.executable, "-m", "qsabench", "gate", str(folder / "bench.py"), *flags]
+    command = [python, "-m", "qsabench", "gate", str(folder / "bench.py"), *flags]
     start = time.monotonic()
     done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
     if done.returncode not in (0, 1):
@@ -95,18 +116,22 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("device", choices=PLANS)
+    parser.add_argument("--editable", action="store_true")
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     kernel, threshold, conditions = PLANS[arguments.device]
 
-    record: dict[str, Any] = {"threshold": threshold, "conditions": []}
+    record: dict[str, Any] = {"threshold": threshold, "editable": arguments.editable, "conditions": []}
     with tempfile.TemporaryDirectory() as scratch:
-        edited = make_repository(Path(scratch), kernel)
+        repository, python = Path(scratch, "repository"), sys.executable
+        edited = make_repository(repository, kernel)
+        if arguments.editable:
+            python = install_editable(repository, Path(scratch, "environment"))
         for condition in conditions:
             edited.write_text(kernel.format(extra=condition.extra_work_pct))
             with busy_processes(condition.busy_processes):
-                gates = [gate(Path(scratch), threshold, seed) for seed in range(condition.gates)]
+                gates = [gate(python, repository, threshold, seed) for seed in range(condition.gates)]
             record["environment"] = gates[0][0]["environment"] | {"git": None}
             summary = condition._asdict() | {
                 "passed": sum(found["passed"] for found, _ in gates),
