@@ -15,18 +15,18 @@ from qsabench.result.schema import Result
 from qsabench.result.trial import SIDES, Trial
 from qsabench.stats.verdict import log_threshold
 
-_RATES = ("TFLOP/s", "GFLOP/s", "GB/s")
+RATES = ("TFLOP/s", "GFLOP/s", "GB/s")
 _SPEEDUP = [
     Column("speedup"),
     Column("slow|fast", "interval", spare=2),
     Column("verdict", "word"),
     Column("error"),
 ]
-_COLUMNS = [Column("control"), Column("candidate"), *(Column(rate, spare=1) for rate in _RATES), *_SPEEDUP]
+_COLUMNS = [Column("control"), Column("candidate"), *(Column(rate, spare=1) for rate in RATES), *_SPEEDUP]
 _SWEEP_COLUMNS = [
     Column("rank", "word"),
     Column("time", spare=1),
-    *(Column(rate) for rate in _RATES),
+    *(Column(rate) for rate in RATES),
     *_SPEEDUP,
 ]
 _OUTCOMES: dict[str, Outcome] = {"ok": "passed", "error": "error", "skipped": "skipped"}

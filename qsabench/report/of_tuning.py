@@ -6,6 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from qsabench.report.model import Column, Remark, Report, Row, Section, grouped
+from qsabench.report.of_result import RATES
+from qsabench.report.words import counted
 from qsabench.result.ids import label
 from qsabench.result.schema import Result
 from qsabench.result.trial import Trial
@@ -13,12 +15,7 @@ from qsabench.result.tuning import Contest, Tuning, contest_of, entry_loses
 
 _PICK = [Column("pick"), Column("ties")]
 _GAIN = [Column("speedup"), Column("slow|fast", "interval", spare=2), Column("verdict", "word")]
-_COLUMNS = [
-    *_PICK,
-    Column("time"),
-    *(Column(rate, spare=3) for rate in ("TFLOP/s", "GFLOP/s", "GB/s")),
-    *_GAIN,
-]
+_COLUMNS = [*_PICK, Column("time"), *(Column(rate, spare=3) for rate in RATES), *_GAIN]
 _AUDIT_COLUMNS = [*_PICK, Column("entry"), Column("time"), *_GAIN]
 _MOST_CONFIGS_LISTED = 40
 
@@ -38,8 +35,8 @@ def report_of_tuning(plain: Report, result: Result, tuning: Tuning) -> Report:
         f"ties = configs as good as the best, within {result.threshold:g}% or the noise. speedup = "
         f"{'entry' if tuning.audit else 'control'} / pick, on fresh samples, with its 95% interval."
     )
-    conclusion = f"{_count(picks.total(), 'shape')} tuned for {tuning.platform}, with "
-    conclusion += f"{len(picks):,} of {_count(len(tuning.configs), 'config')}."
+    conclusion = f"{counted(picks.total(), 'shape')} tuned for {tuning.platform}, with "
+    conclusion += f"{len(picks):,} of {counted(len(tuning.configs), 'config')}."
     sections = [Section("", heading, others + _COLUMNS, shown)]
     notes = [note for note in plain.notes if not (tuning.audit and note.startswith("Control"))]
     if tuning.audit:
@@ -55,10 +52,10 @@ def report_of_tuning(plain: Report, result: Result, tuning: Tuning) -> Report:
         if tuning.unused:
             notes.append(f"Unused fields: {', '.join(tuning.unused)}.")
         keys = dict.fromkeys(row.values["entry"] for row in losers)
-        conclusion = f"The table loses at {len(losers):,} of {_count(len(shown), 'shape')}"
+        conclusion = f"The table loses at {len(losers):,} of {counted(len(shown), 'shape')}"
         conclusion += f". The entries: {', '.join(keys)}." if keys else "."
         if broken:
-            conclusion += f" {_count(len(broken), 'shape')} could not be measured."
+            conclusion += f" {counted(len(broken), 'shape')} could not be measured."
     notes += _legend_of_picks(picks, tuning)
     return replace(
         plain,
@@ -110,7 +107,7 @@ def _legend_of_picks(picks: Counter[int], tuning: Tuning) -> list[str]:
     lines = [f"All picks: {' '.join(shared)}"] if shared else []
     for number, fields in listed.items():
         own = " ".join(field for field in fields if field not in shared)
-        lines.append(f"#{number} ({_count(picks[number], 'shape')}): {own}")
+        lines.append(f"#{number} ({counted(picks[number], 'shape')}): {own}")
     return lines
 
 
@@ -138,7 +135,3 @@ def _fields(tuning: Tuning, number: int) -> list[str]:
     fields: dict[str, Any] = tuning.configs[number] if 0 <= number < len(tuning.configs) else {}
     compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
     return [f"{name}={compact.encode(value)}" for name, value in fields.items()]
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

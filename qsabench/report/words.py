@@ -48,11 +48,14 @@ def error(relative_rmse: float | None, equal_fraction: float | None) -> str:
     return f"{relative_rmse:.1e}".replace("e-0", "e-").replace("e+0", "e")
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def tally(words: Iterable[str]) -> str:
     counts = Counter(words)
-    total = counts.total()
     listed = ", ".join(f"{count:,} {word}" for word, count in counts.most_common())
-    return f"{total:,} trial{'s' * (total != 1)}{': ' if listed else ''}{listed}."
+    return f"{counted(counts.total(), 'trial')}{': ' if listed else ''}{listed}."
 
 
 def hardware(environment: Environment, clocks: Iterable[str]) -> str:

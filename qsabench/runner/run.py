@@ -64,7 +64,24 @@ class Run:
 
     def measure(self, each: Planned, bench: Bench, result: Result) -> tuple[Trial, Result]:
         """The finished trial, and `result` with what was learned on the way."""
-        return _measure(each, bench, result)
+        if each.trial.error:
+            return each.trial, result
+        try:
+            measured = Measured.model_validate(bench.ask("measure", case=each.case, trial=each.trial))
+        except TracerCrashed:
+            return self.measure(each, bench, result)
+        except WorkerDied as death:
+            return each.ended(death), result
+        if not measured.healthy:
+            bench.stop()
+        warnings = measured.trial.warnings + bench.warnings
+        if edited := edited_sources(result, measured.learned):
+            message = (
+                f"The code changed during the run ({', '.join(edited[:5])}), and a new worker loaded it, so "
+                "earlier trials measured other code. Run again."
+            )
+            warnings.append(Caution(code="code_changed", message=message))
+        return measured.trial.model_copy(update={"warnings": warnings}), combined(result, measured.learned)
 
     def is_out_of_time(self) -> bool:
         return False
@@ -117,27 +134,6 @@ class Run:
         place = {identifier: index for index, identifier in enumerate(result.planned)}
         trials.sort(key=lambda trial: place.get(trial.id, len(place)))
         return result.model_copy(update={"complete": len(trials) >= len(planned)})
-
-
-def _measure(each: Planned, bench: Bench, result: Result) -> tuple[Trial, Result]:
-    if each.trial.error:
-        return each.trial, result
-    try:
-        measured = Measured.model_validate(bench.ask("measure", case=each.case, trial=each.trial))
-    except TracerCrashed:
-        return _measure(each, bench, result)
-    except WorkerDied as death:
-        return each.ended(death), result
-    if not measured.healthy:
-        bench.stop()
-    warnings = measured.trial.warnings + bench.warnings
-    if edited := edited_sources(result, measured.learned):
-        message = (
-            f"The code changed during the run ({', '.join(edited[:5])}), and a new worker loaded it, so "
-            "earlier trials measured other code. Run again."
-        )
-        warnings.append(Caution(code="code_changed", message=message))
-    return measured.trial.model_copy(update={"warnings": warnings}), combined(result, measured.learned)
 
 
 def _new_path(name: str, shard: tuple[int, int] | None) -> Path:

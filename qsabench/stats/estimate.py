@@ -90,13 +90,18 @@ def t_quantile(degrees: int, probability: float) -> float:
     return float(stdtrit(degrees, probability))
 
 
-def _trimmed_estimate(values: Times, trim: float, confidence: float) -> Estimate:
-    """Yuen's interval for the trimmed mean."""
+def trimmed_with_error(values: Times, trim: float = TRIM) -> tuple[Times, Times, int]:
+    """Along the first axis: the trimmed mean, its standard error by Yuen's method, and the count kept."""
     count = len(values)
     cut = int(trim * count)
     kept = count - 2 * cut
-    ordered = np.sort(values)
+    ordered = np.sort(values, axis=0)
     winsorised = ordered.clip(ordered[cut], ordered[count - cut - 1])
-    error = math.sqrt(float(winsorised.var()) * count / (kept * (kept - 1)))
-    reach = t_quantile(kept - 1, (1 + confidence) / 2)
-    return Estimate(float(ordered[cut : count - cut].mean()), reach * error, count)
+    error = np.sqrt(winsorised.var(axis=0) * count / (kept * (kept - 1)))
+    return ordered[cut : count - cut].mean(axis=0), error, kept
+
+
+def _trimmed_estimate(values: Times, trim: float, confidence: float) -> Estimate:
+    """Yuen's interval for the trimmed mean."""
+    mean, error, kept = trimmed_with_error(values, trim)
+    return Estimate(float(mean), t_quantile(kept - 1, (1 + confidence) / 2) * float(error), len(values))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS, TRIM, Times, t_quantile
+from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS, TRIM, t_quantile, trimmed_with_error
 from qsabench.stats.verdict import log_threshold
 
 # A runner that is dropped never comes back, and every look is another chance to drop the best.
@@ -98,20 +98,9 @@ class Race:
         if self.rounds < 2 or len(self.alive) < 2:
             return
         logs = np.array([self._logs[runner] for runner in self.alive]).T
-        leader = int(_trimmed(logs - logs.mean(axis=1, keepdims=True))[0].argmin())
-        behind, errors = _trimmed(logs - logs[:, [leader]])
+        leader = int(trimmed_with_error(logs - logs.mean(axis=1, keepdims=True))[0].argmin())
+        behind, errors, _ = trimmed_with_error(logs - logs[:, [leader]])
         # A few rounds can look steady by luck, so no runner is taken to be steadier than most.
         errors = np.maximum(errors, np.median(np.delete(errors, leader)))
         for runner, gap, error in zip(self.alive, behind - behind.min(), errors, strict=True):
             self.gaps[runner] = Gap(float(gap), max(float(error), self._floor(runner)))
-
-
-def _trimmed(values: Times) -> tuple[Times, Times]:
-    """Each column's trimmed mean, and its standard error by Yuen's method."""
-    count = len(values)
-    cut = int(TRIM * count)
-    kept = count - 2 * cut
-    ordered = np.sort(values, axis=0)
-    winsorised = ordered.clip(ordered[cut], ordered[count - cut - 1])
-    error = np.sqrt(winsorised.var(axis=0) * count / (kept * (kept - 1)))
-    return ordered[cut : count - cut].mean(axis=0), error

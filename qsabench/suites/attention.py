@@ -9,6 +9,7 @@ from functools import cache, partial
 import mlx.core as mx
 
 import qsabench
+from qsabench.kernels.backend import may_use_tf32
 from qsabench.kernels.prepare.fused import compile_label, fuse
 from qsabench.kernels.prepare.launch import Fused, Operands
 from qsabench.kernels.prepare.plain import OPERANDS, Preparation, attend, head_major, prepare
@@ -26,7 +27,7 @@ def attention(capture: qsabench.Capture, backend: str) -> qsabench.Case:
     capture = _checked(capture, backend)
     finish = partial(attend, scale=capture.scale, causal=capture.recipe.causal)
     case = _fusion_case(capture, backend, finish, flops=_attention_flops(capture))
-    if backend != "cpu" and capture.dtype("q") == "float32" and os.environ.get("MLX_ENABLE_TF32") != "0":
+    if may_use_tf32(backend, capture.dtype("q")):
         capture.note("Attention may use TF32, so only the RMSE is checked. MLX_ENABLE_TF32=0 checks all.")
         return replace(case, tolerance=_TF32)
     return case

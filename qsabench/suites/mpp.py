@@ -1,11 +1,11 @@
 """A sweep of tiled matmul kernels against MLX's own matmul."""
 
-import os
 from functools import partial
 
 import mlx.core as mx
 
 import qsabench
+from qsabench.kernels.backend import may_use_tf32
 from qsabench.kernels.matmul import cuda, metal, plain
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.plain import Quantized, Weight
@@ -58,14 +58,13 @@ def mpp(
     }
     if bits is not None:
         candidates["dequantize"] = [qsabench.Candidate(_decoded, implementation="mx.dequantize, then matmul")]
-    uses_tf32 = backend != "cpu" and os.environ.get("MLX_ENABLE_TF32") != "0"
     return qsabench.Case(
         inputs=inputs,
         control=qsabench.Candidate(
             plain.matmul, implementation="mx.quantized_matmul" if bits else "mx.matmul"
         ),
         candidates=candidates,
-        tolerance=_TF32 if uses_tf32 and capture.dtype(operator) == "float32" else None,
+        tolerance=_TF32 if may_use_tf32(backend, capture.dtype(operator)) else None,
         flops=2 * capture.shape(operator)[0] * outputs * depth,
         shape={
             "weights": f"q{bits}" if bits else "dense",

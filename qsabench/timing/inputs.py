@@ -53,7 +53,7 @@ class Inputs:
         for array in filter(is_float, arrays):
             steps = np.arange(1, array.shape[-1] + 1) if array.ndim else np.array(1)
             factors = np.asarray(0.5 + 0.45 * (steps * salt * _GOLDEN % 1), np.float32)
-            with contextlib.suppress(*_CANNOT_WRITE):
+            with contextlib.suppress(*CANNOT_WRITE):
                 try_assign(array, self._originals[id(array)] * _like(array, factors))
         finish(self.arrays)
 
@@ -62,7 +62,7 @@ class Inputs:
         for array in arrays:
             flat = self._originals[id(array)].reshape(-1)
             if len(flat) > places + 1:
-                with contextlib.suppress(*_CANNOT_WRITE):
+                with contextlib.suppress(*CANNOT_WRITE):
                     shifted = _library(array).concatenate(
                         [*[flat[:1]] * places, flat[: -places - 1], flat[-1:]]
                     )
@@ -73,7 +73,7 @@ class Inputs:
         """Change even what `scale` and `shift` cannot: zeros, and a single or repeated index."""
         for array in arrays:
             original = self._originals[id(array)]
-            with contextlib.suppress(*_CANNOT_WRITE):
+            with contextlib.suppress(*CANNOT_WRITE):
                 if is_float(array):
                     try_assign(array, abs(original) / 2 + 0.25)
                 elif dtype_name(array) == "bool":
@@ -84,7 +84,7 @@ class Inputs:
 
 
 # Read-only mappings, overlapping arrays, and dtypes without arithmetic. These are left as they are.
-_CANNOT_WRITE = (ValueError, TypeError, RuntimeError)
+CANNOT_WRITE = (ValueError, TypeError, RuntimeError)
 
 
 def snapshot(array: Array) -> Array:
@@ -101,7 +101,7 @@ def try_assign(array: Array, value: Array) -> bool:
         if locked:
             array.flags.writeable = True
         (array.detach() if is_torch(array) else array)[...] = value
-    except _CANNOT_WRITE:
+    except CANNOT_WRITE:
         return False
     finally:
         if locked:

@@ -11,7 +11,7 @@ import numpy as np
 
 from qsabench.base.arrays import Array, is_array, is_float, is_torch
 from qsabench.timing.calls import finish
-from qsabench.timing.inputs import snapshot, try_assign
+from qsabench.timing.inputs import CANNOT_WRITE, snapshot, try_assign
 
 # All bits set is NaN in every float format, and -1 or the largest value in an integer.
 _POISON = 0xFF
@@ -41,7 +41,7 @@ def poisoned(arrays: Sequence[Array]) -> Iterator[None]:
     try:
         for array, values in zip(arrays, saved, strict=True):
             # Some dtypes have no arithmetic.
-            with suppress(TypeError, ValueError, RuntimeError), np.errstate(invalid="ignore"):
+            with suppress(*CANNOT_WRITE), np.errstate(invalid="ignore"):
                 try_assign(array, values * math.nan if is_float(array) else ~values)
         finish(arrays)
         yield
