@@ -85,3 +85,12 @@ class Cli:
 @pytest.fixture
 def cli(tmp_path):
     return Cli(tmp_path)
+
+
+@pytest.fixture
+def unfused():
+    """Each fused kernel costs the CPU a run of the C++ compiler, so few tests pay for them."""
+    from qsabench.golden.replay import without_cpu_compiler
+
+    with without_cpu_compiler():
+        yield

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests.conftest import ROOT
+
 PACKAGED = ("pyproject.toml", "README.md", "LICENSE", "NOTICE", ".gitignore", "qsabench", "scenarios")
 ENVIRONMENT = {
     name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "GIT_"))

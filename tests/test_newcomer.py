@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import qsabench
+from tests.conftest import ROOT
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = ROOT / "docs"
 VARIANTS = ["q", "k", "v", "kv", "qk", "qkv"]
 
 

@@ -2,11 +2,11 @@
 
 import json
 import signal
-import time
 
 import pytest
 
 from tests.gate.repository import BENCHMARK, WIDE, Repository, kernel, make_environment, rows_of
+from tests.runner.helpers import wait_until
 
 # One file holds both revisions: `edition.HEAD` is what the change flips.
 EVERY_CHANGE = """
@@ -234,20 +234,13 @@ def test_no_scratch_folder_outlives_the_command(tmp_path, number, during):
     setup = ["--setup", f"{locked} && touch '{started}' && sleep 600"] if during == "setup" else []
     process = repository.start("gate", "bench.py", "--base", "HEAD", *setup)
     try:
-        wait_for(lambda: started.exists() or process.poll() is not None)
+        wait_until(lambda: started.exists() or process.poll() is not None)
         assert list(repository.scratch.iterdir())
     finally:
         process.send_signal(number)
         stderr = process.communicate(timeout=120)[1]
     assert "Traceback" not in stderr
     if number == signal.SIGKILL:
-        wait_for(lambda: not list(repository.scratch.iterdir()))
+        wait_until(lambda: not list(repository.scratch.iterdir()))
     else:
         assert (process.returncode, list(repository.scratch.iterdir())) == (130, [])
-
-
-def wait_for(condition):
-    end = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < end
-        time.sleep(0.05)

@@ -123,12 +123,12 @@ def test_a_built_in_scenario_with_a_capture_file(cli, pytestconfig):
 
 
 def test_the_home_folder_is_not_named(tmp_path, monkeypatch):
-    home = tmp_path / "alice"
+    home = tmp_path / "home"
     monkeypatch.setenv("HOME", str(home))
-    job = Job(target=str(home / "work/bench.py"), suite="bench.py")
-    flags = Flags(capture="/home/bob/c.npz")
+    job = Job(target=str(home / "project/bench.py"), suite="bench.py")
+    flags = Flags(capture="/home/other/c.npz")
     source = describe_source(job, flags, [f"weights={home}/w.bin"], tmp_path / "out/r.jsonl")
-    assert (source.target, source.capture) == ("<home>/work/bench.py", "./c.npz")
+    assert (source.target, source.capture) == ("<home>/project/bench.py", "./c.npz")
     assert source.set == ["weights=<home>/w.bin"]
 
 

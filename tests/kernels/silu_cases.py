@@ -2,16 +2,16 @@
 
 import json
 import zlib
-from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
 from qsabench.kernels.silu_mul_fp8.config import DEFAULT, Config
+from tests.conftest import SHARED
 
 DTYPES = [pytest.param(mx.bfloat16, id="bfloat16"), pytest.param(mx.float16, id="float16")]
-REFERENCE = Path(__file__).parents[2].parent / "shared" / "reference" / "silu_mul_fp8_configs.json"
+REFERENCE = SHARED / "reference" / "silu_mul_fp8_configs.json"
 SCALE = 0.37
 
 # Between them, these take every branch of the tiling.

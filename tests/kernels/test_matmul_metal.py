@@ -12,11 +12,12 @@ import pytest
 from qsabench.kernels import probe
 from qsabench.kernels.matmul import metal, plain
 from qsabench.kernels.matmul.config import TileConfig, tile_at
+from tests.conftest import SHARED
 from tests.metal_emulation import emulate, emulated_and_on_device, needs_apple_gpu, precompile
 from tests.metal_emulation.cases import Product, floats
 from tests.metal_emulation.marks import on_device
 
-REFERENCE = Path(__file__).parents[3] / "shared" / "reference" / "m5pro_first_block.json"
+REFERENCE = SHARED / "reference" / "m5pro_first_block.json"
 DEPTHS = {"fc2": 14336, "fc1": 5376}
 SWEEP = [(name, config) for name, depth in DEPTHS.items() for config in metal.configurations(depth)["mpp"]]
 SIMDGROUP = metal.configurations(5376)["simdgroup"]

@@ -5,7 +5,6 @@ from dataclasses import replace
 import mlx.core as mx
 import pytest
 
-from qsabench.golden.replay import without_cpu_compiler
 from qsabench.kernels import qsa
 from qsabench.kernels.qsa import plain
 from tests.qsa import by_hand
@@ -14,13 +13,6 @@ from tests.qsa.by_hand import CONFIG, HIDDEN, ROUTINGS, normal, sets_of
 WEIGHTS = by_hand.weights(dtype=mx.bfloat16)
 EVERY_LANE = [(1, "flash"), (13, "dense"), (1, "flash"), (1, "flash"), (1, "flash"), (5, "gather_rows")]
 EVERY_LANE += [(5, "gather_rows"), (300, "flash_prefill"), (7, "dense"), (7, "dense"), (1, "flash")]
-
-
-@pytest.fixture
-def unfused():
-    """Each fused kernel costs the CPU a run of the C++ compiler, so only one test pays for them."""
-    with without_cpu_compiler():
-        yield
 
 
 def rows_of(count, seed=0):

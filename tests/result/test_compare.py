@@ -6,6 +6,7 @@ from qsabench.base.errors import InputError
 from qsabench.result.compare import Rules, compare
 from qsabench.result.runs import read_runs
 from tests.result.made import ENVIRONMENT, result, save, trial, untimed
+from tests.runner.scripted import codes
 
 OTHER_DEVICE = ENVIRONMENT | {"cuda": {"device_name": "Card B"}}
 
@@ -22,10 +23,6 @@ def compared(tmp_path):
         return read_runs(tmp_path / name)
 
     return lambda base, head, **rules: compare(side("base", base), side("head", head), Rules(True, **rules))
-
-
-def codes(comparison):
-    return [each.code for each in comparison.warnings]
 
 
 @pytest.mark.parametrize(

@@ -54,16 +54,7 @@ def block(path, kind):
     return qsabench.load_capture(path, **settings), list(ready.values()), output
 
 
-@pytest.fixture
-def no_fusing():
-    """Each new graph costs the CPU back end a run of the C++ compiler. The runs below do compile."""
-    if mx.default_device() == mx.cpu:
-        mx.disable_compile()
-    yield
-    mx.enable_compile()
-
-
-@pytest.mark.usefixtures("no_fusing")
+@pytest.mark.usefixtures("unfused")
 @pytest.mark.parametrize("suite", [attention, attention_prepare, attention_layout], ids=lambda s: s.name)
 @pytest.mark.parametrize("kind", BLOCKS)
 def test_the_control_and_every_variant_follow_the_definition(tmp_path, suite, kind):
@@ -83,7 +74,7 @@ def test_the_control_and_every_variant_follow_the_definition(tmp_path, suite, ki
 
 
 @pytest.mark.skipif(mx.default_device() != mx.cpu, reason="reading a GPU array's strides would move it")
-@pytest.mark.usefixtures("no_fusing")
+@pytest.mark.usefixtures("unfused")
 def test_a_variant_lays_out_the_operands_that_it_names_and_no_others(tmp_path):
     case = attention_prepare(block(tmp_path / "c.npz", "bare")[0], "cpu")
     inputs = case.make_inputs()

@@ -1,7 +1,6 @@
 """The rule that picks an entry."""
 
 import json
-from pathlib import Path
 
 import pytest
 
@@ -10,8 +9,9 @@ from qsabench.tables import lookup as module
 from qsabench.tables.lookup import lookup
 from qsabench.tables.read import read_table
 from qsabench.tables.write import write_table
+from tests.conftest import SHARED
 
-REFERENCE = Path(__file__).parents[2].parent / "shared" / "reference" / "silu_mul_fp8_configs.json"
+REFERENCE = SHARED / "reference" / "silu_mul_fp8_configs.json"
 needs_reference = pytest.mark.skipif(not REFERENCE.exists(), reason="needs vLLM's table in ../shared")
 H100 = "NVIDIA H100 80GB HBM3"
 

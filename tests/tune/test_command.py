@@ -6,15 +6,15 @@ import shlex
 import signal
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import mlx.core as mx
 import pytest
 
 import qsabench
+from tests.conftest import ROOT
+from tests.runner.helpers import wait_until
 
-DOC = Path(__file__).parents[2] / "docs" / "tuning.md"
+DOC = ROOT / "docs" / "tuning.md"
 DEVICE = mx.device_info()["device_name"]
 PLATFORM = qsabench.platform_name(DEVICE)
 QUICK = ("--budget", 0.2, "--blocks", 8, "--warmup", 1, "--clock", "wall")
@@ -140,9 +140,12 @@ def test_a_killed_tuning_resumes_unless_it_changed(cli, bench):
     command = ("tune", bench(rows=(1, 2, 3)), "--table", "t.json", *QUICK)
     evidence, wait = cli.folder / "t.evidence.json", cli.write("wait", "")
     process = cli.start(*command)
-    while not evidence.exists() or evidence.read_text().count('"tuned"') < 2:
+
+    def has_two_shapes():
         assert process.poll() is None
-        time.sleep(0.05)
+        return evidence.exists() and evidence.read_text().count('"tuned"') >= 2
+
+    wait_until(has_two_shapes)
     process.send_signal(signal.SIGKILL)
     process.communicate()
     wait.unlink()
