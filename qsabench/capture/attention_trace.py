@@ -7,10 +7,10 @@ import mlx.core as mx
 
 from qsabench.capture.capture import Capture
 from qsabench.capture.layout import OPERANDS
+from qsabench.capture.preparation import attend, prepare
 from qsabench.capture.recipe import Recipe
 from qsabench.capture.stored import Stored
 from qsabench.capture.trace import Call
-from qsabench.kernels.prepare.plain import attend, prepare
 
 
 class NoReplay(Exception):

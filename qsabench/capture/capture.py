@@ -11,10 +11,10 @@ import mlx.core as mx
 
 from qsabench.base.errors import InputError
 from qsabench.capture import layout, replay
+from qsabench.capture.preparation import Preparation
 from qsabench.capture.recipe import Recipe
 from qsabench.capture.stored import Stored
-from qsabench.kernels.backend import active_backend
-from qsabench.kernels.prepare.plain import Preparation
+from qsabench.machine.backend import active_backend
 
 SAMPLE = "sample"
 # MLX's CPU back end does a few GFLOP/s, while a GPU needs thousands of tokens to be busy.

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from qsabench.base.errors import InputError
 from qsabench.capture.layout import ADVICE, OPERANDS, TABLES
-from qsabench.kernels.prepare.plain import Angles, Preparation, Rope
+from qsabench.capture.preparation import Angles, Preparation, Rope
 
 if TYPE_CHECKING:
     from qsabench.capture.capture import Capture

@@ -8,7 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from qsabench.base.arrays import Array, dtype_name, is_array, to_mlx
+from qsabench.arrays import Array, dtype_name, is_array, to_mlx
 from qsabench.base.errors import InputError
 from qsabench.base.files import replacing
 from qsabench.capture import layout

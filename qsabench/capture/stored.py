@@ -17,7 +17,7 @@ from typing import IO, Any
 import mlx.core as mx
 import numpy as np
 
-from qsabench.base.arrays import dtype_name, to_mlx
+from qsabench.arrays import dtype_name, to_mlx
 from qsabench.base.errors import InputError
 from qsabench.base.files import reading, reject_placeholder
 

@@ -57,7 +57,7 @@ def _replayed(runs: Sequence[Sequence[Record]], progress: Progress) -> tuple[lis
     import mlx.core as mx
 
     from qsabench.golden.replay import replay, without_cpu_compiler
-    from qsabench.kernels.backend import active_backend
+    from qsabench.machine.backend import active_backend
 
     verdicts = []
     for run in runs:

@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from qsabench.base.arrays import Array
+from qsabench.arrays import Array
 from qsabench.timing.chunks import pieces
 
 

@@ -12,7 +12,7 @@ from qsabench.golden import records as r
 from qsabench.golden.digest import float32_digest
 from qsabench.golden.patterns import quantized, ramp
 from qsabench.kernels import qsa
-from qsabench.kernels.backend import active_backend
+from qsabench.machine.backend import active_backend
 
 HEADS = 4
 # The commit runs have events that no field announces. Each comes before the step named.

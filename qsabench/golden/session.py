@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 from pydantic import BaseModel
 
-from qsabench.base.arrays import dtype_name, is_array
+from qsabench.arrays import dtype_name, is_array
 from qsabench.case.case import Candidate
 from qsabench.golden.digest import exact_digest
 from qsabench.golden.records import TrialOutputs

@@ -9,10 +9,10 @@ from functools import cache, partial
 import mlx.core as mx
 
 import qsabench
-from qsabench.kernels.backend import may_use_tf32
+from qsabench.capture.preparation import OPERANDS, Preparation, attend, head_major, prepare
 from qsabench.kernels.prepare.fused import compile_label, fuse
 from qsabench.kernels.prepare.launch import Fused, Operands
-from qsabench.kernels.prepare.plain import OPERANDS, Preparation, attend, head_major, prepare
+from qsabench.machine.backend import may_use_tf32
 
 VARIANTS = ("q", "k", "v", "kv", "qk", "qkv")
 # TF32 cuts float32 operands to 10 bits, so the last bit of one prepared value can move an output by 2**-11.

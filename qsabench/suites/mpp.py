@@ -5,10 +5,10 @@ from functools import partial
 import mlx.core as mx
 
 import qsabench
-from qsabench.kernels.backend import may_use_tf32
 from qsabench.kernels.matmul import cuda, metal, plain
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.plain import Quantized, Weight
+from qsabench.machine.backend import may_use_tf32
 
 OPERATORS = ("qkv", "out", "fc1", "fc2")
 BITS = (8, 4)

@@ -6,7 +6,7 @@ from functools import partial
 import mlx.core as mx
 
 import qsabench
-from qsabench.kernels.prepare.plain import OPERANDS
+from qsabench.capture.preparation import OPERANDS
 
 VARIANTS = ("kv", "qk", "qkv")
 

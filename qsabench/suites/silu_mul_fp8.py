@@ -8,10 +8,10 @@ from typing import Any
 import mlx.core as mx
 
 import qsabench
-from qsabench.kernels.backend import active_backend
 from qsabench.kernels.prepare.fused import compile_label
 from qsabench.kernels.silu_mul_fp8 import kernel, plain
 from qsabench.kernels.silu_mul_fp8.config import FIELDS, Config, space
+from qsabench.machine.backend import active_backend
 
 DTYPES = {"bfloat16": mx.bfloat16, "float16": mx.float16}
 # The shapes of vLLM's table.

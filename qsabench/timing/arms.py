@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from qsabench.base.arrays import is_array
+from qsabench.arrays import is_array
 from qsabench.base.errors import describe
 from qsabench.base.privacy import scrub
 from qsabench.case.case import Skip

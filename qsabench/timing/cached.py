@@ -8,7 +8,7 @@ from collections import deque
 from contextlib import suppress
 from functools import partial
 
-from qsabench.base.arrays import Array, is_array, is_float
+from qsabench.arrays import Array, is_array, is_float
 from qsabench.case.tolerance import Tolerance
 from qsabench.timing.arms import Arm, Failure
 from qsabench.timing.clocks import Clock

@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from qsabench.base.arrays import is_torch
+from qsabench.arrays import is_torch
 from qsabench.timing.tree import collect, output_leaves
 
 # Calls the function so many times, waits for all of the work, and returns the last outputs.

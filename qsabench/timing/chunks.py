@@ -13,8 +13,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from qsabench.base.arrays import Array, dtype_name, is_torch, to_numpy
-from qsabench.kernels.backend import active_backend
+from qsabench.arrays import Array, dtype_name, is_torch, to_numpy
+from qsabench.machine.backend import active_backend
 
 HOST_PIECE = 2**18
 DEVICE_PIECE = 2**23

@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from qsabench.kernels.backend import active_backend
+from qsabench.machine.backend import active_backend
 
 # Over twice the last-level cache of any current GPU, Apple's system-level cache included.
 _DEVICE_BYTES = 256 * 2**20

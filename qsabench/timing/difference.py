@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from qsabench.base.arrays import Array, dtype_name, is_float
+from qsabench.arrays import Array, dtype_name, is_float
 from qsabench.timing.chunks import cast, library_for, pieces
 
 # A float32 sum stops growing at 2**24 terms, so the device adds short rows and the host adds those.

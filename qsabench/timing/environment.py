@@ -14,7 +14,7 @@ import mlx.core as mx
 
 import qsabench
 from qsabench.base.privacy import scrub
-from qsabench.kernels.backend import active_backend
+from qsabench.machine.backend import active_backend
 from qsabench.result.schema import Environment
 from qsabench.timing import conditions, nvidia
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from qsabench.base.arrays import dtype_name, is_array, labelled, to_numpy
+from qsabench.arrays import dtype_name, is_array, labelled, to_numpy
 
 
 class Constant(str):

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from qsabench.base.arrays import Array, dtype_name, is_array, is_torch
+from qsabench.arrays import Array, dtype_name, is_array, is_torch
 from qsabench.timing.chunks import cast, library_for, pieces
 from qsabench.timing.tree import CONSTANTS, leaves
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from qsabench.base.arrays import is_torch
+from qsabench.arrays import is_torch
 
 
 def with_peak_memory(call: Callable[[], Any], example: Collection[Any]) -> tuple[Any, int | None]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from qsabench.base.arrays import dtype_name, is_array, is_float
+from qsabench.arrays import dtype_name, is_array, is_float
 from qsabench.case.tolerance import LIMITS, Tolerance
 from qsabench.result.trial import Worst
 from qsabench.timing.difference import Difference, difference

@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from qsabench.kernels.backend import active_backend
+from qsabench.machine.backend import active_backend
 
 # NVML's bits for why the clocks are being held down.
 _POWER_CAP = 0x04 | 0x80

@@ -7,9 +7,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from qsabench.base.arrays import is_torch
+from qsabench.arrays import is_torch
 from qsabench.base.errors import InputError
-from qsabench.kernels.backend import active_backend
+from qsabench.machine.backend import active_backend
 from qsabench.result.settings import Settings
 from qsabench.result.trial import Side
 from qsabench.timing import cupti

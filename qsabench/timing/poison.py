@@ -9,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from qsabench.base.arrays import Array, is_array, is_float, is_torch
+from qsabench.arrays import Array, is_array, is_float, is_torch
 from qsabench.timing.calls import finish
 from qsabench.timing.inputs import CANNOT_WRITE, snapshot, try_assign
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from qsabench.base.arrays import is_array
+from qsabench.arrays import is_array
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 CONSTANTS = (str, bytes, int, type(None))

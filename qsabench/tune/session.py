@@ -12,7 +12,7 @@ from qsabench.base.errors import InputError
 from qsabench.case.benchmark import Benchmark
 from qsabench.case.case import Candidate, Skip, resolve
 from qsabench.case.space import Config
-from qsabench.kernels.backend import active_backend
+from qsabench.machine.backend import active_backend
 from qsabench.result.ids import trial_id
 from qsabench.result.trial import Trial
 from qsabench.runner.job import Job

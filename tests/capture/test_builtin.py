@@ -5,7 +5,7 @@ import pytest
 
 from qsabench import InputError, load_capture
 from qsabench.capture.load import SAMPLE_FILE
-from qsabench.kernels.prepare.plain import attend, prepare
+from qsabench.capture.preparation import attend, prepare
 
 LINEARS = ("qkv", "out", "fc1", "fc2")
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from qsabench import InputError, load_capture, save_capture
-from qsabench.base.arrays import dtype_name
+from qsabench.arrays import dtype_name
 from tests.capture.files import entry, safetensors_bytes, tensors
 
 CLEAN = tensors()

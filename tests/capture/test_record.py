@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from qsabench import InputError, load_capture, record, save_capture
-from qsabench.base.arrays import dtype_name
+from qsabench.arrays import dtype_name
 from tests.capture.files import tensors
 
 

@@ -15,12 +15,12 @@ import mlx.core as mx
 import pytest
 
 import qsabench.kernels
+from qsabench.capture.preparation import Preparation, Rope
 from qsabench.kernels.matmul import cuda as matmul
 from qsabench.kernels.matmul import cuda_launch
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.plain import Quantized
 from qsabench.kernels.prepare import cuda as prepare
-from qsabench.kernels.prepare.plain import Preparation, Rope
 from qsabench.kernels.qsa import cuda as qsa
 from qsabench.kernels.qsa import cuda_attend, cuda_select
 from qsabench.kernels.qsa.plain import Rotation

@@ -4,8 +4,8 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from qsabench.capture.preparation import Angles, Preparation, Rope, prepare
 from qsabench.kernels.prepare import cuda, fused
-from qsabench.kernels.prepare.plain import Angles, Preparation, Rope, prepare
 from qsabench.timing.numerics import compare
 
 TOKENS = 37

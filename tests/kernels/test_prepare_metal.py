@@ -6,8 +6,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from qsabench.capture import preparation as plain
 from qsabench.kernels import probe
-from qsabench.kernels.prepare import metal, plain
+from qsabench.kernels.prepare import metal
 from tests.metal_emulation import emulate, emulated_and_on_device, precompile
 from tests.metal_emulation.cases import Prepared, floats
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
+from qsabench.capture import preparation as plain_prepare
 from qsabench.kernels.matmul import metal as metal_matmul
 from qsabench.kernels.matmul import plain as plain_matmul
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.prepare import metal as metal_prepare
-from qsabench.kernels.prepare import plain as plain_prepare
 from qsabench.kernels.probe import noise
 
 

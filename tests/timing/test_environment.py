@@ -5,7 +5,7 @@ import subprocess
 import mlx.core as mx
 
 import qsabench
-from qsabench.kernels.backend import active_backend
+from qsabench.machine.backend import active_backend
 from qsabench.timing.environment import describe_environment
 
 

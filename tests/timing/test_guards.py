@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from qsabench import Tolerance
-from qsabench.base.arrays import to_numpy
+from qsabench.arrays import to_numpy
 from qsabench.timing.exchange import load_leaves, save_leaves
 from qsabench.timing.fingerprint import fingerprint
 from qsabench.timing.numerics import compare

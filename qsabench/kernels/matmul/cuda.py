@@ -5,11 +5,11 @@ from collections.abc import Callable
 import mlx.core as mx
 
 from qsabench.kernels import nvrtc
-from qsabench.kernels.backend import active_backend
 from qsabench.kernels.matmul import cuda_decode, cuda_launch, cuda_plan
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.cuda_plan import Format
 from qsabench.kernels.matmul.plain import Quantized, Weight
+from qsabench.machine.backend import active_backend
 
 DENSE = "wgmma"
 DECODE_FIRST = "decode_then_wgmma"

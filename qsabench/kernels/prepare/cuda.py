@@ -6,8 +6,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from qsabench.capture.preparation import Preparation
 from qsabench.kernels.prepare import launch
-from qsabench.kernels.prepare.plain import Preparation
 from qsabench.kernels.source import read_source
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from qsabench.kernels.backend import active_backend
+from qsabench.capture.preparation import Preparation, prepare
 from qsabench.kernels.prepare import cuda, launch, metal
-from qsabench.kernels.prepare.plain import Preparation, prepare
+from qsabench.machine.backend import active_backend
 
 
 @dataclass(frozen=True)

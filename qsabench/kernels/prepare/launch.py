@@ -12,7 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from qsabench.kernels.prepare.plain import OPERANDS, Preparation
+from qsabench.capture.preparation import OPERANDS, Preparation
 
 INPUT_NAMES = ["q", "k", "v", "q_norm", "k_norm", "cos_table", "sin_table"]
 OUTPUT_NAMES = ["q_out", "k_out", "v_out"]

@@ -6,8 +6,8 @@ from typing import cast
 
 import mlx.core as mx
 
+from qsabench.capture.preparation import Preparation, Rope, prepare
 from qsabench.kernels.prepare import launch
-from qsabench.kernels.prepare.plain import Preparation, Rope, prepare
 from qsabench.kernels.probe import Kernel, check, noise, prefilled
 from qsabench.kernels.source import read_source
 

@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 import mlx.core as mx
 
-from qsabench.kernels.backend import active_backend
 from qsabench.kernels.qsa.bank import LANES, SMALLEST_CAPACITY, Bank, Budgets, GraphKey, Mode
 from qsabench.kernels.qsa.cache import IndexerCache, capacity, padded
 from qsabench.kernels.qsa.graph import leaves, make_graph
 from qsabench.kernels.qsa.parts import Config, Weights, check_call
 from qsabench.kernels.qsa.routing import Routing
 from qsabench.kernels.qsa.selection import Selection, cut
+from qsabench.machine.backend import active_backend
 
 _MODES = {lane: mode for mode, lane in LANES.items()}
 _PREFILL_ROW_STEP = 32

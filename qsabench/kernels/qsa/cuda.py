@@ -4,10 +4,10 @@ from functools import cache
 
 import mlx.core as mx
 
-from qsabench.kernels.backend import active_backend
 from qsabench.kernels.matmul import cuda as matmul
 from qsabench.kernels.qsa import cuda_attend, cuda_limits, cuda_rotate, cuda_select
 from qsabench.kernels.qsa.plain import Rotation
+from qsabench.machine.backend import active_backend
 
 
 def unsupported(operation: str, *args: object) -> str | None:

@@ -6,10 +6,10 @@ from typing import Any, Literal, cast
 
 import mlx.core as mx
 
-from qsabench.kernels.backend import active_backend
 from qsabench.kernels.qsa import cuda, metal, plain
 from qsabench.kernels.qsa.parts import Kernels
 from qsabench.kernels.qsa.plain import Rotation
+from qsabench.machine.backend import active_backend
 
 OPERATIONS = ("norm_rotate", "pool", "scores", "top_blocks", "select", "attend")
 

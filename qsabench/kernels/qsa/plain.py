@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from qsabench.kernels.backend import active_backend
+from qsabench.machine.backend import active_backend
 
 EPSILON = 1e-6
 # Taken off a score for each step of block id, so that among scores of exactly 0 the lower id wins.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from qsabench.kernels.backend import active_backend
+from qsabench.machine.backend import active_backend
 
 # Metal has one quantised kernel for a few rows and another for many, and they round differently. The
 # switch is known only to lie between 8 and 33 rows.

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from qsabench.kernels.backend import Backend
+from qsabench.machine.backend import Backend
 from qsabench.tables import silu
 
 WARP = 32

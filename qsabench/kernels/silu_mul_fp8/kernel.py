@@ -7,11 +7,11 @@ from typing import Protocol
 import mlx.core as mx
 
 from qsabench.base.errors import InputError
-from qsabench.kernels.backend import active_backend
 from qsabench.kernels.silu_mul_fp8 import cpu, cuda, metal, plain, tiling
 from qsabench.kernels.silu_mul_fp8.config import DEFAULT, Config
 from qsabench.kernels.silu_mul_fp8.plain import Scale
 from qsabench.kernels.silu_mul_fp8.tiling import Bound
+from qsabench.machine.backend import active_backend
 from qsabench.tables.lookup import lookup
 from qsabench.tables.read import read_table
 from qsabench.tables.silu import AXES

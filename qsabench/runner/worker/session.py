@@ -17,7 +17,7 @@ from qsabench.capture.load import load_capture
 from qsabench.capture.recipe import Recipe
 from qsabench.case.benchmark import Benchmark
 from qsabench.case.case import Candidate, Case, Entry, Skip, resolve
-from qsabench.kernels.backend import active_backend
+from qsabench.machine.backend import active_backend
 from qsabench.result import schema
 from qsabench.result.ids import trial_id
 from qsabench.result.trial import WHOLE_CASE, Caution, Trial
