@@ -1,1 +1,1 @@
-"""What every part needs: the error that users see, text files, and keeping results fit to publish."""
+"""What every part needs: the error that users see, reading text and JSON, and removing private paths."""

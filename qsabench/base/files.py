@@ -1,7 +1,7 @@
-"""Reading files as people have them, and replacing files safely."""
+"""Reading text files, replacing files atomically, and turning the system's errors into messages."""
 
-import codecs
 import errno
+import json
 import os
 import secrets
 import shutil
@@ -12,13 +12,6 @@ from pathlib import Path
 from qsabench.base.errors import InputError
 
 _LFS_POINTER = b"version https://git-lfs"
-# UTF-32's little-endian mark begins with UTF-16's, so it goes first.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 @contextmanager
@@ -47,7 +40,7 @@ def writing(path: Path) -> Iterator[None]:
                 f"{path}: cannot be written: the disk is full or a size limit was reached "
                 f"({error.strerror}). Free some space, or choose another --out."
             ) from None
-        # Creating the folders above `path` meets a file in the place of one.
+        # "File exists" here means that a file stands where a folder above `path` should be.
         reason = os.strerror(errno.ENOTDIR) if error.errno == errno.EEXIST else error.strerror
         raise InputError(f"{path}: cannot be written ({reason}). Choose another --out.") from None
 
@@ -61,15 +54,15 @@ def reject_placeholder(path: Path, start: bytes) -> None:
 
 
 def read_text(path: Path, limit_mib: int) -> str:
-    """A text file in UTF-8, with or without a byte order mark, or in the UTF-16 that PowerShell writes."""
+    """A text file in UTF-8, UTF-16 (which PowerShell writes) or UTF-32, with or without a byte order mark."""
     limit = limit_mib * 2**20
     with reading(path), path.open("rb") as file:
-        # A pipe has no size, so the read is bounded too. A read reserves all the memory that it may need.
+        # `read(n)` reserves n bytes, so it is given the file's size. A pipe has none, and gets the limit.
         size = os.fstat(file.fileno()).st_size
         if size > limit or len(data := file.read(size or limit + 1)) > limit:
             raise InputError(f"{path} is larger than the limit of {limit_mib} MiB for this kind of file.")
     reject_placeholder(path, data)
-    encoding = _encoding(data)
+    encoding = json.detect_encoding(data)
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -88,7 +81,7 @@ def check_writable(path: Path) -> None:
         if path.exists() and not os.access(path, os.W_OK):
             raise InputError(f"{path} is read-only. Choose another --out.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        probe = _beside(_real(path))
+        probe = _scratch_beside(_resolved(path))
         try:
             probe.write_bytes(b"\n")
         finally:
@@ -99,9 +92,9 @@ def check_writable(path: Path) -> None:
 def replacing(path: Path) -> Iterator[Path]:
     """Give a scratch path to write to. It then takes the place of `path`, whole or not at all."""
     with writing(path):
-        target = _real(path)
+        target = _resolved(path)
         target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = _beside(target)
+        scratch = _scratch_beside(target)
         try:
             yield scratch
             with scratch.open("rb+") as file:
@@ -113,21 +106,10 @@ def replacing(path: Path) -> Iterator[Path]:
             scratch.unlink(missing_ok=True)
 
 
-def _real(path: Path) -> Path:
+def _resolved(path: Path) -> Path:
     # Path.resolve raises RuntimeError for a loop of links.
     return Path(os.path.realpath(path))
 
 
-def _beside(path: Path) -> Path:
+def _scratch_beside(path: Path) -> Path:
     return path.with_name(f".qsabench-{secrets.token_hex(4)}.tmp")
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return encoding
-    if len(data) >= 4 and data[1] == data[3] == 0 and data[0]:
-        return "utf-16-le"
-    if len(data) >= 4 and data[0] == data[2] == 0 and data[1]:
-        return "utf-16-be"
-    return "utf-8-sig"

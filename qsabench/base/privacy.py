@@ -16,8 +16,7 @@ def scrub(text: str) -> str:
 
 
 def public_path(argument: str) -> str:
-    """A command-line argument with an absolute path cut to what is below the working folder, else to its
-    last part."""
+    """Make an absolute path in `argument` relative to the working folder, or else keep only its last part."""
     flag, equals, value = argument.rpartition("=")
     path = Path(value)
     if path.is_absolute():

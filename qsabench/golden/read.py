@@ -1,6 +1,5 @@
 """Reading a file of records."""
 
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from pydantic import ValidationError
 
 from qsabench.base.errors import InputError
 from qsabench.base.files import read_text
+from qsabench.base.json_text import check_counts, parse_json
 from qsabench.base.validation import explain
 from qsabench.golden import records as r
 
@@ -41,6 +41,7 @@ def read_records(path: Path) -> RecordFile:
     whole = read_text(path, LARGEST_FILE_MIB)
     if re.match(r'\{\s*"format":\s*"qsabench/', whole):
         raise InputError(f"{path} is a result, not golden records. Use `qsabench report`.")
+    check_counts(whole, str(path))
     # `splitlines` would also break at characters that JSON allows inside a string.
     for number, text in enumerate(re.split(r"\r\n?|\n", whole), 1):
         # Joining files leaves their byte order marks at the starts of lines.
@@ -50,7 +51,10 @@ def read_records(path: Path) -> RecordFile:
             continue
         if len(records) == MOST_RECORDS:
             raise InputError(f"{path} has more than the limit of {MOST_RECORDS:,} records. Split it.")
-        records.append(_record(_parsed(line, place(path, number)), number, place(path, number)))
+        fields = parse_json(
+            line, place(path, number), "Keep each record whole, on one line.", _DEEPEST_NESTING
+        )
+        records.append(_record(fields, number, place(path, number)))
     if not records:
         raise InputError(
             f"{path} has no records: no line begins with {{. "
@@ -61,24 +65,6 @@ def read_records(path: Path) -> RecordFile:
 
 def place(path: Path, line: int) -> str:
     return f"{path}, line {line}"
-
-
-def _parsed(line: str, where: str) -> dict[str, Any]:
-    try:
-        fields: dict[str, Any] = json.loads(line)
-        deep = _is_deeper(fields, _DEEPEST_NESTING)
-    except RecursionError:
-        deep = True
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{where} is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}). "
-            "Each record must be whole, on one line."
-        ) from None
-    except ValueError:
-        raise InputError(f"{where} has a number that is too long to read.") from None
-    if deep:
-        raise InputError(f"{where} is nested deeper than the limit of {_DEEPEST_NESTING} levels.")
-    return fields
 
 
 def _record(fields: dict[str, Any], line: int, where: str) -> r.Record:
@@ -98,8 +84,3 @@ def _record(fields: dict[str, Any], line: int, where: str) -> r.Record:
         f"{where}: format is missing, and the record is none of the QSA reference kinds. "
         "`qsabench golden record` writes records that can be checked."
     )
-
-
-def _is_deeper(value: object, levels: int) -> bool:
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
-    return items is not None and (levels == 0 or any(_is_deeper(item, levels - 1) for item in items))

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from pydantic_core import from_json
 
 from qsabench.base.errors import InputError
 from qsabench.base.files import read_text
+from qsabench.base.json_text import InvalidJson, parse_json
 from qsabench.base.validation import explain
 from qsabench.result import comparison, foreign
 from qsabench.result.comparison import Comparison
@@ -18,7 +20,6 @@ from qsabench.result.ids import trial_id
 from qsabench.result.schema import FORMAT, MOST_TRIALS, Result
 from qsabench.result.settings import Settings
 from qsabench.result.trial import SIDES, Arm, Trial
-from qsabench.result.write import TRIALS_OPEN
 
 LARGEST_FILE_MIB = 512
 _UNFINISHED_START = f'{{\n"format":"{FORMAT}",\n"complete":false,'
@@ -68,51 +69,30 @@ def _result(document: Any, path: Path) -> Result:
 
 def _parse(path: Path) -> Any:
     text = read_text(path, LARGEST_FILE_MIB)
-    if not text or text.isspace():
-        raise InputError(f"{path} is empty. Write or copy it again.")
     try:
-        return from_json(text)
-    except ValueError as error:
-        if text.startswith(_UNFINISHED_START) and (salvaged := _salvage(text)):
-            return salvaged
+        return parse_json(text, str(path), "Copy it again, or use a file that `qsabench run` saved.")
+    except InvalidJson:
+        if text.startswith(_UNFINISHED_START) and (recovered := _whole_trials(text)):
+            return recovered
         if text.startswith('{"kernel"'):
             raise InputError(
                 f"{path} holds golden records, not a result. Use `qsabench golden check`."
             ) from None
-        if "recursion limit" in str(error):
-            raise InputError(f"{path} is nested deeper than the limit of 200 levels.") from None
-        if "EOF" in str(error):
-            raise InputError(f"{path} is truncated{_where_it_ends(text)}. Copy or save it again.") from None
-        raise InputError(
-            f"{path} is not valid JSON ({error}). Use a file that `qsabench run` saved."
-        ) from None
+        raise
 
 
-def _where_it_ends(text: str) -> str:
-    """The last field that a truncated document has."""
-    try:
-        value = from_json(text, allow_partial=True)
-    except ValueError:
-        return ""
-    field = ""
-    while isinstance(value, dict | list) and value:
-        key: Any = next(reversed(value)) if isinstance(value, dict) else len(value) - 1
-        field, value = field + (f".{key}" if isinstance(value, dict) else f"[{key}]"), value[key]
-    return f": it ends at {field.removeprefix('.'):.200}" if field else ""
+def _whole_trials(text: str) -> dict[str, Any] | None:
+    """Recover an unfinished result whose run was killed while it appended a trial.
 
-
-def _salvage(text: str) -> dict[str, Any] | None:
-    """The whole trials of an unfinished run that was killed in the middle of a write."""
-    head, found, rest = text.partition(f"\n{TRIALS_OPEN.decode()}\n")
-    try:
-        document: dict[str, Any] = from_json(head + '"trials":[]}')
-    except ValueError:
-        return None
-    for line in rest.split("\n"):
-        try:
+    Such a file has one trial a line. Its last line can be any mix of old and new bytes, so a parser for
+    truncated JSON would not do.
+    """
+    head, found, rest = text.partition('\n"trials":[\n')
+    document: dict[str, Any] = {}
+    with suppress(ValueError):
+        document = from_json(head + '"trials":[]}')
+        for line in rest.split("\n"):
             document["trials"].append(from_json(line.removesuffix(",")))
-        except ValueError:
-            break
     return document if found else None
 
 
@@ -150,7 +130,7 @@ def _unusable_times(trial: Trial) -> str | None:
 
 
 def _with_defaults(entry: dict[str, Any]) -> dict[str, Any]:
-    """Fill in what files without a `format` leave out: their parameters stand beside `group`."""
+    """Fill in what a file without a `format` leaves out. Its parameters are keys of the trial itself."""
     if "id" not in entry and "params" not in entry:
         params = {key: value for key, value in entry.items() if key not in Trial.model_fields}
         entry["params"] = params

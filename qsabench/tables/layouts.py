@@ -1,14 +1,13 @@
 """The three layouts of vLLM's config files, to and from platform -> key -> config."""
 
-import json
 import reprlib
-from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from qsabench.base.errors import InputError
 from qsabench.base.files import read_text
+from qsabench.base.json_text import parse_json
 from qsabench.tables import silu
 from qsabench.tables.keys import DEFAULT_KEY, decode_key, encode_key, is_key
 from qsabench.tables.table import naming
@@ -40,13 +39,7 @@ class Document:
 
 
 def read_json(path: Path) -> Any:
-    text = read_text(path, _LARGEST_FILE_MIB)
-    try:
-        return json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_refuse_constant)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not JSON ({error}), so it is no config table.") from None
+    return parse_json(read_text(path, _LARGEST_FILE_MIB), str(path), "It is no config table.", strict=True)
 
 
 def is_result(data: object) -> bool:
@@ -98,15 +91,3 @@ def _from_list(path: Path, items: list[Any]) -> Document:
                 raise InputError("it appears twice. Keep one of the two.")
         configs[key], listed[key] = item["config"], item["key"]
     return Document("list", {path.stem: configs}, listed)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON would keep the last of two equal keys, and a rewrite would then lose the first."""
-    if len(found := dict(pairs)) < len(pairs):
-        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
-        raise InputError(f"the key {key!r} appears twice in one object. Keep one of the two.")
-    return found
-
-
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"it holds {name}")
