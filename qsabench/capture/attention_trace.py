@@ -1,4 +1,4 @@
-"""Following an attention call's operands back to the projections, and checking the replay."""
+"""Finding q, k and v as they were before norm and RoPE, and checking that they reproduce the attention."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,30 +9,32 @@ from qsabench.capture.capture import Capture
 from qsabench.capture.layout import OPERANDS
 from qsabench.capture.preparation import attend, prepare
 from qsabench.capture.recipe import Recipe
-from qsabench.capture.stored import Stored
-from qsabench.capture.trace import Call
+from qsabench.capture.stored import LazyTensor
+from qsabench.capture.trace import TracedCall
 
 
-class NoReplay(Exception):
+class NotReplayable(Exception):
     """The block's attention is not one that a capture can describe."""
 
 
 @dataclass
-class Attention:
+class RecordedAttention:
+    """What a capture keeps of an attention call. `note` tells the user what could not be kept."""
+
     tensors: dict[str, mx.array] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
     note: str | None = None
 
 
-def replayable(attention: Call, earlier: list[Call]) -> Attention:
+def replayable(attention: TracedCall, earlier: list[TracedCall]) -> RecordedAttention:
     """Tensors and settings from which a replay gives the output of `attention`."""
     given = attention.arguments
     if given["q"].shape[0] != 1 or given["q"].shape[2] != given["k"].shape[2]:
-        raise NoReplay("it is not self-attention over one sequence")
+        raise NotReplayable("it is not self-attention over one sequence")
     settings = {"scale": float(given["scale"]), "causal": _is_causal(given.get("mask"), given["q"].shape[2])}
     operands = {name: given[name][0].swapaxes(0, 1) for name in OPERANDS}
 
-    traced = Attention(dict(operands), dict(settings))
+    traced = RecordedAttention(dict(operands), dict(settings))
     for name in ("q", "k"):
         _undo_rope(name, traced, earlier)
         _undo_norm(name, traced, earlier)
@@ -43,10 +45,10 @@ def replayable(attention: Call, earlier: list[Call]) -> Attention:
             )
         return traced
     note = "q and k are saved as the attention received them: their norm or RoPE has another form."
-    direct = Attention(operands, settings, note)
+    direct = RecordedAttention(operands, settings, note)
     if _replays(direct, attention.output):
         return direct
-    raise NoReplay("a replay does not give its output")
+    raise NotReplayable("a replay does not give its output")
 
 
 def same_values(a: mx.array, b: mx.array) -> bool:
@@ -61,11 +63,13 @@ def _is_causal(mask: mx.array | str | None, tokens: int) -> bool:
         return False
     if mx.all(allowed == mx.tri(tokens, tokens, 0, mx.bool_)):
         return True
-    raise NoReplay("its mask is neither causal nor empty (a sliding window needs fewer tokens)")
+    raise NotReplayable("its mask is neither causal nor empty (a sliding window needs fewer tokens)")
 
 
-def _source(operand: mx.array, kind: str, argument: str, calls: list[Call]) -> tuple[Call, mx.array] | None:
-    """The last call of `kind` that gave `operand`, in either layout, and its input in `operand`'s."""
+def _producer(
+    operand: mx.array, kind: str, argument: str, calls: list[TracedCall]
+) -> tuple[TracedCall, mx.array] | None:
+    """The last call of `kind` that returned `operand`, and that call's input, laid out as `operand` is."""
     tokens, heads, width = operand.shape
     for call in reversed(calls):
         if call.kind == kind and call.output.shape[-1] == width:
@@ -76,8 +80,8 @@ def _source(operand: mx.array, kind: str, argument: str, calls: list[Call]) -> t
     return None
 
 
-def _undo_rope(name: str, found: Attention, calls: list[Call]) -> None:
-    if source := _source(found.tensors[name], "rope", "a", calls):
+def _undo_rope(name: str, found: RecordedAttention, calls: list[TracedCall]) -> None:
+    if source := _producer(found.tensors[name], "rope", "a", calls):
         call, found.tensors[name] = source
         given = call.arguments
         found.settings |= {
@@ -91,8 +95,8 @@ def _undo_rope(name: str, found: Attention, calls: list[Call]) -> None:
             found.tensors["rope_freqs"] = given["freqs"]
 
 
-def _undo_norm(name: str, found: Attention, calls: list[Call]) -> None:
-    if source := _source(found.tensors[name], "rms_norm", "x", calls):
+def _undo_norm(name: str, found: RecordedAttention, calls: list[TracedCall]) -> None:
+    if source := _producer(found.tensors[name], "rms_norm", "x", calls):
         call, x = source
         weight = call.arguments["weight"]
         found.tensors[name] = x
@@ -100,9 +104,9 @@ def _undo_norm(name: str, found: Attention, calls: list[Call]) -> None:
         found.settings["norm_eps"] = float(call.arguments["eps"])
 
 
-def _replays(found: Attention, expected: mx.array) -> bool:
+def _replays(found: RecordedAttention, expected: mx.array) -> bool:
     """Whether a replay gives `expected`. If so, `found` also gains the RoPE tables, for other frameworks."""
-    stored = {name: Stored.of(array) for name, array in found.tensors.items()}
+    stored = {name: LazyTensor.of(array) for name, array in found.tensors.items()}
     capture = Capture("the block", stored, Recipe().changed(found.settings))
     preparation = capture.preparation()
     q, k, v = (prepare(name, capture[name], preparation) for name in OPERANDS)

@@ -10,10 +10,10 @@ from typing import Any
 import mlx.core as mx
 
 from qsabench.base.errors import InputError
-from qsabench.capture import layout, replay
-from qsabench.capture.preparation import Preparation
+from qsabench.capture import layout, rope
+from qsabench.capture.preparation import Preparation, Rope
 from qsabench.capture.recipe import Recipe
-from qsabench.capture.stored import Stored
+from qsabench.capture.stored import LazyTensor
 from qsabench.machine.backend import active_backend
 
 SAMPLE = "sample"
@@ -25,7 +25,7 @@ _SLOW_ON_CPU_TOKENS = 1024
 
 @dataclass
 class Usage:
-    """What a run's result has to say about its capture. A capture shares it with its resized copies."""
+    """Ranges, notes and warnings gathered for the result. A capture shares them with its resized copies."""
 
     ranges: dict[str, tuple[list[int], float]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -38,7 +38,7 @@ class Capture:
     def __init__(
         self,
         name: str,
-        tensors: Mapping[str, Stored],
+        tensors: Mapping[str, LazyTensor],
         recipe: Recipe,
         digest: Callable[[], str] | None = None,
         usage: Usage | None = None,
@@ -69,9 +69,7 @@ class Capture:
     def require(self, *names: str) -> None:
         """Raise an error that names those of `names` which the capture lacks."""
         if missing := [name for name in names if name not in self]:
-            held = ", ".join(key[:80] for key in self.keys()[:12]) + (
-                " and more" if len(self._stored) > 12 else ""
-            )
+            held = ", ".join(key[:80] for key in self.keys()[:12]) + " and more" * (len(self._stored) > 12)
             raise InputError(
                 f"{self.name} lacks the tensor{'s' * (len(missing) > 1)} {', '.join(map(repr, missing))}. "
                 f"It has: {held or 'none'}. Use another capture, or give the name that it has there with "
@@ -117,11 +115,16 @@ class Capture:
 
     def preparation(self) -> Preparation:
         """The norms and RoPE that the block applies to q and k before its attention."""
-        return replay.preparation(self)
+        self.check_attention()
+        norms = {name: self._norm(name) for name in ("q", "k") if f"{name}_norm" in self}
+        found = Preparation(norms, self.recipe.norm_eps, self._rope())
+        mx.eval(found.arrays())
+        return found
 
     def check_attention(self) -> None:
         """Raise an error unless q, k and v fit together. It reads none of them."""
-        replay.check_operands(self)
+        self.require(*layout.OPERANDS)
+        layout.check_operands(self.shape("q"), self.shape("k"), self.shape("v"), self.name)
 
     def sized_for(self, backend: str) -> "Capture":
         """`sample`, cut or repeated to suit the back end. Other captures stay whole."""
@@ -155,11 +158,31 @@ class Capture:
         if text not in self.usage.notes:
             self.usage.notes.append(text)
 
-    def _checked(self, name: str) -> Stored:
+    def _norm(self, operand: str) -> mx.array:
+        weight, width = self[f"{operand}_norm"], self.shape("q")[2]
+        if weight.size != width:
+            raise InputError(f"{self.name}: {operand}_norm has {weight.size} values, and a head {width}.")
+        weight = 1 + weight if self.recipe.norm_form == "offset" else weight
+        return weight.astype(getattr(mx, self.dtype(operand)))
+
+    def _rope(self) -> Rope | None:
+        recipe, shape = self.recipe, self.shape("q")
+        if recipe.rope_width and recipe.rope_width > shape[2]:
+            raise InputError(f"{self.name}: rope_width is {recipe.rope_width}, and a head only {shape[2]}.")
+        if recipe.rope_base is not None or "rope_freqs" in self:
+            freqs = self["rope_freqs"].astype(mx.float32) if recipe.rope_base is None else None
+            return rope.from_frequencies(freqs, recipe, shape, self.name)
+        if not any(name in self for name in layout.TABLES):
+            return None
+        self.require(*layout.TABLES)
+        cos, sin = (self[name].astype(mx.float32) for name in layout.TABLES)
+        return rope.from_tables(cos, sin, recipe, shape, self.name)
+
+    def _checked(self, name: str) -> LazyTensor:
         self.require(name)
         stored = self._stored[name]
         if stored.dtype == "unreadable":
-            stored.load()
+            stored.load()  # This raises the error that says why.
         if name in layout.STANDARD and "float" not in stored.dtype:
             raise InputError(
                 f"{self.name}: {name} has the dtype {stored.dtype}. Save it as bfloat16, float16 or float32."
@@ -168,7 +191,7 @@ class Capture:
 
     def _shaped(self, name: str, x: mx.array) -> mx.array:
         x = layout.standard_form(name, x, self.recipe, self.name)
-        # A recorded model's layout is known, however short its text.
+        # More heads than tokens suggests swapped axes, unless the layout was set or qsabench recorded it.
         if (
             name in layout.OPERANDS
             and x.shape[1] > x.shape[0]
@@ -193,7 +216,8 @@ class Capture:
         x = mx.contiguous(x)
         mx.eval(x)
         if active_backend() == "cuda" and "float" in stored.dtype:
-            # What the host filled lives in managed memory. A kernel's output is plain device memory.
+            # Arrays read from a file are in CUDA's managed memory, unlike a model's activations.
+            # Multiplying by one copies them to plain device memory.
             original, x = x, x * 1
             mx.eval(x, original)
         if x.size and name not in (*layout.TABLES, *layout.VECTORS) and not name.endswith(".weight"):
@@ -207,7 +231,7 @@ class Capture:
         return x
 
     def _usual_outputs(self, linear: str) -> int:
-        """A layer's output width, from its neighbours' inputs."""
+        """Infer the output width of a layer that has no saved weight, from the other layers' inputs."""
         widths = {name: self.shape(name)[1] for name in layout.LINEARS if name in self}
         if linear == "qkv":
             if all(name in self for name in layout.OPERANDS):

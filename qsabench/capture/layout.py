@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import mlx.core as mx
 
 from qsabench.base.errors import InputError, unknown
+from qsabench.capture.preparation import OPERANDS as OPERANDS
 from qsabench.capture.recipe import Recipe
-from qsabench.capture.stored import Stored
+from qsabench.capture.stored import LazyTensor
 
 LINEARS = ("qkv", "out", "fc1", "fc2")
-OPERANDS = ("q", "k", "v")
 TABLES = ("rope_cos", "rope_sin")
 WEIGHTS = tuple(f"{name}.weight" for name in LINEARS)
 VECTORS = ("q_norm", "k_norm", "rope_freqs")
@@ -20,8 +20,8 @@ PER_TOKEN = (*LINEARS, *OPERANDS, *TABLES)
 ADVICE = "If tokens and heads are swapped, use --set layout=tokens or --set layout=heads."
 
 
-def renamed(tensors: Mapping[str, Stored], names: Mapping[str, str], where: str) -> dict[str, Stored]:
-    """`tensors` under the standard names: those that `names` maps them from, else any letter case."""
+def renamed(tensors: Mapping[str, LazyTensor], names: Mapping[str, str], where: str) -> dict[str, LazyTensor]:
+    """Give `tensors` their standard names, in any letter case. `names` maps a standard name to the file's."""
     result = {key: tensor for key, tensor in tensors.items() if key.lower() not in STANDARD}
     for name in STANDARD:
         spellings = [key for key in tensors if key.lower() == name]
@@ -70,6 +70,16 @@ def standard_form(name: str, x: mx.array, recipe: Recipe, where: str) -> mx.arra
     if x.ndim < 2 or sum(n > 1 for n in x.shape[:-1]) > 1:
         raise wrong("[tokens, RoPE width / 2]" if name in TABLES else "[outputs, inputs]")
     return x.reshape(-1, x.shape[-1])
+
+
+def check_operands(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...], where: str) -> None:
+    """Raise an error unless an attention can take operands of these shapes."""
+    if not (q[0] == k[0] == v[0] and q[2] == k[2] and k[1] == v[1] and q[1] % k[1] == 0):
+        raise InputError(
+            f"{where}: q, k and v read as [tokens, heads, head width] = {list(q)}, {list(k)} and {list(v)}, "
+            "which do not fit: they need the same tokens, q and k the same head width, and k and v a number "
+            f"of heads that divides q's. {ADVICE}"
+        )
 
 
 def with_tokens(x: mx.array, tokens: int) -> mx.array:

@@ -38,11 +38,8 @@ def load_capture(
                     f"{name}: no such capture. Give a file, or a built-in one: {SAMPLE}, {synthetic.NAME}."
                 )
         contents = read_contents(path)
-        tensors, recipe, files = (
-            contents.tensors,
-            Recipe.from_metadata(contents.metadata, name),
-            contents.files,
-        )
+        tensors, files = contents.tensors, contents.files
+        recipe = Recipe.from_metadata(contents.metadata, name)
     digest = cache(partial(_digest, files, recipe))
     return Capture(name, layout.renamed(tensors, names or {}, name), recipe.changed(settings), digest)
 

@@ -13,7 +13,7 @@ from qsabench.capture.record import record
 DEFAULT_TEXT_FILE = Path(__file__).with_name("prompt.txt")
 
 
-class _Reached(Exception):
+class _BlockReached(Exception):
     """Carries a block's arguments out of the model, whose later blocks need not run."""
 
 
@@ -26,7 +26,7 @@ def capture_model(source: str, text: str, tokens: int | None = None, layer: int 
     if not ids:
         raise InputError("The text gives no tokens. Give another with --text or --text-file.")
     wanted = tokens or len(ids)
-    # Learned position tables end there, and MLX would read past them without a word.
+    # A learned position table has `n_positions` rows, and MLX would read past its end without an error.
     if wanted > config.get("n_positions", wanted):
         raise InputError(f"{source} takes at most {config['n_positions']} tokens. Lower --tokens.")
     prompt = mx.array((ids * -(-wanted // len(ids)))[:wanted])[None]
@@ -65,12 +65,12 @@ def _arguments_of(block: Any, model: Any, prompt: mx.array) -> tuple[Any, Any]:
 
     def intercept(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self is block:
-            raise _Reached(args, kwargs)
+            raise _BlockReached(args, kwargs)
         return original(self, *args, **kwargs)
 
     try:
         with mock.patch.object(type(block), "__call__", intercept):
             model(prompt)
-    except _Reached as reached:
+    except _BlockReached as reached:
         return reached.args[0], reached.args[1]
     raise InputError("The model never called that block. Choose another --layer.")

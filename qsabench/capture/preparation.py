@@ -1,4 +1,4 @@
-"""The preparation in stock MLX operations: its definition, and the control."""
+"""Norm, RoPE and layout of q, k and v in stock MLX operations. Fused kernels are checked against these."""
 
 from dataclasses import dataclass, field
 from functools import cached_property

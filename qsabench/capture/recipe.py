@@ -1,4 +1,4 @@
-"""What a replay needs besides the tensors."""
+"""The settings of a capture: what is needed besides its tensors to run its attention again."""
 
 import json
 from collections.abc import Mapping

@@ -6,14 +6,14 @@ from typing import Any
 import mlx.core as mx
 
 from qsabench.base.errors import InputError
-from qsabench.capture.attention_trace import Attention, NoReplay, replayable, same_values
+from qsabench.capture.attention_trace import NotReplayable, RecordedAttention, replayable, same_values
 from qsabench.capture.capture import Capture
 from qsabench.capture.recipe import Recipe
-from qsabench.capture.stored import Stored
-from qsabench.capture.trace import Call, trace
+from qsabench.capture.stored import LazyTensor
+from qsabench.capture.trace import TracedCall, trace
 
 # Consecutive linear layers that read the same input, such as q, k and v's, or a gate and its value.
-Group = list[Call]
+LinearGroup = list[TracedCall]
 
 
 def record(block: Any, /, *args: Any, **kwargs: Any) -> Capture:
@@ -24,11 +24,11 @@ def record(block: Any, /, *args: Any, **kwargs: Any) -> Capture:
     """
     calls = trace(lambda: block(*args, **kwargs))
     split = next((i for i, call in enumerate(calls) if call.kind == "scaled_dot_product_attention"), None)
-    attention = Attention()
+    attention = RecordedAttention()
     if split is not None:
         try:
             attention = replayable(calls[split], calls[:split])
-        except NoReplay as reason:
+        except NotReplayable as reason:
             attention.note = f"q, k and v are left out, because the attention cannot be replayed: {reason}."
     if attention.note:
         warnings.warn(attention.note, stacklevel=2)
@@ -42,11 +42,11 @@ def record(block: Any, /, *args: Any, **kwargs: Any) -> Capture:
             settings["qkv_layout"] = "interleaved"
     if not tensors:
         raise InputError("The block called no linear layer and no attention, so there is nothing to record.")
-    stored = {name: Stored.of(array) for name, array in tensors.items()}
+    stored = {name: LazyTensor.of(array) for name, array in tensors.items()}
     return Capture(type(block).__name__, stored, Recipe().changed(settings))
 
 
-def _named_groups(block: Any, calls: list[Call], split: int | None) -> dict[str, Group]:
+def _named_groups(block: Any, calls: list[TracedCall], split: int | None) -> dict[str, LinearGroup]:
     before, after = _groups(calls[: split or 0]), _groups(calls[split or 0 :])
     named = {}
     if len(before) == 1:
@@ -65,8 +65,8 @@ def _named_groups(block: Any, calls: list[Call], split: int | None) -> dict[str,
     return named
 
 
-def _groups(calls: list[Call]) -> list[Group]:
-    groups: list[Group] = []
+def _groups(calls: list[TracedCall]) -> list[LinearGroup]:
+    groups: list[LinearGroup] = []
     for call in calls:
         if call.kind != "linear":
             continue
@@ -84,7 +84,7 @@ def _weight(layer: Any) -> mx.array:
     return mx.dequantize(*parts, group_size=layer.group_size, bits=layer.bits, mode=layer.mode)
 
 
-def _is_interleaved(group: Group, v: mx.array) -> bool:
+def _is_interleaved(group: LinearGroup, v: mx.array) -> bool:
     """Whether one fused projection gives each head's q, k and v in turn."""
     output = group[0].output
     if len(group) > 1 or output.size != 3 * v.size or v.shape[1] == 1:

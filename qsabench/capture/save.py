@@ -14,9 +14,9 @@ from qsabench.base.files import replacing
 from qsabench.capture import layout
 from qsabench.capture.capture import Capture
 from qsabench.capture.recipe import Recipe
-from qsabench.capture.stored import Stored
+from qsabench.capture.stored import LazyTensor
 
-_HELD = re.compile(r"bool|u?int(8|16|32|64)|b?float(16|32|64)|float8_\w+|complex64")
+_SAVABLE_DTYPES = re.compile(r"bool|u?int(8|16|32|64)|b?float(16|32|64)|float8_\w+|complex64")
 
 
 def save_capture(
@@ -34,13 +34,13 @@ def save_capture(
                 raise InputError(f"{name!r} cannot be a tensor's name. Use a string, such as 'q'.")
             if not is_array(array):
                 raise InputError(f"{name!r} is of type {type(array).__name__}, and should be an array.")
-            if not _HELD.fullmatch(dtype := dtype_name(array)):
+            if not _SAVABLE_DTYPES.fullmatch(dtype := dtype_name(array)):
                 raise InputError(f"{name!r} has the dtype {dtype}. Convert it to float32 or an integer.")
         recipe = Recipe().changed(settings)
-        stored = {name: Stored.of(to_mlx(array)) for name, array in tensors.items()}
+        stored = {name: LazyTensor.of(to_mlx(array)) for name, array in tensors.items()}
         capture = Capture(os.fspath(path), layout.renamed(stored, {}, os.fspath(path)), recipe)
     arrays = {name: capture[name] for name in capture}
-    # The tensors are saved as these three made them, so they must not apply again.
+    # These settings have been applied to the arrays already, so loading must not apply them again.
     recipe = capture.recipe.changed({"layout": None, "tokens": None, "dtype": None})
     with replacing(Path(path)) as scratch, scratch.open("wb") as file:
         mx.save_safetensors(file, arrays, recipe.to_metadata())

@@ -10,7 +10,7 @@ from functools import partial
 import mlx.core as mx
 
 from qsabench.capture.recipe import Recipe
-from qsabench.capture.stored import Stored
+from qsabench.capture.stored import LazyTensor
 
 NAME = "synthetic-h3"
 RECIPE = Recipe(origin="synthetic", layer=0, causal=False, norm_eps=1e-5)
@@ -28,18 +28,18 @@ _OUTLIER_CHANNELS = 8
 _FREQUENCIES, _ROWS, _COLUMNS, _BASE = 16, 15, 26, 10_000.0
 
 
-def tensors() -> dict[str, Stored]:
+def tensors() -> dict[str, LazyTensor]:
     made = {
-        name: Stored((_TOKENS, width), "bfloat16", partial(_with_outliers, name, width, spread, largest))
+        name: LazyTensor((_TOKENS, width), "bfloat16", partial(_with_outliers, name, width, spread, largest))
         for name, (width, spread, largest) in _LINEARS.items()
     }
     operand, table = (_TOKENS, _HEADS, _HEAD_WIDTH), (_TOKENS, 3 * _FREQUENCIES)
     for name in ("q", "k", "v"):
-        made[name] = Stored(operand, "bfloat16", partial(_normal, name, operand, 0.0, 1.5))
+        made[name] = LazyTensor(operand, "bfloat16", partial(_normal, name, operand, 0.0, 1.5))
     for name in ("q_norm", "k_norm"):
-        made[name] = Stored((_HEAD_WIDTH,), "bfloat16", partial(_normal, name, (_HEAD_WIDTH,), 1.0, 0.1))
-    made["rope_cos"] = Stored(table, "float32", lambda: mx.cos(_angles()))
-    made["rope_sin"] = Stored(table, "float32", lambda: mx.sin(_angles()))
+        made[name] = LazyTensor((_HEAD_WIDTH,), "bfloat16", partial(_normal, name, (_HEAD_WIDTH,), 1.0, 0.1))
+    made["rope_cos"] = LazyTensor(table, "float32", lambda: mx.cos(_angles()))
+    made["rope_sin"] = LazyTensor(table, "float32", lambda: mx.sin(_angles()))
     return made
 
 

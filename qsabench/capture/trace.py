@@ -19,7 +19,7 @@ _FAST = {
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class TracedCall:
     """`kind` is "linear" or the name of a function in `mx.fast`."""
 
     kind: str
@@ -27,11 +27,11 @@ class Call:
     output: mx.array
 
 
-def trace(run: Callable[[], object]) -> list[Call]:
+def trace(run: Callable[[], object]) -> list[TracedCall]:
     """The calls that `run` makes, in order."""
     import mlx.nn as nn
 
-    calls: list[Call] = []
+    calls: list[TracedCall] = []
 
     def watched(kind: str, original: Callable[..., mx.array], names: tuple[str, ...]) -> Callable[..., Any]:
         def wrapper(*args: Any, **kwargs: Any) -> mx.array:
@@ -39,7 +39,7 @@ def trace(run: Callable[[], object]) -> list[Call]:
             arguments = dict(zip(names, args, strict=False)) | kwargs
             # Fresh handles, because the block may go on to update these arrays in place.
             kept = {k: copy.copy(v) if isinstance(v, mx.array) else v for k, v in arguments.items()}
-            calls.append(Call(kind, kept, copy.copy(output)))
+            calls.append(TracedCall(kind, kept, copy.copy(output)))
             return output
 
         return wrapper
