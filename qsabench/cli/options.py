@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from qsabench.base.errors import InputError
+from qsabench.report.formats import ReportFormat
 
 if TYPE_CHECKING:
     from qsabench.runner.job import Flags
@@ -20,14 +21,7 @@ class Exit(enum.IntEnum):
     INTERRUPTED = 130
 
 
-class Format(enum.StrEnum):
-    TABLE = "table"
-    JSON = "json"
-    MARKDOWN = "markdown"
-    CSV = "csv"
-    HTML = "html"
-    JUNIT = "junit"
-    ACTION = "action"
+Format = ReportFormat
 
 
 class PlainFormat(enum.StrEnum):

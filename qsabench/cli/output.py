@@ -1,7 +1,6 @@
 """Printing: the report to standard output, and everything else to standard error."""
 
 import os
-import shutil
 import sys
 from collections.abc import Collection
 from pathlib import Path
@@ -10,41 +9,35 @@ from typing import TextIO
 from rich.console import Console
 from rich.text import Text
 
-from qsabench.cli.options import Format
-from qsabench.report import exports, markdown, terminal
+from qsabench.report import markdown, terminal
+from qsabench.report.formats import ReportFormat
 from qsabench.report.model import Report
 from qsabench.report.of_comparison import report_of_comparison
 from qsabench.report.of_result import report_of_result
 from qsabench.report.of_tuning import report_of_tuning
+from qsabench.report.terminal import width_of as width_of
 from qsabench.result.comparison import Comparison
 from qsabench.result.schema import Result
 from qsabench.result.tuning import tuning_of
-from qsabench.result.write import to_bytes
 
 _ASCII = str.maketrans("·µ±─│┼●", "|u~-|+o")
-_WIDEST = 120
 _MOST_WARNINGS = 20
 # GitHub drops a step's summary of over 1 MiB, and a step may run several commands.
 _SUMMARY_BYTES = 2**18
 
 
-def check_format(output: Format) -> None:
+def check_format(output: ReportFormat) -> None:
     """Fail before the work if its report could not be drawn."""
-    if output is Format.HTML:
-        from qsabench.report import page
-
-        page.check_available()
+    output.renderer()
 
 
-def show(saved: Result | Comparison, output: Format, warned: Collection[str] = ()) -> None:
-    """`warned` are the warnings that have been printed already."""
+def show(saved: Result | Comparison, output: ReportFormat, warned: Collection[str] = ()) -> None:
+    """Print the report, and then its warnings, except for those in `warned`, which were printed already."""
     report = _report_of(saved)
-    if output is Format.TABLE:
-        print_text(terminal.render(report, width_of(sys.stdout)), sys.stdout)
+    if isinstance(rendered := output.renderer()(report), Text):
+        print_text(rendered, sys.stdout)
     else:
-        sys.stdout.buffer.write(
-            to_bytes(saved) if output is Format.JSON else _render(report, output).encode()
-        )
+        sys.stdout.buffer.write(rendered if isinstance(rendered, bytes) else rendered.encode())
     sys.stdout.flush()
     warnings = [each for each in report.warnings if each.message not in warned]
     for each in warnings[:_MOST_WARNINGS]:
@@ -74,22 +67,8 @@ def print_text(text: Text, stream: TextIO) -> None:
         print(text.plain, file=stream)
 
 
-def width_of(stream: TextIO) -> int:
-    columns = shutil.get_terminal_size().columns if stream.isatty() else terminal.WIDTH
-    return max(40, min(columns, _WIDEST))
-
-
 def _report_of(saved: Result | Comparison) -> Report:
     if not isinstance(saved, Result):
         return report_of_comparison(saved)
     report, tuning = report_of_result(saved), tuning_of(saved)
     return report_of_tuning(report, saved, tuning) if tuning else report
-
-
-def _render(report: Report, output: Format) -> str:
-    if output is Format.HTML:
-        from qsabench.report import page
-
-        return page.render(report)
-    renderers = {Format.CSV: exports.to_csv, Format.JUNIT: exports.to_junit, Format.ACTION: exports.to_action}
-    return renderers[output](report) if output in renderers else markdown.render(report)

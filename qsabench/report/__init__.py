@@ -1,1 +1,1 @@
-"""One table model, rendered for the terminal and as Markdown, CSV, HTML, JUnit and action JSON."""
+"""One table model (`model`), built by the `of_*` modules and rendered in each of the `formats`."""

@@ -1,4 +1,4 @@
-"""A report for other programs: CSV, JUnit XML, and the list that github-action-benchmark reads."""
+"""A report for other programs: JSON, CSV, JUnit XML, and the list that github-action-benchmark reads."""
 
 import csv
 import io
@@ -8,6 +8,11 @@ from xml.etree import ElementTree
 
 from qsabench.report.model import Report
 from qsabench.report.text import one_line, printable
+from qsabench.result.write import to_bytes
+
+
+def to_json(report: Report) -> bytes:
+    return to_bytes(report.saved)
 
 
 def to_csv(report: Report) -> str:
@@ -15,7 +20,7 @@ def to_csv(report: Report) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(rows[0] if rows else ["id"])
-    writer.writerows([_inert(value) for value in row.values()] for row in rows)
+    writer.writerows([_without_formula(value) for value in row.values()] for row in rows)
     return text.getvalue()
 
 
@@ -51,7 +56,7 @@ def to_junit(report: Report) -> str:
 
 
 def to_action(report: Report) -> str:
-    """For its `customSmallerIsBetter` tool: each timed trial's candidate."""
+    """The time of each candidate, for github-action-benchmark's `customSmallerIsBetter` tool."""
     entries = [
         {"name": row.id, "unit": "ms", "value": row.time_ms, "extra": f"{row.word}; {report.hardware}"}
         for row in report.rows()
@@ -60,7 +65,7 @@ def to_action(report: Report) -> str:
     return json.dumps(entries, indent=1, allow_nan=False) + "\n"
 
 
-def _inert(value: object) -> object:
+def _without_formula(value: object) -> object:
     """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
     if not isinstance(value, str):
         return value

@@ -4,18 +4,18 @@ import html
 import re
 from collections.abc import Iterable, Iterator
 
-from qsabench.report.model import Report, Section
+from qsabench.report.model import Report, ReportSection
 from qsabench.report.text import one_line, printable
 
 # What Markdown or GitHub would act on. An underscore inside a word is plain text.
-_ACTIVE = re.compile(r"[\\`*\[\]~$#]|(?<![^\W_])_|_(?![^\W_])")
+_MARKUP = re.compile(r"[\\`*\[\]~$#]|(?<![^\W_])_|_(?![^\W_])")
 _LIST_MARK = re.compile(r"^(\d+(?=[.)](?: |$))|(?=[-+](?: |-|$)))(.)")
 _MENTION = re.compile(r"@(?=\w)|:(?=//)|(?<=www)\.")
 _SAFE_AS_CODE = re.compile(r"[^`|<>&\\]+")
 
 
 def render_within(report: Report, most_bytes: int) -> str:
-    """The report, cut down if need be."""
+    """The report, with rows left out until it fits in `most_bytes`."""
     for most_rows in (None, 1000, 100, 10, 1):
         if len(text := render(report, most_rows).encode()) <= most_bytes:
             break
@@ -23,7 +23,7 @@ def render_within(report: Report, most_bytes: int) -> str:
 
 
 def render(report: Report, most_rows: int | None = None) -> str:
-    """With `most_rows`, it keeps only so many tables, rows in each and messages, those that fail first."""
+    """`most_rows` limits the tables, the rows in each, and the messages. Failing rows are kept first."""
     lines = [f"**{_text(report.title)}**: {_text(report.conclusion)}", "", _text(report.hardware), ""]
     if report.subject:
         lines += [_text(report.subject), ""]
@@ -40,16 +40,16 @@ def render(report: Report, most_rows: int | None = None) -> str:
     lines += [f"<sub>{_text(report.legend)}</sub>", ""]
     for remark in report.messages()[:most_rows]:
         body = "\n".join(filter(None, (remark.message, remark.detail)))
-        lines += _folded(f"{remark.word}: {remark.who}", [f"<pre>{_html(printable(body))}</pre>"])
+        lines += _details(f"{remark.word}: {remark.who}", [f"<pre>{_html(printable(body))}</pre>"])
     if report.warnings:
         items = [f"{each.message} ({each.who})" if each.ids else each.message for each in report.warnings]
-        lines += _folded(f"Warnings: {len(items)}", [f"- {_text(item)}" for item in items[:most_rows]])
+        lines += _details(f"Warnings: {len(items)}", [f"- {_text(item)}" for item in items[:most_rows]])
     facts = [*report.notes, *(f"{name}: {value}" for name, value in report.environment.items())]
-    lines += _folded("Inputs and environment", [f"- {_text(fact)}" for fact in facts])
+    lines += _details("Inputs and environment", [f"- {_text(fact)}" for fact in facts])
     return "\n".join(lines)
 
 
-def _table(section: Section, most_rows: int | None) -> Iterator[str]:
+def _table(section: ReportSection, most_rows: int | None) -> Iterator[str]:
     columns = [column for column in section.columns if column.kind != "interval"]
     yield _line(map(_text, [section.heading, *(column.title for column in columns)]))
     yield _line([":--", *("--:" if column.kind == "number" else ":--" for column in columns)])
@@ -70,7 +70,7 @@ def _line(cells: Iterable[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def _folded(summary: str, body: list[str]) -> list[str]:
+def _details(summary: str, body: list[str]) -> list[str]:
     return ["<details>", f"<summary>{_html(one_line(summary))}</summary>", "", *body, "", "</details>", ""]
 
 
@@ -79,7 +79,7 @@ def _name(text: str) -> str:
 
 
 def _text(text: str) -> str:
-    escaped = _ACTIVE.sub(lambda match: "\\" + match[0], one_line(text).strip())
+    escaped = _MARKUP.sub(lambda match: "\\" + match[0], one_line(text).strip())
     escaped = _LIST_MARK.sub(r"\1\\\2", escaped)
     # An empty comment shows nothing, and keeps GitHub from making a link or notifying somebody.
     return _MENTION.sub(lambda match: match[0] + "<!-- -->", _html(escaped))

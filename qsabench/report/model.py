@@ -5,10 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from qsabench.result.comparison import Comparison
+from qsabench.result.schema import Result
+
 Outcome = Literal["passed", "failure", "error", "skipped"]
 Tone = Literal["good", "bad", "plain", "unsure"]
 
-# Rows that share a message with more than this many leave the table, and are counted in its place.
+# When more untimed rows than this have the same message, it is shown once with a count in their place.
 _MOST_ALIKE = 3
 _NAMES_LISTED = 3
 _TONES: dict[str, Tone] = {"faster": "good", "same": "plain", "new": "plain", "slower": "bad"}
@@ -17,18 +20,19 @@ _TONES |= dict.fromkeys(("mismatch", "invalid", "error", "failed", "missing"), "
 
 @dataclass(frozen=True)
 class Column:
-    """A narrow terminal drops the columns with the highest `spare` first, and never those with 0."""
+    """A narrow terminal drops the column with the highest `drop_priority` first, and never one with 0."""
 
     title: str
     kind: Literal["number", "word", "interval"] = "number"
-    spare: int = 0
+    drop_priority: int = 0
 
 
 @dataclass(frozen=True)
-class Row:
-    """`word` is the verdict or status. `ratio` is above 1 for faster.
+class ReportRow:
+    """One trial. `word` is its verdict, or its status if it has none. `ratio` is above 1 if it is faster.
 
-    `values` are the exact figures, for CSV. `series` are the points (x, y) to plot in run order.
+    `cells` has the text for each column's title, and `values` the exact figures for CSV. `series` has the
+    points (x, y) to plot in run order, and `coordinates` the row's place in a heat map.
     """
 
     id: str
@@ -52,13 +56,13 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Section:
-    """`heading` stands over the labels."""
+class ReportSection:
+    """One table. `heading` is the title of its first column, which holds the rows' labels."""
 
     title: str
     heading: str
     columns: Sequence[Column]
-    rows: Sequence[Row]
+    rows: Sequence[ReportRow]
 
 
 @dataclass(frozen=True)
@@ -79,12 +83,13 @@ class Remark:
 
 @dataclass(frozen=True)
 class Report:
-    """`subject` says what was compared, and is never folded away as `notes` may be."""
+    """What is shown of `saved`. `subject` says what was compared: a format may hide `notes`, but not that."""
 
+    saved: Result | Comparison
     title: str
     hardware: str
     notes: Sequence[str]
-    sections: Sequence[Section]
+    sections: Sequence[ReportSection]
     legend: str
     conclusion: str
     warnings: Sequence[Remark]
@@ -95,7 +100,7 @@ class Report:
     failure: str | None = None
     subject: str = ""
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[ReportRow]:
         return (row for section in self.sections for row in section.rows)
 
     def messages(self) -> list[Remark]:
@@ -105,14 +110,14 @@ class Report:
         found = grouped((row.word, row.message or "", row.id) for row in rows)
         return [Remark(each.word, each.message, each.ids, details[each.word, each.message]) for each in found]
 
-    def tables(self) -> list[Section]:
+    def tables(self) -> list[ReportSection]:
         """The sections for people to read: without empty columns, or long runs of one error."""
         counted = {name for each in self.messages() if len(each.ids) > _MOST_ALIKE for name in each.ids}
         tables = []
         for section in self.sections:
             if rows := [row for row in section.rows if row.ratio is not None or row.id not in counted]:
                 columns = [column for column in section.columns if _is_used(column, rows)]
-                tables.append(Section(section.title, section.heading, columns, rows))
+                tables.append(ReportSection(section.title, section.heading, columns, rows))
         return tables
 
 
@@ -124,7 +129,7 @@ def grouped(entries: Iterable[tuple[str, str, str]]) -> list[Remark]:
     return [Remark(word, message, names) for (word, message), names in ids.items()]
 
 
-def _is_used(column: Column, rows: Sequence[Row]) -> bool:
+def _is_used(column: Column, rows: Sequence[ReportRow]) -> bool:
     if column.kind == "interval":
         return any(row.ratio is not None for row in rows)
     return any(row.cells.get(column.title) for row in rows)

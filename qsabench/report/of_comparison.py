@@ -2,26 +2,24 @@
 
 import re
 import shlex
-from typing import Any
 
 from qsabench.report import words
-from qsabench.report.model import Column, Remark, Report, Row, Section, grouped
-from qsabench.result import comparison as schema
-from qsabench.result.comparison import Comparison, Figures
+from qsabench.report.model import Column, Remark, Report, ReportRow, ReportSection, grouped
+from qsabench.result.comparison import Comparison, Figures, Row
 
-_DRAWING = Column("slow|fast", "interval", spare=2)
+_INTERVAL_BAR = Column("slow|fast", "interval", drop_priority=2)
 _PAIRED = [
-    Column("arm", "word", spare=1),
+    Column("arm", "word", drop_priority=1),
     *(Column(title) for title in ("base", "head", "change")),
-    _DRAWING,
+    _INTERVAL_BAR,
     Column("verdict", "word"),
-    Column("error", spare=3),
+    Column("error", drop_priority=3),
 ]
 _UNPAIRED = [
     *(Column(title) for title in ("base", "head", "change")),
-    _DRAWING,
+    _INTERVAL_BAR,
     Column("verdict", "word"),
-    Column("time", spare=1),
+    Column("time", drop_priority=1),
     Column("time change"),
     Column("error"),
 ]
@@ -59,13 +57,14 @@ def report_of_comparison(comparison: Comparison) -> Report:
     columns = _PAIRED if comparison.paired else _UNPAIRED
     facts = {"command": shlex.join(comparison.command), "created": comparison.created}
     return Report(
+        saved=comparison,
         title="gate" if comparison.paired else "compare (unpaired)",
         subject=f"Base: {comparison.base}. Head: {comparison.head}.",
         hardware=words.hardware(
             comparison.environment, (row.head.clock for row in rows if row.head and row.head.clock)
         ),
         notes=notes,
-        sections=[Section("", "trial", columns, [_row(row, comparison.paired) for row in rows])],
+        sections=[ReportSection("", "trial", columns, [_row(row, comparison.paired) for row in rows])],
         legend=f"{legend}; positive is worse, and the threshold is {threshold:g}%. {errors}",
         conclusion=conclusion,
         warnings=[Remark(each.code, each.message) for each in comparison.warnings] + warnings,
@@ -78,7 +77,7 @@ def report_of_comparison(comparison: Comparison) -> Report:
     )
 
 
-def _row(row: schema.Row, paired: bool) -> Row:
+def _row(row: Row, paired: bool) -> ReportRow:
     base, head = row.base or _NOT_RUN, row.head or _NOT_RUN
     errors = [words.error(side.relative_rmse, side.equal_fraction) for side in (base, head)]
     cells = {"change": words.change(row.change_pct, row.change_ci), "verdict": row.verdict}
@@ -94,19 +93,15 @@ def _row(row: schema.Row, paired: bool) -> Row:
         cells["error"] = "->".join(errors) if all(errors) and errors[0] != errors[1] else errors[1]
 
     low, high = row.change_ci or (None, None)
-    values: dict[str, Any] = {
-        "id": row.id,
-        "verdict": row.verdict,
-        "fails": row.fails,
-        "change_pct": row.change_pct,
-    }
-    values |= {"change_low_pct": low, "change_high_pct": high, "absolute_change_pct": row.absolute_change_pct}
+    values: dict[str, object] = {"id": row.id, "verdict": row.verdict, "fails": row.fails}
+    values |= {"change_pct": row.change_pct, "change_low_pct": low, "change_high_pct": high}
+    values["absolute_change_pct"] = row.absolute_change_pct
     for name, side in (("base", row.base), ("head", row.head)):
         values |= {
             f"{name}_{key}": getattr(side, key, None) for key in Figures.model_fields if key != "speedup_ci"
         }
     values |= {"arm": row.arm, "reason": row.reason}
-    return Row(
+    return ReportRow(
         id=row.id,
         group=row.group,
         label=row.id,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from qsabench.report import words
-from qsabench.report.model import Column, Outcome, Remark, Report, Row, Section, grouped
+from qsabench.report.model import Column, Outcome, Remark, Report, ReportRow, ReportSection, grouped
 from qsabench.result.derive import stored_estimate
 from qsabench.result.ids import bracketed, label
 from qsabench.result.schema import Result
@@ -18,28 +18,26 @@ from qsabench.stats.verdict import log_threshold
 RATES = ("TFLOP/s", "GFLOP/s", "GB/s")
 _SPEEDUP = [
     Column("speedup"),
-    Column("slow|fast", "interval", spare=2),
+    Column("slow|fast", "interval", drop_priority=2),
     Column("verdict", "word"),
     Column("error"),
 ]
-_COLUMNS = [Column("control"), Column("candidate"), *(Column(rate, spare=1) for rate in RATES), *_SPEEDUP]
+_COLUMNS = [
+    Column("control"),
+    Column("candidate"),
+    *(Column(rate, drop_priority=1) for rate in RATES),
+    *_SPEEDUP,
+]
 _SWEEP_COLUMNS = [
     Column("rank", "word"),
-    Column("time", spare=1),
+    Column("time", drop_priority=1),
     *(Column(rate) for rate in RATES),
     *_SPEEDUP,
 ]
 _OUTCOMES: dict[str, Outcome] = {"ok": "passed", "error": "error", "skipped": "skipped"}
-_EXACT = (
-    "status",
-    "verdict",
-    "speedup",
-    "reduction_pct",
-    "max_abs",
-    "relative_rmse",
-    "equal_fraction",
-    "clock",
-)
+_CSV_FIELDS = (
+    "status", "verdict", "speedup", "reduction_pct", "max_abs", "relative_rmse", "equal_fraction", "clock",
+)  # fmt: skip
 _MOST_IMPLEMENTATIONS = 4
 _MOST_BLOCKS = 1_000_000
 
@@ -61,6 +59,7 @@ def report_of_result(result: Result) -> Report:
     facts |= {f"settings.{key}": value for key, value in settings.items()}
     warnings = grouped((each.code, each.message, trial.id) for trial in trials for each in trial.warnings)
     return Report(
+        saved=result,
         title=result.selection.target
         or ", ".join(dict.fromkeys(trial.group for trial in trials))
         or "No trials",
@@ -68,7 +67,8 @@ def report_of_result(result: Result) -> Report:
         notes=_notes(result, timed),
         sections=sections,
         legend=legend,
-        conclusion=words.tally(trial.verdict or trial.status for trial in trials) + _to_decide(result),
+        conclusion=words.tally(trial.verdict or trial.status for trial in trials)
+        + _advice_on_inconclusive(result),
         warnings=[Remark(each.code, each.message) for each in result.warnings] + warnings,
         environment={key: str(value) for key, value in facts.items() if value not in (None, "")}
         | words.listing(result.environment),
@@ -87,7 +87,7 @@ def _notes(result: Result, timed: list[Trial]) -> list[str]:
         notes.append(f"Inputs: {inputs.capture}, {origin}activations{model}.")
     notes += inputs.notes
     if result.selection.params:
-        settings = (f"{key}={_as_set(value)}" for key, value in result.selection.params.items())
+        settings = (f"{key}={_as_flag_value(value)}" for key, value in result.selection.params.items())
         notes.append(f"Set: {', '.join(settings)}.")
     if result.settings and result.settings.cache == "cold":
         notes.append("Caches were emptied before each call.")
@@ -102,7 +102,7 @@ def _notes(result: Result, timed: list[Trial]) -> list[str]:
     return notes
 
 
-def _to_decide(result: Result) -> str:
+def _advice_on_inconclusive(result: Result) -> str:
     undecided = (each for each in result.trials if each.verdict == "inconclusive")
     slowest = max(undecided, key=lambda each: each.seconds_to_decide or 0, default=None)
     if slowest is None or not slowest.seconds_to_decide:
@@ -119,12 +119,12 @@ def _to_decide(result: Result) -> str:
     return f" Deciding the inconclusive may take {advice} ({words.duration(seconds * 1e3)} a trial)."
 
 
-def _as_set(value: Any) -> str:
-    return f"[{','.join(map(_as_set, value))}]" if isinstance(value, list) else label(value)
+def _as_flag_value(value: Any) -> str:
+    return f"[{','.join(map(_as_flag_value, value))}]" if isinstance(value, list) else label(value)
 
 
-def _sections(trials: Sequence[Trial], threshold: float) -> list[Section]:
-    """One for each group, but a case whose candidates have parameters is a sweep, and is ranked."""
+def _sections(trials: Sequence[Trial], threshold: float) -> list[ReportSection]:
+    """One table for each group. A case whose candidates have parameters (a sweep) gets a ranked table."""
     sweeps = {trial.case for trial in trials if trial.candidate_params}
     members = defaultdict(list)
     for trial in trials:
@@ -136,20 +136,20 @@ def _sections(trials: Sequence[Trial], threshold: float) -> list[Section]:
         else:
             unit = _rate_unit(each)
             rows = [_row(trial, trial.variant + bracketed(trial.params), unit) for trial in each]
-            sections.append(Section(name if len(members) > 1 else "", "variant", _COLUMNS, rows))
+            sections.append(ReportSection(name if len(members) > 1 else "", "variant", _COLUMNS, rows))
     return sections
 
 
-def _sweep(case: str, trials: list[Trial], threshold: float) -> Section:
-    """Ranked by speedup, not by time: each was paired with the control, which takes out the drift."""
+def _sweep(case: str, trials: list[Trial], threshold: float) -> ReportSection:
+    """Rank by speedup, not by time: each candidate was paired with the control, which cancels drift."""
     trials = sorted(trials, key=lambda trial: -(trial.speedup or 0))
     keys = list(dict.fromkeys(key for trial in trials for key in trial.candidate_params))
     unit, best, rows = _rate_unit(trials), stored_estimate(trials[0]), []
     for place, trial in enumerate(trials, 1):
         rank = ""
         if best and (found := stored_estimate(trial)):
-            reach = max(math.hypot(best.half_width, found.half_width), log_threshold(threshold))
-            rank = f"{place}{'*' * (best.log_speedup - found.log_speedup <= reach)}"
+            margin = max(math.hypot(best.half_width, found.half_width), log_threshold(threshold))
+            rank = f"{place}{'*' * (best.log_speedup - found.log_speedup <= margin)}"
         name = " ".join([trial.variant, *(label(trial.params[key]) for key in keys if key in trial.params)])
         rows.append(_row(trial, name, unit, rank))
     if controls := [ms for trial in trials if (ms := trial.median_ms("control"))]:
@@ -158,7 +158,7 @@ def _sweep(case: str, trials: list[Trial], threshold: float) -> Section:
         case += f": the control takes {words.duration(ms)}" + (
             f" ({words.figure(rate)} {unit})" if rate else ""
         )
-    return Section(case, " ".join(["variant", *keys]), _SWEEP_COLUMNS, rows)
+    return ReportSection(case, " ".join(["variant", *keys]), _SWEEP_COLUMNS, rows)
 
 
 def _rate_unit(trials: list[Trial]) -> str:
@@ -173,25 +173,26 @@ def _rate(trial: Trial, ms: float | None, unit: str) -> float | None:
     return amount / ms / (1e9 if unit == "TFLOP/s" else 1e6) if amount and ms else None
 
 
-def _row(trial: Trial, name: str, unit: str, rank: str = "") -> Row:
+def _row(trial: Trial, name: str, unit: str, rank: str = "") -> ReportRow:
     control_ms, candidate_ms = (trial.median_ms(side) for side in SIDES)
     word, rate = trial.verdict or trial.status, _rate(trial, candidate_ms, unit)
     low, high = trial.speedup_ci or (None, None)
-    values: dict[str, Any] = {"id": trial.id, "group": trial.group, "variant": trial.variant}
-    values |= {"params": bracketed(trial.params)[1:-1], **{field: getattr(trial, field) for field in _EXACT}}
-    values |= {
+    values = {
+        "id": trial.id,
+        "group": trial.group,
+        "variant": trial.variant,
+        "params": bracketed(trial.params)[1:-1],
+        **{field: getattr(trial, field) for field in _CSV_FIELDS},
         "speedup_low": low,
         "speedup_high": high,
         "control_ms": control_ms,
         "candidate_ms": candidate_ms,
-    }
-    values |= {
         "tflop_per_s": _rate(trial, candidate_ms, "TFLOP/s"),
         "gb_per_s": _rate(trial, candidate_ms, "GB/s"),
+        **{field: getattr(trial, field) for field in ("blocks", "implementation", "error")},
+        "warnings": " ".join(each.code for each in trial.warnings),
     }
-    values |= {"blocks": trial.blocks, "implementation": trial.implementation, "error": trial.error}
-    values["warnings"] = " ".join(each.code for each in trial.warnings)
-    return Row(
+    return ReportRow(
         id=trial.id,
         group=trial.group,
         label=name,

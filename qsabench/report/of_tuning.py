@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from qsabench.report.model import Column, Remark, Report, Row, Section, grouped
+from qsabench.report.model import Column, Remark, Report, ReportRow, ReportSection, grouped
 from qsabench.report.of_result import RATES
 from qsabench.report.words import counted
 from qsabench.result.ids import label
@@ -14,19 +14,19 @@ from qsabench.result.trial import Trial
 from qsabench.result.tuning import Contest, Tuning, contest_of, entry_loses
 
 _PICK = [Column("pick"), Column("ties")]
-_GAIN = [Column("speedup"), Column("slow|fast", "interval", spare=2), Column("verdict", "word")]
-_COLUMNS = [*_PICK, Column("time"), *(Column(rate, spare=3) for rate in RATES), *_GAIN]
+_GAIN = [Column("speedup"), Column("slow|fast", "interval", drop_priority=2), Column("verdict", "word")]
+_COLUMNS = [*_PICK, Column("time"), *(Column(rate, drop_priority=3) for rate in RATES), *_GAIN]
 _AUDIT_COLUMNS = [*_PICK, Column("entry"), Column("time"), *_GAIN]
 _MOST_CONFIGS_LISTED = 40
 
 
-def report_of_tuning(plain: Report, result: Result, tuning: Tuning) -> Report:
-    """`plain` is the report of `result` as a run."""
-    rows = {row.id: row for row in plain.rows()}
+def report_of_tuning(as_run: Report, result: Result, tuning: Tuning) -> Report:
+    """`as_run` is the ordinary report of `result`, whose rows gain the tuner's picks."""
+    rows = {row.id: row for row in as_run.rows()}
     contests = {trial.id: contest for trial in result.trials if (contest := contest_of(trial))}
     axes = list(dict.fromkeys(key for trial in result.trials for key in trial.params))
     shown = [
-        _row(_placed(rows[each.id], each, axes), each, contests.get(each.id), tuning)
+        _row(_with_axis_columns(rows[each.id], each, axes), each, contests.get(each.id), tuning)
         for each in result.trials
     ]
     heading, others = (axes or ["shape"])[0], [Column(_title(axis)) for axis in axes[1:]]
@@ -37,8 +37,8 @@ def report_of_tuning(plain: Report, result: Result, tuning: Tuning) -> Report:
     )
     conclusion = f"{counted(picks.total(), 'shape')} tuned for {tuning.platform}, with "
     conclusion += f"{len(picks):,} of {counted(len(tuning.configs), 'config')}."
-    sections = [Section("", heading, others + _COLUMNS, shown)]
-    notes = [note for note in plain.notes if not (tuning.audit and note.startswith("Control"))]
+    sections = [ReportSection("", heading, others + _COLUMNS, shown)]
+    notes = [note for note in as_run.notes if not (tuning.audit and note.startswith("Control"))]
     if tuning.audit:
         losers = [row for row in shown if row.word == "loses"]
         broken = [row for row in shown if row.ratio is None]
@@ -47,7 +47,9 @@ def report_of_tuning(plain: Report, result: Result, tuning: Tuning) -> Report:
             "The entry loses": losers,
             "Could not be measured": broken,
         }
-        sections = [Section(title, heading, others + _AUDIT_COLUMNS, rows) for title, rows in parts.items()]
+        sections = [
+            ReportSection(title, heading, others + _AUDIT_COLUMNS, rows) for title, rows in parts.items()
+        ]
         notes.append(f"Audit of {tuning.audit}, platform {tuning.platform}.")
         if tuning.unused:
             notes.append(f"Unused fields: {', '.join(tuning.unused)}.")
@@ -58,16 +60,16 @@ def report_of_tuning(plain: Report, result: Result, tuning: Tuning) -> Report:
             conclusion += f" {counted(len(broken), 'shape')} could not be measured."
     notes += _legend_of_picks(picks, tuning)
     return replace(
-        plain,
+        as_run,
         notes=notes,
         sections=sections,
         legend=legend,
         conclusion=conclusion,
-        warnings=[*_rejections(contests, tuning), *plain.warnings],
+        warnings=[*_rejections(contests, tuning), *as_run.warnings],
     )
 
 
-def _placed(row: Row, trial: Trial, axes: list[str]) -> Row:
+def _with_axis_columns(row: ReportRow, trial: Trial, axes: list[str]) -> ReportRow:
     """The first axis is the label, and each of the others has a column."""
     first, *rest = [label(trial.params.get(axis, "")) for axis in axes] or [trial.group]
     cells = dict(zip(map(_title, axes[1:]), rest, strict=True))
@@ -78,7 +80,7 @@ def _title(axis: str) -> str:
     return f"{axis}=" if any(axis == column.title for column in _AUDIT_COLUMNS) else axis
 
 
-def _row(row: Row, trial: Trial, contest: Contest | None, tuning: Tuning) -> Row:
+def _row(row: ReportRow, trial: Trial, contest: Contest | None, tuning: Tuning) -> ReportRow:
     if contest is None or contest.pick is None:
         return row
     cells = {**row.cells, "pick": f"#{contest.pick}", "ties": str(len(contest.ties))}
@@ -112,9 +114,9 @@ def _legend_of_picks(picks: Counter[int], tuning: Tuning) -> list[str]:
 
 
 def _rejections(contests: dict[str, Contest], tuning: Tuning) -> list[Remark]:
-    """Configs that went wrong. Those that skip a shape are as their author meant."""
+    """A warning for each config that failed. Skipping a shape is intended, so it gets none."""
     found = [(name, each) for name, contest in contests.items() for each in contest.rejected]
-    # The details differ from shape to shape, so the first stands for all.
+    # The details differ from shape to shape, so only the first error is shown.
     errors = {(each.config, each.status): each.error for _, each in reversed(found)}
     messages = {
         (number, status): f"Config #{number} ({_config(tuning, number)}) was left out: {error}"

@@ -13,7 +13,7 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
-from qsabench.report.model import Row
+from qsabench.report.model import ReportRow
 from qsabench.report.text import one_line
 
 _COLOURS = {"good": "#1a7f37", "bad": "#cf222e", "unsure": "#9a6700", "plain": "#57606a"}
@@ -29,7 +29,7 @@ def styled() -> AbstractContextManager[None]:
     return matplotlib.rc_context(_STYLE)
 
 
-def forest(rows: Sequence[Row], threshold: float, ratio_label: str) -> str:
+def forest(rows: Sequence[ReportRow], threshold: float, ratio_label: str) -> str:
     """Each row's interval, around the band of changes that count as none."""
     figure = Figure(figsize=(7, 0.7 + 0.24 * len(rows)))
     axes = figure.subplots()
@@ -49,7 +49,7 @@ def forest(rows: Sequence[Row], threshold: float, ratio_label: str) -> str:
     return _svg(figure)
 
 
-def samples(row: Row, labels: tuple[str, str]) -> str:
+def samples(row: ReportRow, labels: tuple[str, str]) -> str:
     figure = Figure(figsize=(4.3, 1.9))
     axes = figure.subplots()
     for name, (places, values) in row.series.items():
@@ -62,7 +62,7 @@ def samples(row: Row, labels: tuple[str, str]) -> str:
     return _svg(figure)
 
 
-def heat_map(rows: Sequence[Row], ratio_label: str) -> str | None:
+def heat_map(rows: Sequence[ReportRow], ratio_label: str) -> str | None:
     """The ratio over a sweep: its widest parameter down, and the others across. None if it is no sweep."""
     keys = list(dict.fromkeys(key for row in rows for key in row.coordinates))
     values = {key: list(dict.fromkeys(row.coordinates.get(key, "") for row in rows)) for key in keys}

@@ -1,24 +1,36 @@
 """A report for a terminal or a pipe. Colour only repeats what the words say."""
 
 import math
+import shutil
+import sys
 import textwrap
 from collections.abc import Iterator, Sequence
+from typing import TextIO
 
 from rich.cells import cell_len, chop_cells
 from rich.text import Text
 
-from qsabench.report.model import Column, Report, Row, Section
+from qsabench.report.model import Column, Report, ReportRow, ReportSection
 from qsabench.report.text import one_line, printable
 from qsabench.stats.verdict import log_threshold
 
 WIDTH = 80
+_WIDEST = 120
 _STYLES = {"good": "green", "bad": "red", "unsure": "yellow", "plain": ""}
-# Cells on each side of the mark for no change.
-_REACH = 4
-# A label gets a line of its own rather than push out figures, unless it is as short as this.
+# An interval is drawn with this many characters on each side of the "no change" mark.
+_HALF_WIDTH = 4
+# Columns may be dropped to fit a label up to this long. A longer label gets a line of its own instead.
 _SHORT_LABEL = 34
 _MOST_MESSAGE_LINES = 12
 _MOST_MESSAGES = 50
+
+
+def width_of(stream: TextIO) -> int:
+    return max(40, min(shutil.get_terminal_size().columns, _WIDEST)) if stream.isatty() else WIDTH
+
+
+def render_for_stdout(report: Report) -> Text:
+    return render(report, width_of(sys.stdout))
 
 
 def render(report: Report, width: int = WIDTH) -> Text:
@@ -56,13 +68,13 @@ def wrapped(text: str, width: int, indent: str = "", style: str = "") -> Iterato
                 yield Text(piece, style)
 
 
-def _table(section: Section, threshold: float, width: int) -> Iterator[Text]:
+def _table(section: ReportSection, threshold: float, width: int) -> Iterator[Text]:
     scale = max(
         [2 * log_threshold(threshold), 1e-6, *(abs(math.log(row.ratio or 1)) * 1.1 for row in section.rows)]
     )
     cells = {
         column: [
-            _drawing(row, scale) if column.kind == "interval" else row.cells.get(column.title, "")
+            _interval_bar(row, scale) if column.kind == "interval" else row.cells.get(column.title, "")
             for row in section.rows
         ]
         for column in section.columns
@@ -101,23 +113,23 @@ def _fitting(widths: dict[Column, int], label_width: int, width: int) -> tuple[l
             for gap in ("  ", " "):
                 if wanted + sum(widths[column] + len(gap) for column in columns) <= width:
                     return columns, gap
-            spare = max(columns, key=lambda column: column.spare)
-            if not spare.spare:
+            dropped = max(columns, key=lambda column: column.drop_priority)
+            if not dropped.drop_priority:
                 break
-            columns.remove(spare)
+            columns.remove(dropped)
     return columns, " "
 
 
-def _drawing(row: Row, scale: float) -> str:
+def _interval_bar(row: ReportRow, scale: float) -> str:
     """The interval on a log scale, slower to the left."""
     if row.ratio is None:
         return ""
 
     def place(ratio: float) -> int:
-        return _REACH + max(-_REACH, min(_REACH, round(math.log(ratio) / scale * _REACH)))
+        return _HALF_WIDTH + max(-_HALF_WIDTH, min(_HALF_WIDTH, round(math.log(ratio) / scale * _HALF_WIDTH)))
 
-    low, high = map(place, row.interval) if row.interval else (0, 2 * _REACH)
-    marks = ["─" if low <= at <= high else " " for at in range(2 * _REACH + 1)]
-    marks[_REACH] = "┼" if low <= _REACH <= high else "│"
+    low, high = map(place, row.interval) if row.interval else (0, 2 * _HALF_WIDTH)
+    marks = ["─" if low <= at <= high else " " for at in range(2 * _HALF_WIDTH + 1)]
+    marks[_HALF_WIDTH] = "┼" if low <= _HALF_WIDTH <= high else "│"
     marks[place(row.ratio)] = "●"
     return "".join(marks)

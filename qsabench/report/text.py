@@ -1,4 +1,4 @@
-"""Users' text stays text."""
+"""Escaping control characters in users' text, so that it cannot act on a terminal or break a parser."""
 
 import re
 
