@@ -18,6 +18,7 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from qsabench.arrays import dtype_name, to_mlx
@@ -38,6 +39,8 @@ _SAFETENSORS_DTYPES = {
     "I16": "<i2", "I32": "<i4", "I64": "<i8", "U8": "u1", "U16": "<u2", "U32": "<u4", "U64": "<u8",
 }  # fmt: skip
 _NO_PICKLES = "qsabench never unpickles, since that can run code. Save the tensors as safetensors."
+
+Reader = Callable[[], NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -112,17 +115,15 @@ def _safetensors(path: Path) -> Contents:
         if code not in _SAFETENSORS_DTYPES:
             return _unreadable(where, code)
         dtype = np.dtype(_SAFETENSORS_DTYPES[code])
-        if _checked_size(where, shape, dtype, end - begin) != end - begin:
+        found = _checked(where, shape, dtype, end - begin, partial(read, where, dtype, shape, begin))
+        if math.prod(shape) * dtype.itemsize != end - begin:
             raise _damaged(where, f"its shape {shape} and dtype do not fill its {end - begin:,} bytes")
+        return found
 
-        def load() -> mx.array:
-            with reading(path):
-                values = np.fromfile(path, dtype, math.prod(shape), offset=begin)
-            with _decoding(where, "its data ends early"):
-                values = values.reshape(shape)
-            return to_mlx(values)
-
-        return LazyTensor(tuple(shape), dtype_name(np.empty(0, dtype)), load)
+    def read(where: str, dtype: np.dtype[Any], shape: list[int], begin: int) -> NDArray[Any]:
+        if (values := np.fromfile(path, dtype, math.prod(shape), offset=begin)).size < math.prod(shape):
+            raise _damaged(where, "its data ends early")
+        return values.reshape(shape)
 
     tensors = {name: tensor(_tensor_in(path, name), entry) for name, entry in header.items()}
     return Contents(tensors, [path], metadata if isinstance(metadata, dict) else {})
@@ -139,7 +140,7 @@ class _LimitedReader(io.BufferedReader):
 def _npz(path: Path) -> Contents:
     def read(member: zipfile.ZipInfo) -> NDArray[Any]:
         with zipfile.ZipFile(path) as archive, archive.open(member) as file:
-            return np.lib.format.read_array(file, allow_pickle=False)
+            return npy.read_array(file, allow_pickle=False)
 
     tensors = {}
     with _decoding(path), _LimitedReader(io.FileIO(path)) as stream, zipfile.ZipFile(stream) as archive:
@@ -174,26 +175,18 @@ def _folder(path: Path) -> Contents:
     return Contents(tensors, files)
 
 
-def _npy(where: str, first_bytes: bytes, size: int, read: Callable[[], NDArray[Any]]) -> LazyTensor:
+def _npy(where: str, first_bytes: bytes, size: int, read: Reader) -> LazyTensor:
     start = io.BytesIO(first_bytes)
     with _decoding(where, "its .npy header cannot be read"):
-        version_1 = np.lib.format.read_magic(start) == (1, 0)
-        read_header = (
-            np.lib.format.read_array_header_1_0 if version_1 else np.lib.format.read_array_header_2_0
-        )
-        shape, _, dtype = read_header(start)
+        if npy.read_magic(start) == (1, 0):
+            shape, _, dtype = npy.read_array_header_1_0(start)
+        else:
+            shape, _, dtype = npy.read_array_header_2_0(start)
     if dtype.hasobject:
         return _unreadable(where, "object", _NO_PICKLES)
     if not (dtype.kind in "biufc" and dtype.itemsize <= 8) and dtype != np.dtype("V2"):
         return _unreadable(where, str(dtype))
-    _checked_size(where, list(shape), dtype, size - start.tell())
-
-    def load() -> mx.array:
-        with reading(Path(where)), _decoding(where):
-            values = read()
-        return to_mlx(values)
-
-    return LazyTensor(shape, dtype_name(np.empty(0, dtype)), load)
+    return _checked(where, list(shape), dtype, size - start.tell(), read)
 
 
 def _unreadable(
@@ -217,16 +210,22 @@ def _first_bytes(path: Path) -> bytes:
     return start
 
 
-def _checked_size(where: str, shape: list[Any], dtype: np.dtype[Any], available: int) -> int:
-    """The bytes that a tensor needs, which must be within `available` and the limits."""
+def _checked(where: str, shape: list[Any], dtype: np.dtype[Any], available: int, read: Reader) -> LazyTensor:
+    """The tensor that `read` gives, if its shape is within the `available` bytes and the limits."""
     if len(shape) > _MOST_AXES or not all(type(n) is int and 0 <= n < 2**31 for n in shape):
         raise _damaged(where, f"its shape is {shape!s:.80}")
-    needed: int = math.prod(shape) * dtype.itemsize
+    needed = math.prod(shape) * dtype.itemsize
     if needed > available:
         raise _damaged(where, f"its shape {shape} needs {needed:,} bytes, and there are {available:,}")
     if math.prod(n or 1 for n in shape) * dtype.itemsize > LARGEST_TENSOR_GIB * 2**30:
         raise InputError(f"{where} is larger than the limit of {LARGEST_TENSOR_GIB} GiB. Save fewer tokens.")
-    return needed
+
+    def load() -> mx.array:
+        with reading(Path(where)), _decoding(where):
+            values = read()
+        return to_mlx(values)
+
+    return LazyTensor(tuple(shape), dtype_name(np.empty(0, dtype)), load)
 
 
 def _check_count(path: Path, count: int) -> None:
@@ -237,7 +236,7 @@ def _check_count(path: Path, count: int) -> None:
 def _check_header_size(path: object, size: int) -> None:
     if size > LARGEST_HEADER_MIB * 2**20:
         raise InputError(
-            f"{path}: its list of tensors is over the limit of {LARGEST_HEADER_MIB} MiB. Save fewer."
+            f"{path}: its header is over the limit of {LARGEST_HEADER_MIB} MiB. Save fewer tensors."
         )
 
 

@@ -27,6 +27,10 @@ class Column:
     drop_priority: int = 0
 
 
+# Every kind of report draws a row's interval, and then gives its verdict.
+VERDICT_COLUMNS = (Column("slow|fast", "interval", drop_priority=2), Column("verdict", "word"))
+
+
 @dataclass(frozen=True)
 class ReportRow:
     """One trial. `word` is its verdict, or its status if it has none. `ratio` is above 1 if it is faster.

@@ -4,25 +4,12 @@ import re
 import shlex
 
 from qsabench.report import words
-from qsabench.report.model import Column, Remark, Report, ReportRow, ReportSection, grouped
+from qsabench.report.model import VERDICT_COLUMNS, Column, Remark, Report, ReportRow, ReportSection, grouped
 from qsabench.result.comparison import Comparison, Figures, Row
 
-_INTERVAL_BAR = Column("slow|fast", "interval", drop_priority=2)
-_PAIRED = [
-    Column("arm", "word", drop_priority=1),
-    *(Column(title) for title in ("base", "head", "change")),
-    _INTERVAL_BAR,
-    Column("verdict", "word"),
-    Column("error", drop_priority=3),
-]
-_UNPAIRED = [
-    *(Column(title) for title in ("base", "head", "change")),
-    _INTERVAL_BAR,
-    Column("verdict", "word"),
-    Column("time", drop_priority=1),
-    Column("time change"),
-    Column("error"),
-]
+_CHANGE = [Column("base"), Column("head"), Column("change"), *VERDICT_COLUMNS]
+_PAIRED = [Column("arm", "word", drop_priority=1), *_CHANGE, Column("error", drop_priority=3)]
+_UNPAIRED = [*_CHANGE, Column("time", drop_priority=1), Column("time change"), Column("error")]
 _NOT_RUN = Figures(status="skipped")
 _MOST_CHANGES_SHOWN = 12
 _DIGEST = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{52}\b")
@@ -86,10 +73,8 @@ def _row(row: Row, paired: bool) -> ReportRow:
         cells |= {"arm": str(row.arm) if len(row.arms) > 1 else "", "error": errors[1]}
     elif not paired:
         cells |= {"base": words.speedup(base.speedup, None), "head": words.speedup(head.speedup, None)}
-        cells |= {
-            "time": words.duration(head.candidate_ms),
-            "time change": words.change(row.absolute_change_pct),
-        }
+        cells["time"] = words.duration(head.candidate_ms)
+        cells["time change"] = words.change(row.absolute_change_pct)
         cells["error"] = "->".join(errors) if all(errors) and errors[0] != errors[1] else errors[1]
 
     low, high = row.change_ci or (None, None)

@@ -8,7 +8,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from qsabench.report import words
-from qsabench.report.model import Column, Outcome, Remark, Report, ReportRow, ReportSection, grouped
+from qsabench.report.model import (
+    VERDICT_COLUMNS,
+    Column,
+    Outcome,
+    Remark,
+    Report,
+    ReportRow,
+    ReportSection,
+    grouped,
+)
 from qsabench.result.derive import stored_estimate
 from qsabench.result.ids import bracketed, label
 from qsabench.result.schema import Result
@@ -16,24 +25,9 @@ from qsabench.result.trial import SIDES, Trial
 from qsabench.stats.verdict import log_threshold
 
 RATES = ("TFLOP/s", "GFLOP/s", "GB/s")
-_SPEEDUP = [
-    Column("speedup"),
-    Column("slow|fast", "interval", drop_priority=2),
-    Column("verdict", "word"),
-    Column("error"),
-]
-_COLUMNS = [
-    Column("control"),
-    Column("candidate"),
-    *(Column(rate, drop_priority=1) for rate in RATES),
-    *_SPEEDUP,
-]
-_SWEEP_COLUMNS = [
-    Column("rank", "word"),
-    Column("time", drop_priority=1),
-    *(Column(rate) for rate in RATES),
-    *_SPEEDUP,
-]
+_SPEEDUP = [Column("speedup"), *VERDICT_COLUMNS, Column("error")]
+_COLUMNS = [*map(Column, ("control", "candidate")), *(Column(r, drop_priority=1) for r in RATES), *_SPEEDUP]
+_SWEEP_COLUMNS = [Column("rank", "word"), Column("time", drop_priority=1), *map(Column, RATES), *_SPEEDUP]
 _OUTCOMES: dict[str, Outcome] = {"ok": "passed", "error": "error", "skipped": "skipped"}
 _CSV_FIELDS = (
     "status", "verdict", "speedup", "reduction_pct", "max_abs", "relative_rmse", "equal_fraction", "clock",
@@ -51,9 +45,7 @@ def report_of_result(result: Result) -> Report:
     )
     if any(row.cells["rank"] for section in sections for row in section.rows):
         legend += " * = tied with the best."
-    unfinished = None
-    if not result.complete:
-        unfinished = "This run is incomplete. The same command with --resume finishes it."
+    unfinished = "This run is incomplete. The same command with --resume finishes it."
     settings = result.settings.model_dump(exclude_none=True) if result.settings else {}
     facts = {"command": shlex.join(result.command), "created": result.created, "scope": result.scope}
     facts |= {f"settings.{key}": value for key, value in settings.items()}
@@ -75,7 +67,7 @@ def report_of_result(result: Result) -> Report:
         threshold=result.threshold,
         ratio_label="speedup: control / candidate",
         series_labels=("sample, in run order", "ms"),
-        failure=unfinished,
+        failure=None if result.complete else unfinished,
     )
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from qsabench.report.model import Column, Remark, Report, ReportRow, ReportSection, grouped
+from qsabench.report.model import VERDICT_COLUMNS, Column, Remark, Report, ReportRow, ReportSection, grouped
 from qsabench.report.of_result import RATES
 from qsabench.report.words import counted
 from qsabench.result.ids import label
@@ -14,7 +14,7 @@ from qsabench.result.trial import Trial
 from qsabench.result.tuning import Contest, Tuning, contest_of, entry_loses
 
 _PICK = [Column("pick"), Column("ties")]
-_GAIN = [Column("speedup"), Column("slow|fast", "interval", drop_priority=2), Column("verdict", "word")]
+_GAIN = [Column("speedup"), *VERDICT_COLUMNS]
 _COLUMNS = [*_PICK, Column("time"), *(Column(rate, drop_priority=3) for rate in RATES), *_GAIN]
 _AUDIT_COLUMNS = [*_PICK, Column("entry"), Column("time"), *_GAIN]
 _MOST_CONFIGS_LISTED = 40
@@ -84,19 +84,13 @@ def _row(row: ReportRow, trial: Trial, contest: Contest | None, tuning: Tuning) 
     if contest is None or contest.pick is None:
         return row
     cells = {**row.cells, "pick": f"#{contest.pick}", "ties": str(len(contest.ties))}
-    values = {
-        **row.values,
-        "key": contest.key,
-        "pick": _config(tuning, contest.pick),
-        "ties": len(contest.ties),
-    }
-    if not contest.entry:
-        return replace(row, cells=cells, values=values)
-    cells["entry"], values["entry"] = row.cells["control"], contest.entry.key
+    pick = _config(tuning, contest.pick)
+    values = {**row.values, "key": contest.key, "pick": pick, "ties": len(contest.ties)}
+    if contest.entry:
+        cells["entry"], values["entry"] = row.cells["control"], contest.entry.key
     if entry_loses(trial, tuning):
-        return replace(
-            row, cells=cells | {"verdict": "loses"}, values=values, word="loses", outcome="failure"
-        )
+        cells["verdict"] = "loses"
+        row = replace(row, word="loses", outcome="failure")
     return replace(row, cells=cells, values=values)
 
 
