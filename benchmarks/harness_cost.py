@@ -19,7 +19,7 @@ import mlx.core as mx
 import numpy as np
 
 import qsabench
-from qsabench.timing.environment import describe_environment
+from qsabench.machine.environment import describe_environment
 
 BLOCKS_A_ROUND = 250
 # Each trial notes the worker's peak memory so far, outside the clock.

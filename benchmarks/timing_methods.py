@@ -27,7 +27,7 @@ from machine_load import busy_processes
 from workloads import chain, chain_input, torch_matmuls
 
 import qsabench
-from qsabench.timing.environment import describe_environment
+from qsabench.machine.environment import describe_environment
 
 THRESHOLD = 0.01
 TRUE_CHANGE_PCT = 2

@@ -19,8 +19,8 @@ from machine_load import busy_processes
 from workloads import chain, chain_input
 
 import qsabench
+from qsabench.machine.environment import describe_environment
 from qsabench.result.settings import Settings
-from qsabench.timing.environment import describe_environment
 
 TRUE_CHANGE_PCT = 5
 DEFAULTS = Settings()

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from qsabench.case.case import Candidate as Candidate
     from qsabench.case.case import Case as Case
     from qsabench.case.case import Deferred as Deferred
+    from qsabench.case.case import Fastest as Fastest
     from qsabench.case.case import Skip as Skip
     from qsabench.case.space import Space as Space
     from qsabench.case.tolerance import Tolerance as Tolerance
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from qsabench.tables.read import read_table as read_table
     from qsabench.tables.table import Table as Table
     from qsabench.tables.write import write_table as write_table
-    from qsabench.timing.measure import measure as measure
+    from qsabench.trial.measure import measure as measure
 
 __version__ = "0.1.0"
 
@@ -37,6 +38,7 @@ _HOMES = {
     "Capture": "capture.capture",
     "Case": "case.case",
     "Deferred": "case.case",
+    "Fastest": "case.case",
     "InputError": "base.errors",
     "Pick": "tables.lookup",
     "Result": "result.schema",
@@ -48,7 +50,7 @@ _HOMES = {
     "benchmark": "case.benchmark",
     "load_capture": "capture.load",
     "lookup": "tables.lookup",
-    "measure": "timing.measure",
+    "measure": "trial.measure",
     "platform_name": "tables.platforms",
     "read_result": "result.read",
     "read_table": "tables.read",

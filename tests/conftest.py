@@ -90,7 +90,7 @@ def cli(tmp_path):
 @pytest.fixture
 def unfused():
     """Each fused kernel costs the CPU a run of the C++ compiler, so few tests pay for them."""
-    from qsabench.golden.replay import without_cpu_compiler
+    from qsabench.jobs.golden.reference.replay import without_cpu_compiler
 
     with without_cpu_compiler():
         yield

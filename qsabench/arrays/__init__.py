@@ -1,64 +1,123 @@
-"""One view of MLX, NumPy and torch arrays. torch is never imported: without it there are no tensors."""
+"""One view of the arrays of every library. Nothing outside this package asks which library it has."""
 
+import pkgutil
 import sys
-from typing import Any
+from collections.abc import Iterable
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any
 
-import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-# An mx.array, a NumPy array or a torch tensor.
-Array = Any
+from qsabench.arrays.library import Array as Array
+from qsabench.arrays.library import Library as Library
+
+if TYPE_CHECKING:
+    import mlx.core as mx
+
+# Each library's module, and its adapter. An adapter is loaded only once something else has imported the
+# library. Where a function returns arrays of several, the first one here counts its memory.
+LIBRARIES = {
+    "mlx.core": "qsabench.arrays.mlx:MlxArrays",
+    "torch": "qsabench.arrays.torch:TorchArrays",
+    "numpy": "qsabench.arrays.numpy:NumpyArrays",
+}
 
 
-def is_torch(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+@cache
+def adapter(module: str) -> Library:
+    library: Library = pkgutil.resolve_name(LIBRARIES[module])()
+    return library
 
 
-def is_array(value: object) -> bool:
-    return isinstance(value, mx.array | np.ndarray) or is_torch(value)
+def loaded() -> list[Library]:
+    """The adapters of the libraries that this process has imported."""
+    return [adapter(module) for module in LIBRARIES if sys.modules.get(module)]
+
+
+@lru_cache(maxsize=1024)
+def _library_of_type(kind: Any) -> Library | None:
+    return next((library for library in loaded() if issubclass(kind, library.array_type)), None)
+
+
+def is_array(value: Any) -> bool:
+    return _library_of_type(value.__class__) is not None
+
+
+def library_of(array: Array) -> Library:
+    library = _library_of_type(array.__class__)
+    assert library, f"{type(array).__name__} is no array"
+    return library
+
+
+def by_library(values: Iterable[Any]) -> dict[Library, list[Array]]:
+    """The arrays among `values`, in the order of `LIBRARIES`."""
+    arrays = list(filter(is_array, values))
+    groups = {library: [each for each in arrays if library_of(each) is library] for library in loaded()}
+    return {library: group for library, group in groups.items() if group}
+
+
+def is_dtype(value: object) -> bool:
+    return any(library.is_dtype(value) for library in loaded())
+
+
+def constant_name(value: object) -> str | None:
+    """How a library's own constant, such as a dtype, stands in a trial's id."""
+    return next(filter(None, (library.constant_name(value) for library in loaded())), None)
+
+
+def dtype_like(example: object, name: str) -> Any:
+    """The dtype called `name` in the library whose dtype `example` is. None if there is none."""
+    found = (getattr(library.xp, name, None) for library in loaded() if library.is_dtype(example))
+    return next(filter(is_dtype, found), None)
 
 
 def dtype_name(array: Array) -> str:
-    """The same name in every framework, such as "bfloat16"."""
-    if isinstance(array, np.ndarray):
-        if array.dtype.metadata and "widened" in array.dtype.metadata:
-            return str(array.dtype.metadata["widened"])
-        # NumPy has no bfloat16, and loads one that was saved through it as two raw bytes.
-        return "bfloat16" if array.dtype == np.dtype("V2") else str(array.dtype.name)
-    return str(array.dtype).rpartition(".")[2]
+    return library_of(array).dtype_name(array)
 
 
 def is_float(array: Array) -> bool:
-    return "float" in dtype_name(array) or "complex" in dtype_name(array)
+    name = dtype_name(array)
+    return "float" in name or "complex" in name
+
+
+def on_gpu(values: Iterable[Any]) -> list[Array]:
+    return [value for value in values if is_array(value) and library_of(value).is_on_gpu(value)]
+
+
+def finish(values: Iterable[Any]) -> None:
+    """Wait until the arrays among `values` are computed."""
+    for library, arrays in by_library(values).items():
+        for step in (library.submit, library.waiter(arrays)):
+            if step:
+                step(arrays)
+
+
+def snapshot(array: Array) -> Array:
+    return library_of(array).copy(array)
+
+
+def share_memory(first: Any, second: Any) -> bool:
+    """Whether both are arrays, and writing to one can change the other."""
+    same_library = is_array(first) and is_array(second) and library_of(first) is library_of(second)
+    return same_library and library_of(first).share_memory(first, second)
 
 
 def to_numpy(array: Array) -> NDArray[Any]:
     """The values on the host, exactly. Floats that NumPy lacks become float32."""
-    name = dtype_name(array)
-    lacking = name == "bfloat16" or name.startswith("float8")
-    if isinstance(array, mx.array):
-        return np.asarray(array.astype(mx.float32) if lacking else array)
-    if is_torch(array):
-        tensor = array.detach().cpu().resolve_conj()
-        return np.asarray((tensor.float() if lacking else tensor).numpy())
-    if name == "bfloat16" and array.itemsize == 2:
-        return np.asarray(array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    return np.asarray(array, np.float32 if lacking else array.dtype.newbyteorder("="))
+    values = library_of(array).read(array)
+    if values.itemsize == 2 and dtype_name(array) == "bfloat16":
+        return np.asarray(values.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return values
 
 
-def labelled(values: NDArray[Any], name: str) -> NDArray[Any]:
-    """The result of `to_numpy`, under the dtype name that the array had before."""
-    return values.view(np.dtype(values.dtype, metadata={"widened": name}))
-
-
-def to_mlx(array: Array) -> mx.array:
+def to_mlx(array: Array) -> "mx.array":
     """A row-major MLX array of the same dtype, except that float64 becomes float32."""
+    import mlx.core as mx
+
     if isinstance(array, mx.array):
         return array.astype(mx.float32, stream=mx.cpu) if array.dtype == mx.float64 else array
-    if dtype_name(array) != "bfloat16":
-        return mx.array(np.asarray(to_numpy(array), order="C"))
-    if is_torch(array):
-        array = array.detach().cpu().view(sys.modules["torch"].int16).numpy()
-    return mx.array(np.asarray(array.view(np.uint16), order="C")).view(mx.bfloat16)
+    values = np.asarray(library_of(array).read(array), order="C")
+    if dtype_name(array) == "bfloat16":
+        return mx.array(values.view(np.uint16)).view(mx.bfloat16)
+    return mx.array(values)

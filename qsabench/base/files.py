@@ -53,8 +53,7 @@ def reject_placeholder(path: Path, start: bytes) -> None:
         raise InputError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
 
 
-def read_text(path: Path, limit_mib: int) -> str:
-    """A text file in UTF-8, UTF-16 (which PowerShell writes) or UTF-32, with or without a byte order mark."""
+def read_bytes(path: Path, limit_mib: int) -> bytes:
     limit = limit_mib * 2**20
     with reading(path), path.open("rb") as file:
         # `read(n)` reserves n bytes, so it is given the file's size. A pipe has none, and gets the limit.
@@ -62,6 +61,12 @@ def read_text(path: Path, limit_mib: int) -> str:
         if size > limit or len(data := file.read(size or limit + 1)) > limit:
             raise InputError(f"{path} is larger than the limit of {limit_mib} MiB for this kind of file.")
     reject_placeholder(path, data)
+    return data
+
+
+def read_text(path: Path, limit_mib: int) -> str:
+    """A text file in UTF-8, UTF-16 (which PowerShell writes) or UTF-32, with or without a byte order mark."""
+    data = read_bytes(path, limit_mib)
     encoding = json.detect_encoding(data)
     try:
         return data.decode(encoding)

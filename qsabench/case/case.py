@@ -1,7 +1,7 @@
 """One set of inputs, a control, and the candidates to try against it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -47,6 +47,23 @@ class Deferred:
 Entry = Function | Candidate | Deferred
 
 
+class Fastest:
+    """A control that is whichever of `options` is quickest on this machine, for the case at hand.
+
+    The options must compute the same, and one that raises `Skip` is left out. They are raced once for a
+    run, and the result records the order. A candidate that builds on the control reads it from `ranking`
+    when it is built. Where nothing is timed, as for golden records, the order stays as given.
+    """
+
+    def __init__(self, options: Mapping[str, Entry], /) -> None:
+        if not isinstance(options, Mapping) or not options:
+            raise TypeError("Fastest takes a dict of names and callables, with at least one.")
+        for name, entry in options.items():
+            _check_entry(name, entry)
+        self.options = dict(options)
+        self.ranking = list(options)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Case:
     """Each candidate is one trial, in which both sides are called as `fn(*inputs)`.
@@ -58,9 +75,11 @@ class Case:
 
     `tune` chooses among the configs of `space`, or else among the candidates, and files the choice under
     `shape`, which by default is the case's parameters. With a space and no candidates, each config is one.
+
+    The parameters named in `flat_params` also stand beside `group` in a trial's JSON.
     """
 
-    control: Entry
+    control: Entry | Fastest
     inputs: Sequence[Any] | Callable[[], Sequence[Any]] = ()
     candidates: Mapping[str, Entry | Sequence[Entry]] = field(default_factory=dict)
     tolerance: Tolerance | None = None
@@ -69,6 +88,7 @@ class Case:
     bytes: float | Callable[[str], float] | None = None
     space: Space | None = None
     shape: Mapping[str, Any] | None = None
+    flat_params: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not (callable(self.inputs) or isinstance(self.inputs, tuple | list)):
@@ -82,13 +102,10 @@ class Case:
         if self.shape is not None and not isinstance(self.shape, Mapping):
             raise TypeError("Case.shape should be a dict of names and values.")
         for name, entry in [("control", self.control), *self.entries()]:
-            if not isinstance(name, str) or not name:
-                raise TypeError(f"A candidate's name should be a string, not {name!r}.")
-            if not (callable(entry) or isinstance(entry, Candidate | Deferred)):
-                kind = type(entry).__name__
-                raise TypeError(f"{name!r} is of type {kind}. Pass the function, not what it returns.")
+            if entry is not self.control or not isinstance(entry, Fastest):
+                _check_entry(name, entry)
 
-    def entries(self) -> Iterator[tuple[str, Entry]]:
+    def entries(self) -> Iterator[tuple[str, Entry | Fastest]]:
         """Each trial's variant name and candidate."""
         if self.space and not self.candidates:
             yield from (("config", configured(self.space, config)) for config in self.space.configs)
@@ -112,10 +129,32 @@ def _resolve_config(space: Space, config: Config, *inputs: Any) -> Candidate:
     return resolve(space.built(config), inputs)
 
 
-def resolve(entry: Entry, inputs: Sequence[Any]) -> Candidate:
+def resolve(entry: Entry | Fastest, inputs: Sequence[Any]) -> Candidate:
     """An entry that is ready to call. Raises `Skip` if it asks for that."""
+    if isinstance(entry, Fastest):
+        return _first_ranked(entry, inputs)
     built = entry.build(*inputs) if isinstance(entry, Deferred) else entry
     candidate = built if isinstance(built, Candidate) else Candidate(built)
     if candidate.skip:
         raise Skip(candidate.skip)
     return candidate
+
+
+def _first_ranked(control: Fastest, inputs: Sequence[Any]) -> Candidate:
+    reasons = []
+    for name in control.ranking:
+        try:
+            chosen = resolve(control.options[name], inputs)
+            return replace(chosen, implementation=chosen.implementation or name)
+        except Skip as reason:
+            reasons.append(reason)
+    raise reasons[0]
+
+
+def _check_entry(name: object, entry: object) -> None:
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"A candidate's name should be a string, not {name!r}.")
+    if not (callable(entry) or isinstance(entry, Candidate | Deferred)):
+        raise TypeError(
+            f"{name!r} is of type {type(entry).__name__}. Pass the function, not what it returns."
+        )

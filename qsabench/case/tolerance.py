@@ -3,8 +3,9 @@
 import math
 import numbers
 from dataclasses import dataclass
+from typing import Any
 
-from qsabench.base.errors import InputError
+from qsabench.base.errors import InputError, unknown
 
 LIMITS = ("max_abs", "relative_rmse", "equal_fraction")
 
@@ -40,3 +41,19 @@ class Tolerance:
     def exact(cls) -> "Tolerance":
         """Equal bits, so -0.0 differs from 0.0."""
         return cls(bits=True)
+
+
+def make_tolerance(table: dict[str, Any], where: str) -> Tolerance:
+    """A [tolerance] table: the limits, or `exact = true`."""
+    limits = dict(table)
+    if not isinstance(exact := limits.pop("exact", False), bool):
+        raise InputError(f"{where}: tolerance.exact should be true or false.")
+    for key in limits:
+        if key not in LIMITS:
+            raise unknown("tolerance key", key, (*LIMITS, "exact"), where)
+    try:
+        return Tolerance(**limits, bits=exact)
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+    except OverflowError:
+        raise InputError(f"{where}: a tolerance is too large for a float. Write inf for no limit.") from None

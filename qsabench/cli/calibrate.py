@@ -25,9 +25,9 @@ def calibrate(
     from rich.text import Text
 
     from qsabench.base.files import check_writable, replacing
-    from qsabench.calibrate import calibrate as work
     from qsabench.cli.output import print_text, warn
     from qsabench.cli.progress import ShownProgress
+    from qsabench.jobs.calibrate import calibrate as work
     from qsabench.report.of_calibration import lines_of_calibration
 
     o.check_amount("--seconds", seconds)

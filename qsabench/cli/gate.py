@@ -56,9 +56,9 @@ def gate(
     from qsabench.base.files import check_writable
     from qsabench.cli.output import check_format
     from qsabench.cli.progress import ShownProgress
-    from qsabench.gate.export import scratch_folder
-    from qsabench.gate.gate import DEFAULT_THRESHOLD, Rules, run_gate
-    from qsabench.gate.sides import Sides, make_pair
+    from qsabench.jobs.gate.export import scratch_folder
+    from qsabench.jobs.gate.gate import DEFAULT_THRESHOLD, GateRules, run_gate
+    from qsabench.jobs.gate.sides import Sides, make_pair
 
     # A scenario's threshold is for `run`. Two processes differ more than two functions in one.
     flags = o.make_flags(
@@ -74,5 +74,5 @@ def gate(
     with scratch_folder() as scratch:
         pair = make_pair(target, flags, Sides(base, base_python, *variables, setup), scratch, progress)
         with progress:
-            comparison = run_gate(pair, Rules(strict, allow_missing, pairs), scratch, progress)
+            comparison = run_gate(pair, GateRules(strict, allow_missing, pairs), scratch, progress)
     conclude(comparison, out, output)

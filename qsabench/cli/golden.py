@@ -32,7 +32,7 @@ def record(
     from qsabench.cli import golden_output
     from qsabench.cli.output import print_text, width_of
     from qsabench.cli.progress import ShownProgress
-    from qsabench.golden import record as recording
+    from qsabench.jobs.golden import record as recording
 
     flags = o.make_flags(capture, variant, filters, sets, maps, seed=seed, timeout=timeout)
     with ShownProgress() as progress:
@@ -66,7 +66,7 @@ def check(
     from qsabench.cli import golden_output
     from qsabench.cli.output import print_text, warn, width_of
     from qsabench.cli.progress import ShownProgress
-    from qsabench.golden import check as checking
+    from qsabench.jobs.golden import check as checking
 
     overrides = o.make_flags(capture, None, None, None, None, timeout=timeout)
     with ShownProgress() as progress:

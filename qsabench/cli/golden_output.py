@@ -10,8 +10,8 @@ from pathlib import Path
 from rich.cells import cell_len, chop_cells
 from rich.text import Text
 
-from qsabench.golden.record import Recorded
-from qsabench.golden.verdict import Checked, Verdict
+from qsabench.jobs.golden.record import Recorded
+from qsabench.jobs.golden.verdict import Checked, RecordVerdict
 from qsabench.report.terminal import wrapped
 from qsabench.report.text import one_line
 
@@ -88,7 +88,7 @@ def recorded(done: Recorded, out: Path, width: int) -> Text:
     return Text("\n").join(lines)
 
 
-def _verdict(verdict: Verdict, column: int, width: int) -> Iterator[Text]:
+def _verdict(verdict: RecordVerdict, column: int, width: int) -> Iterator[Text]:
     wrong = [name for name, same in zip(verdict.names, verdict.hashes_match, strict=True) if not same]
     fields = "-" if verdict.error else "ok" if verdict.fields_match else "DIFFER"
     hashes = "not run" if verdict.error else f"{sum(verdict.hashes_match)}/{len(verdict.hashes_match)}"

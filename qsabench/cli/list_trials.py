@@ -27,15 +27,15 @@ def list_trials(
         _scenarios(output)
         return
     from qsabench.cli.progress import ShownProgress
+    from qsabench.jobs.flags import make_job
+    from qsabench.jobs.select import in_shard, selected_trials
     from qsabench.report.text import one_line
-    from qsabench.runner.bench import Bench
-    from qsabench.runner.job import make_job
-    from qsabench.runner.process import Launch
-    from qsabench.runner.select import in_shard, selected_trials
+    from qsabench.worker.client import WorkerClient
+    from qsabench.worker.process import Launch
 
     job = make_job(target, o.make_flags(capture, variant, filters, sets, maps, seed=seed))
-    with Bench(job, Launch(show_output=ShownProgress().say), measuring=False) as bench:
-        trials = [each.trial for each in in_shard(selected_trials(bench), o.parse_shard(shard))]
+    with WorkerClient(job, Launch(show_output=ShownProgress().say), measuring=False) as client:
+        trials = [each.trial for each in in_shard(selected_trials(client), o.parse_shard(shard))]
     if output is o.PlainFormat.JSON:
         fields = {"id", "group", "variant", "params", "error"}
         print(json.dumps({"trials": [trial.model_dump(include=fields) for trial in trials]}, indent=1))
@@ -47,7 +47,7 @@ def list_trials(
 
 
 def _scenarios(output: o.PlainFormat) -> None:
-    from qsabench.runner.scenario import builtin_scenarios, read_scenario
+    from qsabench.jobs.scenario import builtin_scenarios, read_scenario
 
     descriptions = {name: read_scenario(path).description for name, path in builtin_scenarios().items()}
     if output is o.PlainFormat.JSON:

@@ -12,7 +12,7 @@ from qsabench.base.errors import InputError
 from qsabench.report.formats import ReportFormat
 
 if TYPE_CHECKING:
-    from qsabench.runner.job import Flags
+    from qsabench.jobs.flags import Flags
 
 
 class Exit(enum.IntEnum):
@@ -127,11 +127,11 @@ def make_flags(
     maps: list[str] | None,
     **measure: object,
 ) -> "Flags":
-    from qsabench.result.settings import Settings
-    from qsabench.runner.job import Flags, parse_value
+    from qsabench.jobs.flags import Flags, parse_value
+    from qsabench.trial.settings import checked_settings
 
     given = {name: value for name, value in measure.items() if value is not None}
-    Settings.checked(given, prefix="--")
+    checked_settings(given, prefix="--")
     params = {key: parse_value(value) for key, value in assignments("--set", sets).items()}
     return Flags(capture, variants or [], filters or [], params, assignments("--map", maps), given)
 

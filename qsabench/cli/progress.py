@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Column
 
 from qsabench.cli import output
+from qsabench.jobs.progress import Progress
 from qsabench.report.text import one_line
-from qsabench.runner.progress import Progress
 
 _LOG_EVERY_S = 15.0
 

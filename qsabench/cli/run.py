@@ -38,8 +38,9 @@ def run(
     """Check and time candidates against their control."""
     from qsabench.cli.output import check_format, show
     from qsabench.cli.progress import ShownProgress
-    from qsabench.runner.job import make_job
-    from qsabench.runner.run import Run
+    from qsabench.jobs.flags import make_job
+    from qsabench.jobs.journal import Journal
+    from qsabench.jobs.run import run as run_job
 
     flags = o.make_flags(
         capture, variant, filters, sets, maps,
@@ -48,17 +49,17 @@ def run(
     )  # fmt: skip
     check_format(output)
     progress = ShownProgress()
-    job = Run(make_job(target, flags), out, o.parse_shard(shard), resume, sys.argv[1:], progress)
+    journal = Journal(make_job(target, flags), out, o.parse_shard(shard), resume, sys.argv[1:], progress)
     try:
         with progress:
-            result = job.execute()
+            result = run_job(journal)
     except BaseException:
-        if job.saved:
+        if journal.saved:
             progress.say(
-                f"Stopped with {job.saved} finished in {job.path}. Add --resume to measure the rest."
+                f"Stopped with {journal.saved} finished in {journal.path}. Add --resume to measure the rest."
             )
         raise
     show(result, output, progress.warned)
-    progress.say(f"Saved {job.path}")
+    progress.say(f"Saved {journal.path}")
     if result.failed:
         raise typer.Exit(o.Exit.FINDING)

@@ -57,11 +57,11 @@ def tune(
     """
     from qsabench.cli.output import check_format, show
     from qsabench.cli.progress import ShownProgress
+    from qsabench.jobs.flags import make_job
+    from qsabench.jobs.tune.goal import Goal
+    from qsabench.jobs.tune.tune import Tuner
     from qsabench.result.tuning import has_findings
-    from qsabench.runner.job import make_job
     from qsabench.tables.read import read_table
-    from qsabench.tune.goal import Goal
-    from qsabench.tune.tune import Tune
 
     if table is None and audit is None:
         raise InputError("Name the table to write with --table FILE, or one to measure with --audit TABLE.")
@@ -77,18 +77,18 @@ def tune(
     if audit:
         read_table(audit)
     progress, goal = ShownProgress(), Goal(table, audit, platform, total_budget)
-    job = Tune(make_job(target, flags), goal, out, o.parse_shard(shard), resume, sys.argv[1:], progress)
+    job = Tuner(make_job(target, flags), goal, out, o.parse_shard(shard), resume, sys.argv[1:], progress)
     try:
         with progress:
-            result = job.execute()
+            result = job.run()
     except BaseException:
-        if job.saved:
-            progress.say(f"Stopped with {job.saved} shapes in {job.path}. Add --resume to tune the rest.")
+        if saved := job.journal.saved:
+            progress.say(f"Stopped with {saved} shapes in {job.journal.path}. Add --resume to tune the rest.")
         raise
     show(result, output, progress.warned)
     if job.written:
         progress.say(f"Wrote {job.written:,} {'entry' if job.written == 1 else 'entries'} to {table}")
-    progress.say(f"Saved {job.path}")
+    progress.say(f"Saved {job.journal.path}")
     if has_findings(result):
         raise typer.Exit(o.Exit.FINDING)
     if not result.complete:

@@ -86,6 +86,7 @@ class Comparison(Record):
     command: list[str] = []
     environment: Environment = Environment()
     environment_changes: list[Change] = []
+    control_rankings: dict[str, list[str]] = {}
     warnings: list[Caution] = []
     skipped: list[str] = []
     rows: list[Row] = []

@@ -1,8 +1,8 @@
 """Joining the parts of one run."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from qsabench.base.errors import InputError
 from qsabench.result.sameness import job_changes
@@ -10,20 +10,17 @@ from qsabench.result.schema import ActivationRange, Inputs, Result
 from qsabench.result.trial import Caution, Trial
 
 
-class Findings(Protocol):
-    """What a run learns as it goes, besides its trials."""
+@dataclass(frozen=True)
+class Provenance:
+    """What a worker has found out so far about the inputs and the code."""
 
-    @property
-    def inputs(self) -> Inputs: ...
-    @property
-    def activation_ranges(self) -> dict[str, ActivationRange]: ...
-    @property
-    def sources(self) -> dict[str, str]: ...
-    @property
-    def warnings(self) -> list[Caution]: ...
+    inputs: Inputs
+    activation_ranges: dict[str, ActivationRange]
+    sources: dict[str, str]
+    warnings: list[Caution]
 
 
-def combined(result: Result, more: Findings) -> Result:
+def combined(result: Result, more: Provenance | Result) -> Result:
     """`result` with what another worker or shard has learned."""
     notes = list(dict.fromkeys(result.inputs.notes + more.inputs.notes))
     return result.model_copy(
@@ -37,7 +34,7 @@ def combined(result: Result, more: Findings) -> Result:
     )
 
 
-def edited_sources(result: Result, more: Findings) -> list[str]:
+def edited_sources(result: Result, more: Provenance | Result) -> list[str]:
     """The modules that both have loaded, but with other code."""
     return [name for name, digest in more.sources.items() if result.sources.get(name, digest) != digest]
 
@@ -62,7 +59,7 @@ def merge(parts: Mapping[Path, Result]) -> tuple[Result, list[str]]:
                     f"{trials[trial.id][1]} and {path} both have {trial.id}. Give each shard once."
                 )
             trials[trial.id] = trial, path
-        merged = combined(merged, part)
+        merged = _with_rankings(combined(merged, part), part)
 
     planned = dict.fromkeys(merged.planned)
     missing = [identifier for identifier in planned if identifier not in trials]
@@ -85,6 +82,22 @@ def absent_shards(parts: Mapping[Path, Result]) -> list[str]:
     count = min(counts.pop(), len(next(iter(parts.values())).planned))
     given = {index for index, _ in shards}
     return [f"{index}/{next(iter(shards))[1]}" for index in range(1, count + 1) if index not in given]
+
+
+def _with_rankings(merged: Result, part: Result) -> Result:
+    """Shards cannot tell each other which option of a `Fastest` control won."""
+    known = merged.control_rankings
+    warnings = [
+        Caution(
+            code="other_control",
+            message=f"The shards of {case} chose different controls, {known[case][0]} and {ranking[0]}, so "
+            "its speedups are not comparable with each other. Measure that case in one run, with --filter.",
+        )
+        for case, ranking in part.control_rankings.items()
+        if ranking and known.get(case) and known[case][0] != ranking[0]
+    ]
+    update = {"control_rankings": part.control_rankings | known, "warnings": merged.warnings + warnings}
+    return merged.model_copy(update=update)
 
 
 def _unsharded(command: list[str]) -> list[str]:

@@ -50,7 +50,7 @@ class Inputs(Record):
     notes: list[str] = []
 
 
-class Selection(Record):
+class JobSelection(Record):
     """What was asked for, which a resumed or merged run must share."""
 
     target: str = ""
@@ -67,7 +67,7 @@ class Result(Record):
     created: str | None = None
     command: list[str] = []
     scope: str = ""
-    selection: Selection = Selection()
+    selection: JobSelection = JobSelection()
     seed: int | None = None
     settings: Settings | None = None
     shard: tuple[int, int] | None = None
@@ -76,6 +76,7 @@ class Result(Record):
     inputs: Inputs = Inputs()
     activation_ranges: dict[str, ActivationRange] = {}
     sources: dict[str, str] = {}
+    control_rankings: dict[str, list[str]] = {}
     warnings: list[Caution] = []
     trials: list[Trial] = []
 

@@ -1,11 +1,8 @@
 """How a trial is measured."""
 
-from collections.abc import Mapping
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-
-from qsabench.base.validation import explain
+from pydantic import BaseModel, ConfigDict, Field
 
 
 class Settings(BaseModel):
@@ -19,17 +16,9 @@ class Settings(BaseModel):
     repeats: int | None = Field(None, ge=1, le=1_000_000)
     budget: float = Field(3.0, gt=0, le=100_000)
     threshold: float = Field(1.0, ge=0)
-    clock: Literal["auto", "wall", "device"] = "auto"
+    clock: str = "auto"
     timeout: float = Field(300.0, gt=0, le=1_000_000)
     seed: int = Field(0, ge=0, lt=2**32)
     cache: Literal["warm", "cold"] = "warm"
     one_core: bool = False
     sustain: float | None = Field(None, gt=0)
-
-    @classmethod
-    def checked(cls, options: Mapping[str, object], where: str = "", prefix: str = "") -> "Settings":
-        """Settings from a user's options, or an error that names the wrong one."""
-        try:
-            return cls.model_validate(dict(options))
-        except ValidationError as error:
-            raise explain(error, where, cls.model_fields, prefix) from None

@@ -8,6 +8,8 @@ from qsabench.result.ids import bracketed
 from qsabench.stats.verdict import Verdict
 
 Status = Literal["ok", "mismatch", "invalid", "error", "skipped"]
+# Whose code a failure is in: the benchmark and what it calls, or the harness.
+Origin = Literal["user", "qsabench"]
 Side = Literal["control", "candidate"]
 SIDES: tuple[Side, Side] = ("control", "candidate")
 FAILED: tuple[Status, ...] = ("mismatch", "invalid", "error")
@@ -70,6 +72,7 @@ class Trial(Record):
     status: Status
     error: str | None = None
     error_detail: str | None = None
+    error_origin: Origin | None = None
     verdict: Verdict | None = None
     speedup: Ratio | None = None
     speedup_ci: tuple[Ratio, Ratio] | None = None
@@ -83,7 +86,7 @@ class Trial(Record):
     implementation: str | None = None
     control_implementation: str | None = None
     warnings: list[Caution] = []
-    clock: Literal["wall", "device"] = "wall"
+    clock: str = "wall"
     tick_ms: Span = 0.0
     repeats: int = 1
     sampling_seconds: Span | None = None
@@ -107,6 +110,9 @@ class Trial(Record):
         """What the trials that share this one's inputs and control have in common."""
         shared = {key: value for key, value in self.params.items() if key not in self.candidate_params}
         return self.group + bracketed(shared)
+
+    def warned(self, warnings: list[Caution]) -> "Trial":
+        return self.model_copy(update={"warnings": self.warnings + warnings})
 
     def median_ms(self, side: Side) -> float | None:
         arm = self.control if side == "control" else self.candidate

@@ -9,7 +9,6 @@ from qsabench.result.schema import Result
 from qsabench.result.trial import Amount, Record, Status, Trial
 
 KEY = "tuning"
-Holder = TypeVar("Holder", Result, Trial)
 Part = TypeVar("Part", bound=Record)
 
 
@@ -31,7 +30,7 @@ class Rejection(Record):
     crashed: bool = False
 
 
-class Entry(Record):
+class AuditedEntry(Record):
     """What an audited table has for a shape, as the kernel takes it."""
 
     key: str
@@ -48,7 +47,7 @@ class Contest(Record):
     rounds: int = 0
     samples: int = 0
     rejected: list[Rejection] = []
-    entry: Entry | None = None
+    entry: AuditedEntry | None = None
 
 
 def tuning_of(result: Result) -> Tuning | None:
@@ -59,8 +58,8 @@ def contest_of(trial: Trial) -> Contest | None:
     return _part(trial, Contest, trial.id)
 
 
-def with_part(holder: Holder, part: Tuning | Contest) -> Holder:
-    return holder.model_copy(update={KEY: part.model_dump(mode="json")})
+def with_contest(trial: Trial, contest: Contest) -> Trial:
+    return trial.model_copy(update={KEY: contest.model_dump(mode="json")})
 
 
 def entry_loses(trial: Trial, tuning: Tuning) -> bool:

@@ -38,7 +38,7 @@ class Race:
         self.gaps = dict.fromkeys(self.alive, Gap(0.0, 0.0))
         self._margin, self._tick, self._coin = log_threshold(threshold), tick, coin
         self._logs: dict[int, list[float]] = {runner: [] for runner in self.alive}
-        self._look = 2
+        self.next_look = 2
 
     def next_order(self) -> list[int]:
         """A fresh shuffle and then its mirror: ABBA for any number of runners."""
@@ -52,8 +52,8 @@ class Race:
             self._logs[runner].append(math.log(min(first, second)))
         self.rounds += 1
         self.samples += len(order)
-        if self.rounds >= self._look:
-            self._look = math.ceil(self.rounds * _LOOK_GROWTH)
+        if self.rounds >= self.next_look:
+            self.next_look = math.ceil(self.rounds * _LOOK_GROWTH)
             self._judge()
 
     def ties(self) -> list[int]:

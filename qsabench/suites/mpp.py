@@ -64,6 +64,8 @@ def mpp(
             plain.matmul, implementation="mx.quantized_matmul" if bits else "mx.matmul"
         ),
         candidates=candidates,
+        # Scripts that read the reference result look for these there.
+        flat_params=("operator", "tile", "simdgroups", "walk"),
         tolerance=_TF32 if may_use_tf32(backend, capture.dtype(operator)) else None,
         flops=2 * capture.shape(operator)[0] * outputs * depth,
         shape={

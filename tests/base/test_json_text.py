@@ -7,7 +7,7 @@ import pytest
 
 from qsabench import InputError, read_result, read_table
 from qsabench.base.json_text import LIMITS, parse_json
-from qsabench.golden.read import read_records
+from qsabench.jobs.golden.read import read_records
 from qsabench.result.read import LARGEST_FILE_MIB
 from qsabench.result.schema import MOST_TRIALS
 from qsabench.result.write import to_bytes

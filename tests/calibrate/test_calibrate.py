@@ -4,8 +4,8 @@ import mlx.core as mx
 import pytest
 
 from qsabench import Trial
-from qsabench.calibrate import workload
-from qsabench.calibrate.summary import detections, smallest_resolved, suggested_threshold
+from qsabench.jobs.calibrate import workload
+from qsabench.jobs.calibrate.summary import detections, smallest_resolved, suggested_threshold
 from qsabench.report.of_calibration import lines_of_calibration
 from qsabench.result.calibration import Calibration, Detection
 

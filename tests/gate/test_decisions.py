@@ -6,21 +6,25 @@ from pathlib import Path
 
 import pytest
 
-from qsabench.gate.gate import Rules, run_gate
-from qsabench.gate.sides import Pair
+from qsabench.checks.failure import fail
+from qsabench.checks.numerics import Numerics
+from qsabench.clocks.wall import Reading
+from qsabench.jobs.gate.gate import GateRules, run_gate
+from qsabench.jobs.gate.requests import CompareOutputs, SaveOutputs, TakeSample, UseTimer, WarmUp
+from qsabench.jobs.gate.sides import WorkerPair
+from qsabench.jobs.progress import Progress
 from qsabench.result.schema import Environment
 from qsabench.result.settings import Settings
 from qsabench.result.trial import SIDES, Trial
-from qsabench.runner.bench import Bench, Planned
-from qsabench.runner.job import Job
-from qsabench.runner.messages import PROTOCOL, Opened
-from qsabench.runner.process import Launch, WorkerDied
-from qsabench.runner.progress import Progress
+from qsabench.worker.client import Planned, WorkerClient
+from qsabench.worker.job import Job
+from qsabench.worker.process import Launch
+from qsabench.worker.requests import Opened
 
-EQUAL = {"problem": None, "max_abs": 0.0, "relative_rmse": 0.0, "equal_fraction": 1.0}
+EQUAL = Numerics(None, max_abs=0.0, relative_rmse=0.0, equal_fraction=1.0)
 
 
-class Scripted(Bench):
+class Scripted(WorkerClient):
     """`time(side, process)` gives each sample. Each process has a bias of its own, as real ones do."""
 
     def __init__(self, time=lambda side, process: 1.0, bias=0.0, seed=0, variants=("fused",), dies_in=None):
@@ -36,7 +40,7 @@ class Scripted(Bench):
 
     def start(self):
         empty = {name: [] for name in ("cases", "known_keys", "unused_keys", "warnings")}
-        self._opened = Opened(protocol=PROTOCOL, environment=Environment(), gpu=None, **empty)
+        self._opened = Opened(environment=Environment(), gpu=None, **empty)
         return self._opened
 
     def all_trials(self):
@@ -44,25 +48,24 @@ class Scripted(Bench):
             Planned(0, Trial(id=f"op/{v}", group="op", variant=v, status="skipped")) for v in self.variants
         ]
 
-    def ask(self, operation, **arguments):
-        if operation == self.dies_in:
-            raise WorkerDied("The worker aborted.", None)
-        if operation == "ready":
-            return {
-                "trial": arguments["trial"].model_copy(update={"status": "ok", "input_hash": self.inputs})
-            }
-        if operation == "sample":
-            noise = self.random.lognormvariate(0, 0.002)
-            return self.time(arguments["side"], self.processes) * self.factor * noise
-        return {"compare_outputs": dict.fromkeys(SIDES, EQUAL), "use_timer": 1e-6, "save_outputs": None}[
-            operation
-        ]
+    def settle_control(self, case):
+        pass
+
+    def ask(self, request):
+        if type(request) is self.dies_in:
+            raise fail("error", "The worker aborted.")
+        if isinstance(request, WarmUp):
+            return request.blank.model_copy(update={"status": "ok", "input_hash": self.inputs})
+        if isinstance(request, TakeSample):
+            ms = self.time(request.side, self.processes) * self.factor * self.random.lognormvariate(0, 0.002)
+            return Reading(ms, ms)
+        return {CompareOutputs: dict.fromkeys(SIDES, EQUAL), UseTimer: 1e-6, SaveOutputs: None}[type(request)]
 
 
 @pytest.fixture
 def gate(tmp_path):
     def run(base, head, **rules):
-        return run_gate(Pair(base, head), Rules(**rules), Path(tmp_path), Progress())
+        return run_gate(WorkerPair(base, head), GateRules(**rules), Path(tmp_path), Progress())
 
     return run
 
@@ -142,15 +145,13 @@ def test_a_missing_trial_fails_unless_allowed(gate, allowed):
 
 
 def test_a_gate_that_times_nothing_says_so(gate):
-    head = Scripted(dies_in="sample")
+    head = Scripted(dies_in=TakeSample)
     head.inputs = "others"
     found = gate(Scripted(), head)
     assert found.passed and [each.code for each in found.warnings] == ["nothing_timed"]
 
 
-@pytest.mark.parametrize(
-    ("base", "head"), [(None, "sample"), (None, "save_outputs"), ("compare_outputs", None)]
-)
+@pytest.mark.parametrize(("base", "head"), [(None, TakeSample), (None, SaveOutputs), (CompareOutputs, None)])
 def test_a_crash_never_lets_an_unchecked_head_pass(gate, base, head):
     (row,) = gate(Scripted(dies_in=base), Scripted(dies_in=head)).rows
     assert (row.verdict, row.fails) == ("failed", True) and "aborted" in row.reason

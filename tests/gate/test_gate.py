@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tests.gate.repository import BENCHMARK, WIDE, Repository, kernel, make_environment, rows_of
-from tests.runner.helpers import wait_until
+from tests.jobs.helpers import wait_until
 
 # One file holds both revisions: `edition.HEAD` is what the change flips.
 EVERY_CHANGE = """

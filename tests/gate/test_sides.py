@@ -3,10 +3,10 @@
 import pytest
 
 from qsabench.base.errors import InputError
-from qsabench.gate.export import export
-from qsabench.gate.sides import Sides, make_pair
-from qsabench.runner.job import Flags
-from qsabench.runner.progress import Progress
+from qsabench.jobs.flags import Flags
+from qsabench.jobs.gate.export import export
+from qsabench.jobs.gate.sides import Sides, make_pair
+from qsabench.jobs.progress import Progress
 from tests.gate.repository import Repository
 
 

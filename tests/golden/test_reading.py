@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from qsabench.base.errors import InputError
 from qsabench.cli.golden_output import table, to_json
-from qsabench.golden.check import check
-from qsabench.golden.read import read_records
-from qsabench.runner.progress import Progress
+from qsabench.jobs.golden.check import check
+from qsabench.jobs.golden.read import read_records
+from qsabench.jobs.progress import Progress
 from tests.golden.samples import COMMIT, EAGER, PREFIX, TRIAL, save
 
 JSON = st.recursive(

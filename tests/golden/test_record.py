@@ -4,9 +4,10 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from qsabench.golden.digest import exact_digest
-from qsabench.golden.source import describe_source
-from qsabench.runner.job import Flags, Job
+from qsabench.jobs.flags import Flags
+from qsabench.jobs.golden.digest import exact_digest
+from qsabench.jobs.golden.source import describe_source
+from qsabench.worker.job import Job
 from tests.golden.samples import load, save
 
 BENCHMARK = """

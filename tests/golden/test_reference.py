@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from qsabench.golden.check import check
-from qsabench.runner.progress import Progress
+from qsabench.jobs.golden.check import check
+from qsabench.jobs.progress import Progress
 from tests.golden.samples import load, save
 
 FILES = {"qsa_indexer_commit": (26, 132), "qsa_eager_graph": (96, 134), "qsa_indexer_prefix": (252, 543)}

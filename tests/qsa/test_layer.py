@@ -5,7 +5,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from qsabench.golden.replay import without_cpu_compiler
+from qsabench.jobs.golden.reference.replay import without_cpu_compiler
 from qsabench.kernels import qsa
 from qsabench.kernels.qsa import fast, plain
 from tests.qsa import by_hand

@@ -5,8 +5,8 @@ import pytest
 from qsabench.base.errors import InputError
 from qsabench.result.compare import Rules, compare
 from qsabench.result.runs import read_runs
+from tests.jobs.scripted import codes
 from tests.result.made import ENVIRONMENT, result, save, trial, untimed
-from tests.runner.scripted import codes
 
 OTHER_DEVICE = ENVIRONMENT | {"cuda": {"device_name": "Card B"}}
 

@@ -8,7 +8,7 @@ import pytest
 from qsabench.base.errors import InputError
 from qsabench.result.comparison import ArmChange, Comparison, Figures, Row
 from qsabench.result.read import LARGEST_FILE_MIB, read_result, read_saved
-from qsabench.result.schema import MOST_TRIALS, Environment, Inputs, Result, Selection
+from qsabench.result.schema import MOST_TRIALS, Environment, Inputs, Result, JobSelection
 from qsabench.result.settings import Settings
 from qsabench.result.trial import Arm, Trial, Worst
 from qsabench.result.write import to_bytes
@@ -179,6 +179,6 @@ def test_the_reference_result_loads_as_it_is(reference):
 
 def test_the_manual_names_every_field():
     named = set(re.findall(r"`(\w+)`", (ROOT / "docs/results.md").read_text(encoding="utf-8")))
-    records = [Result, Environment, Inputs, Selection, Settings, Trial, Arm, Worst]
+    records = [Result, Environment, Inputs, JobSelection, Settings, Trial, Arm, Worst]
     records += [Comparison, Row, Figures, ArmChange]
     assert {field for record in records for field in record.model_fields} <= named

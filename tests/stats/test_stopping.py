@@ -8,7 +8,7 @@ import pytest
 
 from qsabench.stats.drift import find_drift
 from qsabench.stats.estimate import estimate
-from qsabench.stats.schedule import block_order
+from qsabench.stats.schedule import Blocks
 from qsabench.stats.stalls import find_stalls
 from qsabench.stats.stopping import is_enough, next_look
 from qsabench.stats.verdict import judge
@@ -22,10 +22,10 @@ def blocks(speedup, spread, count=32):
 
 def test_blocks_are_abba_or_its_mirror_by_a_fair_coin():
     coin = random.Random(0)
-    orders = Counter("".join(block_order(("A", "B"), coin)) for _ in range(1000))
+    orders = Counter("".join(Blocks(("A", "B"), coin).next_order()) for _ in range(1000))
     assert orders.keys() == {"ABBA", "BAAB"}
     assert 450 < orders["ABBA"] < 550
-    assert "".join(block_order(("A", "B"), None)) == "ABBA"
+    assert "".join(Blocks(("A", "B"), None).next_order()) == "ABBA"
 
 
 def test_looks_start_at_32_and_grow_by_half():

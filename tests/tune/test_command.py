@@ -12,7 +12,7 @@ import pytest
 
 import qsabench
 from tests.conftest import ROOT
-from tests.runner.helpers import wait_until
+from tests.jobs.helpers import wait_until
 
 DOC = ROOT / "docs" / "tuning.md"
 DEVICE = mx.device_info()["device_name"]

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from qsabench.tune.pace import Pace
-from qsabench.tune.picks import choose
+from qsabench.jobs.tune.picks import choose
+from qsabench.jobs.tune.time_budget import TimeBudget
 
 
 def picks(ties, near=None):
@@ -45,7 +45,7 @@ def test_keys_with_text_and_without_axes():
 @pytest.mark.parametrize("first_overhead", [0.1, 8.0])
 def test_a_total_budget_reaches_the_last_shape(first_overhead):
     now, shapes = 0.0, 50
-    pace = Pace(3.0, 30.0, lambda: now)
+    pace = TimeBudget(3.0, 30.0, lambda: now)
     for left in range(shapes, 0, -1):
         assert not pace.is_spent
         pace.begin(left)
@@ -55,6 +55,6 @@ def test_a_total_budget_reaches_the_last_shape(first_overhead):
 
 
 def test_without_a_total_each_shape_has_the_budget():
-    pace = Pace(3.0, None, lambda: 1e9)
+    pace = TimeBudget(3.0, None, lambda: 1e9)
     pace.begin(1000)
     assert (pace.racing, pace.confirming, pace.is_spent) == (3.0, 3.0, False)

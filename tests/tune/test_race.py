@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from qsabench import Candidate, Case
+from qsabench.checks.inputs import GuardedInputs
+from qsabench.clocks.wall import WallClock
 from qsabench.result.settings import Settings
 from qsabench.stats.race import Race
-from qsabench.timing.clocks import WallClock
-from qsabench.timing.inputs import Inputs
-from qsabench.tune.breadcrumb import Breadcrumb
-from qsabench.tune.heat import Heat
+from qsabench.trial.race import CheckedRace
+from qsabench.trial.setup import Setup
 
 NOISE = 0.05
 SPACES = {
@@ -87,24 +87,24 @@ class Script:
         return Candidate(run)
 
 
-def standings_of(times, seconds, seed, folder):
-    script, inputs = Script(seed), Inputs([np.ones(4)])
+def standings_of(times, seconds, seed):
+    script, inputs = Script(seed), GuardedInputs([np.ones(4)])
     control, clock = script.candidate(None, 2.0), WallClock(lambda: script.ns, tick_ns=1)
-    heat = Heat(Case(control=control), control, inputs, Settings(), Breadcrumb(folder / "crumb"), clock)
+    race = CheckedRace(Setup(Case(control=control), inputs, Settings(), clock), control)
     for number, ms in enumerate(times):
-        heat.admit(number, script.candidate(number, ms))
+        race.admit(number, script.candidate(number, ms))
     coin = random.Random(seed)
-    while not (standings := heat.lap(seconds, coin)):
+    while not (standings := race.run(seconds, coin, pause_after=0.5)):
         pass
     return standings, script
 
 
-def test_the_whole_heat_finds_the_best_with_every_call_counted(tmp_path):
+def test_the_whole_race_finds_the_best_with_every_call_counted():
     good = calls = equally_well = 0
     for seed in range(40):
         times = [1.02**step for step in range(48)]
         random.Random(seed).shuffle(times)
-        standings, script = standings_of(times, 60, seed, tmp_path)
+        standings, script = standings_of(times, 60, seed)
         good += all(times[tie] <= 1.01 for tie in standings.ties)
         calls += len(script.calls)
         equally_well += len(times) * script.calls.count(standings.ties[0])
@@ -112,7 +112,7 @@ def test_the_whole_heat_finds_the_best_with_every_call_counted(tmp_path):
     assert calls <= equally_well / 5
 
 
-def test_a_race_that_cannot_be_settled_ends_with_its_budget(tmp_path):
-    standings, _ = standings_of([1.0, 1.001, 1.002], 0.1, 0, tmp_path)
-    assert 0.1 <= standings.seconds < 0.11
+def test_a_race_that_cannot_be_settled_ends_with_its_budget():
+    standings, _ = standings_of([1.0, 1.001, 1.002], 0.1, 0)
+    assert 0.093 < standings.seconds < 0.103
     assert standings.samples == 6 * standings.rounds

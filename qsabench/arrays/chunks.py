@@ -1,0 +1,63 @@
+"""Walking large arrays in pieces, so that checking them takes bounded memory.
+
+Arrays on a GPU stay there, where their library can compute on them. All others become NumPy arrays, piece
+by piece.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from qsabench.arrays import Array, Library, adapter, dtype_name, library_of, to_numpy
+
+HOST_PIECE = 2**18
+DEVICE_PIECE = 2**23
+HOST = adapter("numpy")
+
+
+def library_for(arrays: Sequence[Array]) -> Library:
+    """The library to compute on `arrays` with."""
+    library, *others = {library_of(array) for array in arrays}
+    return library if not others and library.computes_on(arrays) else HOST
+
+
+def pieces(arrays: Sequence[Array], library: Library = HOST) -> Iterator[tuple[int, list[Any]]]:
+    """The same flat piece of each of `arrays`, which share a shape, and the index at which it starts.
+
+    Floats narrower than 32 bits are widened, exactly. A complex number becomes two floats.
+    """
+    start = 0
+    for window in _windows(tuple(arrays[0].shape), HOST_PIECE if library is HOST else DEVICE_PIECE):
+        parts = [_flat(array[window] if window else array, library) for array in arrays]
+        yield start, parts
+        start += len(parts[0])
+
+
+def _windows(shape: tuple[int, ...], limit: int) -> Iterator[tuple[slice, ...]]:
+    """Slices in row-major order. Flattening first would copy the whole of a strided array."""
+    if math.prod(shape) <= limit:
+        if math.prod(shape):
+            yield ()
+        return
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= limit)
+    step = limit // math.prod(shape[axis + 1 :])
+    for outer in itertools.product(*map(range, shape[:axis])):
+        for first in range(0, shape[axis], step):
+            yield (*(slice(i, i + 1) for i in outer), slice(first, min(first + step, shape[axis])))
+
+
+def _flat(piece: Array, library: Library) -> Any:
+    if library is not HOST:
+        return (library.cast(piece, library.xp.float32) if "float" in dtype_name(piece) else piece).reshape(
+            -1
+        )
+    values = np.ascontiguousarray(to_numpy(piece)).reshape(-1)
+    if values.dtype.kind == "c":
+        values = values.view(values.real.dtype)
+    # A long double has padding bytes that hold anything.
+    if values.itemsize > 8 and values.dtype.kind == "f":
+        return values.astype(np.float64)
+    return values.astype(np.float32) if values.dtype == np.float16 else values

@@ -1,0 +1,109 @@
+"""What qsabench needs from an array library. The defaults suit an eager library that works like NumPy."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+# An array of any library that has an adapter.
+Array = Any
+# Takes one call's output arrays, of any libraries: one array alone, or a list.
+OnOutputs = Callable[[Any], object]
+
+# All bits set is NaN in every float format, and -1 or the largest value in an integer.
+POISON = 0xFF
+# More than twice the last-level cache of any current GPU, Apple's system-level cache included.
+GPU_CACHE_BYTES = 256 * 2**20
+
+
+class Library:
+    """An adapter. `xp` is the library's NumPy-like module, and `array_type` the class of its arrays."""
+
+    xp: Any
+    array_type: type
+    # A lazy library starts no work until this is called on the outputs.
+    submit: OnOutputs | None = None
+
+    def dtype_name(self, array: Array) -> str:
+        """The same name in every library, such as "bfloat16"."""
+        return str(array.dtype).rpartition(".")[2]
+
+    def is_dtype(self, value: object) -> bool:
+        return False
+
+    def constant_name(self, value: object) -> str | None:
+        return str(value).rpartition(".")[2] if self.is_dtype(value) else None
+
+    def is_on_gpu(self, array: Array) -> bool:
+        return False
+
+    def waiter(self, example: Sequence[Array]) -> OnOutputs | None:
+        """A function that waits for outputs like `example`, if they need waiting for. The clock spans it."""
+        return None
+
+    def seed(self, seed: int) -> None:
+        """Seed the library's global generators."""
+
+    def read(self, array: Array) -> NDArray[Any]:
+        """The values on the host, exactly. bfloat16 comes as two raw bytes, and 8-bit floats as float32."""
+        raise NotImplementedError
+
+    def like(self, array: Array, values: NDArray[Any]) -> Array:
+        """`values` in the dtype of `array`, and on its device."""
+        return self.xp.asarray(values).astype(array.dtype)
+
+    def copy(self, array: Array) -> Array:
+        """The array as it is now, which later writes to it do not change."""
+        return array.copy()
+
+    def overwrite(self, array: Array, values: Array) -> None:
+        """Write in place. Raises `ValueError`, `TypeError` or `RuntimeError` where that cannot be done."""
+        array[...] = values
+
+    def share_memory(self, first: Array, second: Array) -> bool:
+        """Whether writing to one array can change the other."""
+        return first is second
+
+    def poisoned_like(self, array: Array) -> Array:
+        """A new buffer of the same size and on the same device, in which every byte is `POISON`."""
+        return self.xp.full(array.nbytes, POISON, self.xp.uint8)
+
+    def release_cache(self) -> None:
+        """Give back the freed buffers that the allocator keeps."""
+
+    def peak_memory(self, call: Callable[[], object], example: Sequence[Array]) -> int | None:
+        """The most bytes that `call` holds at a time, beyond what was live before it, where that is known."""
+        return None
+
+    def evict(self, example: Array) -> None:
+        """Empty the caches of the GPU that `example` is on, by reading `GPU_CACHE_BYTES`."""
+        raise NotImplementedError
+
+    def check_device(self) -> None:
+        """Raise if the device is broken. A CUDA fault sticks to the process, and fails all later work."""
+
+    # The rest lets arrays be compared and hashed on their GPU. Without it, they are read into NumPy.
+
+    def computes_on(self, arrays: Sequence[Array]) -> bool:
+        return False
+
+    @property
+    def widest_float(self) -> Any:
+        return self.xp.float64
+
+    def cast(self, array: Array, dtype: Any) -> Array:
+        return array.astype(dtype)
+
+    def total(self, values: Array) -> float:
+        """The sum of a flat array, in the precision of float64."""
+        return float(values.sum())
+
+    def words(self, piece: Array, first: int) -> tuple[Array, Array]:
+        """A flat array's bits as 32-bit words, and their positions counted from `first`."""
+        xp = self.xp
+        words = piece.view(xp.uint32) if piece.itemsize >= 4 else piece.astype(xp.uint32)
+        return words, xp.arange(len(words), dtype=xp.uint32) + xp.array(first, dtype=xp.uint32)
+
+    def wrapped(self, words: Array) -> Array:
+        """`words` modulo 2**32."""
+        return words

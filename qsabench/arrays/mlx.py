@@ -1,0 +1,93 @@
+"""The adapter for MLX."""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from qsabench.arrays.library import GPU_CACHE_BYTES, POISON, Array, Library, OnOutputs
+
+# A float32 sum stops growing at 2**24 terms, so the device adds short rows and the host adds those.
+_ROW = 256
+
+
+class MlxArrays(Library):
+    xp = mx
+    array_type = mx.array
+    submit = staticmethod(mx.async_eval)
+
+    def is_dtype(self, value: object) -> bool:
+        return isinstance(value, mx.Dtype)
+
+    def is_on_gpu(self, array: Array) -> bool:
+        return mx.default_device().type != mx.DeviceType.cpu
+
+    def waiter(self, example: Sequence[Array]) -> OnOutputs:
+        return _wait
+
+    def seed(self, seed: int) -> None:
+        mx.random.seed(seed)
+
+    def read(self, array: Array) -> NDArray[Any]:
+        if array.dtype == mx.bfloat16:
+            return np.asarray(array.view(mx.uint16)).view("V2")
+        return np.asarray(array)
+
+    def like(self, array: Array, values: NDArray[Any]) -> Array:
+        return mx.array(values).astype(array.dtype)
+
+    def copy(self, array: Array) -> Array:
+        # Assignment gives an array another buffer, so a second handle on the present one is enough.
+        return copy.copy(array)
+
+    def poisoned_like(self, array: Array) -> Array:
+        # Two axes, because one cannot reach 2**31 elements.
+        return mx.contiguous(mx.full((array.itemsize, array.size), POISON, mx.uint8))
+
+    def release_cache(self) -> None:
+        mx.synchronize()
+        mx.clear_cache()
+
+    def peak_memory(self, call: Callable[[], object], example: Sequence[Array]) -> int:
+        mx.synchronize()
+        mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        call()
+        return max(0, mx.get_peak_memory() - before)
+
+    def evict(self, example: Array) -> None:
+        _wait(_large_buffer().max())
+        mx.synchronize()
+
+    def check_device(self) -> None:
+        if int(mx.arange(16).sum()) != 120:
+            raise RuntimeError("The device gives wrong answers.")
+
+    def computes_on(self, arrays: Sequence[Array]) -> bool:
+        # Reading an array from the host would move it to slower, managed memory on CUDA.
+        return all(self.is_on_gpu(each) and each.dtype not in (mx.float64, mx.complex64) for each in arrays)
+
+    @property
+    def widest_float(self) -> Any:
+        return mx.float32
+
+    def total(self, values: Array) -> float:
+        rows = mx.pad(values, (0, -values.size % _ROW)).reshape(-1, _ROW).sum(axis=1)
+        return float(np.asarray(rows, np.float64).sum())
+
+
+def _wait(arrays: Any) -> None:
+    # `synchronize` is the steadier wait, but covers one stream. `eval` covers the others.
+    mx.synchronize()
+    mx.eval(arrays)
+
+
+@cache
+def _large_buffer() -> mx.array:
+    buffer = mx.arange(GPU_CACHE_BYTES // 4, dtype=mx.uint32)
+    mx.eval(buffer)
+    return buffer

@@ -1,0 +1,58 @@
+"""The adapter for NumPy."""
+
+import tracemalloc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qsabench.arrays.library import Array, Library
+
+
+class NumpyArrays(Library):
+    xp = np
+    array_type = np.ndarray
+
+    def dtype_name(self, array: Array) -> str:
+        if array.dtype.metadata and "widened" in array.dtype.metadata:
+            return str(array.dtype.metadata["widened"])
+        # NumPy has no bfloat16, and loads one that was saved through it as two raw bytes.
+        return "bfloat16" if array.dtype == np.dtype("V2") else str(array.dtype.name)
+
+    def is_dtype(self, value: object) -> bool:
+        return isinstance(value, np.dtype)
+
+    def seed(self, seed: int) -> None:
+        np.random.seed(seed)
+
+    def read(self, array: Array) -> NDArray[Any]:
+        if self.dtype_name(array).startswith("float8"):
+            return np.asarray(array, np.float32)
+        return np.asarray(array, array.dtype.newbyteorder("="))
+
+    def copy(self, array: Array) -> Array:
+        return array.copy(order="K")
+
+    def overwrite(self, array: Array, values: Array) -> None:
+        locked = array.flags.owndata and not array.flags.writeable
+        if locked:
+            array.flags.writeable = True
+        try:
+            array[...] = values
+        finally:
+            if locked:
+                array.flags.writeable = False
+
+    def share_memory(self, first: Array, second: Array) -> bool:
+        return bool(np.may_share_memory(first, second))
+
+    def peak_memory(self, call: Callable[[], object], example: Sequence[Array]) -> int | None:
+        if tracemalloc.is_tracing():
+            return None
+        tracemalloc.start()
+        try:
+            call()
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()

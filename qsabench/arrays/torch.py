@@ -1,0 +1,92 @@
+"""The adapter for PyTorch."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from qsabench.arrays.library import GPU_CACHE_BYTES, POISON, Array, Library, OnOutputs
+
+_WORD = 2**32 - 1
+
+
+class TorchArrays(Library):
+    xp = torch
+    array_type = torch.Tensor
+
+    def is_dtype(self, value: object) -> bool:
+        return isinstance(value, torch.dtype)
+
+    def constant_name(self, value: object) -> str | None:
+        return str(value).rpartition(".")[2] if type(value).__module__ == "torch" else None
+
+    def is_on_gpu(self, array: Array) -> bool:
+        return bool(array.device.type != "cpu")
+
+    def waiter(self, example: Sequence[Array]) -> OnOutputs | None:
+        kinds = {tensor.device.type for tensor in example} - {"cpu"}
+        waits = [getattr(torch, kind).synchronize for kind in kinds]
+        return (lambda _: [wait() for wait in waits]) if waits else None
+
+    def seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    def read(self, array: Array) -> NDArray[Any]:
+        tensor = array.detach().cpu().resolve_conj()
+        if tensor.dtype == torch.bfloat16:
+            return np.asarray(tensor.view(torch.int16).numpy()).view("V2")
+        return np.asarray((tensor.float() if "float8" in str(tensor.dtype) else tensor).numpy())
+
+    def like(self, array: Array, values: NDArray[Any]) -> Array:
+        return array.new_tensor(values)
+
+    def copy(self, array: Array) -> Array:
+        return array.detach().clone()
+
+    def overwrite(self, array: Array, values: Array) -> None:
+        array.detach()[...] = values
+
+    def share_memory(self, first: Array, second: Array) -> bool:
+        return bool(first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr())
+
+    def poisoned_like(self, array: Array) -> Array:
+        return torch.full((array.nbytes,), POISON, dtype=torch.uint8, device=array.device)
+
+    def peak_memory(self, call: Callable[[], object], example: Sequence[Array]) -> int | None:
+        if not any(tensor.is_cuda for tensor in example):
+            return None
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return int(torch.cuda.max_memory_allocated() - before)
+
+    def evict(self, example: Array) -> None:
+        _large_buffer(example.device).max().item()
+
+    def check_device(self) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    def computes_on(self, arrays: Sequence[Array]) -> bool:
+        # torch has too little unsigned arithmetic to compare integers.
+        floats = (torch.float32, torch.float16, torch.bfloat16)
+        return all(tensor.is_cuda and tensor.dtype in floats for tensor in arrays)
+
+    def cast(self, array: Array, dtype: Any) -> Array:
+        return array.detach().to(dtype)
+
+    def words(self, piece: Array, first: int) -> tuple[Array, Array]:
+        # Without unsigned arithmetic, the words are held in 64 bits and each product is cut down.
+        words = self.wrapped(self.cast(piece.view(torch.int32), torch.int64))
+        return words, torch.arange(len(words), device=piece.device) + first
+
+    def wrapped(self, words: Array) -> Array:
+        return words & _WORD
+
+
+@cache
+def _large_buffer(device: Any) -> Any:
+    return torch.arange(GPU_CACHE_BYTES // 4, dtype=torch.int32, device=device)

@@ -1,0 +1,75 @@
+"""Finding the arrays in nested inputs and outputs.
+
+`mx.eval` passes over dataclasses, generators and other objects without a word, and what it skips is never
+computed. So outputs are taken apart here, and anything that could hide work is refused.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from qsabench.arrays import is_array
+
+_NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+CONSTANTS = (str, bytes, int, type(None))
+
+# Arrays and constants by their path in a function's outputs.
+Leaves = dict[str, Any]
+
+
+class NothingToEvaluate(Exception):
+    """A function's outputs are not arrays."""
+
+
+def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Everything in `value` that is no container, by path. Numbers and lists of them become arrays."""
+    if isinstance(value, _NUMBERS) or (isinstance(value, tuple | list) and _is_numbers(value)):
+        array = np.asarray(value)
+        yield path, repr(value) if array.dtype.hasobject else array
+    elif isinstance(value, tuple | list):
+        for index, item in enumerate(value):
+            yield from leaves(item, f"{path}[{index}]")
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from leaves(item, f"{path}.{key}")
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        for field in dataclasses.fields(value):
+            yield from leaves(getattr(value, field.name), f"{path}.{field.name}")
+    else:
+        yield path, value
+
+
+def output_leaves(outputs: Any) -> Leaves:
+    """The arrays and constants that a function returned, by path, such as `output[0].scores`."""
+    found: dict[str, Any] = {}
+    for path, leaf in leaves(outputs, "output"):
+        # The keys 1 and "1" give one path, and neither output may be lost.
+        found[f"{path}#{len(found)}" if path in found else path] = leaf
+        if not is_array(leaf) and not isinstance(leaf, CONSTANTS):
+            raise NothingToEvaluate(f"an object of type {type(leaf).__name__}, which cannot be evaluated")
+    if not any(is_array(leaf) for leaf in found.values()):
+        raise NothingToEvaluate("None" if outputs is None else "no arrays")
+    return found
+
+
+def collect(value: Any, kind: type | tuple[type, ...], into: list[Any]) -> list[Any]:
+    """Add the arrays of type `kind` to `into`. This runs inside the clock, so it builds no paths."""
+    if isinstance(value, kind):
+        into.append(value)
+    elif isinstance(value, (tuple, list)):
+        for item in value:
+            if isinstance(item, kind):
+                into.append(item)
+            else:
+                collect(item, kind, into)
+    elif isinstance(value, (dict, Mapping)):
+        collect(tuple(value.values()), kind, into)
+    elif names := getattr(value, "__dataclass_fields__", None):
+        collect([getattr(value, name, None) for name in names], kind, into)
+    return into
+
+
+def _is_numbers(items: tuple[Any, ...] | list[Any]) -> bool:
+    return bool(items) and all(isinstance(item, _NUMBERS) for item in items)

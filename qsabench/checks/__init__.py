@@ -1,0 +1,1 @@
+"""Whether a candidate computes what the control does: numerics, and the guards against wrong passes."""

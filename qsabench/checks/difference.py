@@ -1,0 +1,118 @@
+"""How far one array is from another, in the precision of float64 and in bounded memory."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from qsabench.arrays import Array, Library, dtype_name, is_float
+from qsabench.arrays.chunks import library_for, pieces
+
+
+@dataclass
+class _Norm:
+    """A Euclidean norm as `peak` * sqrt(`squares`), which can neither overflow nor vanish."""
+
+    peak: float = 0.0
+    squares: float = 0.0
+
+    def add(self, peak: float, squares: float) -> None:
+        if top := max(self.peak, peak):
+            self.squares = self.squares * (self.peak / top) ** 2 + squares * (peak / top) ** 2
+            self.peak = top
+
+
+@dataclass
+class Difference:
+    """Totals over two arrays. Errors and norms leave out the elements that are NaN or infinite."""
+
+    count: int = 0
+    equal: int = 0
+    equal_bits: int = 0
+    stray_non_finite: int = 0
+    finite: int = 0
+    error: _Norm = field(default_factory=_Norm)
+    control: _Norm = field(default_factory=_Norm)
+    worst_at: int | None = None
+    worst_values: tuple[Any, Any] = (0.0, 0.0)
+
+    @property
+    def max_abs(self) -> float:
+        return self.error.peak
+
+    @property
+    def largest(self) -> float:
+        """The control's largest magnitude."""
+        return self.control.peak
+
+    @property
+    def relative_rmse(self) -> float:
+        if not self.max_abs:
+            return 0.0
+        if not self.largest or math.isinf(self.max_abs):
+            return math.inf
+        return self.max_abs / self.largest * math.sqrt(self.error.squares / self.control.squares)
+
+
+def difference(control: Array, candidate: Array, library: Library | None = None) -> Difference:
+    """Compare arrays of one shape and dtype. The worst element is a stray NaN or infinity, if any."""
+    library = library or library_for([control, candidate])
+    total = Difference()
+    with np.errstate(all="ignore"):
+        for start, (a, b) in pieces([control, candidate], library):
+            if "complex" in dtype_name(control):
+                whole = np.result_type(a, np.complex64)
+                _add_piece(total, start // 2, a.view(whole), b.view(whole), library)
+            else:
+                _add_piece(total, start, a, b, library)
+    return total
+
+
+def _add_piece(total: Difference, start: int, a: Any, b: Any, library: Library) -> None:
+    xp, cast = library.xp, library.cast
+
+    def mark_worst(scores: Any) -> None:
+        at = int(xp.argmax(scores))
+        total.worst_at, total.worst_values = start + at, (a[at : at + 1].item(), b[at : at + 1].item())
+
+    is_complex = "complex" in dtype_name(a)
+    wide = xp.complex128 if is_complex else library.widest_float
+    equal = equal_bits = a == b
+    factor = 1.0
+    if is_float(a):
+        bits = xp.int32 if a.itemsize == 4 else xp.int64
+        equal, equal_bits = equal | (xp.isnan(a) & xp.isnan(b)), a.view(bits) == b.view(bits)
+        if is_complex:
+            equal_bits = equal_bits.reshape(len(a), -1).all(axis=1)
+        finite = xp.isfinite(a) & xp.isfinite(b)
+        stray = ~finite & ~equal
+        if (strays := int(stray.sum())) and not total.stray_non_finite:
+            mark_worst(cast(stray, xp.float32))
+        total.stray_non_finite += strays
+        total.finite += int(finite.sum())
+        reference, other = (cast(xp.where(finite, side, 0), wide) for side in (a, b))
+        error = xp.abs(reference - other)
+        if math.isinf(float(error.max())):
+            error, factor = xp.abs(reference / 2 - other / 2), 2.0
+    else:
+        # The gap between two integers always fits in 64 unsigned bits, and no float holds them all.
+        reference = a.astype(wide)
+        total.finite += len(a)
+        high, low = (pick(a, b).astype(xp.int64).view(xp.uint64) for pick in (xp.maximum, xp.minimum))
+        error = (high - low).astype(wide)
+
+    total.count += len(a)
+    total.equal += int(equal.sum())
+    total.equal_bits += int(equal_bits.sum())
+    worst, squares = _peak_and_squares(error, library)
+    if factor * worst > total.max_abs and not total.stray_non_finite:
+        mark_worst(error)
+    total.error.add(factor * worst, squares)
+    total.control.add(*_peak_and_squares(xp.abs(reference), library))
+
+
+def _peak_and_squares(magnitudes: Any, library: Library) -> tuple[float, float]:
+    """The largest of `magnitudes`, and the sum of their squares in units of it."""
+    peak = float(magnitudes.max())
+    return peak, library.total(library.xp.square(magnitudes / peak)) if peak else 0.0

@@ -1,0 +1,90 @@
+"""A trial's inputs: noticing when a function changes them, changing them on purpose, and restoring them."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from qsabench.arrays import Array, dtype_name, finish, is_array, is_float, library_of, snapshot
+from qsabench.arrays.fingerprint import fingerprint
+from qsabench.arrays.tree import leaves
+
+# What read-only mappings, overlapping arrays and arrays without arithmetic raise. They are left as they are.
+CANNOT_WRITE = (ValueError, TypeError, RuntimeError, AttributeError)
+_GOLDEN_RATIO = 0.6180339887
+
+
+class GuardedInputs:
+    """Both sides read these very arrays: separate copies can differ in speed by a tenth.
+
+    Changes are made in place, so that they reach closures and defeat caches keyed on an array's identity.
+    """
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.values = tuple(values)
+        # A list of numbers appears among the leaves as a new array, and writing to that does no harm.
+        self.arrays = list({id(leaf): leaf for _, leaf in leaves(self.values) if is_array(leaf)}.values())
+        finish(self.arrays)
+        self.hash = fingerprint(self.values)
+        self._originals = {id(array): snapshot(array) for array in self.arrays}
+        self.spoiled = False
+
+    def are_changed(self) -> bool:
+        return fingerprint(self.values) != self.hash
+
+    def are_writable(self) -> bool:
+        """Whether every array can be changed. Call it only when they hold their own values."""
+        return all(try_assign(array, self._originals[id(array)]) for array in self.arrays)
+
+    def restore(self) -> None:
+        """Put the values back. If that fails, as after a kernel wrote to its input, they are `spoiled`."""
+        for array in self.arrays:
+            try_assign(array, self._originals[id(array)])
+        try:
+            self.spoiled = self.are_changed()
+        except RuntimeError:  # After some faults, a GPU refuses all further work.
+            self.spoiled = True
+
+    def scale(self, arrays: Iterable[Array], salt: int = 1) -> None:
+        """Shrink each column of the float `arrays` by its own factor, which keeps signs, zeros and bounds."""
+        for array in filter(is_float, arrays):
+            steps = np.arange(1, array.shape[-1] + 1) if array.ndim else np.array(1)
+            factors = np.asarray(0.5 + 0.45 * (steps * salt * _GOLDEN_RATIO % 1), np.float32)
+            with contextlib.suppress(*CANNOT_WRITE):
+                try_assign(array, self._originals[id(array)] * library_of(array).like(array, factors))
+        finish(self.arrays)
+
+    def shift(self, arrays: Iterable[Array], places: int = 1) -> None:
+        """Move the inner elements of `arrays` onwards. Indices stay in range, and offsets sorted."""
+        for array in arrays:
+            with contextlib.suppress(*CANNOT_WRITE):
+                flat = self._originals[id(array)].reshape(-1)
+                if len(flat) > places + 1:
+                    shifted = library_of(array).xp.concatenate(
+                        [*[flat[:1]] * places, flat[: -places - 1], flat[-1:]]
+                    )
+                    try_assign(array, shifted.reshape(array.shape))
+        finish(self.arrays)
+
+    def nudge(self, arrays: Iterable[Array]) -> None:
+        """Change even what `scale` and `shift` cannot: zeros, and a single or repeated index."""
+        for array in arrays:
+            original = self._originals[id(array)]
+            with contextlib.suppress(*CANNOT_WRITE):
+                if is_float(array):
+                    try_assign(array, abs(original) / 2 + 0.25)
+                elif dtype_name(array) == "bool":
+                    try_assign(array, ~original)
+                else:
+                    try_assign(array, original // 2 if (original != 0).any() else original + 1)
+        finish(self.arrays)
+
+
+def try_assign(array: Array, values: Array) -> bool:
+    """Write `values` into `array`, if that can be done."""
+    try:
+        library_of(array).overwrite(array, values)
+    except CANNOT_WRITE:
+        return False
+    return True

@@ -1,0 +1,42 @@
+"""Making sure that output which a kernel never writes cannot look right."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from qsabench.arrays import Array, by_library, finish, is_float, snapshot
+from qsabench.checks.inputs import CANNOT_WRITE, try_assign
+
+_COPIES = 3
+_LARGE_BYTES = 2**28
+
+
+def poison_free_buffers(like: Iterable[Any]) -> None:
+    """Fill the buffers that the allocators will hand out next for arrays `like` these.
+
+    A freed buffer often holds the control's correct answer, which a candidate that skips a tile would
+    inherit.
+    """
+    for library, arrays in by_library(like).items():
+        library.release_cache()
+        copies = [array for array in arrays for _ in range(1 if array.nbytes > _LARGE_BYTES else _COPIES)]
+        finish([library.poisoned_like(array) for array in copies])
+
+
+@contextmanager
+def poisoned(arrays: Sequence[Array]) -> Iterator[None]:
+    """Make every element of `arrays` wrong, in place, until the block ends."""
+    saved = [snapshot(array) for array in arrays]
+    try:
+        for array, values in zip(arrays, saved, strict=True):
+            # Some dtypes have no arithmetic.
+            with suppress(*CANNOT_WRITE), np.errstate(invalid="ignore"):
+                try_assign(array, values * math.nan if is_float(array) else ~values)
+        finish(arrays)
+        yield
+    finally:
+        for array, values in zip(arrays, saved, strict=True):
+            try_assign(array, values)

@@ -1,0 +1,1 @@
+"""What each command does in its own process. The benchmarks themselves run in workers."""

@@ -1,0 +1,32 @@
+"""The worker's part of a calibration."""
+
+from dataclasses import dataclass
+
+from qsabench.case.case import Candidate, Case
+from qsabench.checks.inputs import GuardedInputs
+from qsabench.clocks.timer import Timer
+from qsabench.trial.setup import Setup
+from qsabench.trial.warm_up import warmed_timer
+from qsabench.worker.protocol import Request
+from qsabench.worker.session import Session
+
+
+@dataclass(frozen=True)
+class ClockFloor:
+    """The clock's step, and the time that it gives the smallest piece of work."""
+
+    clock: str
+    tick_ms: float
+    floor_ms: float
+
+
+@dataclass(frozen=True)
+class MeasureFloor(Request[ClockFloor]):
+    def serve(self, session: Session) -> ClockFloor:
+        import mlx.core as mx
+
+        setup = Setup(Case(control=mx.abs), GuardedInputs([mx.zeros(16)]), session.job.settings)
+        side = setup.bind("control", Candidate(mx.abs))
+        with warmed_timer([side], setup.settings, setup.wall) as timer:
+            least = min(Timer(timer.clock).sample(side.call).ms for _ in range(50))
+        return ClockFloor(timer.clock.name, timer.clock.tick_ms, least)

@@ -1,0 +1,167 @@
+"""The two sides of a gate: where each one's code is, and how its workers start."""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from qsabench.base.errors import InputError
+from qsabench.jobs.flags import BUILTIN_CAPTURES, Flags, make_job
+from qsabench.jobs.gate import export
+from qsabench.jobs.progress import Progress
+from qsabench.worker.cleanup import CleanupShell
+from qsabench.worker.client import WorkerClient
+from qsabench.worker.job import Job
+from qsabench.worker.own_tree import Tree
+from qsabench.worker.process import Launch
+
+
+@dataclass(frozen=True)
+class Sides:
+    """How the base differs from the head, and the command that builds each."""
+
+    ref: str | None = None
+    base_python: str | None = None
+    base_env: Mapping[str, str] = field(default_factory=dict)
+    head_env: Mapping[str, str] = field(default_factory=dict)
+    setup: str | None = None
+
+    @property
+    def differ_outside_git(self) -> bool:
+        return bool(self.base_python or self.base_env or self.head_env)
+
+
+@dataclass(frozen=True)
+class WorkerPair:
+    """`exported` is the folder of the base's files, if it has its own."""
+
+    base: WorkerClient
+    head: WorkerClient
+    base_name: str = "base"
+    head_name: str = "head"
+    exported: Path | None = None
+
+    def base_error(self, error: InputError) -> InputError:
+        return _base_error(error, self.base_name, self.exported)
+
+
+def make_pair(target: str, flags: Flags, sides: Sides, scratch: Path, progress: Progress) -> WorkerPair:
+    """Export and build the sides. Their workers have not started yet."""
+    if sides.ref is None and not sides.differ_outside_git:
+        raise InputError("A gate needs a base: give --base REF, or --base-python, --base-env or --head-env.")
+    head_job = _anchored(make_job(target, flags))
+    head_launch = Launch(environment=sides.head_env, show_output=progress.say)
+    base_launch = replace(head_launch, python=_interpreter(sides.base_python), environment=sides.base_env)
+    base, head = WorkerClient(head_job, base_launch), WorkerClient(head_job, head_launch)
+    names, exported = ["", ""], None
+    if sides.ref is not None:
+        checkout = export.checkout_of(Path(target).resolve().parent if Path(target).is_file() else Path.cwd())
+        commit, exported = export.commit_of(checkout, sides.ref), scratch / "base" / checkout.name
+        export.export(checkout, commit, exported, scratch / "index")
+        folder = _twin(Path.cwd(), checkout, exported)
+        folder.mkdir(parents=True, exist_ok=True)
+        base_job = _base_job(head_job, flags, sides, checkout, exported)
+        base_tree = Tree(own=str(exported), other=str(checkout), checkout=str(checkout))
+        base = WorkerClient(base_job, replace(base_launch, folder=folder), base_tree)
+        head = WorkerClient(head_job, head_launch, replace(base_tree, own=str(checkout), other=str(exported)))
+        names = [
+            sides.ref if commit.startswith(sides.ref) else f"{sides.ref} ({commit[:9]})",
+            "the working tree",
+        ]
+    if sides.setup:
+        for name, client in (("base", base), ("head", head)):
+            progress.say(f"Setting up the {name}: {sides.setup}")
+            _set_up(sides.setup, name, client.launch)
+    base_name = _described(names[0], sides.base_env, "another Python" if sides.base_python else "")
+    return WorkerPair(base, head, base_name, _described(names[1], sides.head_env), exported)
+
+
+def _base_job(head: Job, flags: Flags, sides: Sides, checkout: Path, exported: Path) -> Job:
+    """The base's own copy of the target. A capture that is not in git serves both sides."""
+    if not Path(head.target).is_file():
+        if not (exported / "qsabench" / "kernels").is_dir() and not sides.differ_outside_git:
+            raise InputError(
+                f"{head.target} is built in, so both sides would run the same code and the gate could never "
+                "fail. Gate a benchmark file of this repository."
+            )
+        return head
+    own = _twin(Path(head.target).resolve(), checkout, exported)
+    if not own.is_file():
+        raise InputError(
+            f"{head.target} does not exist at {sides.ref}, so nothing can be matched. Commit it first."
+        )
+    try:
+        job = _anchored(make_job(str(own), flags))
+    except InputError as error:
+        raise _base_error(error, str(sides.ref), exported) from None
+    if job.file and not job.file.is_relative_to(exported):
+        job = job.model_copy(update={"suite": str(_twin(job.file, checkout, exported))})
+    lacks_capture = job.capture not in (None, *BUILTIN_CAPTURES) and not Path(job.capture or "").exists()
+    shared = {"target": f"{head.target} at {sides.ref}", "settings": head.settings}
+    return job.model_copy(update=shared | ({"capture": head.capture} if lacks_capture else {}))
+
+
+def _base_error(error: InputError, name: str, exported: Path | None) -> InputError:
+    """`error` as the base's, without the scratch folder, which is gone by the time that it is read."""
+    message = f"At the base, {name}: {error}"
+    if exported:
+        message = message.replace(f"{exported}/", "")
+        if re.search("ImportError|ModuleNotFoundError|FileNotFoundError", message):
+            message += "\nThe base has only the files that git tracks. Build any others with --setup."
+    return InputError(message)
+
+
+def _anchored(job: Job) -> Job:
+    """With absolute paths, for a worker in another folder."""
+    paths = {"suite": job.file, "capture": None if job.capture in BUILTIN_CAPTURES else job.capture}
+    return job.model_copy(update={key: str(Path(path).resolve()) for key, path in paths.items() if path})
+
+
+def _twin(path: Path, checkout: Path, exported: Path) -> Path:
+    return exported / path.relative_to(checkout) if path.is_relative_to(checkout) else path
+
+
+def _interpreter(python: str | None) -> str | None:
+    if python is None:
+        return None
+    found = shutil.which(python)
+    if found is None:
+        raise InputError(f"--base-python {python}: no such program. Give an environment's bin/python.")
+    # Not resolved: a virtual environment's Python is a link, and is told by where the link lies.
+    return str(Path(found).absolute())
+
+
+def _set_up(command: str, side: str, launch: Launch) -> None:
+    python = launch.python or sys.executable
+    environment = {**os.environ, **launch.environment, "QSABENCH_SIDE": side, "QSABENCH_PYTHON": python}
+    process = subprocess.Popen(
+        command,
+        shell=True,
+        cwd=launch.folder,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=2,
+        start_new_session=True,
+    )
+    cleanup = CleanupShell.of_process_group(process.pid)
+    try:
+        code = process.wait()
+    finally:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        cleanup.dismiss()
+        process.wait()
+    if code:
+        raise InputError(f"--setup failed for the {side} with exit code {code}. Its output is above.")
+
+
+def _described(name: str, environment: Mapping[str, str], *more: str) -> str:
+    """Only the names of variables: their values may be secrets. Those of MLX are in the environment."""
+    extras = " and ".join(filter(None, [*more, *(f"{key} set" for key in environment)]))
+    return f"{name or 'this code'}{f' with {extras}' if extras else ''}"

@@ -1,0 +1,56 @@
+"""Writing a benchmark's records."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from qsabench.base.files import replacing
+from qsabench.base.validation import explain
+from qsabench.jobs.destination import check_out
+from qsabench.jobs.flags import Flags, make_job
+from qsabench.jobs.golden.records import FORMAT, TrialInputs
+from qsabench.jobs.golden.source import describe_source, without_home
+from qsabench.jobs.golden.trials import Hashed, TrialHasher
+from qsabench.jobs.gpu_lock import gpu_lock
+from qsabench.jobs.progress import Progress
+from qsabench.jobs.select import selected_trials
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """`left_out` are the trials that failed or were skipped. If that is all of them, nothing was written."""
+
+    written: int
+    left_out: list[Hashed]
+    device: str
+
+
+def record(target: str, flags: Flags, sets: list[str], out: Path, progress: Progress) -> Recorded:
+    """`sets` are the --set flags as they were typed."""
+    job = make_job(target, flags)
+    check_out(out, job)
+    lines, left_out = [], []
+    try:
+        source = describe_source(job, flags, sets, out)
+        with TrialHasher(job, progress) as client, gpu_lock([client], progress):
+            planned, device = selected_trials(client), client.device
+            versions = client.opened.environment.versions
+            progress.begin(len(planned))
+            for each in planned:
+                progress.working_on(each.trial.id)
+                name, hashed = without_home(each.trial.id), client.hash(each)
+                if hashed.outputs:
+                    inputs = TrialInputs(format=FORMAT, kernel=name, source=source, device=device)
+                    fields = {"kernel": name} | hashed.outputs.model_dump() | inputs.model_dump()
+                    lines.append(json.dumps(fields | {"versions": versions}, separators=(",", ":")) + "\n")
+                else:
+                    left_out.append(hashed)
+                progress.advance()
+    except ValidationError as error:
+        raise explain(error, f"{target} cannot be recorded") from None
+    if lines:
+        with replacing(out) as scratch:
+            scratch.write_text("".join(lines), encoding="utf-8")
+    return Recorded(len(lines), left_out, device)

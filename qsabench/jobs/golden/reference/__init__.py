@@ -1,0 +1,1 @@
+"""Replaying the QSA reference records, which hold the hashes of another implementation's outputs."""

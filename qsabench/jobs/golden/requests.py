@@ -1,0 +1,83 @@
+"""A worker that hashes a trial's outputs in place of timing it."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+
+from qsabench import arrays
+from qsabench.arrays import dtype_name, is_array
+from qsabench.arrays.tree import Leaves
+from qsabench.case.case import Candidate
+from qsabench.checks.failure import fail
+from qsabench.jobs.golden.digest import exact_digest
+from qsabench.jobs.golden.records import TrialOutputs
+from qsabench.jobs.golden.source import without_home
+from qsabench.trial.setup import Setup
+from qsabench.worker.loading import seed_generators
+from qsabench.worker.protocol import Request
+from qsabench.worker.session import Session
+
+_NUMBERS = ("bool", "int", "uint", "float", "bfloat", "complex")
+
+
+class _Summary(BaseModel):
+    names: list[str]
+    shapes: list[list[int]]
+    dtypes: list[str]
+    sha256: list[str]
+    constants: str | None
+
+
+@dataclass(frozen=True)
+class HashOutputs(Request[TrialOutputs]):
+    """A case's trials share their control, so its digest is computed only if it is not `known`."""
+
+    case: int
+    identifier: str
+    known: TrialOutputs | None
+
+    def serve(self, session: Session) -> TrialOutputs:
+        # Built afresh, so that a trial's bits do not depend on which others were selected.
+        session.build(self.case, fresh=True)
+        for library in arrays.loaded():
+            library.release_cache()
+        setup, control, candidate = session.sides(self.case, self.identifier)
+        summary = _repeatable("candidate", candidate, setup)
+        if summary is None:
+            raise fail("invalid", "The candidate gives other bits on a second call with equal inputs.")
+        if self.known:
+            digest = self.known.control
+        else:
+            found = _repeatable("control", control, setup)
+            digest = _text_digest(found.model_dump_json()) if found else None
+        return TrialOutputs(**dict(summary), control=digest, input_hash=setup.inputs.hash)
+
+
+def _repeatable(who: str, entry: Candidate, setup: Setup) -> _Summary | None:
+    """The outputs' hashes, unless a second call gives others."""
+    seed_generators(setup.settings.seed)
+    side = setup.bind(who, entry)
+    first = _summary(who, side.first)
+    seed_generators(setup.settings.seed)
+    return first if first == _summary(who, side.again()) else None
+
+
+def _summary(who: str, leaves: Leaves) -> _Summary:
+    arrays = {path: leaf for path, leaf in leaves.items() if is_array(leaf)}
+    constants = {path: without_home(repr(leaf)) for path, leaf in leaves.items() if path not in arrays}
+    for path, array in arrays.items():
+        if not dtype_name(array).startswith(_NUMBERS):
+            raise fail("invalid", f"The {who}'s {path} has dtype {dtype_name(array)}. Return numbers.")
+    return _Summary(
+        names=[without_home(path) for path in arrays],
+        shapes=[list(array.shape) for array in arrays.values()],
+        dtypes=[dtype_name(array) for array in arrays.values()],
+        sha256=[exact_digest(array) for array in arrays.values()],
+        constants=_text_digest(json.dumps(constants)) if constants else None,
+    )
+
+
+def _text_digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,157 @@
+"""Saving a job's trials as they finish, and resuming after an interruption."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from qsabench.base.errors import InputError
+from qsabench.base.files import check_writable
+from qsabench.base.privacy import public_command
+from qsabench.jobs.destination import check_out
+from qsabench.jobs.gpu_lock import gpu_lock
+from qsabench.jobs.progress import Progress
+from qsabench.jobs.resume import check_resumable, latest_unfinished
+from qsabench.jobs.select import in_shard
+from qsabench.result.merge import Provenance, combined, edited_sources
+from qsabench.result.read import read_result
+from qsabench.result.schema import Result
+from qsabench.result.trial import Caution, Trial
+from qsabench.result.write import GrowingFile, write_result
+from qsabench.worker.client import Planned, WorkerClient
+from qsabench.worker.job import Job
+from qsabench.worker.process import Launch
+
+RESULTS_FOLDER = Path("results")
+
+
+class Journal:
+    """Use `client` inside `running`: call `begin`, then `add` a trial for each of `pending`, then `finish`.
+
+    Whatever was at `path` stays there until the first trial is added.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        out: Path | None = None,
+        shard: tuple[int, int] | None = None,
+        resume: bool = False,
+        command: Sequence[str] = (),
+        progress: Progress | None = None,
+    ) -> None:
+        self.job, self.shard, self.resume, self.progress = job, shard, resume, progress or Progress()
+        self.path = out or _new_path(job.name, shard)
+        self.result, self.trials = Result(), list[Trial]()
+        self._out, self._command = out, command
+        self._file, self._planned = GrowingFile(self.path), list[Planned]()
+        launch = Launch(show_output=self.progress.say, while_waiting=lambda: self._file.save_if_due())
+        self.client = WorkerClient(job, launch)
+
+    @property
+    def saved(self) -> int:
+        """How many finished trials are in `path`."""
+        return self._file.saved
+
+    @contextmanager
+    def running(self) -> Iterator[WorkerClient]:
+        if self._out:
+            check_out(self._out, self.job)
+        try:
+            with self.client, gpu_lock([self.client], self.progress):
+                yield self.client
+        except BaseException:
+            with suppress(InputError):
+                self._file.save()
+            raise
+
+    def begin(self, planned: list[Planned], **extra: object) -> None:
+        """Start a result with the `extra` fields, or take up the one to resume."""
+        self.result = self._new_result(planned).model_copy(update=extra)
+        if self.resume:
+            self._take_up(planned)
+        check_writable(self.path)
+        self._file, self._planned = GrowingFile(self.path, self.trials), in_shard(planned, self.shard)
+        for warning in self.result.warnings:
+            self.progress.warn(warning.message)
+
+    def pending(self) -> Iterator[Planned]:
+        finished = {trial.id for trial in self.trials}
+        self.progress.begin(len(self._planned), len(finished))
+        for each in self._planned:
+            if each.trial.id not in finished:
+                self.progress.working_on(each.trial.id)
+                yield each
+
+    def remaining(self) -> int:
+        return len(self._planned) - len(self.trials)
+
+    def add(self, trial: Trial, provenance: Provenance | None = None) -> None:
+        if provenance:
+            if edited := edited_sources(self.result, provenance):
+                trial = trial.warned([_code_changed(edited)])
+            self.result = combined(self.result, provenance)
+        self.result = self.result.model_copy(update={"control_rankings": dict(self.client.rankings)})
+        self.trials.append(trial)
+        self._file.add(self.result, trial)
+        self.progress.advance()
+
+    def finish(self) -> Result:
+        """Save `trials` in the planned order."""
+        place = {identifier: index for index, identifier in enumerate(self.result.planned)}
+        trials = sorted(self.trials, key=lambda trial: place.get(trial.id, len(place)))
+        result = self.result.model_copy(update={"trials": trials, "complete": self.remaining() <= 0})
+        write_result(result, self.path)
+        return result
+
+    def _new_result(self, planned: list[Planned]) -> Result:
+        job, provenance = self.job, self.client.provenance()
+        result = Result(
+            complete=False,
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            command=public_command(self._command),
+            scope=_scope(job.description, provenance.inputs.origin),
+            selection=job.selection,
+            seed=job.settings.seed,
+            settings=job.settings,
+            shard=self.shard,
+            planned=[each.trial.id for each in planned],
+            environment=self.client.opened.environment,
+            warnings=self.client.opened.warnings,
+        )
+        return combined(result, provenance)
+
+    def _take_up(self, planned: list[Planned]) -> None:
+        self.path = self._out or latest_unfinished(RESULTS_FOLDER, self.job.name, self.result) or self.path
+        if not self.path.exists() or not self.path.stat().st_size:
+            self.progress.say("There is nothing to resume, so the run starts from its beginning.")
+            return
+        earlier = read_result(self.path)
+        check_resumable(earlier, self.result, self.client, planned, self.path)
+        self.progress.say(f"Resuming {self.path} after {len(earlier.trials)} finished trials.")
+        self.client.rankings |= earlier.control_rankings
+        self.trials = list(earlier.trials)
+        self.result = combined(earlier, self.result).model_copy(update={"complete": False, "trials": []})
+
+
+def _code_changed(modules: list[str]) -> Caution:
+    return Caution(
+        code="code_changed",
+        message=f"The code changed during the run ({', '.join(modules[:5])}), and a new worker loaded it, so "
+        "earlier trials measured other code. Run again.",
+    )
+
+
+def _new_path(name: str, shard: tuple[int, int] | None) -> Path:
+    part = f"-{shard[0]}of{shard[1]}" if shard else ""
+    # The random end keeps apart two runs that start in the same second.
+    return RESULTS_FOLDER / f"{name}{part}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}.json"
+
+
+def _scope(description: str, origin: str | None) -> str:
+    inputs = {"real": "Saved activations", "synthetic": "Synthetic activations"}.get(
+        origin or "", "Given inputs"
+    )
+    method = f"{inputs}, counterbalanced warmed calls with their layout and decoding. Operator evidence only."
+    return f"{description.rstrip('.')}. {method}" if description else method

@@ -1,0 +1,50 @@
+"""`run`: measure each selected trial in a worker, and save as it goes."""
+
+from dataclasses import dataclass
+
+from qsabench.checks.failure import Failed
+from qsabench.jobs.journal import Journal
+from qsabench.jobs.select import selected_trials
+from qsabench.result.merge import Provenance
+from qsabench.result.schema import Result
+from qsabench.result.trial import Trial
+from qsabench.trial.pipeline import run_trial
+from qsabench.worker.client import Planned, WorkerClient, retried_without_graphs
+from qsabench.worker.protocol import Request
+from qsabench.worker.requests import GetProvenance
+from qsabench.worker.session import Session
+
+# A finished trial, and what its worker knew afterwards, if it lived to tell.
+Measured = tuple[Trial, Provenance | None]
+
+
+@dataclass(frozen=True)
+class MeasureTrial(Request[Measured]):
+    case: int
+    blank: Trial
+
+    def serve(self, session: Session) -> Measured:
+        trial = run_trial(self.blank, *session.sides(self.case, self.blank.id))
+        return session.after(trial), GetProvenance().serve(session)
+
+
+def run(journal: Journal) -> Result:
+    with journal.running() as client:
+        journal.begin(selected_trials(client))
+        for each in journal.pending():
+            journal.add(*measure_planned(client, each))
+    return journal.finish()
+
+
+def measure_planned(client: WorkerClient, planned: Planned) -> Measured:
+    def attempt() -> Measured:
+        client.settle_control(planned.case)
+        return client.ask(MeasureTrial(planned.case, planned.trial))
+
+    if planned.trial.error:
+        return planned.trial, None
+    try:
+        trial, provenance = retried_without_graphs(attempt)
+    except Failed as failed:
+        return failed.failure.ending(planned.trial), client.provenance() if client.is_running else None
+    return trial.warned(client.warnings), provenance

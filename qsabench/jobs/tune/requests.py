@@ -1,0 +1,120 @@
+"""A worker that tunes. Each config is a request of its own, so that a crash or a hang has an owner."""
+
+import random
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from qsabench.case.case import Candidate, resolve
+from qsabench.case.space import Config
+from qsabench.checks.failure import users_code
+from qsabench.jobs.tune.configs import check_wanted, configs_of, entry_for, is_wanted
+from qsabench.jobs.tune.running_config import RunningConfig
+from qsabench.result.settings import Settings
+from qsabench.result.trial import Trial
+from qsabench.tables.keys import encode_key
+from qsabench.trial.pipeline import run_trial
+from qsabench.trial.race import CheckedRace, Standings
+from qsabench.worker.protocol import Request
+from qsabench.worker.session import Session
+
+VARIANT = "tuned"
+# A race pauses this often, so that the time limit of a request can tell a hang.
+_PAUSE_AFTER_S = 0.5
+
+
+@dataclass(frozen=True)
+class ShapeConfigs:
+    """A case's one trial, its key in the table, the configs to choose among, and all configs' fields."""
+
+    trial: Trial
+    key: str
+    configs: list[Config]
+    fields: list[str]
+
+
+@dataclass(frozen=True)
+class ListConfigs(Request[ShapeConfigs | None]):
+    case: int
+
+    def serve(self, session: Session) -> ShapeConfigs | None:
+        case = session.build(self.case).case
+        if not (configs := configs_of(case)):
+            return None
+        trial = session.points[self.case].blank_trial(VARIANT, {}, case.flat_params)
+        settings = {key: value for key, value in session.job.params.items() if key not in session.keys}
+        check_wanted(configs, settings)
+        return ShapeConfigs(
+            trial=trial,
+            key=encode_key(trial.params if case.shape is None else case.shape),
+            configs=[config for config in configs if is_wanted(config, settings)],
+            fields=list({name: None for config in configs for name in config}),
+        )
+
+
+@dataclass(frozen=True)
+class BeginRace(Request[None]):
+    """`running` is the path of a `RunningConfig`."""
+
+    case: int
+    running: str
+
+    def serve(self, session: Session) -> None:
+        session.hold(None)
+        note = RunningConfig(Path(self.running)).note
+        race = session.hold(CheckedRace(session.setup(self.case), session.control(self.case), note))
+        session.resources.enter_context(closing(race))
+
+
+@dataclass(frozen=True)
+class AdmitConfig(Request[None]):
+    """Check a config, and with a `number` enter it for the race."""
+
+    case: int
+    config: Config
+    number: int | None
+
+    def serve(self, session: Session) -> None:
+        race, candidate = session.held(CheckedRace), _candidate(session, self.case, self.config)
+        if self.number is None:
+            race.check(candidate)
+        else:
+            race.admit(self.number, candidate)
+
+
+@dataclass(frozen=True)
+class RunRace(Request[Standings | None]):
+    """Gives None at a pause."""
+
+    identifier: str
+    budget: float
+
+    def serve(self, session: Session) -> Standings | None:
+        coin = random.Random(f"{session.job.settings.seed}/{self.identifier}/race")
+        return session.held(CheckedRace).run(self.budget, coin, _PAUSE_AFTER_S)
+
+
+@dataclass(frozen=True)
+class MeasureConfig(Request[Trial]):
+    """A whole trial of `config` on fresh samples, against the config `rival` or else the control."""
+
+    case: int
+    blank: Trial
+    config: Config
+    rival: Config | None
+    settings: Settings
+
+    def serve(self, session: Session) -> Trial:
+        session.hold(None)
+        setup, control = replace(session.setup(self.case), settings=self.settings), session.control(self.case)
+        if self.rival is not None:
+            control = _candidate(session, self.case, self.rival)
+        return session.after(
+            run_trial(self.blank, setup, control, _candidate(session, self.case, self.config))
+        )
+
+
+def _candidate(session: Session, case: int, config: Config) -> Candidate:
+    setup = session.setup(case)
+    with users_code("set-up"):
+        return resolve(entry_for(setup.case, config), setup.inputs.values)

@@ -1,0 +1,93 @@
+"""What a result records of the machine. Nothing in it names a host, a user or a particular card."""
+
+import contextlib
+import getpass
+import os
+import platform
+import re
+import sys
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import Any
+
+import qsabench
+from qsabench.base.privacy import scrub
+from qsabench.machine import conditions, nvidia
+from qsabench.machine.backend import active_backend, device_info
+from qsabench.result.schema import Environment
+
+_PACKAGES = ("mlx-metal", "mlx-cuda-13", "mlx-cuda-12", "mlx-cpu", "numpy", "scipy", "cupti-python")
+# These matter only to a benchmark that imports them.
+_PEERS = ("torch", "triton", "helion")
+_VARIABLE_PREFIXES = ("MLX_", "MTL_", "NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32")
+_PRIVATE_OR_PASSING = ("uuid", "pci_bus_id", "free_memory")
+
+
+def describe_environment(project: Path | None) -> Environment:
+    """`project` is the folder of the code being measured, whose git commit is recorded."""
+    variables = {
+        name: Path(value).name if name.endswith("_DIR") else value
+        for name, value in os.environ.items()
+        if name.startswith(_VARIABLE_PREFIXES)
+    }
+    return Environment.model_validate(
+        {
+            "platform": platform.platform(),
+            "machine": platform.machine(),
+            active_backend(): _device(),
+            "versions": _versions(),
+            "precision_environment": {name: _anonymous(variables[name]) for name in sorted(variables)},
+            "git": _git(project) if project else None,
+            "power": conditions.power_state() or None,
+        }
+    )
+
+
+def _anonymous(value: str) -> str:
+    """Variables can name a scratch folder or a coordinator, as in /scratch/NAME or HOST:5000."""
+    value, host = scrub(value), platform.node()
+    names = {host: "HOST", host.partition(".")[0]: "HOST"}
+    with contextlib.suppress(KeyError, OSError):
+        names[getpass.getuser()] = "USER"
+    for name, stand_in in names.items():
+        if name and not name.isdigit():
+            value = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", stand_in, value)
+    return value
+
+
+def _device() -> dict[str, Any]:
+    backend = active_backend()
+    device: dict[str, Any] = {k: v for k, v in device_info().items() if k not in _PRIVATE_OR_PASSING}
+    if backend == "cpu":
+        device["cores"] = os.cpu_count()
+    elif backend == "cuda":
+        device["driver"] = nvidia.driver_version()
+    else:
+        # One chip name covers several core counts, and MLX does not report which.
+        listing = conditions.command_output("ioreg", "-rc", "AGXAccelerator", "-d", "1")
+        if cores := re.search(r'"gpu-core-count" = (\d+)', listing):
+            device["gpu_cores"] = int(cores[1])
+        # Wheels for older systems lack the newest chips' kernels, under the same version number.
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            if tag := re.search(r"Tag: (\S+)", metadata.distribution("mlx-metal").read_text("WHEEL") or ""):
+                device["wheel_tag"] = tag[1]
+    return device
+
+
+def _versions() -> dict[str, str]:
+    versions = {
+        "qsabench": qsabench.__version__,
+        "python": platform.python_version(),
+        "mlx": vars(import_module("mlx.core"))["__version__"],
+    }
+    for package in (*_PACKAGES, *(peer for peer in _PEERS if peer in sys.modules)):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
+
+
+def _git(folder: Path) -> dict[str, Any] | None:
+    if not (commit := conditions.command_output("git", "rev-parse", "HEAD", cwd=folder)):
+        return None
+    status = ("git", "--no-optional-locks", "status", "--porcelain", "--untracked-files=no")
+    return {"commit": commit, "dirty": bool(conditions.command_output(*status, cwd=folder))}

@@ -1,1 +1,0 @@
-"""Measuring one trial: schedule, clocks, sampling, numerics, guards, and the environment."""

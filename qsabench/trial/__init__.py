@@ -1,0 +1,1 @@
+"""One control against one candidate: check, warm up, sample, check again."""

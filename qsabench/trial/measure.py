@@ -1,0 +1,54 @@
+"""One trial from Python."""
+
+from collections.abc import Callable
+from typing import Any
+
+from qsabench.case.case import Case, Entry, Fastest, resolve
+from qsabench.case.tolerance import Tolerance
+from qsabench.checks.failure import Failed, users_code
+from qsabench.checks.inputs import GuardedInputs
+from qsabench.result.ids import trial_id
+from qsabench.result.trial import Trial
+from qsabench.trial.pipeline import run_trial
+from qsabench.trial.race import rank_options
+from qsabench.trial.settings import check_usable, checked_settings
+from qsabench.trial.setup import Setup
+
+
+def measure(
+    control: Entry | Fastest,
+    candidate: Entry,
+    /,
+    *inputs: Any,
+    tolerance: Tolerance | None = None,
+    view: Callable[[Any], Any] | None = None,
+    flops: float | None = None,
+    bytes: float | None = None,
+    **options: Any,
+) -> Trial:
+    """Check and time `candidate(*inputs)` against `control(*inputs)` in this process.
+
+    `options` are the measuring flags: blocks, order, warmup, budget, threshold, clock, seed, repeats,
+    cache, one_core and sustain. A side that raises or gives other outputs shows in the trial's `status`.
+    """
+    settings = checked_settings(options, "qsabench.measure")
+    check_usable(settings)
+    name = getattr(getattr(candidate, "fn", candidate), "__name__", "candidate")
+    case = Case(
+        control=control,
+        candidates={name: candidate},
+        tolerance=tolerance,
+        view=view,
+        flops=flops,
+        bytes=bytes,
+    )
+    blank = Trial(id=trial_id("measure", name, {}), group="measure", variant=name, status="skipped")
+    setup = Setup(case, GuardedInputs(inputs), settings)
+    try:
+        if isinstance(control, Fastest):
+            control.ranking = rank_options(setup, control)
+        with users_code("set-up"):
+            sides = resolve(control, inputs), resolve(candidate, inputs)
+    except Failed as failed:
+        return failed.failure.ending(blank)
+    return run_trial(blank, setup, *sides)

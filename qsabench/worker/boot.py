@@ -1,0 +1,49 @@
+"""A worker's entry point: `boot.py ours|theirs CHANNEL STACKS [CORE CORE]`.
+
+It is run by path, so that the harness is this very copy of qsabench whatever the interpreter has installed.
+With `theirs`, the kernels come from that installed copy. Then follow file descriptors, and cores to pin to.
+"""
+
+import contextlib
+import faulthandler
+import importlib.util
+import os
+import resource
+import signal
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    channel, stacks, *cores = map(int, sys.argv[2:])
+    # Libraries size their thread pools by the cores that they see when they are imported.
+    if cores and sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, cores[:1])
+    for descriptor in (channel, stacks):
+        os.set_inheritable(descriptor, False)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+    faulthandler.enable(stacks, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, stacks, all_threads=False)
+
+    installed = importlib.util.find_spec("qsabench") if sys.argv[1] == "theirs" else None
+    spec = importlib.util.spec_from_file_location("qsabench", Path(__file__).parents[1] / "__init__.py")
+    assert spec and spec.loader
+    sys.modules["qsabench"] = package = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+    from qsabench.machine.one_core import move_threads
+    from qsabench.worker.own_tree import use_kernels_of
+    from qsabench.worker.service import serve
+
+    if installed and installed.origin:
+        use_kernels_of(Path(installed.origin).parent)
+    # A missing back end is reported in the reply to the first request.
+    with contextlib.suppress(ImportError, RuntimeError):
+        importlib.import_module("mlx.core").device_info()
+    if cores and sys.platform == "linux":
+        move_threads({cores[1]})
+    serve(channel)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,153 @@
+"""The command's end of the boundary: a job's worker, which is replaced whenever it dies."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+from qsabench.base.errors import InputError
+from qsabench.checks.failure import Failed
+from qsabench.result.merge import Provenance
+from qsabench.result.trial import Caution, Trial
+from qsabench.worker.job import Job
+from qsabench.worker.own_tree import Tree
+from qsabench.worker.process import Launch, WorkerProcess
+from qsabench.worker.protocol import Request, Value, decode_reply, encode_request, value_of
+from qsabench.worker.requests import GetProvenance, ListTrials, Open, Opened, RankControls
+
+# Importing torch or starting a GPU can take longer than a short --timeout, and is no trial's fault.
+_SHORTEST_START_LIMIT_S = 60.0
+# Nor is hashing a large capture.
+_HASHING_LIMIT_S = 3600.0
+_GRAPHS = "MLX_USE_CUDA_GRAPHS"
+_GRAPHS_OFF = Caution(
+    code="cuda_graphs_off",
+    message=f"CUPTI crashed on one of MLX's CUDA graphs, so this was measured with {_GRAPHS}=0 on both "
+    "sides, where independent kernels do not overlap. --clock wall keeps the graphs.",
+)
+
+
+class TracerCrashed(Exception):
+    """CUPTI 13.0 can crash in the launch of a CUDA graph that MLX has updated, through no fault of the
+    kernels. The next worker will use no graphs, so the work is worth one more try."""
+
+
+def retried_without_graphs(work: Callable[[], Value]) -> Value:
+    try:
+        return work()
+    except TracerCrashed:
+        return work()
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A trial to measure, and the number of its case. One with an `error` is already settled."""
+
+    case: int
+    trial: Trial
+
+
+class WorkerClient:
+    """`rankings` has the order of each `Fastest` control by its case's name, which every new worker is told.
+
+    Clients that must agree on it share the dict.
+    """
+
+    def __init__(self, job: Job, launch: Launch, tree: Tree | None = None, measuring: bool = True) -> None:
+        self.job, self.launch = job, launch
+        self.warnings: list[Caution] = []
+        self.rankings: dict[str, list[str]] = {}
+        self._open = Open(job, tree, measuring)
+        self._process: WorkerProcess | None = None
+        self._opened: Opened | None = None
+        self._ranked: set[int] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def opened(self) -> Opened:
+        return self._opened or self.start()
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None and not self._process.closed
+
+    def spawn(self) -> None:
+        """Start a worker, which imports its libraries while this process does something else."""
+        self._process = WorkerProcess(self.launch)
+
+    def start(self) -> Opened:
+        """Load the target in the worker that was just spawned, or in a new one."""
+        if not self.is_running:
+            self.spawn()
+        try:
+            self._opened = self.ask(self._open, max(self.job.settings.timeout, _SHORTEST_START_LIMIT_S))
+        except Failed as failed:
+            advice = f"\nIs qsabench installed for {self.launch.python}?" if self.launch.python else ""
+            raise InputError(f"{self.job.target} could not be loaded. {failed}{advice}") from None
+        return self._opened
+
+    def stop(self) -> None:
+        self._ranked.clear()
+        if self._process:
+            self._process.close()
+
+    def ask(self, request: Request[Value], timeout: float | None = None) -> Value:
+        """What the worker makes of `request`, by default within the trial's time limit.
+
+        Whether the work raises, crashes the worker or hangs, this raises `Failed`.
+        """
+        if not self.is_running:
+            self.start()
+        assert self._process
+        try:
+            reply = decode_reply(
+                self._process.exchange(encode_request(request), timeout or self.job.settings.timeout)
+            )
+        except Failed:
+            self.stop()
+            if (
+                self._process.crashed_in_tracer
+                and {**os.environ, **self.launch.environment}.get(_GRAPHS) != "0"
+            ):
+                self.turn_graphs_off()
+                raise TracerCrashed from None
+            raise
+        if not reply.healthy:
+            self.stop()
+        if reply.refusal is not None:
+            raise InputError(reply.refusal)
+        if reply.failure:
+            raise Failed(reply.failure)
+        return value_of(reply, request)
+
+    def settle_control(self, case: int) -> None:
+        """Ask for this before a case is timed. If its control is a `Fastest`, only the first worker races."""
+        if case not in self._ranked:
+            name = self.opened.cases[case].case
+            if ranking := self.ask(RankControls(case, self.rankings.get(name))):
+                self.rankings.setdefault(name, ranking)
+            self._ranked.add(case)
+
+    def turn_graphs_off(self) -> None:
+        """For every worker from now on. Trials that they measure should carry `warnings`."""
+        self.stop()
+        self.launch = replace(self.launch, environment={**self.launch.environment, _GRAPHS: "0"})
+        self.warnings = [_GRAPHS_OFF]
+
+    def provenance(self) -> Provenance:
+        return self.ask(GetProvenance(), _HASHING_LIMIT_S)
+
+    def all_trials(self) -> list[Planned]:
+        """Every trial of the target. A case that cannot be built has one, which says why."""
+        planned = []
+        for case, stand_in in enumerate(self.opened.cases):
+            try:
+                planned += [Planned(case, trial) for trial in self.ask(ListTrials(case))]
+            except Failed as failed:
+                planned.append(Planned(case, failed.failure.ending(stand_in)))
+        return planned

@@ -1,0 +1,45 @@
+"""A target and the flags, resolved into everything that a worker needs."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from qsabench.base.privacy import public_path
+from qsabench.result.schema import JobSelection
+from qsabench.result.settings import Settings
+from qsabench.suites import SUITES
+
+
+class Job(BaseModel):
+    """`suite` is a built-in suite's name or a Python file's path. With `tuning`, `tune_cases` apply."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+    target: str
+    suite: str
+    description: str = ""
+    capture: str | None = None
+    variants: list[str] = []
+    filters: list[str] = []
+    params: dict[str, Any] = {}
+    tensor_names: dict[str, str] = {}
+    tolerance: dict[str, Any] | None = None
+    settings: Settings = Settings()
+    tuning: bool = False
+
+    @property
+    def file(self) -> Path | None:
+        return None if self.suite in SUITES else Path(self.suite)
+
+    @property
+    def name(self) -> str:
+        return Path(self.target).stem
+
+    @property
+    def selection(self) -> JobSelection:
+        # Through JSON, as a saved result has it, where an infinity can only be text.
+        text = self.model_dump_json(include={"params", "tolerance", "tensor_names"})
+        chosen = json.loads(text, parse_constant=lambda name: str(float(name)))
+        return JobSelection(target=public_path(self.target), **chosen)

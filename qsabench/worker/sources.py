@@ -1,0 +1,89 @@
+"""Digests of the code that a run depends on, so that it is not resumed with other code."""
+
+import hashlib
+import importlib.util
+import sys
+import sysconfig
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parents[1]
+# Python opens these by itself, so no import shows them. Those beside a module count as part of it.
+_KERNEL_SUFFIXES = (".cu", ".cuh", ".metal", ".h", ".hpp", ".c", ".cpp", ".ptx")
+
+
+class Sources:
+    """Digests by module name. Installed libraries are left out: the environment has their versions."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+        self._digests: dict[str, str] = {}
+
+    def current(self) -> dict[str, str]:
+        """Those of qsabench, and of every other module that has been imported so far."""
+        if not self._digests:
+            files = [path for path in PACKAGE.rglob("*") if path.suffix in (".py", *_KERNEL_SUFFIXES)]
+            self._digests["qsabench"] = _digest(sorted(files))
+        for name in sys.modules.keys() - self._seen:
+            self._seen.add(name)
+            file = module_file(sys.modules[name])
+            if file and not is_installed(file) and not file.is_relative_to(PACKAGE) and not _is_made(name):
+                self._digests[name] = _module_digest(file)
+        return dict(sorted(self._digests.items()))
+
+    def of(self, names: Iterable[str]) -> dict[str, str | None]:
+        """The digests of `names`, also of modules that this process has not needed yet."""
+        known = self.current()
+        return {name: known.get(name) or _unimported_digest(name) for name in names}
+
+
+def module_file(module: object) -> Path | None:
+    # Not getattr, which makes lazy modules import things.
+    file = getattr(module, "__dict__", {}).get("__file__")
+    if not isinstance(file, str) or not Path(file).is_absolute():
+        return None
+    return Path(file) if is_installed(Path(file)) else Path(file).resolve()
+
+
+def is_installed(path: Path) -> bool:
+    in_packages = "site-packages" in path.parts or "dist-packages" in path.parts
+    return in_packages or any(path.is_relative_to(folder) for folder in _library_folders())
+
+
+@cache
+def _library_folders() -> list[Path]:
+    """The standard library, and folders on the path that `pip install --target` filled."""
+    targets = [Path(entry) for entry in sys.path if entry and any(Path(entry).glob("*.dist-info"))]
+    return [Path(sysconfig.get_path("stdlib")).resolve(), *targets]
+
+
+def _is_made(name: str) -> bool:
+    """Whether an installed library generated the module, as torch.compile does for every kernel."""
+    owner = module_file(sys.modules.get(name.partition(".")[0]))
+    return owner is not None and is_installed(owner)
+
+
+def _unimported_digest(name: str) -> str | None:
+    try:
+        spec = importlib.util.find_spec(name)
+    except Exception:  # Finding a submodule runs the user's package.
+        return None
+    return _module_digest(Path(spec.origin)) if spec and spec.origin else None
+
+
+def _module_digest(file: Path) -> str:
+    return _digest([file, *_kernels_in(file.parent)])
+
+
+@cache
+def _kernels_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*") if path.suffix in _KERNEL_SUFFIXES)
+
+
+def _digest(files: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for file in files:
+        if file.is_file():
+            digest.update(file.read_bytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,117 @@
+"""The device clock against a stand-in for CUPTI, and timing on one core."""
+
+import itertools
+import os
+import sys
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import qsabench
+from qsabench.checks.guards.cached import is_seen_to_compute
+from qsabench.checks.inputs import GuardedInputs
+from qsabench.checks.numerics import Numerics
+from qsabench.checks.pair import Pair
+from qsabench.checks.side import BoundSide
+from qsabench.clocks import device
+from qsabench.clocks.wall import WallClock
+from qsabench.stats.stalls import find_stalls
+
+
+class Gpu:
+    """Runs kernels of given lengths in ns, and hands over their records, out of order, when flushed."""
+
+    def __init__(self):
+        self.now, self.pending, self.collections = 1000, [], 0
+        self.clock = device.DeviceClock(WallClock(lambda: self.now, tick_ns=1), self)
+
+    def call(self, kernels):
+        def run(repeats):
+            for length in kernels * repeats:
+                self.pending.append((self.now + 50, self.now + 50 + length))
+                self.now += length + 60
+
+        return run
+
+    def activity_flush_all(self, _):
+        self.collections += bool(self.pending)
+        device._spans.extend(reversed(self.pending))
+        self.pending = []
+
+
+def test_overlapping_kernels_count_once_and_gaps_not_at_all():
+    assert device.busy_time([(10, 30), (20, 25), (28, 40), (100, 110), (0, 0)]) == 40
+
+
+def test_one_collection_serves_many_samples():
+    gpu = Gpu()
+    a, b = gpu.call([1000]), gpu.call([200, 300, 4000])
+    alone = gpu.clock.time_each([a, b], 2)
+    assert ([each.ms for each in alone], gpu.collections) == ([0.002, 0.009], 2)
+    assert gpu.clock.time_each([a, b, b, a], 2) == alone + alone[::-1]
+    assert gpu.collections == 3
+
+
+def test_a_call_whose_launches_vary_is_timed_alone():
+    gpu, kernels = Gpu(), [1000]
+    steady, varying = gpu.call([500]), gpu.call(kernels)
+    gpu.clock.time_each([steady, varying], 1)
+    kernels.append(7000)
+    for _ in range(2):
+        assert [each.ms for each in gpu.clock.time_each([varying, steady], 1)] == [0.008, 0.0005]
+
+
+def test_records_that_overlap_across_calls_are_not_dealt_out():
+    assert device.dealt_out([(1, 5), (4, 8)], [1, 1]) is None
+    assert device.dealt_out([(1, 5), (4, 8), (9, 10)], [2, 1]) == [[(1, 5), (4, 8)], [(9, 10)]]
+
+
+def test_a_warmer_second_call_is_no_stall_but_a_far_slower_one_is():
+    control = np.full((32, 2), 100.0)
+    assert find_stalls(control, np.tile([11.5, 10.0], (32, 1)), np.log(10)).state == "none"
+    assert find_stalls(control, np.tile([20.0, 10.0], (32, 1)), np.log(10)).state == "confirmed"
+    assert find_stalls(control, np.tile([112.0, 97.0], (32, 1)), np.log(100 / 97)).state == "confirmed"
+
+
+def test_outputs_without_a_finite_value_draw_a_warning():
+    def warned(x):
+        trial = qsabench.measure(np.copy, np.copy, np.array(x), blocks=1, warmup=0)
+        return "no_finite_output" in [each.code for each in trial.warnings]
+
+    assert warned([np.nan, np.inf]) and not warned([np.nan, 1.0]) and not warned([1, 2])
+
+
+@pytest.mark.skipif(sys.platform != "linux" or mx.default_device() != mx.cpu, reason="not for a Mac or a GPU")
+def test_one_core_lasts_only_for_the_timing():
+    allowed, seen = os.sched_getaffinity(0), []
+
+    def note(x):
+        seen.append(len(os.sched_getaffinity(0)))
+        return x + 1
+
+    qsabench.measure(note, note, np.ones(4), blocks=8, warmup=0, repeats=1, one_core=True)
+    assert seen.count(1) >= 32
+    assert os.sched_getaffinity(0) == allowed
+
+
+def test_a_run_of_interrupted_calls_does_not_convict_an_honest_candidate():
+    """Its first 30 calls on new values lose their core, as do a third of those on old ones."""
+    now, seen, old_calls = 0.0, set(), itertools.count()
+
+    def candidate(x):
+        nonlocal now
+        interrupted = len(seen) < 30 if x.tobytes() not in seen else next(old_calls) % 3 == 0
+        seen.add(x.tobytes())
+        now += 4e6 if interrupted else 1e6
+        return x + 1
+
+    def control(x):
+        nonlocal now
+        now += 1.05e6
+        return x + 1
+
+    inputs, wall = GuardedInputs([np.arange(1.0, 9.0)]), WallClock(lambda: now, tick_ns=1)
+    arms = [BoundSide(side.__name__, side, inputs, None, wall) for side in (control, candidate)]
+    assert is_seen_to_compute(Pair(*arms, inputs, None, Numerics(None), wall), 1.05)
+    assert len(seen) > 30

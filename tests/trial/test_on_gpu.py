@@ -1,0 +1,84 @@
+"""What only a real GPU can show."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import qsabench
+from qsabench.arrays import adapter
+from qsabench.arrays.chunks import HOST
+from qsabench.arrays.fingerprint import checksum
+from qsabench.checks.difference import difference
+
+needs_gpu = pytest.mark.skipif(mx.default_device() == mx.cpu, reason="needs a GPU")
+needs_cuda = pytest.mark.skipif(not mx.cuda.is_available(), reason="needs an NVIDIA GPU")
+QUICK = {"blocks": 8, "warmup": 2}
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float32, mx.int64, mx.int8, mx.bool_])
+def test_the_device_agrees_with_the_host(dtype):
+    a = (mx.random.normal((3000, 3001), key=mx.random.key(0)) * 50).astype(dtype).T
+    b = mx.where(mx.arange(3000) == 1234, mx.zeros_like(a), a)
+    device, host = difference(a, b, adapter("mlx.core")), difference(a, b, HOST)
+    assert (device.equal, device.max_abs, device.largest) == (host.equal, host.max_abs, host.largest)
+    assert device.relative_rmse == pytest.approx(host.relative_rmse, rel=1e-5)
+    assert checksum(a, adapter("mlx.core")) == checksum(a, HOST)
+
+
+@needs_cuda
+def test_auto_takes_the_device_clock_for_gpu_work_alone():
+    x = mx.random.normal((2048, 2048), key=mx.random.key(0))
+    for _ in range(2):
+        trial = qsabench.measure(mx.exp, mx.exp, x, **QUICK)
+        assert (trial.status, trial.clock) == ("ok", "device")
+        assert len(trial.control.wall_samples_ms) == len(trial.control.samples_ms)
+        assert qsabench.measure(np.exp, np.exp, np.ones(10_000), **QUICK).clock == "wall"
+    assert qsabench.measure(lambda x: mx.contiguous(x.T), lambda x: x.T, x, **QUICK).clock == "wall"
+    assert qsabench.measure(mx.exp, mx.exp, x, cache="cold", **QUICK).repeats == 1
+
+
+@needs_cuda
+def test_torch_on_the_gpu_beside_mlx():
+    torch = pytest.importorskip("torch", reason="needs torch for the GPU")
+    if not torch.cuda.is_available():
+        pytest.skip("needs torch for the GPU")
+    x = mx.random.normal((512, 512), key=mx.random.key(0))
+    t = torch.tensor(x.tolist(), device="cuda")
+    trial = qsabench.measure(lambda x, _: x * 2, lambda _, t: t * 2, x, t, **QUICK)
+    assert (trial.status, trial.clock, trial.equal_fraction) == ("ok", "device", 1)
+    assert trial.candidate.peak_memory_bytes == t.nbytes
+    assert qsabench.measure(torch.exp, lambda t: torch.exp(t) * 1.01, t, **QUICK).status == "mismatch"
+    assert checksum(t, adapter("torch")) == checksum(x, adapter("mlx.core"))
+
+
+@needs_cuda
+def test_a_sticky_cuda_error_costs_one_trial(cli):
+    cli.write(
+        "bench.py",
+        """
+        import mlx.core as mx, qsabench
+
+        def wild(x):
+            kernel = mx.fast.cuda_kernel("wild", ["x"], ["y"], "y[1ull << 40] = x[0];")
+            launch = {"grid": (1, 1, 1), "threadgroup": (1, 1, 1)}
+            return kernel(inputs=[x], output_shapes=[x.shape], output_dtypes=[x.dtype], **launch)[0]
+
+        @qsabench.benchmark()
+        def b():
+            x = mx.random.normal((1024, 1024))
+            return qsabench.Case(inputs=(x,), control=mx.abs, candidates={"wild": wild, "good": mx.abs})
+        """,
+    )
+    trials = cli.json("run", "bench.py", "--blocks", 8, code=1)["trials"]
+    assert [trial["status"] for trial in trials] == ["error", "ok"]
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_attention_runs_the_hand_written_kernel(cli, dtype):
+    result = cli.json("run", "attention", "--variant", "qkv", "--set", f"dtype={dtype}", "--blocks", 8)
+    (trial,) = result["trials"]
+    assert (trial["status"], trial["implementation"].split()[1]) == ("ok", "kernel")
+    assert result["activation_ranges"]["q"]["shape"][0] >= 2048
+    assert "uuid" not in str(result["environment"])
