@@ -16,13 +16,13 @@ import pytest
 
 import qsabench.kernels
 from qsabench.capture.preparation import Preparation, Rope
+from qsabench.kernels import cuda_device
 from qsabench.kernels.matmul import cuda as matmul
-from qsabench.kernels.matmul import cuda_launch
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.plain import Quantized
 from qsabench.kernels.prepare import cuda as prepare
 from qsabench.kernels.qsa import cuda as qsa
-from qsabench.kernels.qsa import cuda_attend, cuda_select
+from qsabench.kernels.qsa.cuda import attention, selection
 from qsabench.kernels.qsa.plain import Rotation
 from qsabench.kernels.silu_mul_fp8 import cuda as silu
 from qsabench.kernels.silu_mul_fp8.config import DEFAULT, Config
@@ -35,8 +35,8 @@ def launch_matmul(kernel: str, config: TileConfig, dtype: mx.Dtype, bits: int | 
     x = mx.zeros((8, 128), dtype)
     weight = Quantized.of(x, bits, group) if bits else x
     with (
-        mock.patch.object(matmul, "_unsupported_device", lambda: None),
-        mock.patch.object(cuda_launch, "_multiprocessors", lambda: 132),
+        mock.patch.object(cuda_device, "hopper_unavailable", lambda: None),
+        mock.patch.object(cuda_device, "multiprocessors", lambda: 132),
     ):
         matmul.bind(kernel, x, weight, config)(x, weight)
 
@@ -88,8 +88,8 @@ def launch_qsa(dtype: mx.Dtype) -> None:
     )
     with (
         mock.patch.object(qsa, "unsupported_device", lambda: None),
-        mock.patch.object(cuda_select, "multiprocessors", lambda: 132),
-        mock.patch.object(cuda_attend, "multiprocessors", lambda: 132),
+        mock.patch.object(selection, "multiprocessors", lambda: 132),
+        mock.patch.object(attention, "multiprocessors", lambda: 132),
     ):
         qsa.norm_rotate(queries, weight, rotation, 0)
         qsa.pool(keys, weight, rotation, 4, 0)

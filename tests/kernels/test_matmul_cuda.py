@@ -8,12 +8,13 @@ import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib import import_module
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
-from qsabench.kernels import nvrtc
+from qsabench.kernels import cuda_device, nvrtc
 from qsabench.kernels.matmul import cuda, cuda_plan
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.plain import Quantized, Weight
@@ -67,7 +68,7 @@ def assert_exact(y: mx.array, x: mx.array, weight: Weight) -> None:
 
 
 def bound(kernel: str, x: mx.array, weight: Weight, config: TileConfig | None = None) -> cuda.Product:
-    if reason := cuda._unsupported_device():
+    if reason := cuda_device.hopper_unavailable():
         pytest.skip(reason)
     configs = cuda.configurations(weight.bits if isinstance(weight, Quantized) else None)[kernel]
     return cuda.bind(kernel, x, weight, config or configs[1])
@@ -83,7 +84,7 @@ def each_array(change: Callable[[mx.array], mx.array], weight: Weight) -> Weight
 @pytest.mark.parametrize(("kernel", "bits", "config"), GRID)
 def test_only_the_device_can_rule_out_a_listed_configuration(kernel, bits, config, rng):
     x, weight = exact_operands(rng, (3, 5, 64), bits)
-    assert cuda.unsupported(kernel, x, weight, config) == cuda._unsupported_device()
+    assert cuda.unsupported(kernel, x, weight, config) == cuda_device.hopper_unavailable()
 
 
 @pytest.mark.parametrize("bits", [16, 8, 4])
@@ -134,12 +135,27 @@ def test_operands_that_do_not_fit_are_explained():
 
 def test_another_card_is_named(monkeypatch):
     info = {"device_name": "NVIDIA A100", "compute_capability_major": 8, "compute_capability_minor": 0}
-    monkeypatch.setattr(cuda, "active_backend", lambda: "cuda")
+    monkeypatch.setattr(cuda_device, "active_backend", lambda: "cuda")
     monkeypatch.setattr(mx, "device_info", lambda: info)
     x = mx.zeros((4, 64), mx.bfloat16)
     reason = cuda.unsupported(cuda.DENSE, x, x, SQUARE)
     assert "Hopper" in reason
     assert "A100" in reason
+
+
+@pytest.mark.skipif(nvrtc.missing() is not None, reason="needs cuda-bindings")
+def test_the_driver_gives_the_multiprocessor_count(monkeypatch):
+    driver = import_module("cuda.bindings.driver")
+    success, invalid = driver.CUresult.CUDA_SUCCESS, driver.CUresult.CUDA_ERROR_INVALID_DEVICE
+    devices = {b"0000:04:00.0": (success, 3)}
+    attributes = {(driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 3): (success, 132)}
+    monkeypatch.setattr(driver, "cuInit", lambda flags: (success,))
+    monkeypatch.setattr(driver, "cuDeviceGetByPCIBusId", lambda bus_id: devices.get(bus_id, (invalid, None)))
+    monkeypatch.setattr(driver, "cuDeviceGetAttribute", lambda *key: attributes[key])
+    count = cuda_device._multiprocessors_of.__wrapped__
+    assert count("0000:04:00.0") == 132
+    with pytest.raises(RuntimeError, match="error 101"):
+        count("0000:05:00.0")
 
 
 @needs_gpu

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from qsabench.kernels import qsa
-from qsabench.kernels.qsa import cuda, cuda_limits, cuda_select, fast, plain
+from qsabench.kernels.qsa import cuda, fast, plain
+from qsabench.kernels.qsa.cuda import limits, selection
 
 RATIO = 4
 DTYPES = [mx.bfloat16, mx.float16]
@@ -124,12 +125,12 @@ def test_top_blocks_equal_plain(rng, blocks, topk):
 
 @needs_gpu
 @pytest.mark.parametrize(("rows", "blocks"), [(1, 33001), (301, 75), (333, 4711)])
-@pytest.mark.parametrize("workspace", [2**19, 2**22, cuda_select.WORKSPACE_BYTES])
+@pytest.mark.parametrize("workspace", [2**19, 2**22, selection.WORKSPACE_BYTES])
 def test_select_is_top_blocks_of_scores(rng, rows, blocks, workspace):
     # Few distinct keys make ties, and small workspaces make chunks.
     pooled = normal(rng, (500, 128))[mx.array(rng.integers(0, 500, blocks))]
     queries, pos = normal(rng, (rows, 4, 128)), max(RATIO * blocks - rows, 0)
-    with mock.patch.object(cuda_select, "WORKSPACE_BYTES", workspace):
+    with mock.patch.object(selection, "WORKSPACE_BYTES", workspace):
         got = cuda.select(queries, pooled, 512, pos, RATIO)
     scores = cuda.scores(queries, pooled, pos, RATIO)
     assert_same_blocks(got, on_cpu(plain.top_blocks, scores, 512, pos, RATIO))
@@ -321,10 +322,10 @@ def test_other_arguments_are_refused(operation, index, value, reason):
         getattr(cuda, operation)(*args)
 
 
-@pytest.mark.parametrize("blocks", [1, 2048, 32768, 65537, 2**20, cuda_limits.MOST_BLOCKS])
+@pytest.mark.parametrize("blocks", [1, 2048, 32768, 65537, 2**20, limits.MOST_BLOCKS])
 def test_a_chunk_fits_the_workspace(blocks):
-    with mock.patch.object(cuda_select, "multiprocessors", lambda: 132):
-        assert 0 < cuda_select.chunk_rows(blocks) * blocks * 4.5 <= cuda_select.WORKSPACE_BYTES
+    with mock.patch.object(selection, "multiprocessors", lambda: 132):
+        assert 0 < selection.chunk_rows(blocks) * blocks * 4.5 <= selection.WORKSPACE_BYTES
 
 
 def test_fast_falls_back_and_says_why(rng):

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from qsabench.kernels import probe
-from qsabench.kernels.qsa import metal, metal_probe, metal_select, plain
+from qsabench.kernels.qsa import metal, plain
+from qsabench.kernels.qsa.metal import probes, selection
 from tests.metal_emulation import (
     EmulationError,
     emulate,
@@ -73,9 +74,9 @@ def compiled_together():
 @pytest.fixture(autouse=True)
 def no_verdicts():
     """An emulated verdict must not stand in for a device's, nor a planted fault outlive its test."""
-    metal_probe.forget()
+    probes.clear_cache()
     yield
-    metal_probe.forget()
+    probes.clear_cache()
 
 
 @emulated_and_on_device
@@ -90,7 +91,7 @@ def test_matches_the_reference(run, name):
     [
         Scored(rows=70, blocks=9001, width=128),
         Top(rows=40, blocks=65536, topk=512),
-        Top(blocks=30000, topk=metal_select.MAX_TOPK),
+        Top(blocks=30000, topk=selection.MAX_TOPK),
         Attended(rows=1, heads=(24, 2), width=256, topk=512, pos=9001),
         Attended(rows=90, heads=(24, 2), width=256, topk=512, pos=2100),
     ],
@@ -102,14 +103,14 @@ def test_sizes_too_large_to_emulate(case):
 
 @emulated_and_on_device
 def test_select_in_chunks_equals_plain(run, monkeypatch):
-    monkeypatch.setattr(metal_select, "CHUNK_BYTES", 1500)
+    monkeypatch.setattr(selection, "CHUNK_BYTES", 1500)
     queries, pooled, pos, ratio, _ = replace(TILE, rows=7, pos=57).arguments()
-    assert metal_select.chunk_rows(pooled.shape[0], 16) == 3
+    assert selection.chunk_rows(pooled.shape[0], 16) == 3
     # Whole numbers make every score exact, and many of them equal.
     queries, pooled = mx.round(queries), mx.round(pooled / 3)
-    selection = run(lambda: metal.select(queries, pooled, 16, pos, ratio))
+    selected = run(lambda: metal.select(queries, pooled, 16, pos, ratio))
     expected = plain.top_blocks(plain.scores(queries, pooled, pos, ratio), 16, pos, ratio)
-    assert [x.tolist() for x in selection] == [x.tolist() for x in expected]
+    assert [x.tolist() for x in selected] == [x.tolist() for x in expected]
 
 
 @emulated_and_on_device
@@ -123,7 +124,7 @@ def test_select_differs_only_at_the_cut(run):
     np.testing.assert_allclose(kept, np.sort(scores)[:, -16:], rtol=1e-6)
 
 
-@pytest.mark.parametrize("topk", [1, 512, metal_select.MAX_TOPK])
+@pytest.mark.parametrize("topk", [1, 512, selection.MAX_TOPK])
 @pytest.mark.parametrize("blocks", [100, 2**15, 2**16 + 1, 2**22])
 def test_three_chunks_stay_under_256_mib(monkeypatch, blocks, topk):
     sizes = []
@@ -133,8 +134,8 @@ def test_three_chunks_stay_under_256_mib(monkeypatch, blocks, topk):
         sizes.extend(x.nbytes for x in arrays)
         return arrays
 
-    monkeypatch.setattr(metal_select, "launch", measure)
-    rows = metal_select.chunk_rows(blocks, topk)
+    monkeypatch.setattr(selection, "launch", measure)
+    rows = selection.chunk_rows(blocks, topk)
     metal.select(mx.zeros((rows, 4, 128)), mx.zeros((blocks, 128)), topk, 0, 4)
     assert 3 * sum(sizes) < 256 * 2**20
 

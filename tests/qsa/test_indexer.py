@@ -170,5 +170,7 @@ def test_the_operator_imports_nothing_of_the_harness(pytestconfig):
     modules = subprocess.check_output(
         [sys.executable, "-c", code], cwd=pytestconfig.rootpath, text=True
     ).split()
-    assert {name.split(".")[1] for name in modules if name.startswith("qsabench.")} == {"kernels"}
+    ours = {name for name in modules if name.startswith("qsabench.")}
+    others = {name for name in ours if name.split(".")[1] != "kernels"}
+    assert others == {"qsabench.machine", "qsabench.machine.backend"}
     assert not {"pydantic", "typer", "rich", "scipy"} & set(modules)

@@ -4,12 +4,11 @@ from collections.abc import Callable
 
 import mlx.core as mx
 
-from qsabench.kernels import nvrtc
+from qsabench.kernels import cuda_device
 from qsabench.kernels.matmul import cuda_decode, cuda_launch, cuda_plan
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.cuda_plan import Format
 from qsabench.kernels.matmul.plain import Quantized, Weight
-from qsabench.machine.backend import active_backend
 
 DENSE = "wgmma"
 DECODE_FIRST = "decode_then_wgmma"
@@ -40,7 +39,7 @@ def unsupported(kernel: str, x: mx.array, weight: Weight, config: TileConfig) ->
     return (
         _unsupported_operands(kernel, x, weight)
         or cuda_plan.misfit(config, _tile_format(kernel, x, weight))
-        or _unsupported_device()
+        or cuda_device.hopper_unavailable()
     )
 
 
@@ -118,13 +117,3 @@ def _unsupported_operands(kernel: str, x: mx.array, weight: Weight) -> str | Non
     if _layout(x, weight)[1:] != expected:
         return "the weights differ from X in dtype or width"
     return None
-
-
-def _unsupported_device() -> str | None:
-    if active_backend() != "cuda":
-        return "needs an NVIDIA GPU"
-    info = mx.device_info()
-    capability = f"{info['compute_capability_major']}.{info['compute_capability_minor']}"
-    if capability != "9.0":
-        return f"needs a Hopper GPU (compute capability 9.0); {info['device_name']} has {capability}"
-    return nvrtc.missing()

@@ -1,24 +1,21 @@
 """Launching wgmma.cu."""
 
-import ctypes
 from collections.abc import Callable
-from functools import cache
 
 import mlx.core as mx
 
-from qsabench.kernels import nvrtc
+from qsabench.kernels import cuda_device, nvrtc
 from qsabench.kernels.matmul.cuda_plan import ARCHITECTURE, Plan
 
 # The copy engine moves rows that start on multiples of 16 bytes.
 ROW_MULTIPLE = 8
 MAP_BYTES_PER_BLOCK = 3 * 128
-MULTIPROCESSOR_COUNT_ATTRIBUTE = 16
 
 
 def bind(plan: Plan, walk: int, m: int, n: int, k: int) -> Callable[..., mx.array]:
     """A function of X and dense weights, or of X, packed codes and their table of scales."""
     rows, columns = -(-m // plan.tile_m), -(-n // plan.tile_n)
-    blocks = min(rows * columns, _multiprocessors())
+    blocks = min(rows * columns, cuda_device.multiprocessors())
     k_padding, n_padding = -k % ROW_MULTIPLE, -n % ROW_MULTIPLE
     launch = nvrtc.launcher(
         plan.program(),
@@ -39,22 +36,3 @@ def bind(plan: Plan, walk: int, m: int, n: int, k: int) -> Callable[..., mx.arra
         return mx.contiguous(y[:, :n]) if n_padding else y
 
     return product
-
-
-def _multiprocessors() -> int:
-    return _multiprocessors_of(str(mx.device_info()["pci_bus_id"]))
-
-
-@cache
-def _multiprocessors_of(bus_id: str) -> int:
-    """MLX does not report this, so ask the driver."""
-    driver = ctypes.CDLL("libcuda.so.1")
-    device, count = ctypes.c_int(), ctypes.c_int()
-    status = (
-        driver.cuInit(0)
-        or driver.cuDeviceGetByPCIBusId(ctypes.byref(device), bus_id.encode())
-        or driver.cuDeviceGetAttribute(ctypes.byref(count), MULTIPROCESSOR_COUNT_ATTRIBUTE, device)
-    )
-    if status:
-        raise RuntimeError(f"the CUDA driver did not give the multiprocessor count (error {status})")
-    return count.value

@@ -86,7 +86,7 @@ class Plan:
             "REGISTERS": registers,
             "LOADER_REGISTERS": loader_registers,
         }
-        macros |= _wgmma_macros(self.storage, self.tile_m)
+        macros |= wgmma_macros(self.storage, self.tile_m)
         files = [Path(__file__).with_name(name) for name in ("numbers.cuh", "hopper.cuh", "wgmma.cu")]
         return Program.of(files, macros)
 
@@ -141,7 +141,7 @@ def _spare_registers(config: TileConfig, storage: Format) -> int:
     return REGISTERS[config.simdgroups][0] - working - sums
 
 
-def _wgmma_macros(storage: Format, width: int) -> dict[str, str]:
+def wgmma_macros(storage: Format, width: int) -> dict[str, str]:
     sums = range(width // 2)
     kind = PTX_TYPES[storage.dtype]
     registers = ", ".join(f"%{i}" for i in sums)

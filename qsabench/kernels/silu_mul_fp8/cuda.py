@@ -5,7 +5,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from qsabench.kernels import nvrtc
+from qsabench.kernels import cuda_device, nvrtc
 from qsabench.kernels.silu_mul_fp8 import tiling
 from qsabench.kernels.silu_mul_fp8.config import Config
 from qsabench.kernels.silu_mul_fp8.plain import Scale, reciprocal
@@ -98,7 +98,4 @@ def _architecture() -> str:
     return "sm_{}{}".format(*_capability())
 
 
-@cache
-def _capability() -> tuple[int, int]:
-    info = mx.device_info()
-    return int(info["compute_capability_major"]), int(info["compute_capability_minor"])
+_capability = cache(cuda_device.capability)

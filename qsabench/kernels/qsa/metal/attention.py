@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from qsabench.kernels.qsa.metal_launch import SIMDGROUP, ceil_div, launch, power_of_two, scalar
+from qsabench.kernels.qsa.metal.launch import SIMDGROUP, ceil_div, launch, power_of_two, scalar
 from qsabench.kernels.qsa.plain import Position
 
 # A wider head would not leave a simdgroup's queries and sums in registers.
@@ -30,7 +30,7 @@ def attend(
     scale: float,
     *,
     splits: int | None = None,
-    prefill: bool = False,
+    fill_outputs: bool = False,
 ) -> mx.array:
     """`splits` overrides the number of shares into which a row's tokens are divided."""
     rows, heads, width = q.shape
@@ -75,13 +75,13 @@ def attend(
         },
         (rows, teams, splits),
         SIMDGROUP * simdgroups,
-        prefill=prefill,
+        fill_outputs=fill_outputs,
         strided=True,
     )
     if splits == 1:
         return parts.reshape(q.shape)
     inputs = {"parts": parts, "moments": moments}
     groups = (1, rows * heads, 1)
-    return launch("merge", inputs, {"y": (q.shape, q.dtype)}, {"T": q.dtype}, groups, width, prefill=prefill)[
-        0
-    ]
+    return launch(
+        "merge", inputs, {"y": (q.shape, q.dtype)}, {"T": q.dtype}, groups, width, fill_outputs=fill_outputs
+    )[0]

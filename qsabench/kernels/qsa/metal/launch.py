@@ -25,12 +25,12 @@ def launch(
     groups: tuple[int, int, int],
     threads: int,
     *,
-    prefill: bool,
+    fill_outputs: bool,
     strided: bool = False,
 ) -> list[mx.array]:
     """Run `groups` threadgroups. New `constants` compile anew; new numbers among the `inputs` do not.
 
-    `prefill` is for probes, and shows what the kernel leaves unwritten. A `strided` kernel gets its inputs
+    `fill_outputs` is for probes, and shows what the kernel leaves unwritten. A `strided` kernel gets its inputs
     as they lie, where MLX would otherwise copy them.
     """
     source = _source(name)
@@ -46,7 +46,7 @@ def launch(
         ),
     )
     shapes, dtypes = zip(*outputs.values(), strict=True)
-    if prefill:
+    if fill_outputs:
         kernel = prefilled(kernel, math.nan if all(mx.issubdtype(d, mx.floating) for d in dtypes) else -1)
     results: list[mx.array] = kernel(
         inputs=list(inputs.values()),

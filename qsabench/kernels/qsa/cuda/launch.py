@@ -6,9 +6,8 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from qsabench.kernels import nvrtc
-from qsabench.kernels.matmul import cuda_launch as matmul_launch
-from qsabench.kernels.matmul.cuda_plan import ARCHITECTURE, Format, _wgmma_macros
+from qsabench.kernels import cuda_device, nvrtc
+from qsabench.kernels.matmul.cuda_plan import ARCHITECTURE, Format, wgmma_macros
 
 # The keys in a tile of common.cuh.
 TILE = 64
@@ -16,7 +15,8 @@ TILE = 64
 MOST_KEPT = 512
 
 _HERE = Path(__file__).parent
-_HEADERS = (_HERE.parent / "matmul/numbers.cuh", _HERE.parent / "matmul/hopper.cuh", _HERE / "common.cuh")
+_MATMUL = _HERE.parents[1] / "matmul"
+_HEADERS = (_MATMUL / "numbers.cuh", _MATMUL / "hopper.cuh", _HERE / "common.cuh")
 
 Output = tuple[tuple[int, ...], mx.Dtype]
 
@@ -26,7 +26,7 @@ def program(name: str, dtype: mx.Dtype = mx.bfloat16, **macros: str | int) -> nv
     """The kernel in `name`.cu, for 16-bit operands of this dtype."""
     storage = Format(dtype)
     return nvrtc.Program.of(
-        [*_HEADERS, _HERE / f"{name}.cu"], storage.macros() | _wgmma_macros(storage, TILE) | macros
+        [*_HEADERS, _HERE / f"{name}.cu"], storage.macros() | wgmma_macros(storage, TILE) | macros
     )
 
 
@@ -55,9 +55,9 @@ def launch(
 @cache
 def multiprocessors() -> int:
     """It only shapes the grids, so the first card's count is safe on any other."""
-    return matmul_launch._multiprocessors()
+    return cuda_device.multiprocessors()
 
 
-def pieces(count: int, size: int) -> int:
+def ceil_div(count: int, size: int) -> int:
     """How many pieces of `size` cover `count`."""
     return -(-count // size)

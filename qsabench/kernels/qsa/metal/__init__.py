@@ -8,9 +8,9 @@ from typing import TypeVar
 
 import mlx.core as mx
 
-from qsabench.kernels.qsa import metal_attend, metal_rotate, metal_select
-from qsabench.kernels.qsa.metal_limits import unsupported
-from qsabench.kernels.qsa.metal_probe import probe
+from qsabench.kernels.qsa.metal import attention, rotate, selection
+from qsabench.kernels.qsa.metal.limits import unsupported
+from qsabench.kernels.qsa.metal.probes import probe
 from qsabench.kernels.qsa.plain import Position, Rotation
 
 __all__ = ["attend", "norm_rotate", "pool", "probe", "scores", "select", "top_blocks", "unsupported"]
@@ -20,22 +20,22 @@ _Result = TypeVar("_Result")
 
 def norm_rotate(x: mx.array, weight: mx.array, rotation: Rotation, pos: Position) -> mx.array:
     """Norm [S, H, D] head by head, then rotate row s at `pos + s`."""
-    return _checked(metal_rotate.norm_rotate, x, weight, rotation, pos)
+    return _checked(rotate.norm_rotate, x, weight, rotation, pos)
 
 
 def pool(raw: mx.array, weight: mx.array, rotation: Rotation, ratio: int, first_block: Position) -> mx.array:
     """[n, D] block keys from [n * ratio, D] raw keys."""
-    return _checked(metal_rotate.pool, raw, weight, rotation, ratio, first_block)
+    return _checked(rotate.pool, raw, weight, rotation, ratio, first_block)
 
 
 def scores(queries: mx.array, pooled: mx.array, pos: Position, ratio: int, tf32: bool = False) -> mx.array:
     """float32 [S, N] from queries [S, H, D] and block keys [N, D]."""
-    return _checked(metal_select.scores, queries, pooled, pos, ratio, tf32)
+    return _checked(selection.scores, queries, pooled, pos, ratio, tf32)
 
 
 def top_blocks(scores: mx.array, topk: int, pos: Position, ratio: int) -> tuple[mx.array, mx.array]:
     """int32 ids and bool valid, both [S, min(topk, N)], exactly as the plain version gives them."""
-    return _checked(metal_select.top_blocks, scores, topk, pos, ratio)
+    return _checked(selection.top_blocks, scores, topk, pos, ratio)
 
 
 def select(
@@ -45,7 +45,7 @@ def select(
 
     A call of several chunks evaluates them as it goes, and so cannot be traced by `mx.compile`.
     """
-    return _checked(metal_select.select, queries, pooled, topk, pos, ratio)
+    return _checked(selection.select, queries, pooled, topk, pos, ratio)
 
 
 def attend(
@@ -59,7 +59,7 @@ def attend(
     scale: float,
 ) -> mx.array:
     """[S, Hq, Dh] attention over each row's blocks and its tail. No input is copied, whatever its strides."""
-    return _checked(metal_attend.attend, q, keys, values, ids, valid, pos, ratio, scale)
+    return _checked(attention.attend, q, keys, values, ids, valid, pos, ratio, scale)
 
 
 def _checked(operation: Callable[..., _Result], *args: object) -> _Result:

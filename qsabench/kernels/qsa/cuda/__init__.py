@@ -4,17 +4,17 @@ from functools import cache
 
 import mlx.core as mx
 
-from qsabench.kernels.matmul import cuda as matmul
-from qsabench.kernels.qsa import cuda_attend, cuda_limits, cuda_rotate, cuda_select
+from qsabench.kernels import cuda_device
+from qsabench.kernels.qsa.cuda import attention, limits, rotate, selection
 from qsabench.kernels.qsa.plain import Rotation
 from qsabench.machine.backend import active_backend
 
 
 def unsupported(operation: str, *args: object) -> str | None:
     """Why the function of this name cannot run here on these arguments, if it cannot."""
-    if operation not in cuda_limits.CHECKS:
-        raise ValueError(f"the operation should be one of {', '.join(cuda_limits.CHECKS)}, not {operation!r}")
-    return cuda_limits.CHECKS[operation](*args) or unsupported_device()
+    if operation not in limits.CHECKS:
+        raise ValueError(f"the operation should be one of {', '.join(limits.CHECKS)}, not {operation!r}")
+    return limits.CHECKS[operation](*args) or unsupported_device()
 
 
 def unsupported_device() -> str | None:
@@ -24,29 +24,29 @@ def unsupported_device() -> str | None:
 
 def norm_rotate(x: mx.array, weight: mx.array, rotation: Rotation, pos: int) -> mx.array:
     _require("norm_rotate", x, weight, rotation, pos)
-    return cuda_rotate.norm_rotate(x, weight, rotation, pos)
+    return rotate.norm_rotate(x, weight, rotation, pos)
 
 
 def pool(raw: mx.array, weight: mx.array, rotation: Rotation, ratio: int, first_block: int) -> mx.array:
     _require("pool", raw, weight, rotation, ratio, first_block)
-    return cuda_rotate.pool(raw, weight, rotation, ratio, first_block)
+    return rotate.pool(raw, weight, rotation, ratio, first_block)
 
 
 def scores(queries: mx.array, pooled: mx.array, pos: int, ratio: int, tf32: bool = False) -> mx.array:
     """`tf32` changes nothing for 16-bit operands."""
     _require("scores", queries, pooled, pos, ratio)
-    return cuda_select.scores(queries, pooled, pos, ratio)
+    return selection.scores(queries, pooled, pos, ratio)
 
 
 def top_blocks(scores: mx.array, topk: int, pos: int, ratio: int) -> tuple[mx.array, mx.array]:
     _require("top_blocks", scores, topk, pos, ratio)
-    return cuda_select.top_blocks(scores, topk, pos, ratio)
+    return selection.top_blocks(scores, topk, pos, ratio)
 
 
 def select(queries: mx.array, pooled: mx.array, topk: int, pos: int, ratio: int) -> tuple[mx.array, mx.array]:
     """`top_blocks` of `scores`, in bounded memory."""
     _require("select", queries, pooled, topk, pos, ratio)
-    return cuda_select.select(queries, pooled, topk, pos, ratio)
+    return selection.select(queries, pooled, topk, pos, ratio)
 
 
 def attend(
@@ -61,7 +61,7 @@ def attend(
 ) -> mx.array:
     """A row's ids are a set in any order. Those that it cannot see are ignored."""
     _require("attend", q, keys, values, ids, valid, pos, ratio, scale)
-    return cuda_attend.attend(q, keys, values, ids, valid, pos, scale)
+    return attention.attend(q, keys, values, ids, valid, pos, scale)
 
 
 def _require(operation: str, *args: object) -> None:
@@ -72,4 +72,4 @@ def _require(operation: str, *args: object) -> None:
 @cache
 def _unsupported_device(*_identity: str) -> str | None:
     """Asking about the device takes longer than a decoding step's kernels, so it is asked once."""
-    return matmul._unsupported_device()
+    return cuda_device.hopper_unavailable()

@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from qsabench.kernels.qsa import metal_attend, metal_select
+from qsabench.kernels.qsa.metal import attention, selection
 from qsabench.kernels.qsa.plain import Position, Rotation
 
 DTYPES = (mx.bfloat16, mx.float16, mx.float32)
@@ -71,8 +71,8 @@ def _attend(
         return "ids and valid are not both [rows, kept blocks]"
     if ids.dtype != mx.int32 or valid.dtype != mx.bool_:
         return "ids and valid are not int32 and bool"
-    if q.shape[2] > metal_attend.MAX_WIDTH:
-        return f"the Metal attention takes heads of width up to {metal_attend.MAX_WIDTH}"
+    if q.shape[2] > attention.MAX_WIDTH:
+        return f"the Metal attention takes heads of width up to {attention.MAX_WIDTH}"
     return _factors(q, keys, values) or _positive(ratio)
 
 
@@ -100,7 +100,7 @@ def _dtype(x: mx.array) -> str | None:
 
 
 def _topk(topk: int) -> str | None:
-    most = metal_select.MAX_TOPK
+    most = selection.MAX_TOPK
     return None if 0 < topk <= most else f"the Metal top-k keeps 1 to {most} blocks"
 
 

@@ -5,7 +5,15 @@ from functools import cache
 import mlx.core as mx
 
 from qsabench.kernels import nvrtc
-from qsabench.kernels.qsa.cuda_launch import MOST_KEPT, TILE, Output, launch, multiprocessors, pieces, program
+from qsabench.kernels.qsa.cuda.launch import (
+    MOST_KEPT,
+    TILE,
+    Output,
+    ceil_div,
+    launch,
+    multiprocessors,
+    program,
+)
 
 WIDTH = 256
 RATIO = 4
@@ -14,7 +22,7 @@ THREADS = 256
 # The bitmap of blocks must fit in shared memory.
 MOST_TOKENS = 2**21
 # One tile for each part of a full selection and its tail.
-MOST_SPLITS = pieces((MOST_KEPT + 1) * RATIO, TILE)
+MOST_SPLITS = ceil_div((MOST_KEPT + 1) * RATIO, TILE)
 SHARED_BYTES = 6 * TILE * WIDTH * 2 + 4 * (BLOCK_ROWS * MOST_KEPT + TILE // RATIO) + 64 + 5 * 16
 
 
@@ -22,8 +30,8 @@ def attend(
     q: mx.array, keys: mx.array, values: mx.array, ids: mx.array, valid: mx.array, pos: int, scale: float
 ) -> mx.array:
     rows, heads, _ = q.shape
-    key_heads, kept, row_blocks = keys.shape[0], ids.shape[1], pieces(rows, BLOCK_ROWS)
-    splits = max(min(multiprocessors() // (row_blocks * key_heads), pieces((kept + 1) * RATIO, TILE)), 1)
+    key_heads, kept, row_blocks = keys.shape[0], ids.shape[1], ceil_div(rows, BLOCK_ROWS)
+    splits = max(min(multiprocessors() // (row_blocks * key_heads), ceil_div((kept + 1) * RATIO, TILE)), 1)
     whole: list[Output] = [(q.shape, q.dtype)]
     partial: list[Output] = [((rows * heads, splits, width), mx.float32) for width in (WIDTH, 2)]
     outputs = launch(

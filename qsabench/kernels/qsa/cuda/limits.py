@@ -5,8 +5,8 @@ from collections.abc import Callable
 import mlx.core as mx
 
 from qsabench.kernels.matmul.cuda_plan import PTX_TYPES
-from qsabench.kernels.qsa.cuda_attend import MOST_TOKENS, RATIO, WIDTH
-from qsabench.kernels.qsa.cuda_launch import MOST_KEPT
+from qsabench.kernels.qsa.cuda.attention import MOST_TOKENS, RATIO, WIDTH
+from qsabench.kernels.qsa.cuda.launch import MOST_KEPT
 from qsabench.kernels.qsa.plain import Position, Rotation
 
 INDEXER_HEADS = (4, 128)

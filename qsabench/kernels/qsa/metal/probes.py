@@ -10,8 +10,9 @@ from typing import Any
 import mlx.core as mx
 
 from qsabench.kernels.probe import check, noise
-from qsabench.kernels.qsa import metal_attend, metal_rotate, metal_select, plain
-from qsabench.kernels.qsa.metal_limits import unsupported
+from qsabench.kernels.qsa import plain
+from qsabench.kernels.qsa.metal import attention, rotate, selection
+from qsabench.kernels.qsa.metal.limits import unsupported
 from qsabench.kernels.qsa.plain import Position, Rotation
 
 # A part-filled threadgroup in every kernel.
@@ -24,7 +25,7 @@ def probe(operation: str, *args: Any) -> str | None:
     return unsupported(operation, *args) or _PROBES[operation](*args)
 
 
-def forget() -> None:
+def clear_cache() -> None:
     """Drop the verdicts, so that the next probes run their kernels again."""
     for verdicts in (_try_norm_rotate, _try_pool, _try_scores, _try_top_blocks, _try_attend):
         verdicts.cache_clear()
@@ -77,7 +78,7 @@ def _try_norm_rotate(
             3,
         )
         expected = plain.norm_rotate(*args)
-    return check(lambda: [metal_rotate.norm_rotate(*args, prefill=True)], [expected])
+    return check(lambda: [rotate.norm_rotate(*args, fill_outputs=True)], [expected])
 
 
 @cache
@@ -87,7 +88,7 @@ def _try_pool(dtype: mx.Dtype, weight_dtype: mx.Dtype, ratio: int, width: int, r
         raw = (mx.round(16 * noise((_ROWS * ratio, width), mx.float32, 0)) / 16).astype(dtype)
         args = (raw, noise((width,), weight_dtype, 1), _rotation(rotated), ratio, 3)
         expected = plain.pool(*args)
-    return check(lambda: [metal_rotate.pool(*args, prefill=True)], [expected])
+    return check(lambda: [rotate.pool(*args, fill_outputs=True)], [expected])
 
 
 @cache
@@ -100,23 +101,23 @@ def _try_scores(dtype: mx.Dtype, heads: int, width: int, ratio: int, tf32: bool)
             for rows in (1, _ROWS)
         ]
         expected = [plain.scores(*args) for args in cases]
-    return check(lambda: [metal_select.scores(*args, prefill=True) for args in cases], expected)
+    return check(lambda: [selection.scores(*args, fill_outputs=True) for args in cases], expected)
 
 
 @cache
 def _try_top_blocks(topk: int, ratio: int) -> str | None:
     # Two passes, ties on the cut, and fillers.
-    blocks = metal_select.segment_size(topk) + _BLOCKS
+    blocks = selection.segment_size(topk) + _BLOCKS
     with mx.stream(mx.cpu):
         args = (mx.round(noise((1, blocks), mx.float32, 0)), topk, blocks * 7 // 8 * ratio, ratio)
         expected = plain.top_blocks(*args)
-    return check(lambda: metal_select.top_blocks(*args, prefill=True), expected)
+    return check(lambda: selection.top_blocks(*args, fill_outputs=True), expected)
 
 
 @cache
 def _try_attend(dtype: mx.Dtype, group: int, width: int, ratio: int) -> str | None:
     # More than one tile, from the odd blocks of a strided cache, with one filler and the longest tail.
-    kept = max(metal_attend.TILE // ratio + 1, 8)
+    kept = max(attention.TILE // ratio + 1, 8)
     tokens = (2 * kept + 1) * ratio
     with mx.stream(mx.cpu):
         q = noise((1, 2 * group, width), dtype, 0)
@@ -124,7 +125,9 @@ def _try_attend(dtype: mx.Dtype, group: int, width: int, ratio: int) -> str | No
         slots = mx.arange(kept)[None]
         args = (q, keys, values, 2 * slots + 1, slots < kept - 1, tokens - 2, ratio, width**-0.5)
         expected = plain.attend(*args)
-    return check(lambda: [metal_attend.attend(*args, splits=n, prefill=True) for n in (1, 2)], [expected] * 2)
+    return check(
+        lambda: [attention.attend(*args, splits=n, fill_outputs=True) for n in (1, 2)], [expected] * 2
+    )
 
 
 def _rotation(width: int) -> Rotation:

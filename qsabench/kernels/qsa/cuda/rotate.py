@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from qsabench.kernels.qsa.cuda_launch import launch, pieces, program
+from qsabench.kernels.qsa.cuda.launch import ceil_div, launch, program
 from qsabench.kernels.qsa.plain import EPSILON, Rotation
 
 WARPS = 8
@@ -31,6 +31,6 @@ def _rotated(
         [x, weight, rotation.frequencies],
         [(shape, x.dtype)],
         [vectors, heads, rotation.width // 2, first, float(rotation.amplitude)],
-        (pieces(vectors, WARPS), 1, 1),
+        (ceil_div(vectors, WARPS), 1, 1),
         32 * WARPS,
     )[0]

@@ -2,7 +2,15 @@
 
 import mlx.core as mx
 
-from qsabench.kernels.qsa.cuda_launch import MOST_KEPT, TILE, Output, launch, multiprocessors, pieces, program
+from qsabench.kernels.qsa.cuda.launch import (
+    MOST_KEPT,
+    TILE,
+    Output,
+    ceil_div,
+    launch,
+    multiprocessors,
+    program,
+)
 from qsabench.kernels.qsa.plain import TIE_STEP
 
 # What `select` may hold of scores and maxima.
@@ -24,13 +32,13 @@ def scores(queries: mx.array, pooled: mx.array, pos: int, ratio: int) -> mx.arra
 
 def top_blocks(scores: mx.array, topk: int, pos: int, ratio: int) -> tuple[mx.array, mx.array]:
     rows, blocks = scores.shape
-    groups = pieces(blocks, GROUP)
+    groups = ceil_div(blocks, GROUP)
     (maxima,) = launch(
         program("maxima"),
         [scores],
         [((rows, groups), mx.float32)],
         [blocks, groups],
-        (rows, pieces(groups, MAXIMA_THREADS), 1),
+        (rows, ceil_div(groups, MAXIMA_THREADS), 1),
         MAXIMA_THREADS,
     )
     return _top([scores, maxima, maxima], rows, blocks, topk, pos, ratio)
@@ -66,7 +74,7 @@ def chunk_rows(blocks: int) -> int:
 
 
 def _pitch(blocks: int) -> int:
-    return pieces(blocks, TILE) * TILE
+    return ceil_div(blocks, TILE) * TILE
 
 
 def _score(
@@ -74,7 +82,7 @@ def _score(
 ) -> list[mx.array]:
     """Scores, maxima and a token. The first two are `workspace`, unless that is empty."""
     rows, blocks = queries.shape[0], pooled.shape[0]
-    pitch, row_blocks = _pitch(blocks), pieces(rows, BLOCK_ROWS)
+    pitch, row_blocks = _pitch(blocks), ceil_div(rows, BLOCK_ROWS)
     new: list[Output] = [((rows, pitch), mx.float32), ((rows, pitch // GROUP), mx.float32)]
     runs = min(max(multiprocessors() // row_blocks, 1), pitch // TILE)
     return workspace + launch(

@@ -4,7 +4,7 @@ import math
 
 import mlx.core as mx
 
-from qsabench.kernels.qsa.metal_launch import SIMDGROUP, ceil_div, launch, power_of_two, scalar
+from qsabench.kernels.qsa.metal.launch import SIMDGROUP, ceil_div, launch, power_of_two, scalar
 from qsabench.kernels.qsa.plain import Position
 
 # score_row.metal repeats its work for each row, so the tile wins from here on.
@@ -35,7 +35,7 @@ def scores(
     ratio: int,
     tf32: bool = False,
     *,
-    prefill: bool = False,
+    fill_outputs: bool = False,
 ) -> mx.array:
     rows, heads, width = queries.shape
     shape = (rows, pooled.shape[0])
@@ -51,12 +51,12 @@ def scores(
         {"T": queries.dtype, "HEADS": heads, "WIDTH": width, "RATIO": ratio, "TF32": truncate},
         (ceil_div(shape[0], tile[0]), ceil_div(shape[1], tile[1]), 1),
         _SCORE_THREADS,
-        prefill=prefill,
+        fill_outputs=fill_outputs,
     )[0]
 
 
 def top_blocks(
-    scores: mx.array, topk: int, pos: Position, ratio: int, *, prefill: bool = False
+    scores: mx.array, topk: int, pos: Position, ratio: int, *, fill_outputs: bool = False
 ) -> tuple[mx.array, mx.array]:
     rows, blocks = scores.shape
     if not (rows and blocks):
@@ -81,7 +81,7 @@ def top_blocks(
             {"TOPK": topk, "RATIO": ratio, "SIMDGROUPS": threads // SIMDGROUP, "PER_THREAD": _PER_THREAD},
             (segments, rows, 1),
             threads,
-            prefill=prefill,
+            fill_outputs=fill_outputs,
         )
         if segments == 1:
             return ids, valid

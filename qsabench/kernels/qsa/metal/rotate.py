@@ -2,16 +2,16 @@
 
 import mlx.core as mx
 
-from qsabench.kernels.qsa.metal_launch import SIMDGROUP, ceil_div, launch, scalar
+from qsabench.kernels.qsa.metal.launch import SIMDGROUP, ceil_div, launch, scalar
 from qsabench.kernels.qsa.plain import EPSILON, Position, Rotation
 
 _SIMDGROUPS = 4
 
 
 def norm_rotate(
-    x: mx.array, weight: mx.array, rotation: Rotation, pos: Position, *, prefill: bool = False
+    x: mx.array, weight: mx.array, rotation: Rotation, pos: Position, *, fill_outputs: bool = False
 ) -> mx.array:
-    return _rotate(x, weight, rotation, pos, x.shape, x.shape[1], 1, prefill)
+    return _rotate(x, weight, rotation, pos, x.shape, x.shape[1], 1, fill_outputs)
 
 
 def pool(
@@ -21,10 +21,10 @@ def pool(
     ratio: int,
     first_block: Position,
     *,
-    prefill: bool = False,
+    fill_outputs: bool = False,
 ) -> mx.array:
     return _rotate(
-        raw, weight, rotation, first_block, (raw.shape[0] // ratio, raw.shape[1]), 1, ratio, prefill
+        raw, weight, rotation, first_block, (raw.shape[0] // ratio, raw.shape[1]), 1, ratio, fill_outputs
     )
 
 
@@ -36,7 +36,7 @@ def _rotate(
     shape: tuple[int, ...],
     heads: int,
     ratio: int,
-    prefill: bool,
+    fill_outputs: bool,
 ) -> mx.array:
     dtype = mx.result_type(x, weight)
     count = shape[0] * heads
@@ -62,4 +62,6 @@ def _rotate(
     }
     groups = (ceil_div(count, _SIMDGROUPS), 1, 1)
     threads = SIMDGROUP * _SIMDGROUPS
-    return launch("rotate", inputs, {"y": (shape, dtype)}, constants, groups, threads, prefill=prefill)[0]
+    return launch(
+        "rotate", inputs, {"y": (shape, dtype)}, constants, groups, threads, fill_outputs=fill_outputs
+    )[0]
