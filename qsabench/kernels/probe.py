@@ -9,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-Kernel = Callable[..., Any]
+KernelFunction = Callable[..., Any]
 
 # No message holds a figure of its own kernel, so that a report can group the failures that share a cause.
 WRONG_LAYOUT = "on a small input the kernel's output has the wrong shape or dtype"
@@ -36,7 +36,7 @@ def check(run: Callable[[], Sequence[mx.array]], expected: Sequence[mx.array]) -
     return next(filter(None, map(_difference, outputs, expected)), None)
 
 
-def prefilled(kernel: Kernel, value: float = math.nan) -> Kernel:
+def prefilled(kernel: KernelFunction, value: float = math.nan) -> KernelFunction:
     """The kernel with its outputs filled first. For integer outputs, pass a value that it never writes.
 
     MLX recycles buffers, so a part that the kernel skips could otherwise hold an earlier, correct result.

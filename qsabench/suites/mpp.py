@@ -7,7 +7,7 @@ import mlx.core as mx
 import qsabench
 from qsabench.kernels.matmul import cuda, metal, plain
 from qsabench.kernels.matmul.config import TileConfig
-from qsabench.kernels.matmul.plain import Quantized, Weight
+from qsabench.kernels.matmul.plain import QuantizedWeight, Weight
 from qsabench.machine.backend import may_use_tf32
 
 OPERATORS = ("qkv", "out", "fc1", "fc2")
@@ -50,7 +50,7 @@ def mpp(
         if backend == "cpu" and bits is not None:
             capture.note("In float32: MLX's quantised matmul on the CPU also adds up in its input's dtype.")
             x, weight = x.astype(mx.float32), weight.astype(mx.float32)
-        return x, weight if bits is None else Quantized.of(weight, bits, group_size)
+        return x, weight if bits is None else QuantizedWeight.of(weight, bits, group_size)
 
     candidates: dict[str, list[qsabench.Deferred | qsabench.Candidate]] = {
         name: [qsabench.Deferred(partial(_tiled, backend, name, each), params=_params(each)) for each in grid]
@@ -100,7 +100,7 @@ def _params(config: TileConfig) -> dict[str, object]:
     return {"tile": config.tile, "simdgroups": config.simdgroups, "walk": config.walk}
 
 
-def _decoded(x: mx.array, weight: Quantized) -> mx.array:
+def _decoded(x: mx.array, weight: QuantizedWeight) -> mx.array:
     return x @ weight.decode().T
 
 

@@ -137,7 +137,7 @@ def _dense(shape: Shape, *inputs: mx.array) -> qsabench.Candidate:
 def _best_form(
     lane: str, attend: Callable[..., mx.array], layout: object, inputs: Sequence[mx.array]
 ) -> qsabench.Candidate:
-    def bound(form: stock.Form) -> Attend:
+    def bound(form: stock.AttentionForm) -> Attend:
         return lambda q, keys, values: attend(form, q, keys, values, layout, SCALE)
 
     forms = stock.FORMS.items()

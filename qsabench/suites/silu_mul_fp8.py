@@ -10,7 +10,7 @@ import mlx.core as mx
 import qsabench
 from qsabench.kernels.prepare.fused import compile_label
 from qsabench.kernels.silu_mul_fp8 import kernel, plain
-from qsabench.kernels.silu_mul_fp8.config import FIELDS, Config, space
+from qsabench.kernels.silu_mul_fp8.config import FIELDS, SiluConfig, space
 from qsabench.machine.backend import active_backend
 
 DTYPES = {"bfloat16": mx.bfloat16, "float16": mx.float16}
@@ -81,10 +81,10 @@ def _configs(backend: str) -> list[dict[str, Any]]:
 
 
 def _build(fields: dict[str, Any]) -> qsabench.Deferred:
-    return qsabench.Deferred(partial(_bound, Config.from_fields(fields)))
+    return qsabench.Deferred(partial(_bound, SiluConfig.from_fields(fields)))
 
 
-def _bound(config: Config | None, x: mx.array, scales: mx.array) -> qsabench.Candidate:
+def _bound(config: SiluConfig | None, x: mx.array, scales: mx.array) -> qsabench.Candidate:
     if config:
         if reason := kernel.unsupported(x, config):
             raise qsabench.Skip(reason)

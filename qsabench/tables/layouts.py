@@ -11,7 +11,7 @@ from qsabench.base.errors import InputError
 from qsabench.base.files import read_text
 from qsabench.tables import silu
 from qsabench.tables.keys import DEFAULT_KEY, decode_key, encode_key, is_key
-from qsabench.tables.table import naming
+from qsabench.tables.table import locating_errors
 
 _LARGEST_FILE_MIB = 64
 
@@ -88,7 +88,7 @@ def _from_list(path: Path, items: list[Any]) -> Document:
                 f'{path}: platform {path.stem!r}, entry {number} should be an object of "key" and "config", '
                 f"not {reprlib.repr(item)}."
             )
-        with naming(str(path), path.stem, item["key"]):
+        with locating_errors(str(path), path.stem, item["key"]):
             if not isinstance(item["key"], dict):
                 raise InputError('a key in a list should be an object, such as {"numtokens": 8}.')
             # The lookup rule depends on the order of the axes, which a JSON object need not keep.

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from qsabench.tables.keys import Shape
 
-Words = tuple[tuple[str, str], ...]
+TextValues = tuple[tuple[str, str], ...]
 
 
 @dataclass
@@ -30,31 +30,31 @@ class _Node:
         return self.children[self.values[min(bisect_left(self.values, wanted), len(self.values) - 1)]]
 
 
-class Index:
+class ShapeIndex:
     """Shapes by key, all with the same axes in the same order."""
 
     def __init__(self, shapes: Mapping[str, Shape]) -> None:
-        self._roots: dict[Words, _Node] = {}
+        self._roots: dict[TextValues, _Node] = {}
         for key in sorted(shapes):
-            words, numbers = _split(shapes[key])
-            node = self._roots.setdefault(words, _Node(key))
+            texts, numbers = _split(shapes[key])
+            node = self._roots.setdefault(texts, _Node(key))
             for number in numbers:
                 node = node.children.setdefault(number, _Node(key))
 
     def choose(self, shape: Shape) -> str | None:
-        """The key for `shape`, or None if no shape here has its words.
+        """The key for `shape`, or None if no shape here has the same text values.
 
         Each number but the last goes to the nearest tuned one. The last goes to the smallest that is not
         below it, or else to the largest.
         """
-        words, numbers = _split(shape)
-        if (node := self._roots.get(words)) is None:
+        texts, numbers = _split(shape)
+        if (node := self._roots.get(texts)) is None:
             return None
         for number in numbers[:-1]:
             node = node.nearest(number)
         return (node.at_least(numbers[-1]) if numbers else node).key
 
 
-def _split(shape: Shape) -> tuple[Words, list[float]]:
-    words = tuple((name, value) for name, value in shape.items() if isinstance(value, str))
-    return words, [value for value in shape.values() if not isinstance(value, str)]
+def _split(shape: Shape) -> tuple[TextValues, list[float]]:
+    texts = tuple((name, value) for name, value in shape.items() if isinstance(value, str))
+    return texts, [value for value in shape.values() if not isinstance(value, str)]

@@ -11,7 +11,7 @@ from typing import Any
 from qsabench.base.errors import InputError
 from qsabench.tables import silu
 from qsabench.tables.keys import DEFAULT_KEY, Shape, decode_key
-from qsabench.tables.nearest import Index
+from qsabench.tables.nearest import ShapeIndex
 from qsabench.tables.platforms import platform_name, variant_name
 
 Fields = Mapping[str, Any]
@@ -41,7 +41,7 @@ class Section:
         """Check a platform's part of a file. `source` names the file in errors."""
         entries = {}
         for key, config in configs.items():
-            with naming(source, platform, key):
+            with locating_errors(source, platform, key):
                 entries[key] = Entry(key, decode_key(key), config)
                 if not isinstance(config, Mapping):
                     raise InputError(f"a config should be an object of fields, not {reprlib.repr(config)}.")
@@ -49,7 +49,7 @@ class Section:
         counts = Counter(tuple(entry.shape) for entry in entries.values() if entry.shape)
         section = cls(platform, max(counts, key=lambda axes: (counts[axes], len(axes)), default=()), entries)
         for entry in entries.values():
-            with naming(source, platform, entry.key):
+            with locating_errors(source, platform, entry.key):
                 section._check(entry, check)
         return section
 
@@ -58,8 +58,8 @@ class Section:
         return silu.is_silu(self.axes or silu.AXES, (entry.config for entry in self.entries.values()))
 
     @cached_property
-    def index(self) -> Index:
-        return Index({key: entry.shape for key, entry in self.entries.items() if key != DEFAULT_KEY})
+    def index(self) -> ShapeIndex:
+        return ShapeIndex({key: entry.shape for key, entry in self.entries.items() if key != DEFAULT_KEY})
 
     def _check(self, entry: Entry, check: Check | None) -> None:
         if entry.shape and tuple(entry.shape) != self.axes:
@@ -99,7 +99,7 @@ class Table:
 
 
 @contextmanager
-def naming(source: str, platform: str, key: object) -> Iterator[None]:
+def locating_errors(source: str, platform: str, key: object) -> Iterator[None]:
     """Say where an error in the block lies."""
     try:
         yield

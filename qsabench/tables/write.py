@@ -13,7 +13,7 @@ from qsabench.base.errors import InputError
 from qsabench.base.files import check_writable, replacing
 from qsabench.tables.keys import decode_key, encode_key
 from qsabench.tables.layouts import Document, read_json, recognise
-from qsabench.tables.table import Fields, Section, naming
+from qsabench.tables.table import Fields, Section, locating_errors
 
 AnyShape = Mapping[str, object] | str
 Entries = Mapping[str, Fields] | Iterable[tuple[AnyShape, Fields]]
@@ -25,7 +25,7 @@ def write_table(path: str | PathLike[str], platform: str, entries: Entries) -> N
     All else in the file stays, its layout included. In a folder, the file is `<platform>.json`.
     """
     path = Path(path)
-    with _alone_in(path if path.is_dir() else path.resolve().parent):
+    with _folder_lock(path if path.is_dir() else path.resolve().parent):
         file, text = _updated(path, platform, entries)
         with replacing(file) as scratch:
             scratch.write_text(text, encoding="utf-8")
@@ -47,7 +47,7 @@ def check_table(
 
 
 @contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
+def _folder_lock(folder: Path) -> Iterator[None]:
     """Shards write one table. The lock is on its folder, since the file itself is replaced."""
     with ExitStack() as held:
         # Some network file systems have no locks, and writing reports a folder that cannot be used.
@@ -62,7 +62,7 @@ def _alone_in(folder: Path) -> Iterator[None]:
 def _updated(path: Path, platform: str, entries: Entries) -> tuple[Path, str]:
     file, document = _merged(path, platform, entries.items() if isinstance(entries, Mapping) else entries)
     for key, config in document.platforms[platform].items():
-        with naming(str(file), platform, key):
+        with locating_errors(str(file), platform, key):
             _check_json(config)
     # What is written must be readable.
     Section.of(str(file), platform, document.platforms[platform], None)
@@ -79,7 +79,7 @@ def _merged(path: Path, platform: str, entries: Iterable[tuple[AnyShape, Fields]
     configs = document.platforms.setdefault(platform, {})
     axes = next(filter(None, map(decode_key, configs)), None)
     for given, config in entries:
-        with naming(str(file), platform, given):
+        with locating_errors(str(file), platform, given):
             shape = decode_key(given) if isinstance(given, str) else given
             order: Mapping[str, object] = (axes or shape) if shape else {}
             if shape.keys() != order.keys():

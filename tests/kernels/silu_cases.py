@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from qsabench.kernels.silu_mul_fp8.config import DEFAULT, Config
+from qsabench.kernels.silu_mul_fp8.config import DEFAULT, SiluConfig
 from tests.conftest import SHARED
 
 DTYPES = [pytest.param(mx.bfloat16, id="bfloat16"), pytest.param(mx.float16, id="float16")]
@@ -17,13 +17,13 @@ SCALE = 0.37
 # Between them, these take every branch of the tiling.
 CONFIGS = {
     "default": DEFAULT,
-    "long runs": Config((32, 128), (True,), num_warps=1),
-    "down the columns": Config((8, 32), (True,), ((1, 0),), num_warps=2),
-    "idle threads": Config((1, 4), num_warps=2),
-    "pairs": Config((2, 32), num_warps=1),
-    "narrow": Config((64, 4), loop_orders=((1, 0),), num_warps=1),
-    "bands of tokens": Config((4, 64), l2_groupings=(4,), num_warps=1),
-    "bands of columns": Config((8, 32), loop_orders=((1, 0),), l2_groupings=(3,), num_warps=1),
+    "long runs": SiluConfig((32, 128), (True,), num_warps=1),
+    "down the columns": SiluConfig((8, 32), (True,), ((1, 0),), num_warps=2),
+    "idle threads": SiluConfig((1, 4), num_warps=2),
+    "pairs": SiluConfig((2, 32), num_warps=1),
+    "narrow": SiluConfig((64, 4), loop_orders=((1, 0),), num_warps=1),
+    "bands of tokens": SiluConfig((4, 64), l2_groupings=(4,), num_warps=1),
+    "bands of columns": SiluConfig((8, 32), loop_orders=((1, 0),), l2_groupings=(3,), num_warps=1),
 }
 # Of the output: whole vectors but partial tiles, an odd width, leading dimensions, and one element.
 SHAPES = [(19, 200), (21, 131), (2, 3, 72), (1,)]
@@ -72,7 +72,7 @@ def reference_configs():
     if not REFERENCE.exists():
         pytest.skip("needs vLLM's table in ../shared")
     platforms = json.loads(REFERENCE.read_text(encoding="utf-8"))
-    return [Config.from_fields(fields) for configs in platforms.values() for fields in configs.values()]
+    return [SiluConfig.from_fields(fields) for configs in platforms.values() for fields in configs.values()]
 
 
 def _rounded(values, dtype):

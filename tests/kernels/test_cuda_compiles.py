@@ -19,13 +19,13 @@ from qsabench.capture.preparation import Preparation, Rope
 from qsabench.kernels import cuda_device
 from qsabench.kernels.matmul import cuda as matmul
 from qsabench.kernels.matmul.config import TileConfig
-from qsabench.kernels.matmul.plain import Quantized
+from qsabench.kernels.matmul.plain import QuantizedWeight
 from qsabench.kernels.prepare import cuda as prepare
 from qsabench.kernels.qsa import cuda as qsa
 from qsabench.kernels.qsa.cuda import attention, selection
 from qsabench.kernels.qsa.plain import Rotation
 from qsabench.kernels.silu_mul_fp8 import cuda as silu
-from qsabench.kernels.silu_mul_fp8.config import DEFAULT, Config
+from qsabench.kernels.silu_mul_fp8.config import DEFAULT, SiluConfig
 from tests.kernels.cuda_sources import complaints, sources_of
 
 needs_nvcc = pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc, the GPU compiler")
@@ -33,7 +33,7 @@ needs_nvcc = pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc
 
 def launch_matmul(kernel: str, config: TileConfig, dtype: mx.Dtype, bits: int | None, group: int) -> None:
     x = mx.zeros((8, 128), dtype)
-    weight = Quantized.of(x, bits, group) if bits else x
+    weight = QuantizedWeight.of(x, bits, group) if bits else x
     with (
         mock.patch.object(cuda_device, "hopper_unavailable", lambda: None),
         mock.patch.object(cuda_device, "multiprocessors", lambda: 132),
@@ -62,7 +62,7 @@ def launch_prepare(names: str, dtype: mx.Dtype, width: int, rotated: int, interl
         prepare.fuse(operands, Preparation(norms, 1e-5, rope))(operands)
 
 
-def launch_silu(config: Config, dtype: mx.Dtype) -> None:
+def launch_silu(config: SiluConfig, dtype: mx.Dtype) -> None:
     x = mx.zeros((4, 64), dtype)
     with mock.patch.object(silu, "_capability", lambda: (9, 0)):
         silu.bind(x, config)(x, 1.0)
@@ -72,10 +72,10 @@ def launch_silu(config: Config, dtype: mx.Dtype) -> None:
 SILU_HINTS = ("first", "last", "first")
 SILU_CONFIGS = {
     "default": DEFAULT,
-    "bands": Config((32, 1024), l2_groupings=(4,), num_warps=32, load_eviction_policies=SILU_HINTS),
-    "pairs": Config((16, 4), loop_orders=((1, 0),), num_warps=1, load_eviction_policies=SILU_HINTS),
-    "quads": Config((32, 4), num_warps=1, load_eviction_policies=SILU_HINTS),
-    "columns": Config((2, 8), (True,), ((1, 0),), load_eviction_policies=SILU_HINTS),
+    "bands": SiluConfig((32, 1024), l2_groupings=(4,), num_warps=32, load_eviction_policies=SILU_HINTS),
+    "pairs": SiluConfig((16, 4), loop_orders=((1, 0),), num_warps=1, load_eviction_policies=SILU_HINTS),
+    "quads": SiluConfig((32, 4), num_warps=1, load_eviction_policies=SILU_HINTS),
+    "columns": SiluConfig((2, 8), (True,), ((1, 0),), load_eviction_policies=SILU_HINTS),
 }
 
 

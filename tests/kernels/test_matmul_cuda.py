@@ -17,7 +17,7 @@ import pytest
 from qsabench.kernels import cuda_device, nvrtc
 from qsabench.kernels.matmul import cuda, cuda_plan
 from qsabench.kernels.matmul.config import TileConfig
-from qsabench.kernels.matmul.plain import Quantized, Weight
+from qsabench.kernels.matmul.plain import QuantizedWeight, Weight
 
 needs_gpu = pytest.mark.skipif(not mx.cuda.is_available(), reason="needs an NVIDIA GPU")
 
@@ -54,11 +54,11 @@ def exact_operands(
         return small((m, k), 1), small((n, k), 1)
     packed = mx.array(rng.integers(0, 2**32, (n, k * bits // 32), np.uint32))
     scales, biases = small((n, k // group), 1 / 64), small((n, k // group), 1 / 4)
-    return small((m, k), 1), Quantized(packed, scales, biases, bits, group)
+    return small((m, k), 1), QuantizedWeight(packed, scales, biases, bits, group)
 
 
 def host(x: Weight) -> np.ndarray:
-    return np.array((x.decode() if isinstance(x, Quantized) else x).astype(mx.float32))
+    return np.array((x.decode() if isinstance(x, QuantizedWeight) else x).astype(mx.float32))
 
 
 def assert_exact(y: mx.array, x: mx.array, weight: Weight) -> None:
@@ -70,14 +70,14 @@ def assert_exact(y: mx.array, x: mx.array, weight: Weight) -> None:
 def bound(kernel: str, x: mx.array, weight: Weight, config: TileConfig | None = None) -> cuda.Product:
     if reason := cuda_device.hopper_unavailable():
         pytest.skip(reason)
-    configs = cuda.configurations(weight.bits if isinstance(weight, Quantized) else None)[kernel]
+    configs = cuda.configurations(weight.bits if isinstance(weight, QuantizedWeight) else None)[kernel]
     return cuda.bind(kernel, x, weight, config or configs[1])
 
 
 def each_array(change: Callable[[mx.array], mx.array], weight: Weight) -> Weight:
-    if isinstance(weight, Quantized):
+    if isinstance(weight, QuantizedWeight):
         arrays = map(change, (weight.packed, weight.scales, weight.biases))
-        return Quantized(*arrays, weight.bits, weight.group_size)
+        return QuantizedWeight(*arrays, weight.bits, weight.group_size)
     return change(weight)
 
 
@@ -89,10 +89,14 @@ def test_only_the_device_can_rule_out_a_listed_configuration(kernel, bits, confi
 
 @pytest.mark.parametrize("bits", [16, 8, 4])
 def test_every_accepted_tile_fits_in_shared_memory(bits):
-    storage = cuda_plan.Format(mx.bfloat16, bits, 32)
+    storage = cuda_plan.OperandFormat(mx.bfloat16, bits, 32)
     tiles = [(m, n, 64) for m in range(8, 272, 8) for n in range(64, 448, 64)]
     configs = [TileConfig(tile, warps) for tile in tiles for warps in (4, 8, 12)]
-    plans = [cuda_plan.plan(config, storage) for config in configs if not cuda_plan.misfit(config, storage)]
+    plans = [
+        cuda_plan.plan(config, storage)
+        for config in configs
+        if not cuda_plan.unsupported_tile(config, storage)
+    ]
     assert plans
     for plan in plans:
         assert plan.shared_bytes <= cuda_plan.SHARED_BYTES
@@ -123,10 +127,10 @@ def test_operands_that_do_not_fit_are_explained():
         (cuda.DENSE, x, x[:, :32], "dtype or width"),
         (cuda.DENSE, x[None], x, "matrices"),
         (cuda.DENSE, x[:0], x, "empty"),
-        (cuda.DENSE, x, Quantized.of(x, 8), cuda.FUSED),
+        (cuda.DENSE, x, QuantizedWeight.of(x, 8), cuda.FUSED),
         (cuda.FUSED, x, x, f"need {cuda.DENSE},"),
-        (cuda.FUSED, x, Quantized.of(x, 6), "4 or 8 bits"),
-        (cuda.FUSED, x[:, :32], Quantized.of(x, 8), "groups"),
+        (cuda.FUSED, x, QuantizedWeight.of(x, 6), "4 or 8 bits"),
+        (cuda.FUSED, x[:, :32], QuantizedWeight.of(x, 8), "groups"),
     ]:
         assert reason in cuda.unsupported(kernel, left, weight, SQUARE)
         with pytest.raises(ValueError, match=reason):
@@ -196,7 +200,7 @@ def test_quantised_formats(kernel, bits, group, dtype, rng):
 
     # The identity brings out the decoded weights, whose rounding must be that of mx.dequantize.
     values = rng.normal(size=(70, 384)) * np.logspace(-4, 3, 70)[:, None]
-    weight = Quantized.of(mx.array(values).astype(dtype), bits, group)
+    weight = QuantizedWeight.of(mx.array(values).astype(dtype), bits, group)
     identity = mx.eye(384, dtype=dtype)
     assert mx.array_equal(bound(kernel, identity, weight)(identity, weight).T, weight.decode()).item()
 

@@ -156,11 +156,11 @@ X, W = mx.zeros((4, 64), mx.bfloat16), mx.zeros((6, 64), mx.bfloat16)
     [
         ("mpp", X.astype(mx.int32), W, FIRST["mpp"], "do not take"),
         ("mpp", X, W.astype(mx.float16), FIRST["mpp"], "differ in dtype"),
-        ("mpp", X, plain.Quantized.of(W.astype(mx.float32), 8), FIRST["mpp"], "differ in dtype"),
+        ("mpp", X, plain.QuantizedWeight.of(W.astype(mx.float32), 8), FIRST["mpp"], "differ in dtype"),
         ("mpp", X, W[:, :32], FIRST["mpp"], "not .M, K. and .N, K."),
         ("mpp", X[None], W, FIRST["mpp"], "not .M, K. and .N, K."),
         ("mpp", X[:, :1], W[:, :1], FIRST["mpp"], "fewer than 8 elements"),
-        ("mpp", X, plain.Quantized.of(W, 6), FIRST["mpp"], "not 6"),
+        ("mpp", X, plain.QuantizedWeight.of(W, 6), FIRST["mpp"], "not 6"),
         ("mpp", X, W, TileConfig((64, 64, 48), 4), "multiple of 32"),
         ("mpp", X, W, TileConfig((64, 64, 0), 4), "must be positive"),
         ("mpp", X, W, TileConfig((64, 64, 64), 33), "1 to 32 simdgroups"),
@@ -188,7 +188,7 @@ def test_unknown_kernel_is_an_error():
 def test_probe_passes(compiled_together, run, kernel, depth, bits):
     skip_without_mpp(run, kernel)
     x = mx.zeros((2, depth), mx.bfloat16)
-    weight = plain.Quantized.of(x, bits) if bits else x
+    weight = plain.QuantizedWeight.of(x, bits) if bits else x
     assert run(lambda: metal.probe(kernel, x, weight, FIRST[kernel])) is None
 
 

@@ -7,7 +7,7 @@ import mlx.core as mx
 import pytest
 
 from qsabench.kernels.silu_mul_fp8 import cuda, kernel, plain, tiling
-from qsabench.kernels.silu_mul_fp8.config import DEFAULT, Config, space
+from qsabench.kernels.silu_mul_fp8.config import DEFAULT, SiluConfig, space
 from tests.kernels.cuda_sources import sources_of
 from tests.kernels.silu_cases import (
     CONFIGS,
@@ -58,7 +58,7 @@ def test_the_space_has_no_two_alike():
 
 
 def test_flattened_configs_of_one_area_share_a_program():
-    one, other = Config((32, 64), (True,), l2_groupings=(2,)), Config((1, 2048), (True,))
+    one, other = SiluConfig((32, 64), (True,), l2_groupings=(2,)), SiluConfig((1, 2048), (True,))
     assert cuda.program(one, mx.float16) == cuda.program(other, mx.float16)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from qsabench.base.errors import InputError
 from qsabench.kernels.silu_mul_fp8 import kernel, plain, tiling
-from qsabench.kernels.silu_mul_fp8.config import DEFAULT, FIELDS, Config, space
+from qsabench.kernels.silu_mul_fp8.config import DEFAULT, FIELDS, SiluConfig, space
 from qsabench.tables.platforms import platform_name
 from qsabench.tables.write import write_table
 from tests.kernels.silu_cases import CONFIGS, DTYPES, SCALE, SHAPES, operands, reference_configs
@@ -32,7 +32,7 @@ def test_a_space_varies_every_field_that_has_a_meaning(backend):
 
 def test_fields_round_trip_and_others_are_ignored():
     for config in [*CONFIGS.values(), *space("cuda")]:
-        assert Config.from_fields(config.to_fields() | {"num_stages": 3}) == config
+        assert SiluConfig.from_fields(config.to_fields() | {"num_stages": 3}) == config
 
 
 def test_every_vllm_entry_is_a_config():
@@ -56,7 +56,7 @@ def test_every_vllm_entry_is_a_config():
 )
 def test_a_bad_field_is_named(name, value):
     with pytest.raises(InputError, match=f"{name} should be"):
-        Config.from_fields(DEFAULT.to_fields() | {name: value})
+        SiluConfig.from_fields(DEFAULT.to_fields() | {name: value})
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_a_bad_field_is_named(name, value):
     ],
 )
 def test_tiles_come_in_helions_order(order, band, expected):
-    config = Config((1, 1), loop_orders=(order,), l2_groupings=(band,))
+    config = SiluConfig((1, 1), loop_orders=(order,), l2_groupings=(band,))
     assert ["{}{}".format(*tiling.corner(config, index, 3, 2)) for index in range(6)] == expected.split()
 
 
@@ -114,7 +114,7 @@ def test_plain_stands_in_unless_a_config_was_asked_for(shape, dtype):
 
 
 def test_too_many_tiles_are_unsupported():
-    assert "tiles" in kernel.unsupported(mx.zeros((512, 4096), mx.float16), Config((1, 1)))
+    assert "tiles" in kernel.unsupported(mx.zeros((512, 4096), mx.float16), SiluConfig((1, 1)))
 
 
 def test_bad_operands_are_refused():

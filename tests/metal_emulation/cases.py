@@ -35,7 +35,7 @@ class Product:
         scales = random.choice([-0.25, -0.125, 0.125, 0.25], groups)
         biases = -scales * random.integers(0, 2**self.bits, groups)
         scales, biases = (mx.array(values.astype(np.float32)).astype(dtype) for values in (scales, biases))
-        return x, plain_matmul.Quantized(packed, scales, biases, self.bits, self.group_size)
+        return x, plain_matmul.QuantizedWeight(packed, scales, biases, self.bits, self.group_size)
 
     def __call__(self):
         x, weight = self.operands(self.dtype)

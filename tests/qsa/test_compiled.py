@@ -75,7 +75,7 @@ def test_the_old_buffers_stay_as_they_were(unfused):
     assert not mx.any(raw[0, 4:]) and not mx.any(pooled[0, 1:])
 
 
-def test_only_a_new_array_starts_a_bank_and_reads_the_budgets(unfused):
+def test_only_a_new_array_drops_the_graphs_and_reads_the_budgets(unfused):
     compiled = qsa.CompiledIndexer(CONFIG, WEIGHTS)
     compiled(rows_of(4), qsa.IndexerCache())
     compiled.budgets, compiled.weights = qsa.Budgets(selector_scratch_bytes=5), replace(WEIGHTS)

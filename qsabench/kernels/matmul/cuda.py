@@ -7,8 +7,8 @@ import mlx.core as mx
 from qsabench.kernels import cuda_device
 from qsabench.kernels.matmul import cuda_decode, cuda_launch, cuda_plan
 from qsabench.kernels.matmul.config import TileConfig
-from qsabench.kernels.matmul.cuda_plan import Format
-from qsabench.kernels.matmul.plain import Quantized, Weight
+from qsabench.kernels.matmul.cuda_plan import OperandFormat
+from qsabench.kernels.matmul.plain import QuantizedWeight, Weight
 
 DENSE = "wgmma"
 DECODE_FIRST = "decode_then_wgmma"
@@ -38,7 +38,7 @@ def unsupported(kernel: str, x: mx.array, weight: Weight, config: TileConfig) ->
     """Why this kernel cannot multiply these operands here, if it cannot."""
     return (
         _unsupported_operands(kernel, x, weight)
-        or cuda_plan.misfit(config, _tile_format(kernel, x, weight))
+        or cuda_plan.unsupported_tile(config, _tile_format(kernel, x, weight))
         or cuda_device.hopper_unavailable()
     )
 
@@ -64,7 +64,7 @@ def bind(kernel: str, x: mx.array, weight: Weight, config: TileConfig) -> Produc
 
 
 def _with_decoding(
-    kernel: str, multiply: Callable[..., mx.array], storage: Format, n: int, k: int, tile_n: int
+    kernel: str, multiply: Callable[..., mx.array], storage: OperandFormat, n: int, k: int, tile_n: int
 ) -> Callable[..., mx.array]:
     if kernel == FUSED:
         tabulate = cuda_decode.bind_scales(storage, n, k, tile_n)
@@ -80,26 +80,26 @@ def _grid(tiles: tuple[tuple[int, int, int], ...]) -> tuple[TileConfig, ...]:
 
 
 def _arrays(weight: Weight) -> tuple[mx.array, ...]:
-    return (weight.packed, weight.scales, weight.biases) if isinstance(weight, Quantized) else (weight,)
+    return (weight.packed, weight.scales, weight.biases) if isinstance(weight, QuantizedWeight) else (weight,)
 
 
 def _layout(x: mx.array, weight: Weight) -> list[tuple[tuple[int, ...], mx.Dtype]]:
     return [(array.shape, array.dtype) for array in (x, *_arrays(weight))]
 
 
-def _format(x: mx.array, weight: Weight) -> Format:
-    if isinstance(weight, Quantized):
-        return Format(x.dtype, weight.bits, weight.group_size)
-    return Format(x.dtype)
+def _format(x: mx.array, weight: Weight) -> OperandFormat:
+    if isinstance(weight, QuantizedWeight):
+        return OperandFormat(x.dtype, weight.bits, weight.group_size)
+    return OperandFormat(x.dtype)
 
 
-def _tile_format(kernel: str, x: mx.array, weight: Weight) -> Format:
+def _tile_format(kernel: str, x: mx.array, weight: Weight) -> OperandFormat:
     """The format in which the weights reach the tiled kernel."""
-    return _format(x, weight) if kernel == FUSED else Format(x.dtype)
+    return _format(x, weight) if kernel == FUSED else OperandFormat(x.dtype)
 
 
 def _unsupported_operands(kernel: str, x: mx.array, weight: Weight) -> str | None:
-    kernels = configurations(weight.bits if isinstance(weight, Quantized) else None)
+    kernels = configurations(weight.bits if isinstance(weight, QuantizedWeight) else None)
     if kernel not in kernels:
         return f"these weights need {' or '.join(kernels)}, not {kernel}"
     if x.dtype not in cuda_plan.PTX_TYPES:
@@ -108,7 +108,7 @@ def _unsupported_operands(kernel: str, x: mx.array, weight: Weight) -> str | Non
         return "the operands must be matrices, and not empty"
     n, k = _arrays(weight)[0].shape[0], x.shape[1]
     expected = [((n, k), x.dtype)]
-    if isinstance(weight, Quantized):
+    if isinstance(weight, QuantizedWeight):
         if weight.bits not in BITS or weight.group_size not in GROUP_SIZES:
             return "the kernel decodes 4 or 8 bits in groups of 32, 64 or 128"
         if k % weight.group_size:

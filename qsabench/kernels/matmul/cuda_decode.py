@@ -6,8 +6,8 @@ from pathlib import Path
 import mlx.core as mx
 
 from qsabench.kernels import nvrtc
-from qsabench.kernels.matmul.cuda_plan import ARCHITECTURE, Format
-from qsabench.kernels.matmul.plain import Quantized
+from qsabench.kernels.matmul.cuda_plan import ARCHITECTURE, OperandFormat
+from qsabench.kernels.matmul.plain import QuantizedWeight
 
 THREADS = 256
 PIECES = 4
@@ -16,22 +16,22 @@ WEIGHTS_PER_PIECE = 8
 SIDE = 64
 
 
-def decode_program(storage: Format) -> nvrtc.Program:
+def decode_program(storage: OperandFormat) -> nvrtc.Program:
     return _program("decode.cu", storage, PIECES=PIECES)
 
 
-def scales_program(storage: Format) -> nvrtc.Program:
+def scales_program(storage: OperandFormat) -> nvrtc.Program:
     return _program("scales.cu", storage, SIDE=SIDE)
 
 
-def bind_decode(storage: Format, n: int, k: int) -> Callable[[Quantized], mx.array]:
-    """`Quantized.decode` for [n, k] weights."""
+def bind_decode(storage: OperandFormat, n: int, k: int) -> Callable[[QuantizedWeight], mx.array]:
+    """`QuantizedWeight.decode` for [n, k] weights."""
     blocks = -(-n * k // (THREADS * PIECES * WEIGHTS_PER_PIECE))
     launch = _launcher(decode_program(storage), blocks, (n, k), storage.dtype, [n, k])
     return lambda weight: launch(inputs=[weight.packed, weight.scales, weight.biases])[0]
 
 
-def bind_scales(storage: Format, n: int, k: int, tile_n: int) -> Callable[[Quantized], mx.array]:
+def bind_scales(storage: OperandFormat, n: int, k: int, tile_n: int) -> Callable[[QuantizedWeight], mx.array]:
     """The table of scales and biases for [n, k] weights, as wide as a whole number of tiles."""
     groups, width = k // storage.group_size, n + -n % tile_n
     blocks = -(-groups // SIDE) * (width // SIDE)
@@ -39,7 +39,7 @@ def bind_scales(storage: Format, n: int, k: int, tile_n: int) -> Callable[[Quant
     return lambda weight: launch(inputs=[weight.scales, weight.biases])[0]
 
 
-def _program(name: str, storage: Format, **constants: int) -> nvrtc.Program:
+def _program(name: str, storage: OperandFormat, **constants: int) -> nvrtc.Program:
     files = [Path(__file__).with_name("numbers.cuh"), Path(__file__).with_name(name)]
     return nvrtc.Program.of(files, storage.macros() | {"THREADS": THREADS} | constants)
 

@@ -5,14 +5,14 @@ from collections.abc import Callable
 import mlx.core as mx
 
 from qsabench.kernels import cuda_device, nvrtc
-from qsabench.kernels.matmul.cuda_plan import ARCHITECTURE, Plan
+from qsabench.kernels.matmul.cuda_plan import ARCHITECTURE, TilePlan
 
 # The copy engine moves rows that start on multiples of 16 bytes.
 ROW_MULTIPLE = 8
 MAP_BYTES_PER_BLOCK = 3 * 128
 
 
-def bind(plan: Plan, walk: int, m: int, n: int, k: int) -> Callable[..., mx.array]:
+def bind(plan: TilePlan, walk: int, m: int, n: int, k: int) -> Callable[..., mx.array]:
     """A function of X and dense weights, or of X, packed codes and their table of scales."""
     rows, columns = -(-m // plan.tile_m), -(-n // plan.tile_n)
     blocks = min(rows * columns, cuda_device.multiprocessors())

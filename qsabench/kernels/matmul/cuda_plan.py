@@ -36,7 +36,7 @@ FUSED_WORKING_REGISTERS = 54
 
 
 @dataclass(frozen=True)
-class Format:
+class OperandFormat:
     """How the operands are stored. `bits` is `DENSE_BITS` for weights that need no decoding."""
 
     dtype: mx.Dtype
@@ -57,10 +57,10 @@ class Format:
 
 
 @dataclass(frozen=True)
-class Plan:
+class TilePlan:
     """The constants of wgmma.cu, which explains them. The walk and the shapes are not among them."""
 
-    storage: Format
+    storage: OperandFormat
     tile_m: int
     tile_n: int
     warps: int
@@ -91,7 +91,7 @@ class Plan:
         return Program.of(files, macros)
 
 
-def misfit(config: TileConfig, storage: Format) -> str | None:
+def unsupported_tile(config: TileConfig, storage: OperandFormat) -> str | None:
     """Why the kernel cannot be built with this configuration, if it cannot."""
     tile_m, tile_n, tile_k = config.tile
     warps = config.simdgroups
@@ -112,7 +112,7 @@ def misfit(config: TileConfig, storage: Format) -> str | None:
     return None
 
 
-def plan(config: TileConfig, storage: Format) -> Plan:
+def plan(config: TileConfig, storage: OperandFormat) -> TilePlan:
     """Share memory out: first stages enough to cover a load, then the tallest chunk, then more stages."""
     tile_m, tile_n, _ = config.tile
     scale_bytes = 4 * tile_n * -(-TILE_K // storage.group_size) if storage.quantized else 0
@@ -132,16 +132,16 @@ def plan(config: TileConfig, storage: Format) -> Plan:
     holdable_rows = _spare_registers(config, storage) * 2 * 32 * config.simdgroups // tile_n
     held = math.ceil(tile_m / chunk) if holdable_rows >= tile_m else holdable_rows // chunk
     shared_bytes = stages * stage_bytes + chunk * y_row_bytes
-    return Plan(storage, tile_m, tile_n, config.simdgroups, stages, chunk, held, shared_bytes)
+    return TilePlan(storage, tile_m, tile_n, config.simdgroups, stages, chunk, held, shared_bytes)
 
 
-def _spare_registers(config: TileConfig, storage: Format) -> int:
+def _spare_registers(config: TileConfig, storage: OperandFormat) -> int:
     working = FUSED_WORKING_REGISTERS if storage.quantized else DENSE_WORKING_REGISTERS
     sums = config.tile[0] * config.tile[1] // (32 * config.simdgroups)
     return REGISTERS[config.simdgroups][0] - working - sums
 
 
-def wgmma_macros(storage: Format, width: int) -> dict[str, str]:
+def wgmma_macros(storage: OperandFormat, width: int) -> dict[str, str]:
     sums = range(width // 2)
     kind = PTX_TYPES[storage.dtype]
     registers = ", ".join(f"%{i}" for i in sums)

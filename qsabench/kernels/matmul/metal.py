@@ -10,8 +10,8 @@ from typing import cast
 import mlx.core as mx
 
 from qsabench.kernels.matmul.config import TileConfig
-from qsabench.kernels.matmul.plain import Quantized, Weight
-from qsabench.kernels.probe import Kernel, check, noise, prefilled
+from qsabench.kernels.matmul.plain import QuantizedWeight, Weight
+from qsabench.kernels.probe import KernelFunction, check, noise, prefilled
 from qsabench.kernels.source import read_source
 
 Product = Callable[[mx.array, Weight], mx.array]
@@ -72,7 +72,7 @@ def unsupported(kernel: str, x: mx.array, weight: Weight, config: TileConfig) ->
     if reason := _unsupported_operands(x, weight) or _unsupported_config(kernel, config):
         return reason
     n, depth = _shape(weight)
-    decoders = n * depth // _DECODED_PER_THREAD if isinstance(weight, Quantized) else 0
+    decoders = n * depth // _DECODED_PER_THREAD if isinstance(weight, QuantizedWeight) else 0
     if max(_tiles(x.shape[0], n, config) * _SIMDGROUP * config.simdgroups, decoders) > _MAX_GRID:
         return "the product needs more threads than one launch can have"
     return None
@@ -91,15 +91,19 @@ def probe(kernel: str, x: mx.array, weight: Weight, config: TileConfig) -> str |
         return reason
     # Whole and cut tiles, in two bands of the walk. The depth keeps its remainder, which picks MPP's path.
     tile_m, tile_n, tile_k = config.tile
-    unit = math.lcm(tile_k, weight.group_size if isinstance(weight, Quantized) else 1)
+    unit = math.lcm(tile_k, weight.group_size if isinstance(weight, QuantizedWeight) else 1)
     depth = 2 * unit + x.shape[1] % unit
     small_x = noise((max(config.walk, 1) * tile_m + 21, depth), x.dtype, seed=0)
     dense = noise((tile_n + 19, depth), x.dtype, seed=1)
     small: Weight = dense
-    if isinstance(weight, Quantized):
-        small = Quantized.of(dense, weight.bits, weight.group_size)
+    if isinstance(weight, QuantizedWeight):
+        small = QuantizedWeight.of(dense, weight.bits, weight.group_size)
         scales, biases = small.scales.astype(mx.float32), small.biases.astype(mx.float32)
-        dense = Quantized(small.packed, scales, biases, small.bits, small.group_size).decode().astype(x.dtype)
+        dense = (
+            QuantizedWeight(small.packed, scales, biases, small.bits, small.group_size)
+            .decode()
+            .astype(x.dtype)
+        )
     # On the CPU, because an M5 rounds float32 operands to TF32.
     expected = mx.matmul(small_x.astype(mx.float32), dense.astype(mx.float32).T, stream=mx.cpu)
 
@@ -113,9 +117,9 @@ def probe(kernel: str, x: mx.array, weight: Weight, config: TileConfig) -> str |
 
 
 def _unsupported_operands(x: mx.array, weight: Weight) -> str | None:
-    if isinstance(weight, Quantized) and weight.bits not in BITS:
+    if isinstance(weight, QuantizedWeight) and weight.bits not in BITS:
         return f"the Metal kernels decode 8 and 4 bits, not {weight.bits}"
-    stored = weight.scales if isinstance(weight, Quantized) else weight
+    stored = weight.scales if isinstance(weight, QuantizedWeight) else weight
     if x.ndim != 2 or stored.ndim != 2 or x.shape[1] != _shape(weight)[1]:
         return "the operands are not [M, K] and [N, K]"
     if x.dtype not in DTYPES:
@@ -150,7 +154,9 @@ def _unsupported_config(kernel: str, config: TileConfig) -> str | None:
     return None
 
 
-def _bind(multiply: Kernel, decode: Kernel, x: mx.array, weight: Weight, config: TileConfig) -> Product:
+def _bind(
+    multiply: KernelFunction, decode: KernelFunction, x: mx.array, weight: Weight, config: TileConfig
+) -> Product:
     n, _ = _shape(weight)
     threads = _SIMDGROUP * config.simdgroups
     sizes = zip(("TILE_M", "TILE_N", "TILE_K"), config.tile, strict=True)
@@ -161,10 +167,10 @@ def _bind(multiply: Kernel, decode: Kernel, x: mx.array, weight: Weight, config:
         "output_shapes": [(x.shape[0], n)],
         "output_dtypes": [x.dtype],
     }
-    decoding = _decoding(weight) if isinstance(weight, Quantized) else {}
+    decoding = _decoding(weight) if isinstance(weight, QuantizedWeight) else {}
 
     def product(left: mx.array, right: Weight) -> mx.array:
-        if isinstance(right, Quantized):
+        if isinstance(right, QuantizedWeight):
             right = decode(inputs=[right.packed, right.scales, right.biases], **decoding)[0]
         y: mx.array = multiply(inputs=[left, right], **multiplying)[0]
         return y
@@ -172,7 +178,7 @@ def _bind(multiply: Kernel, decode: Kernel, x: mx.array, weight: Weight, config:
     return product
 
 
-def _decoding(weight: Quantized) -> dict[str, object]:
+def _decoding(weight: QuantizedWeight) -> dict[str, object]:
     n, depth = _shape(weight)
     return {
         "template": [
@@ -189,7 +195,7 @@ def _decoding(weight: Quantized) -> dict[str, object]:
 
 
 def _shape(weight: Weight) -> tuple[int, int]:
-    if isinstance(weight, Quantized):
+    if isinstance(weight, QuantizedWeight):
         return weight.scales.shape[0], weight.scales.shape[1] * weight.group_size
     return weight.shape[0], weight.shape[1]
 
@@ -198,13 +204,17 @@ def _tiles(m: int, n: int, config: TileConfig) -> int:
     return -(-m // config.tile[0]) * -(-n // config.tile[1])
 
 
-def _matmul_kernel(kernel: str) -> Kernel:
+def _matmul_kernel(kernel: str) -> KernelFunction:
     source = read_source(Path(__file__).with_name(f"{kernel}.metal"))
     header = Path(__file__).with_name("tile.metal").read_text(encoding="utf-8") + source.header
-    return cast(Kernel, mx.fast.metal_kernel(f"qsabench_{kernel}", ["x", "w"], ["y"], source.body, header))
+    return cast(
+        KernelFunction, mx.fast.metal_kernel(f"qsabench_{kernel}", ["x", "w"], ["y"], source.body, header)
+    )
 
 
-def _decode_kernel() -> Kernel:
+def _decode_kernel() -> KernelFunction:
     source = read_source(Path(__file__).with_name("decode.metal"))
     inputs = ["words", "scales", "biases"]
-    return cast(Kernel, mx.fast.metal_kernel("qsabench_decode", inputs, ["w"], source.body, source.header))
+    return cast(
+        KernelFunction, mx.fast.metal_kernel("qsabench_decode", inputs, ["w"], source.body, source.header)
+    )

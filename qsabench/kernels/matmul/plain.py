@@ -8,7 +8,7 @@ from qsabench.kernels.matmul.config import TileConfig, tile_at
 
 
 @dataclass(frozen=True, eq=False)
-class Quantized:
+class QuantizedWeight:
     """An [N, K] weight in MLX's affine format, as `mx.quantize` returns it."""
 
     packed: mx.array
@@ -18,7 +18,7 @@ class Quantized:
     group_size: int
 
     @classmethod
-    def of(cls, weight: mx.array, bits: int, group_size: int = 64) -> "Quantized":
+    def of(cls, weight: mx.array, bits: int, group_size: int = 64) -> "QuantizedWeight":
         packed, scales, biases = mx.quantize(weight, group_size=group_size, bits=bits)
         return cls(packed, scales, biases, bits, group_size)
 
@@ -26,12 +26,12 @@ class Quantized:
         return mx.dequantize(self.packed, self.scales, self.biases, self.group_size, self.bits)
 
 
-Weight = mx.array | Quantized
+Weight = mx.array | QuantizedWeight
 
 
 def matmul(x: mx.array, weight: Weight) -> mx.array:
     """MLX's own product of [M, K] and [N, K]."""
-    if isinstance(weight, Quantized):
+    if isinstance(weight, QuantizedWeight):
         return mx.quantized_matmul(
             x, weight.packed, weight.scales, weight.biases, True, weight.group_size, weight.bits
         )
@@ -40,7 +40,7 @@ def matmul(x: mx.array, weight: Weight) -> mx.array:
 
 def tiled_matmul(x: mx.array, weight: Weight, config: TileConfig) -> mx.array:
     """The same product one tile at a time, accumulated in float32 and rounded once."""
-    w = weight.decode() if isinstance(weight, Quantized) else weight
+    w = weight.decode() if isinstance(weight, QuantizedWeight) else weight
     tile_m, tile_n, tile_k = config.tile
     rows, columns = -(-x.shape[0] // tile_m), -(-w.shape[0] // tile_n)
     left, right = x.astype(mx.float32), w.astype(mx.float32)

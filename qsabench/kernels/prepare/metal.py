@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from qsabench.capture.preparation import Preparation, Rope, prepare
 from qsabench.kernels.prepare import launch
-from qsabench.kernels.probe import Kernel, check, noise, prefilled
+from qsabench.kernels.probe import KernelFunction, check, noise, prefilled
 from qsabench.kernels.source import read_source
 
 # Odd, so that the last threadgroup is partly empty whatever the head width.
@@ -39,9 +39,9 @@ def probe(operands: launch.Operands, preparation: Preparation) -> str | None:
     return check(run, [prepare(name, x, preparation) for name, x in few.items()])
 
 
-def _kernel() -> Kernel:
+def _kernel() -> KernelFunction:
     source = read_source(Path(__file__).with_name("prepare.metal"))
     kernel = mx.fast.metal_kernel(
         "qsabench_prepare", launch.INPUT_NAMES, launch.OUTPUT_NAMES, source.body, source.header
     )
-    return cast(Kernel, kernel)
+    return cast(KernelFunction, kernel)

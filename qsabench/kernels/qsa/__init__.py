@@ -1,8 +1,8 @@
 """Qwen Sparse Attention: an indexer picks blocks of earlier tokens, and attention reads only those."""
 
-from qsabench.kernels.qsa.bank import Budgets, Mode
 from qsabench.kernels.qsa.cache import IndexerCache
 from qsabench.kernels.qsa.compiled import CompiledIndexer
+from qsabench.kernels.qsa.graph_cache import Budgets, Mode
 from qsabench.kernels.qsa.indexer import Indexer
 from qsabench.kernels.qsa.layer import Attention, AttentionCache, attend_selection
 from qsabench.kernels.qsa.parts import Config, Kernels, Weights

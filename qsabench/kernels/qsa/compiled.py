@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 import mlx.core as mx
 
-from qsabench.kernels.qsa.bank import LANES, SMALLEST_CAPACITY, Bank, Budgets, GraphKey, Mode
 from qsabench.kernels.qsa.cache import IndexerCache, capacity, padded
 from qsabench.kernels.qsa.graph import leaves, make_graph
+from qsabench.kernels.qsa.graph_cache import LANES, SMALLEST_CAPACITY, Budgets, GraphCache, GraphKey, Mode
 from qsabench.kernels.qsa.parts import Config, Weights, check_call
 from qsabench.kernels.qsa.routing import Routing
-from qsabench.kernels.qsa.selection import Selection, cut
+from qsabench.kernels.qsa.selection import Selection, trim_layout
 from qsabench.machine.backend import active_backend
 
 _MODES = {lane: mode for mode, lane in LANES.items()}
@@ -20,7 +20,9 @@ _FIRST_GENERATION_WITH_TENSOR_UNITS = 17
 
 
 class CompiledIndexer:
-    """Replacing an array of `weights` starts a new bank, and only then is `budgets` read again.
+    """An `Indexer` that runs each call as one compiled graph, and keeps its graphs for later calls.
+
+    Replacing an array of `weights` drops the graphs, and only then is `budgets` read again.
 
     `tensor_units` says whether the device is an Apple GPU that has them; by default the device is asked.
     It decides `prefill_score_producer`, and through that the rows of a chunk.
@@ -35,7 +37,7 @@ class CompiledIndexer:
     ) -> None:
         self.config, self.weights, self.budgets = config, weights, budgets or Budgets()
         self._tensor_units = _has_tensor_units() if tensor_units is None else tensor_units
-        self._start_bank()
+        self._reset_graphs()
 
     def __call__(
         self,
@@ -66,18 +68,20 @@ class CompiledIndexer:
         room = min(capacity(raw) // ratio, capacity(pooled))
         first = min(max(blocks - window, 0), cache.pooled_len, room - window)
 
-        bank = self._current_bank()
-        key = self._key(x, raw, pooled, supplied, mode, bank.budgets)
-        arrays = [leaf for leaf in self._banked if isinstance(leaf, mx.array)]
-        cache.raw, cache.pooled, *chosen = bank.run(
+        graphs = self._current_graphs()
+        key = self._key(x, raw, pooled, supplied, mode, graphs.budgets)
+        arrays = [leaf for leaf in self._compiled_for if isinstance(leaf, mx.array)]
+        cache.raw, cache.pooled, *chosen = graphs.run(
             key, make_graph(key, config, weights), x, raw, pooled, mx.array(pos), mx.array(first), *arrays
         )
         cache.pooled_len = blocks
-        return Selection.of(LANES[mode], cut(LANES[mode], tuple(chosen), pos + rows, config), pos, ratio)
+        return Selection.of(
+            LANES[mode], trim_layout(LANES[mode], tuple(chosen), pos + rows, config), pos, ratio
+        )
 
     def report(self) -> dict[str, Any]:
-        """The current bank's counters and keys, ready for JSON."""
-        return self._current_bank().report()
+        """The counters and the graphs' keys since the weights last changed, ready for JSON."""
+        return self._current_graphs().report()
 
     def _routed(self, rows: int, pos: int, routing: Routing) -> Mode:
         if (pos + rows) // self.config.ratio <= self.config.topk:
@@ -88,15 +92,15 @@ class CompiledIndexer:
         size = 1 << (max(capacity(buffer), need, SMALLEST_CAPACITY) - 1).bit_length()
         return mx.zeros((1, size, self.config.head_dim), dtype) if buffer is None else padded(buffer, size)
 
-    def _start_bank(self) -> None:
-        self._banked = [*leaves(self.config), *leaves(self.weights)]
-        self._bank = Bank(self.budgets, self.weights.rotation.amplitude)
+    def _reset_graphs(self) -> None:
+        self._compiled_for = [*leaves(self.config), *leaves(self.weights)]
+        self._graphs = GraphCache(self.budgets, self.weights.rotation.amplitude)
 
-    def _current_bank(self) -> Bank:
+    def _current_graphs(self) -> GraphCache:
         now = [*leaves(self.config), *leaves(self.weights)]
-        if len(now) != len(self._banked) or not all(map(_same, now, self._banked)):
-            self._start_bank()
-        return self._bank
+        if len(now) != len(self._compiled_for) or not all(map(_same, now, self._compiled_for)):
+            self._reset_graphs()
+        return self._graphs
 
     def _key(
         self, x: mx.array, raw: mx.array, pooled: mx.array, supplied: bool, mode: Mode, budgets: Budgets

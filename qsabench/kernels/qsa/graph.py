@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from qsabench.kernels.qsa import plain
-from qsabench.kernels.qsa.bank import LANES, Graph, GraphKey
+from qsabench.kernels.qsa.graph_cache import LANES, Graph, GraphKey
 from qsabench.kernels.qsa.parts import Config, Weights, queries_and_keys
 from qsabench.kernels.qsa.selection import in_order, joined, lay_out
 
@@ -15,8 +15,9 @@ from qsabench.kernels.qsa.selection import in_order, joined, lay_out
 def make_graph(key: GraphKey, config: Config, template: Weights) -> Graph:
     """The graph takes the weights' arrays as inputs, so that one changed in place is never stale.
 
-    It pools ceil(S / ratio) blocks from block `first`, and scores the whole capacity: whatever lies past
-    the last complete block is masked. It returns raw, pooled, and the lane's arrays before their `cut`.
+    It pools ceil(S / ratio) blocks from block `first`. It scores the whole capacity, and masks whatever lies
+    past the last complete block. It returns the raw keys, the block keys, and the lane's arrays. The caller
+    finishes those with `trim_layout`, because their final size depends on the position.
     """
     rows, ratio, lane = key.input_shape[1], config.ratio, LANES[key.mode]
     window = (-(-rows // ratio) * ratio, config.head_dim)

@@ -51,7 +51,7 @@ def select(
             scores = kernels.scores(tile, pooled, at, ratio, config.tf32)
             ids, valid = in_order(lane, scores, *kernels.top_blocks(scores, config.topk, at, ratio))
         tiles.append(lay_out(lane, ids, valid, pooled.shape[0], at, ratio))
-    return Selection.of(lane, cut(lane, joined(tiles), pos + rows, config), pos, ratio)
+    return Selection.of(lane, trim_layout(lane, joined(tiles), pos + rows, config), pos, ratio)
 
 
 def in_order(lane: Lane, scores: mx.array, ids: mx.array, valid: mx.array) -> tuple[mx.array, mx.array]:
@@ -66,7 +66,7 @@ def in_order(lane: Lane, scores: mx.array, ids: mx.array, valid: mx.array) -> tu
 def lay_out(
     lane: Lane, ids: mx.array, valid: mx.array, blocks: int, pos: Position, ratio: int
 ) -> tuple[mx.array, ...]:
-    """A lane's arrays for a choice among `blocks`. No shape depends on `pos`; `cut` finishes them."""
+    """A lane's arrays for a choice among `blocks`. No shape depends on `pos`; `trim_layout` finishes them."""
     if lane == "dense":
         return (_mask(ids, valid, blocks, pos, ratio),)
     if lane in ("gather_rows", "decode_tokens"):
@@ -78,7 +78,9 @@ def joined(tiles: list[tuple[mx.array, ...]]) -> tuple[mx.array, ...]:
     return tuple(mx.concatenate(list(parts)) for parts in zip(*tiles, strict=True))
 
 
-def cut(lane: Lane, arrays: tuple[mx.array, ...], tokens: int, config: Config) -> tuple[mx.array, ...]:
+def trim_layout(
+    lane: Lane, arrays: tuple[mx.array, ...], tokens: int, config: Config
+) -> tuple[mx.array, ...]:
     """The part of `lay_out`'s arrays that `tokens` tokens fill, in the lane's final shape."""
     ratio, kept = config.ratio, min(config.topk, tokens // config.ratio)
     if lane == "dense":

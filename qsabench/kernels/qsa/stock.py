@@ -18,7 +18,7 @@ TILE_BYTES = 2**31
 _TOKEN_MULTIPLE = 8
 
 # From q [B, H, S, Dh], keys and values [B, Hkv, T, Dh], a mask that broadcasts to [B, 1, S, T], and a scale.
-Form = Callable[[mx.array, mx.array, mx.array, mx.array | None, float], mx.array]
+AttentionForm = Callable[[mx.array, mx.array, mx.array, mx.array | None, float], mx.array]
 
 
 def select(queries: mx.array, mirror: mx.array, topk: int, pos: int, ratio: int) -> tuple[mx.array, mx.array]:
@@ -54,7 +54,10 @@ def by_matmul(q: mx.array, keys: mx.array, values: mx.array, mask: mx.array | No
     return (weights.reshape(logits.shape) @ values).reshape(q.shape)
 
 
-FORMS: dict[str, Form] = {"mx.fast.scaled_dot_product_attention": by_sdpa, "matmul and softmax": by_matmul}
+FORMS: dict[str, AttentionForm] = {
+    "mx.fast.scaled_dot_product_attention": by_sdpa,
+    "matmul and softmax": by_matmul,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +79,7 @@ class Tokens:
 
 
 def attend_gathered(
-    form: Form, q: mx.array, keys: mx.array, values: mx.array, tokens: Tokens, scale: float
+    form: AttentionForm, q: mx.array, keys: mx.array, values: mx.array, tokens: Tokens, scale: float
 ) -> mx.array:
     """Copy each row's keys and values, and make every row and key head a batch entry."""
     (rows, heads, width), groups, count = q.shape, keys.shape[0], tokens.ids.shape[1]
@@ -102,7 +105,7 @@ def mask_of(ids: mx.array, valid: mx.array, pos: int, ratio: int) -> mx.array:
 
 
 def attend_masked(
-    form: Form, q: mx.array, keys: mx.array, values: mx.array, mask: mx.array | None, scale: float
+    form: AttentionForm, q: mx.array, keys: mx.array, values: mx.array, mask: mx.array | None, scale: float
 ) -> mx.array:
     """Attention over the whole cache, where the bool [S, T] `mask` allows."""
     rows, heads, _ = q.shape

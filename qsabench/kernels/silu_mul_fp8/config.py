@@ -17,7 +17,7 @@ FIELDS: dict[str, tuple[str, ...]] = {
 
 
 @dataclass(frozen=True)
-class Config:
+class SiluConfig:
     """The fields nest as they do in a table, and default as in Helion. docs/kernels/silu-mul-fp8.md has
     their meanings."""
 
@@ -34,7 +34,7 @@ class Config:
             object.__setattr__(self, name, _nested(tuple, getattr(self, name)))
 
     @classmethod
-    def from_fields(cls, fields: Mapping[str, Any]) -> "Config":
+    def from_fields(cls, fields: Mapping[str, Any]) -> "SiluConfig":
         """A table's config, less the fields that have no meaning here. Raises `InputError`."""
         silu.check_fields(fields)
         return cls(**{name: fields[name] for name in silu.CUDA_FIELDS if name in fields})
@@ -64,23 +64,27 @@ class Config:
         return WARP * self.num_warps
 
 
+# The class's documented name. QSA has a `Config` too, so the package itself uses the longer one.
+Config = SiluConfig
+
+
 def _nested(kind: type[Any], value: Any) -> Any:
     return kind(_nested(kind, item) for item in value) if isinstance(value, list | tuple) else value
 
 
-def _run(elements: int, warps: int = 4) -> Config:
-    return Config((1, elements), flatten_loops=(True,), num_warps=warps)
+def _run(elements: int, warps: int = 4) -> SiluConfig:
+    return SiluConfig((1, elements), flatten_loops=(True,), num_warps=warps)
 
 
-def _tile(tokens: int, columns: int, warps: int = 4, *, swapped: bool = True, band: int = 1) -> Config:
+def _tile(tokens: int, columns: int, warps: int = 4, *, swapped: bool = True, band: int = 1) -> SiluConfig:
     order = (1, 0) if swapped else (0, 1)
-    return Config((tokens, columns), loop_orders=(order,), l2_groupings=(band,), num_warps=warps)
+    return SiluConfig((tokens, columns), loop_orders=(order,), l2_groupings=(band,), num_warps=warps)
 
 
 DEFAULT = _run(2048, 4)
 
 
-def space(backend: Backend | str) -> list[Config]:
+def space(backend: Backend | str) -> list[SiluConfig]:
     """The configs to try, for any shape. They differ only in fields that the back end acts on."""
     if backend == "cpu":
         return _cpu_space()
@@ -98,7 +102,7 @@ def space(backend: Backend | str) -> list[Config]:
     return configs
 
 
-def _cpu_space() -> list[Config]:
+def _cpu_space() -> list[SiluConfig]:
     """A tile costs a dozen MLX operations, so these are large."""
     runs = [_run(2**power) for power in range(11, 19)]
     sizes = [(4, 2048), (16, 1024), (16, 4096), (64, 512), (64, 4096)]

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from qsabench.kernels import cuda_device, nvrtc
 from qsabench.kernels.silu_mul_fp8 import tiling
-from qsabench.kernels.silu_mul_fp8.config import Config
+from qsabench.kernels.silu_mul_fp8.config import SiluConfig
 from qsabench.kernels.silu_mul_fp8.plain import Scale, reciprocal
 from qsabench.tables.silu import POLICIES
 
@@ -18,22 +18,22 @@ OLDEST_CAPABILITY = (8, 9)
 FACTOR_COPIES = 16
 
 
-def unsupported(x: mx.array, config: Config) -> str | None:
+def unsupported(x: mx.array, config: SiluConfig) -> str | None:
     if _capability() < OLDEST_CAPABILITY:
         return "the CUDA kernel needs compute capability 8.9 or later"
     return nvrtc.missing()
 
 
-def precompile(config: Config, dtype: mx.Dtype) -> None:
+def precompile(config: SiluConfig, dtype: mx.Dtype) -> None:
     nvrtc.cubin(program(config, dtype), _architecture())
 
 
-def bind(x: mx.array, config: Config) -> tiling.Bound:
+def bind(x: mx.array, config: SiluConfig) -> tiling.Bound:
     return tiling.in_launches(partial(_bind, config, x.dtype), config, x)
 
 
 @cache
-def program(config: Config, dtype: mx.Dtype) -> nvrtc.Program:
+def program(config: SiluConfig, dtype: mx.Dtype) -> nvrtc.Program:
     """One program serves every shape: the sizes are arguments."""
     loads = ("GATE_POLICY", "UP_POLICY", "SCALE_POLICY")
     policies = dict(zip(loads, map(POLICIES.index, config.load_eviction_policies), strict=True))
@@ -51,7 +51,7 @@ def division(divisor: int) -> tuple[int, int]:
     return -(-(1 << 31 + shift) // divisor), shift
 
 
-def _bind(config: Config, dtype: mx.Dtype, shape: tuple[int, ...]) -> tiling.Bound:
+def _bind(config: SiluConfig, dtype: mx.Dtype, shape: tuple[int, ...]) -> tiling.Bound:
     tokens, width = tiling.extent(shape)
     firsts, seconds = tiling.tile_counts(config, tokens, width)
     if config.flattened:

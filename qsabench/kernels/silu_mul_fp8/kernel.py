@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from qsabench.base.errors import InputError
 from qsabench.kernels.silu_mul_fp8 import cpu, cuda, metal, plain, tiling
-from qsabench.kernels.silu_mul_fp8.config import DEFAULT, Config
+from qsabench.kernels.silu_mul_fp8.config import DEFAULT, SiluConfig
 from qsabench.kernels.silu_mul_fp8.plain import Scale
 from qsabench.kernels.silu_mul_fp8.tiling import Bound
 from qsabench.machine.backend import active_backend
@@ -23,9 +23,9 @@ TABLE = Path(__file__).with_name("table.json")
 class _Version(Protocol):
     NAME: str
 
-    def unsupported(self, x: mx.array, config: Config) -> str | None: ...
-    def precompile(self, config: Config, dtype: mx.Dtype) -> None: ...
-    def bind(self, x: mx.array, config: Config) -> Bound: ...
+    def unsupported(self, x: mx.array, config: SiluConfig) -> str | None: ...
+    def precompile(self, config: SiluConfig, dtype: mx.Dtype) -> None: ...
+    def bind(self, x: mx.array, config: SiluConfig) -> Bound: ...
 
 
 _VERSIONS: dict[str, _Version] = {"cuda": cuda, "metal": metal, "cpu": cpu}
@@ -37,7 +37,7 @@ def silu_mul_fp8(x: mx.array, scale: Scale) -> mx.array:
     return _bound(tuple(x.shape), x.dtype, active_backend())(x, scale)
 
 
-def bind(x: mx.array, scale: Scale, config: Config | None = None) -> Bound:
+def bind(x: mx.array, scale: Scale, config: SiluConfig | None = None) -> Bound:
     """A function of an input with the shape and dtype of `x`, and of any scale.
 
     A config that cannot run is an `InputError`. With none, the plain version stands in.
@@ -61,7 +61,7 @@ def bind(x: mx.array, scale: Scale, config: Config | None = None) -> Bound:
     return checked
 
 
-def unsupported(x: mx.array, config: Config | None = None) -> str | None:
+def unsupported(x: mx.array, config: SiluConfig | None = None) -> str | None:
     """Why no kernel can run this input with this config, if none can."""
     if x.dtype not in tiling.DTYPES:
         return f"the kernel takes bfloat16 and float16, not {str(x.dtype).rpartition('.')[2]}"
@@ -75,7 +75,7 @@ def unsupported(x: mx.array, config: Config | None = None) -> str | None:
     return _VERSIONS[active_backend()].unsupported(x, config)
 
 
-def implementation(x: mx.array, config: Config | None = None) -> str:
+def implementation(x: mx.array, config: SiluConfig | None = None) -> str:
     """What `bind` would run."""
     if reason := unsupported(x, config):
         return f"plain MLX ({reason})"
@@ -85,18 +85,18 @@ def implementation(x: mx.array, config: Config | None = None) -> str:
     return f"{name}, {'tuned' if _shipped(_device_name()) else 'default'} config"
 
 
-def precompile(config: Config, dtype: mx.Dtype) -> None:
+def precompile(config: SiluConfig, dtype: mx.Dtype) -> None:
     """Compile a config for every shape, where that can be done ahead. Threads may call this at once."""
     _VERSIONS[active_backend()].precompile(config, dtype)
 
 
-def tuned_config(x: mx.array) -> Config:
+def tuned_config(x: mx.array) -> SiluConfig:
     """The shipped table's config for this device and the shape of `x`, or else `DEFAULT`."""
     device = _device_name()
     if (table := _shipped(device)) is None:
         return DEFAULT
     tokens, width = tiling.extent(x.shape)
-    return Config.from_fields(lookup(table, device, dict(zip(AXES, (width, tokens), strict=True))).config)
+    return SiluConfig.from_fields(lookup(table, device, dict(zip(AXES, (width, tokens), strict=True))).config)
 
 
 @lru_cache(maxsize=1024)

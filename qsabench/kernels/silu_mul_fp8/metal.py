@@ -6,9 +6,9 @@ from typing import cast
 
 import mlx.core as mx
 
-from qsabench.kernels.probe import Kernel, check, noise, prefilled
+from qsabench.kernels.probe import KernelFunction, check, noise, prefilled
 from qsabench.kernels.silu_mul_fp8 import plain, tiling
-from qsabench.kernels.silu_mul_fp8.config import Config
+from qsabench.kernels.silu_mul_fp8.config import SiluConfig
 from qsabench.kernels.source import read_source
 
 NAME = "Metal kernel"
@@ -19,19 +19,19 @@ _PROBE_SHAPES = ((11, 2 * 1096), (19, 2 * 301))
 _PROBE_SCALE = 0.37
 
 
-def unsupported(x: mx.array, config: Config) -> str | None:
+def unsupported(x: mx.array, config: SiluConfig) -> str | None:
     return _probed(config, x.dtype)
 
 
-def precompile(config: Config, dtype: mx.Dtype) -> None:
+def precompile(config: SiluConfig, dtype: mx.Dtype) -> None:
     """MLX compiles a Metal kernel when it first runs, on the thread that evaluates it."""
 
 
-def bind(x: mx.array, config: Config) -> tiling.Bound:
+def bind(x: mx.array, config: SiluConfig) -> tiling.Bound:
     return tiling.in_launches(partial(_bind, _kernel(), config, x.dtype), config, x)
 
 
-def probe(config: Config, dtype: mx.Dtype) -> str | None:
+def probe(config: SiluConfig, dtype: mx.Dtype) -> str | None:
     """Why this config's kernel fails on small inputs, if it does."""
     inputs = [noise(shape, dtype, seed) for seed, shape in enumerate(_PROBE_SHAPES)]
     expected = [plain.silu_mul_fp8(x, _PROBE_SCALE) for x in inputs]
@@ -48,7 +48,9 @@ def probe(config: Config, dtype: mx.Dtype) -> str | None:
 _probed = cache(probe)
 
 
-def _bind(kernel: Kernel, config: Config, dtype: mx.Dtype, shape: tuple[int, ...]) -> tiling.Bound:
+def _bind(
+    kernel: KernelFunction, config: SiluConfig, dtype: mx.Dtype, shape: tuple[int, ...]
+) -> tiling.Bound:
     tokens, width = tiling.extent(shape)
     sizes = mx.array([tokens, width, *tiling.tile_counts(config, tokens, width)], mx.uint32)
     launch = partial(
@@ -66,9 +68,9 @@ def _bind(kernel: Kernel, config: Config, dtype: mx.Dtype, shape: tuple[int, ...
     return run
 
 
-def _kernel() -> Kernel:
+def _kernel() -> KernelFunction:
     source = read_source(Path(__file__).with_name("silu_mul_fp8.metal"))
     kernel = mx.fast.metal_kernel(
         "qsabench_silu_mul_fp8", ["x", "scale", "sizes"], ["codes"], source.body, source.header
     )
-    return cast(Kernel, kernel)
+    return cast(KernelFunction, kernel)

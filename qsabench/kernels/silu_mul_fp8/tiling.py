@@ -7,7 +7,7 @@ from functools import partial
 import mlx.core as mx
 
 from qsabench.kernels.matmul.config import tile_at
-from qsabench.kernels.silu_mul_fp8.config import Config
+from qsabench.kernels.silu_mul_fp8.config import SiluConfig
 from qsabench.kernels.silu_mul_fp8.plain import Scale
 
 Bound = Callable[[mx.array, Scale], mx.array]
@@ -25,7 +25,7 @@ def extent(shape: Sequence[int]) -> tuple[int, int]:
     return math.prod(shape[:-1]), shape[-1] // 2
 
 
-def tile_counts(config: Config, tokens: int, width: int) -> tuple[int, int]:
+def tile_counts(config: SiluConfig, tokens: int, width: int) -> tuple[int, int]:
     """The tiles along the first axis of the loop order, and along the second."""
     if config.flattened:
         return -(-tokens * width // config.area), 1
@@ -33,12 +33,12 @@ def tile_counts(config: Config, tokens: int, width: int) -> tuple[int, int]:
     return (across, down) if config.swapped else (down, across)
 
 
-def tile_count(config: Config, tokens: int, width: int) -> int:
+def tile_count(config: SiluConfig, tokens: int, width: int) -> int:
     first, second = tile_counts(config, tokens, width)
     return first * second
 
 
-def corner(config: Config, index: int, tokens: int, width: int) -> tuple[int, int]:
+def corner(config: SiluConfig, index: int, tokens: int, width: int) -> tuple[int, int]:
     """The first token and column of the `index`th tile visited, when the loops are not flattened."""
     firsts, seconds = tile_counts(config, tokens, width)
     # Without bands the first axis moves fastest, which is one band of all its tiles.
@@ -47,7 +47,7 @@ def corner(config: Config, index: int, tokens: int, width: int) -> tuple[int, in
     return down * config.block_sizes[0], across * config.block_sizes[1]
 
 
-def constants(config: Config) -> dict[str, int]:
+def constants(config: SiluConfig) -> dict[str, int]:
     """What both GPU kernels are compiled for. Configs that mean the same give the same."""
     rows, columns = (1, config.area) if config.flattened else config.block_sizes
     adjacent = 1 if config.flattened and config.swapped else columns
@@ -62,13 +62,13 @@ def constants(config: Config) -> dict[str, int]:
     }
 
 
-def fits(config: Config, tokens: int, width: int) -> bool:
+def fits(config: SiluConfig, tokens: int, width: int) -> bool:
     """Whether one launch can cover this output."""
     threads = tile_count(config, tokens, width) * config.threads
     return tokens * width <= MOST_ELEMENTS and threads <= MOST_THREADS
 
 
-def in_launches(bind: Callable[[tuple[int, ...]], Bound], config: Config, x: mx.array) -> Bound:
+def in_launches(bind: Callable[[tuple[int, ...]], Bound], config: SiluConfig, x: mx.array) -> Bound:
     """`bind(x.shape)`, or for an input that is too large, a function that launches on runs of its tokens."""
     tokens, width = extent(x.shape)
     if fits(config, tokens, width):

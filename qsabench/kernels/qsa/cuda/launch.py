@@ -7,7 +7,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from qsabench.kernels import cuda_device, nvrtc
-from qsabench.kernels.matmul.cuda_plan import ARCHITECTURE, Format, wgmma_macros
+from qsabench.kernels.matmul.cuda_plan import ARCHITECTURE, OperandFormat, wgmma_macros
 
 # The keys in a tile of common.cuh.
 TILE = 64
@@ -24,7 +24,7 @@ Output = tuple[tuple[int, ...], mx.Dtype]
 @cache
 def program(name: str, dtype: mx.Dtype = mx.bfloat16, **macros: str | int) -> nvrtc.Program:
     """The kernel in `name`.cu, for 16-bit operands of this dtype."""
-    storage = Format(dtype)
+    storage = OperandFormat(dtype)
     return nvrtc.Program.of(
         [*_HEADERS, _HERE / f"{name}.cu"], storage.macros() | wgmma_macros(storage, TILE) | macros
     )

@@ -23,7 +23,7 @@ SCORE_SHARED_BYTES = 6 * (TILE * 256 + 16) + BLOCK_ROWS * 1040
 MAXIMA_THREADS = 256
 
 # Stands for a launch in the graph. MLX keeps an array of 8 bytes or less in slower, host-visible memory.
-_TOKEN: Output = ((16,), mx.uint8)
+_ORDERING_OUTPUT: Output = ((16,), mx.uint8)
 
 
 def scores(queries: mx.array, pooled: mx.array, pos: int, ratio: int) -> mx.array:
@@ -90,7 +90,7 @@ def _score(
             "scores", queries.dtype, ROWS=BLOCK_ROWS, SHARED_BYTES=SCORE_SHARED_BYTES, TIE_STEP=f"{TIE_STEP}f"
         ),
         [queries, pooled, after, *workspace],
-        [_TOKEN] if workspace else [*new, _TOKEN],
+        [_ORDERING_OUTPUT] if workspace else [*new, _ORDERING_OUTPUT],
         [rows, blocks, pitch, pos, ratio],
         (row_blocks, runs, 1),
         SCORE_THREADS,

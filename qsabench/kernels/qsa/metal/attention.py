@@ -41,11 +41,11 @@ def attend(
         ids, valid = mx.zeros((rows, 1), mx.int32), mx.zeros((rows, 1), mx.bool_)
     group = heads // keys.shape[0]
     bands = min(ceil_div(group, _BAND), 2)
-    teams = keys.shape[0] * ceil_div(group, _BAND * bands)
+    head_groups = keys.shape[0] * ceil_div(group, _BAND * bands)
     simdgroups = min(power_of_two(ceil_div(width, _CHUNK)), _MOST_SIMDGROUPS)
 
     tiles = ceil_div((ids.shape[1] + 1) * ratio - 1, TILE)
-    wanted = splits or max(min(BUSY_GROUPS // (rows * teams), tiles // _LEAST_TILES), 1)
+    wanted = splits or max(min(BUSY_GROUPS // (rows * head_groups), tiles // _LEAST_TILES), 1)
     tiles_per_split = ceil_div(tiles, wanted)
     splits = ceil_div(tiles, tiles_per_split)
     dtype = q.dtype if splits == 1 else mx.float32
@@ -73,7 +73,7 @@ def attend(
             "SIMDGROUPS": simdgroups,
             "CHUNKS": ceil_div(width, _CHUNK * simdgroups),
         },
-        (rows, teams, splits),
+        (rows, head_groups, splits),
         SIMDGROUP * simdgroups,
         fill_outputs=fill_outputs,
         strided=True,

@@ -8,7 +8,7 @@ from typing import cast
 
 import mlx.core as mx
 
-from qsabench.kernels.probe import Kernel, prefilled
+from qsabench.kernels.probe import KernelFunction, prefilled
 from qsabench.kernels.qsa.plain import Position
 from qsabench.kernels.source import KernelSource, read_source
 
@@ -28,14 +28,15 @@ def launch(
     fill_outputs: bool,
     strided: bool = False,
 ) -> list[mx.array]:
-    """Run `groups` threadgroups. New `constants` compile anew; new numbers among the `inputs` do not.
+    """Run the kernel in `name`.metal on `groups` threadgroups of `threads` threads.
 
-    `fill_outputs` is for probes, and shows what the kernel leaves unwritten. A `strided` kernel gets its inputs
-    as they lie, where MLX would otherwise copy them.
+    Each new set of `constants` is compiled anew. Numbers among the `inputs` can change without compiling.
+    `fill_outputs` fills the outputs beforehand, so that a probe sees what the kernel leaves unwritten.
+    A `strided` kernel follows its inputs' strides. For any other, MLX first copies an input that is strided.
     """
     source = _source(name)
     kernel = cast(
-        Kernel,
+        KernelFunction,
         mx.fast.metal_kernel(
             f"qsabench_qsa_{name}",
             list(inputs),

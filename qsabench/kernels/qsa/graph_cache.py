@@ -1,4 +1,4 @@
-"""A bank of compiled graphs, one for each key, and its report."""
+"""The compiled graphs of a `CompiledIndexer`, one for each key, and a report on their use."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -69,7 +69,7 @@ class GraphKey:
 
 
 @dataclass(eq=False)
-class Bank:
+class GraphCache:
     """The graphs for one set of weights. Its budgets are fixed, since they shape the graphs."""
 
     budgets: Budgets
@@ -80,7 +80,7 @@ class Bank:
     _transitions: int = 0
 
     def run(self, key: GraphKey, function: Graph, *arrays: mx.array) -> list[mx.array]:
-        """Call the graph of `key`, which is compiled from `function` if the bank lacks it."""
+        """Call the graph of `key`, which is compiled from `function` on its first use."""
         graph = self._graphs.get(key) or mx.compile(function)
         outputs = graph(*arrays)
         self._graphs[key] = graph
@@ -91,7 +91,7 @@ class Bank:
         return outputs
 
     def report(self) -> dict[str, Any]:
-        """The counters since the bank began, ready for JSON."""
+        """The counters since this cache was made, ready for JSON."""
         calls, keys = self._calls, sorted(self._graphs, key=lambda key: key.label)
 
         def count(attribute: str, value: str) -> int:
