@@ -10,7 +10,7 @@ import mlx.core as mx
 
 import qsabench
 from qsabench.capture.preparation import OPERANDS, Preparation, attend, head_major, prepare
-from qsabench.kernels.prepare.fused import compile_label, fuse
+from qsabench.kernels.prepare.fused import PREPARE, compile_label, fallback_warning
 from qsabench.kernels.prepare.launch import Fused, Operands
 from qsabench.machine.backend import may_use_tf32
 
@@ -93,10 +93,10 @@ def _fusion_case(
         return qsabench.Candidate(_joined([(run, OPERANDS)], finish), implementation=label)
 
     def variant(names: str, *operands: mx.array) -> qsabench.Candidate:
-        fusion = fuse({name: operands[OPERANDS.index(name)] for name in names}, preparation())
+        choice = PREPARE.choose({name: operands[OPERANDS.index(name)] for name in names}, preparation())
         rest = [name for name in OPERANDS if name not in names]
-        run = _joined([(fusion.run, list(names)), (stock()[0], rest)], finish)
-        return qsabench.Candidate(run, implementation=fusion.implementation, warning=fusion.warning)
+        run = _joined([(choice.function, list(names)), (stock()[0], rest)], finish)
+        return qsabench.Candidate(run, implementation=choice.implementation, warning=fallback_warning(choice))
 
     return qsabench.Case(
         inputs=lambda: [capture[name] for name in OPERANDS],

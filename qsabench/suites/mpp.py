@@ -5,16 +5,16 @@ from functools import partial
 import mlx.core as mx
 
 import qsabench
-from qsabench.kernels.matmul import cuda, metal, plain
+from qsabench.kernels.matmul import fast, plain
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.plain import QuantizedWeight, Weight
+from qsabench.kernels.matmul.tiled import TiledKernel
 from qsabench.machine.backend import may_use_tf32
 
 OPERATORS = ("qkv", "out", "fc1", "fc2")
 BITS = (8, 4)
 GROUP_SIZES = (32, 64, 128)
 
-_CPU_GRID = tuple(TileConfig(tile, 1, walk) for tile in ((16, 32, 256), (32, 64, 512)) for walk in (0, 8))
 # Outputs of `sample` that the CPU computes: several tiles and a ragged one, at a few GFLOP/s.
 _CPU_OUTPUTS = 72
 # TF32 keeps 10 bits of each float32 operand. MLX uses it where the GPU has it, and the kernels do not.
@@ -53,8 +53,11 @@ def mpp(
         return x, weight if bits is None else QuantizedWeight.of(weight, bits, group_size)
 
     candidates: dict[str, list[qsabench.Deferred | qsabench.Candidate]] = {
-        name: [qsabench.Deferred(partial(_tiled, backend, name, each), params=_params(each)) for each in grid]
-        for name, grid in _grids(backend, depth, bits, kernel).items()
+        each.name: [
+            qsabench.Deferred(partial(_bound, each, config), params=_params(config))
+            for config in each.configurations(depth, bits)
+        ]
+        for each in _swept(fast.tiled_kernels(backend, depth, bits), kernel)
     }
     if bits is not None:
         candidates["dequantize"] = [qsabench.Candidate(_decoded, implementation="mx.dequantize, then matmul")]
@@ -82,18 +85,11 @@ def _choose(key: str, value: object, choices: tuple[object, ...]) -> None:
         )
 
 
-def _grids(
-    backend: str, depth: int, bits: int | None, kernel: str | None
-) -> dict[str, tuple[TileConfig, ...]]:
-    grids = {"tiled": _CPU_GRID}
-    if backend != "cpu":
-        grids = metal.configurations(depth) if backend == "metal" else cuda.configurations(bits)
-    if kernel is not None:
-        _choose("kernel", kernel, tuple(grids))
-        return {kernel: grids[kernel]}
-    if backend == "metal" and not (mx.metal.is_available() and metal.mpp_unavailable()):
-        del grids["simdgroup"]
-    return grids
+def _swept(kernels: dict[str, TiledKernel], named: str | None) -> list[TiledKernel]:
+    if named is None:
+        return [kernel for kernel in kernels.values() if not kernel.superseded()]
+    _choose("kernel", named, tuple(kernels))
+    return [kernels[named]]
 
 
 def _params(config: TileConfig) -> dict[str, object]:
@@ -104,17 +100,11 @@ def _decoded(x: mx.array, weight: QuantizedWeight) -> mx.array:
     return x @ weight.decode().T
 
 
-def _tiled(backend: str, kernel: str, config: TileConfig, x: mx.array, weight: Weight) -> qsabench.Candidate:
-    if backend == "cpu":
-        return qsabench.Candidate(
-            partial(plain.tiled_matmul, config=config), implementation="MLX operations, by tile"
-        )
-    kernels = cuda if backend == "cuda" else metal
-    if reason := (kernel == "mpp" and metal.mpp_unavailable()) or kernels.unsupported(
-        kernel, x, weight, config
-    ):
-        raise qsabench.Skip(reason)
-    if backend == "metal" and (failure := metal.probe(kernel, x, weight, config)):
-        raise RuntimeError(f"the {kernel} kernel failed its check on a small input: {failure}")
-    label = f"{'CUDA' if backend == 'cuda' else 'Metal'} kernel {kernel}"
-    return qsabench.Candidate(kernels.bind(kernel, x, weight, config), implementation=label)
+def _bound(kernel: TiledKernel, config: TileConfig, x: mx.array, weight: Weight) -> qsabench.Candidate:
+    """A sweep ranks this very kernel, so a refusal is reported and nothing stands in."""
+    refusal = kernel.refusal(x, weight, config)
+    if refusal and refusal.probe_failed:
+        raise RuntimeError(f"the {kernel.name} kernel failed its check on a small input: {refusal.reason}")
+    if refusal:
+        raise qsabench.Skip(refusal.reason)
+    return qsabench.Candidate(kernel.bind(x, weight, config), implementation=kernel.label)

@@ -57,7 +57,7 @@ def working_dtype(backend: str) -> mx.Dtype:
     return mx.float32 if backend == "cpu" else mx.bfloat16
 
 
-def as_candidate(run: Callable[..., object], choice: fast.Choice) -> qsabench.Candidate:
+def as_candidate(run: Callable[..., object], choice: fast.Choice[fast.Operation]) -> qsabench.Candidate:
     """`run` calls the chosen function. The labels say so when that is no kernel."""
     warning = choice.reason and f"Plain MLX stands in for the kernel: {choice.reason}."
     return qsabench.Candidate(run, implementation=choice.implementation, warning=warning)

@@ -1,7 +1,6 @@
 """SiLU, multiply and fp8 quantisation: eager MLX against `mx.compile` and one kernel."""
 
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -10,8 +9,7 @@ import mlx.core as mx
 import qsabench
 from qsabench.kernels.prepare.fused import compile_label
 from qsabench.kernels.silu_mul_fp8 import kernel, plain
-from qsabench.kernels.silu_mul_fp8.config import FIELDS, SiluConfig, space
-from qsabench.machine.backend import active_backend
+from qsabench.kernels.silu_mul_fp8.config import SiluConfig, space_fields
 
 DTYPES = {"bfloat16": mx.bfloat16, "float16": mx.float16}
 # The shapes of vLLM's table.
@@ -60,7 +58,7 @@ def silu_mul_fp8(
             "compiled": qsabench.Deferred(_compiled),
             "kernel": qsabench.Deferred(partial(_bound, None)),
         },
-        space=qsabench.Space(_build, configs=_configs(backend)),
+        space=qsabench.Space(_build, configs=space_fields(backend)),
         view=plain.steps,
         tolerance=qsabench.Tolerance(max_abs=1, equal_fraction=1 - plain.MOST_DIFFERING),
         bytes=5 * numtokens * intermediate,
@@ -75,11 +73,6 @@ def _compiled(*_: mx.array) -> qsabench.Candidate:
     return qsabench.Candidate(mx.compile(_stock), implementation=compile_label())
 
 
-@cache
-def _configs(backend: str) -> list[dict[str, Any]]:
-    return [{name: config.to_fields()[name] for name in FIELDS[backend]} for config in space(backend)]
-
-
 def _build(fields: dict[str, Any]) -> qsabench.Deferred:
     return qsabench.Deferred(partial(_bound, SiluConfig.from_fields(fields)))
 
@@ -88,16 +81,8 @@ def _bound(config: SiluConfig | None, x: mx.array, scales: mx.array) -> qsabench
     if config:
         if reason := kernel.unsupported(x, config):
             raise qsabench.Skip(reason)
-        _compile_space(x.dtype)
+        kernel.precompile_space(x.dtype)
     # A model's scale is a constant. It is read from a copy, since reading moves an array off the GPU.
     scale = float(scales.max())
     run = kernel.bind(x, scale, config)
     return qsabench.Candidate(lambda x, _: run(x, scale), implementation=kernel.implementation(x, config))
-
-
-@cache
-def _compile_space(dtype: mx.Dtype) -> None:
-    """All configs at once, on every core. One that fails does so again, and is blamed, when it is bound."""
-    with ThreadPoolExecutor() as pool:
-        for config in space(active_backend()):
-            pool.submit(kernel.precompile, config, dtype)

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from qsabench.base.errors import InputError
 from qsabench.base.files import read_text
-from qsabench.tables import silu
 from qsabench.tables.keys import DEFAULT_KEY, decode_key, encode_key, is_key
+from qsabench.tables.known_schemas import KNOWN_SCHEMAS
 from qsabench.tables.table import locating_errors
 
 _LARGEST_FILE_MIB = 64
@@ -81,7 +81,7 @@ def _has_one_platform(data: dict[str, Any]) -> bool:
 
 
 def _from_list(path: Path, items: list[Any]) -> Document:
-    configs, listed, axes = {}, {}, list(silu.AXES)
+    configs, listed, axes = {}, {}, tuple[str, ...]()
     for number, item in enumerate(items, start=1):
         if not (isinstance(item, dict) and item.keys() == {"key", "config"}):
             raise InputError(
@@ -93,7 +93,8 @@ def _from_list(path: Path, items: list[Any]) -> Document:
                 raise InputError('a key in a list should be an object, such as {"numtokens": 8}.')
             # The lookup rule depends on the order of the axes, which a JSON object need not keep.
             if item["key"] and set(item["key"]) != set(axes):
-                axes = list(item["key"])
+                known = (schema.axes for schema in KNOWN_SCHEMAS if set(schema.axes) == set(item["key"]))
+                axes = next(known, tuple(item["key"]))
             if (key := encode_key({name: item["key"][name] for name in axes if item["key"]})) in configs:
                 raise InputError("it appears twice. Keep one of the two.")
         configs[key], listed[key] = item["config"], item["key"]

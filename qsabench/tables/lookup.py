@@ -10,7 +10,6 @@ from typing import Any
 
 from qsabench.base.errors import InputError
 from qsabench.base.files import reading
-from qsabench.tables import silu
 from qsabench.tables.keys import DEFAULT_KEY, shape_of
 from qsabench.tables.read import files_of, read_table
 from qsabench.tables.table import Entry, Section, Table
@@ -35,15 +34,15 @@ def lookup(
 ) -> Pick:
     """The entry that stands for `shape` on this device. A path is read again only when its file changes.
 
-    `fields` are those that the caller's kernel acts on. By default they are those of our kernels for a
-    `silu_mul_fp8` table, and all of them for any other.
+    `fields` are those that the caller's kernel acts on. By default they are all of the config's, unless
+    the table has a known schema, which then names them.
     """
     if not isinstance(table, Table):
         table = _read(Path(table), _versions(Path(table)))
     section = table.section(device_name)
     entry = _entry(section, shape, f"{table.source}: platform {section.platform!r}")
     if fields is None:
-        fields = silu.fields_used_on(section.platform) if section.is_silu else entry.config
+        fields = section.schema.fields_used_on(section.platform) if section.schema else entry.config
     unused = tuple(name for name in entry.config if name not in fields)
     return Pick(copy.deepcopy(dict(entry.config)), entry.key, section.platform, unused)
 

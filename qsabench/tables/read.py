@@ -13,7 +13,7 @@ def read_table(path: str | PathLike[str], *, check: Check | None = None) -> Tabl
     """Read a file of platforms, one platform's file, or a folder of those.
 
     `check` is called with each config, and its `InputError` gains the file, platform and key. Without it,
-    the configs of a `silu_mul_fp8` table are checked as such, and others need only be objects.
+    a table of a known schema is checked against that, and other configs need only be objects.
     """
     path = Path(path)
     sections: dict[str, Section] = {}

@@ -9,10 +9,11 @@ from functools import cached_property
 from typing import Any
 
 from qsabench.base.errors import InputError
-from qsabench.tables import silu
 from qsabench.tables.keys import DEFAULT_KEY, Shape, decode_key
+from qsabench.tables.known_schemas import KNOWN_SCHEMAS
 from qsabench.tables.nearest import ShapeIndex
 from qsabench.tables.platforms import platform_name, variant_name
+from qsabench.tables.schema import ConfigSchema
 
 Fields = Mapping[str, Any]
 # Raises `InputError` for a config that its kernel cannot take.
@@ -45,7 +46,7 @@ class Section:
                 entries[key] = Entry(key, decode_key(key), config)
                 if not isinstance(config, Mapping):
                     raise InputError(f"a config should be an object of fields, not {reprlib.repr(config)}.")
-        # The usual axes are the right ones, so that the error names the odd key.
+        # Take the axes that most keys have, so that an error names the key that differs.
         counts = Counter(tuple(entry.shape) for entry in entries.values() if entry.shape)
         section = cls(platform, max(counts, key=lambda axes: (counts[axes], len(axes)), default=()), entries)
         for entry in entries.values():
@@ -54,8 +55,9 @@ class Section:
         return section
 
     @cached_property
-    def is_silu(self) -> bool:
-        return silu.is_silu(self.axes or silu.AXES, (entry.config for entry in self.entries.values()))
+    def schema(self) -> ConfigSchema | None:
+        configs = [entry.config for entry in self.entries.values()]
+        return next((schema for schema in KNOWN_SCHEMAS if schema.describes(self.axes, configs)), None)
 
     @cached_property
     def index(self) -> ShapeIndex:
@@ -68,8 +70,8 @@ class Section:
             )
         if check:
             check(entry.config)
-        elif self.axes and self.is_silu:
-            silu.check_fields(entry.config)
+        elif self.axes and self.schema:
+            self.schema.check(entry.config)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +102,7 @@ class Table:
 
 @contextmanager
 def locating_errors(source: str, platform: str, key: object) -> Iterator[None]:
-    """Say where an error in the block lies."""
+    """Put the file, platform and key in front of any `InputError` that the block raises."""
     try:
         yield
     except InputError as error:

@@ -38,7 +38,7 @@ def check_table(
     shapes = list(shapes)
     file, document = _merged(Path(path), platform, [(shape, {}) for shape in shapes])
     if shapes:
-        # The file's own configs may say what kind of table it is.
+        # Each config is checked beside one that the file has, which can show that it has a known schema.
         others = document.platforms[platform]
         key = next(key for key, config in others.items() if not config)
         example = dict(islice(((each, config) for each, config in others.items() if config), 1))
@@ -48,7 +48,7 @@ def check_table(
 
 @contextmanager
 def _folder_lock(folder: Path) -> Iterator[None]:
-    """Shards write one table. The lock is on its folder, since the file itself is replaced."""
+    """Several processes may write one table. They lock its folder, since the file itself gets replaced."""
     with ExitStack() as held:
         # Some network file systems have no locks, and writing reports a folder that cannot be used.
         with suppress(OSError):

@@ -1,11 +1,14 @@
 """The plain preparation against its definition, and the CUDA kernel against the plain one."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 import numpy as np
 import pytest
 
 from qsabench.capture.preparation import Angles, Preparation, Rope, prepare
-from qsabench.kernels.prepare import cuda, fused
+from qsabench.kernels import dispatch
+from qsabench.kernels.prepare import cuda, fused, metal
 from qsabench.timing.numerics import compare
 
 TOKENS = 37
@@ -67,13 +70,22 @@ def test_the_cuda_kernel_matches_plain(case):
 
 def test_a_metal_kernel_that_fails_its_probe_falls_back_with_the_message(monkeypatch):
     monkeypatch.setattr(fused, "active_backend", lambda: "metal")
-    monkeypatch.setattr(fused.metal, "probe", lambda *_: "error: use of undeclared identifier")
+    monkeypatch.setattr(dispatch, "active_backend", lambda: "metal")
+    broken = replace(metal.KERNEL, probe=lambda *_: "error: use of undeclared identifier")
+    monkeypatch.setattr(fused.PREPARE, "kernels", (broken,))
     operands, preparation = make(*CASES[5])
-    fusion = fused.fuse(operands, preparation)
+    fusion = fused.PREPARE.choose(operands, preparation)
     assert fusion.implementation.startswith("mx.compile")
-    assert "undeclared identifier" in fusion.warning
+    assert "undeclared identifier" in fused.fallback_warning(fusion)
     expected = {name: prepare(name, x, preparation) for name, x in operands.items()}
-    assert compare(expected, fusion.run(operands), None).problem is None
+    assert compare(expected, fusion.function(operands), None).problem is None
+
+
+def test_a_back_end_without_a_kernel_falls_back_without_a_warning():
+    with mx.stream(mx.cpu):
+        choice = fused.PREPARE.choose(*make(*CASES[5]))
+        assert choice.implementation.startswith("mx.compile")
+        assert fused.fallback_warning(choice) is None
 
 
 def test_the_fallback_says_when_nothing_is_fused(monkeypatch):

@@ -109,3 +109,29 @@ def test_the_stray_reference_entry_captures_its_neighbourhood():
     assert [pick.key.split("_")[1] for pick in picks] == ["4096", "7688", "7688", "8192"]
     assert {"num_stages", "indexing", "pid_type"} <= set(picks[0].unused)
     assert not {"block_sizes", "num_warps", "load_eviction_policies"} & set(picks[0].unused)
+
+
+@pytest.mark.parametrize(
+    ("platform", "unused"),
+    [
+        ("nvidia_h100", ("num_stages",)),
+        ("tesla_v100", ("num_stages",)),
+        ("apple_m5", ("load_eviction_policies", "num_stages")),
+        ("cpu", ("num_warps", "load_eviction_policies", "num_stages")),
+    ],
+)
+@pytest.mark.parametrize("key", ["intermediate_8_numtokens_1", "default"])
+def test_a_known_schema_names_the_unused_fields(tmp_path, platform, unused, key):
+    config = {"block_sizes": [1, 8], "num_warps": 4, "load_eviction_policies": [""] * 3, "num_stages": 2}
+    write_table(tmp_path / "t.json", platform, {key: config})
+    assert lookup(tmp_path / "t.json", platform, {"intermediate": 8, "numtokens": 1}).unused == unused
+
+
+@pytest.mark.parametrize(
+    ("shape", "config"),
+    [({"intermediate": 8, "numtokens": 1}, {"num_warps": 3}), ({"rows": 1}, {"block_sizes": [3]})],
+)
+def test_a_table_that_only_resembles_a_known_schema_is_free_of_its_rules(tmp_path, shape, config):
+    write_table(tmp_path / "t.json", "gpu", [(shape, config)])
+    pick = lookup(tmp_path / "t.json", "gpu", shape)
+    assert (pick.config, pick.unused) == (config, ())

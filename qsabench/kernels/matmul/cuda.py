@@ -1,6 +1,7 @@
 """The tiled matmul on NVIDIA Hopper GPUs: its kernels, their configurations and their limits."""
 
 from collections.abc import Callable
+from functools import partial
 
 import mlx.core as mx
 
@@ -9,6 +10,7 @@ from qsabench.kernels.matmul import cuda_decode, cuda_launch, cuda_plan
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.cuda_plan import OperandFormat
 from qsabench.kernels.matmul.plain import QuantizedWeight, Weight
+from qsabench.kernels.matmul.tiled import Product, TiledKernel
 
 DENSE = "wgmma"
 DECODE_FIRST = "decode_then_wgmma"
@@ -23,8 +25,6 @@ LARGEST_TILES = ((200, 256, 8), (168, 256, 8))
 SMALLER_TILES = ((128, 256, 8), (192, 192, 12), (248, 128, 8), (128, 128, 8))
 FUSED_TILES = ((248, 128, 8), (192, 128, 8), (192, 192, 12), (184, 192, 12))
 WALKS = (0, 8, 12)
-
-Product = Callable[[mx.array, Weight], mx.array]
 
 
 def configurations(bits: int | None) -> dict[str, tuple[TileConfig, ...]]:
@@ -117,3 +117,17 @@ def _unsupported_operands(kernel: str, x: mx.array, weight: Weight) -> str | Non
     if _layout(x, weight)[1:] != expected:
         return "the weights differ from X in dtype or width"
     return None
+
+
+def _tiled_kernel(name: str) -> TiledKernel:
+    return TiledKernel(
+        backend="cuda",
+        name=name,
+        label=f"CUDA kernel {name}",
+        configurations=lambda depth, bits: configurations(bits).get(name, ()),
+        unsupported=partial(unsupported, name),
+        bind=partial(bind, name),
+    )
+
+
+KERNELS = (_tiled_kernel(DENSE), _tiled_kernel(DECODE_FIRST), _tiled_kernel(FUSED))

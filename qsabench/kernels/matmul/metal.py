@@ -2,8 +2,7 @@
 
 import math
 import platform
-from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import cast
 
@@ -11,10 +10,9 @@ import mlx.core as mx
 
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.plain import QuantizedWeight, Weight
+from qsabench.kernels.matmul.tiled import Product, TiledKernel
 from qsabench.kernels.probe import KernelFunction, check, noise, prefilled
 from qsabench.kernels.source import read_source
-
-Product = Callable[[mx.array, Weight], mx.array]
 
 DTYPES = (mx.bfloat16, mx.float16, mx.float32)
 BITS = (8, 4)
@@ -27,7 +25,7 @@ _SIMDGROUP_TILES = (((64, 64, 16), 4), ((64, 64, 32), 4), ((64, 32, 32), 4), ((3
 
 # matmul2d has bfloat from macOS 26.1, and MLX itself trusts it from 26.2.
 _MPP_MACOS = (26, 2)
-_SIMDGROUP = 32
+_SIMD_WIDTH = 32
 _MAX_THREADS = 1024
 _MAX_GRID = 2**31 - 1
 _THREADGROUP_BYTES = 32 * 1024
@@ -73,7 +71,7 @@ def unsupported(kernel: str, x: mx.array, weight: Weight, config: TileConfig) ->
         return reason
     n, depth = _shape(weight)
     decoders = n * depth // _DECODED_PER_THREAD if isinstance(weight, QuantizedWeight) else 0
-    if max(_tiles(x.shape[0], n, config) * _SIMDGROUP * config.simdgroups, decoders) > _MAX_GRID:
+    if max(_tiles(x.shape[0], n, config) * _SIMD_WIDTH * config.simdgroups, decoders) > _MAX_GRID:
         return "the product needs more threads than one launch can have"
     return None
 
@@ -133,13 +131,13 @@ def _unsupported_operands(x: mx.array, weight: Weight) -> str | None:
 
 def _unsupported_config(kernel: str, config: TileConfig) -> str | None:
     tile_m, tile_n, tile_k = config.tile
-    threads = _SIMDGROUP * config.simdgroups
+    threads = _SIMD_WIDTH * config.simdgroups
     if kernel not in ("mpp", "simdgroup"):
         raise ValueError(f"there is no Metal matmul kernel {kernel!r}; choose 'mpp' or 'simdgroup'")
     if min(config.tile) < 1 or config.walk < 0:
         return "the tile must be positive, and the walk must not be negative"
     if not 0 < threads <= _MAX_THREADS:
-        return f"a threadgroup has 1 to {_MAX_THREADS // _SIMDGROUP} simdgroups"
+        return f"a threadgroup has 1 to {_MAX_THREADS // _SIMD_WIDTH} simdgroups"
     if kernel == "mpp":
         if tile_m % 16 or tile_n % 16 or tile_k % 32:
             return "MPP needs a tile M and N that are multiples of 16, and a tile K that is a multiple of 32"
@@ -158,7 +156,7 @@ def _bind(
     multiply: KernelFunction, decode: KernelFunction, x: mx.array, weight: Weight, config: TileConfig
 ) -> Product:
     n, _ = _shape(weight)
-    threads = _SIMDGROUP * config.simdgroups
+    threads = _SIMD_WIDTH * config.simdgroups
     sizes = zip(("TILE_M", "TILE_N", "TILE_K"), config.tile, strict=True)
     multiplying = {
         "template": [("T", x.dtype), *sizes, ("SIMDGROUPS", config.simdgroups), ("WALK", config.walk)],
@@ -218,3 +216,26 @@ def _decode_kernel() -> KernelFunction:
     return cast(
         KernelFunction, mx.fast.metal_kernel("qsabench_decode", inputs, ["w"], source.body, source.header)
     )
+
+
+MPP = TiledKernel(
+    backend="metal",
+    name="mpp",
+    label="Metal kernel mpp",
+    configurations=lambda depth, bits: configurations(depth)["mpp"],
+    unsupported=lambda x, weight, config: mpp_unavailable() or unsupported("mpp", x, weight, config),
+    probe=partial(probe, "mpp"),
+    bind=partial(bind, "mpp"),
+)
+SIMDGROUP = TiledKernel(
+    backend="metal",
+    name="simdgroup",
+    label="Metal kernel simdgroup",
+    configurations=lambda depth, bits: configurations(depth)["simdgroup"],
+    # A machine that is no Mac can still list the Metal grid, and is shown that of a Mac with MPP.
+    superseded=lambda: not (mx.metal.is_available() and mpp_unavailable()),
+    unsupported=partial(unsupported, "simdgroup"),
+    probe=partial(probe, "simdgroup"),
+    bind=partial(bind, "simdgroup"),
+)
+KERNELS = (MPP, SIMDGROUP)

@@ -22,3 +22,6 @@ def _kernel() -> Any:
     return mx.fast.cuda_kernel(
         "qsabench_prepare", launch.INPUT_NAMES, launch.OUTPUT_NAMES, source.body, source.header
     )
+
+
+KERNEL = launch.PrepareKernel(backend="cuda", label="CUDA kernel", unsupported=launch.unsupported, bind=fuse)

@@ -1,46 +1,50 @@
-"""The best fusion of the preparation that this back end has."""
+"""The fused preparation: one kernel where the back end has one, and `mx.compile` elsewhere."""
 
 import os
 import shutil
-from dataclasses import dataclass
 
 import mlx.core as mx
 
-from qsabench.capture.preparation import Preparation, prepare
-from qsabench.kernels.prepare import cuda, launch, metal
+from qsabench.capture.preparation import OPERANDS, Angles, Preparation, Rope, prepare
+from qsabench.kernels.dispatch import Choice, Operator
+from qsabench.kernels.prepare import cuda, metal
+from qsabench.kernels.prepare.launch import Fused, Operands
+from qsabench.kernels.probe import noise
 from qsabench.machine.backend import active_backend
 
 
-@dataclass(frozen=True)
-class Fusion:
-    """`run` maps operands by name to contiguous head-major ones. `warning` says why it is no kernel."""
-
-    run: launch.Fused
-    implementation: str
-    warning: str | None = None
-
-
-def fuse(operands: launch.Operands, preparation: Preparation) -> Fusion:
-    """A hand-written kernel for operands like these, or else `mx.compile`."""
-    backend, problem = active_backend(), None
-    if backend == "cuda" and not (problem := launch.unsupported(operands)):
-        return Fusion(cuda.fuse(operands, preparation), "CUDA kernel")
-    if backend == "metal" and not (
-        problem := launch.unsupported(operands) or metal.probe(operands, preparation)
-    ):
-        return Fusion(metal.fuse(operands, preparation), "Metal kernel")
-
-    def compiled(given: launch.Operands) -> dict[str, mx.array]:
-        return {name: mx.contiguous(prepare(name, x, preparation)) for name, x in given.items()}
-
-    warning = problem and f"mx.compile stands in for the fused kernel, which cannot be used: {problem}"
-    return Fusion(mx.compile(compiled), compile_label(), warning)
-
-
 def compile_label() -> str:
-    """What `mx.compile` amounts to here. It does not say when it gives up."""
+    """What `mx.compile` really does here. MLX gives no sign when it cannot fuse, so the label must."""
     if "MLX_DISABLE_COMPILE" in os.environ:
         return "mx.compile (MLX_DISABLE_COMPILE is set, so nothing is fused)"
     if active_backend() == "cpu" and not shutil.which("g++"):
         return "mx.compile (no C++ compiler, so nothing is fused)"
     return "mx.compile (fuses only the elementwise parts)"
+
+
+def fallback_warning(choice: Choice[Fused]) -> str | None:
+    """A warning if this back end has a kernel that could not be used. Having none is not worth one."""
+    if choice.reason and PREPARE.kernels_for(active_backend()):
+        return f"mx.compile stands in for the fused kernel, which cannot be used: {choice.reason}"
+    return None
+
+
+def _compiled(operands: Operands, preparation: Preparation, /) -> Choice[Fused]:
+    def run(given: Operands) -> dict[str, mx.array]:
+        return {name: mx.contiguous(prepare(name, x, preparation)) for name, x in given.items()}
+
+    return Choice(mx.compile(run), compile_label())
+
+
+def _example(_: object) -> tuple[Operands, Preparation]:
+    tokens, heads, width = 19, 3, 128
+    operands = {name: noise((tokens, heads, width), mx.bfloat16, ord(name)) for name in OPERANDS}
+    norms = {name: noise((width,), mx.bfloat16, seed) for seed, name in enumerate("qk")}
+    return operands, Preparation(norms, rope=Rope.from_angles(Angles(10_000.0), tokens, width // 2))
+
+
+# `PREPARE.choose(operands, preparation).function` takes [tokens, heads, width] operands by name, and returns
+# them normed, rotated and contiguous as [1, heads, tokens, width].
+PREPARE: Operator[[Operands, Preparation], Fused] = Operator("prepare", _compiled, _example)
+PREPARE.register(cuda.KERNEL)
+PREPARE.register(metal.KERNEL)

@@ -13,6 +13,7 @@ from typing import Any
 import mlx.core as mx
 
 from qsabench.capture.preparation import OPERANDS, Preparation
+from qsabench.kernels.dispatch import Kernel
 
 INPUT_NAMES = ["q", "k", "v", "q_norm", "k_norm", "cos_table", "sin_table"]
 OUTPUT_NAMES = ["q_out", "k_out", "v_out"]
@@ -25,9 +26,10 @@ VECTOR_BYTES = 16
 
 Operands = Mapping[str, mx.array]
 Fused = Callable[[Operands], dict[str, mx.array]]
+PrepareKernel = Kernel[[Operands, Preparation], Fused]
 
 
-def unsupported(operands: Operands) -> str | None:
+def unsupported(operands: Operands, preparation: Preparation) -> str | None:
     """Why the kernels cannot prepare these operands, if they cannot."""
     first, *others = operands.values()
     if first.dtype not in DTYPES:

@@ -22,7 +22,7 @@ def fuse(operands: launch.Operands, preparation: Preparation) -> launch.Fused:
 
 def probe(operands: launch.Operands, preparation: Preparation) -> str | None:
     """Why the kernel for operands like these fails on a few tokens, if it does."""
-    if reason := launch.unsupported(operands):
+    if reason := launch.unsupported(operands, preparation):
         return reason
     few = {
         name: noise((min(x.shape[0], _PROBE_TOKENS), *x.shape[1:]), x.dtype, seed)
@@ -45,3 +45,8 @@ def _kernel() -> KernelFunction:
         "qsabench_prepare", launch.INPUT_NAMES, launch.OUTPUT_NAMES, source.body, source.header
     )
     return cast(KernelFunction, kernel)
+
+
+KERNEL = launch.PrepareKernel(
+    backend="metal", label="Metal kernel", unsupported=launch.unsupported, probe=probe, bind=fuse
+)

@@ -1,43 +1,45 @@
 """QSA's operations on the best kernels that this machine has for the arguments, or else in plain MLX."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal, cast
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import mlx.core as mx
 
-from qsabench.kernels.qsa import cuda, metal, plain
-from qsabench.kernels.qsa.parts import Kernels
+from qsabench.kernels.dispatch import Choice as Choice
+from qsabench.kernels.dispatch import Operator
+from qsabench.kernels.qsa import cuda, examples, metal, plain
+from qsabench.kernels.qsa.parts import Kernels, OperationKernel
 from qsabench.kernels.qsa.plain import Rotation
-from qsabench.machine.backend import active_backend
 
 OPERATIONS = ("norm_rotate", "pool", "scores", "top_blocks", "select", "attend")
 
 Blocks = tuple[mx.array, mx.array]
+Operation = Callable[..., Any]
 
 
-@dataclass(frozen=True)
-class Choice:
-    """What runs. `reason` says why that is no kernel."""
-
-    function: Callable[..., Any]
-    implementation: Literal["CUDA kernel", "Metal kernel", "plain MLX"]
-    reason: str | None = None
+def _operator(operation: str) -> Operator[..., Operation]:
+    fallback: Choice[Operation] = Choice(getattr(plain, operation), "plain MLX")
+    return Operator(f"qsa.{operation}", lambda *_: fallback, lambda _: examples.arguments(operation))
 
 
-def choose(operation: str, *args: Any) -> Choice:
+OPERATORS = {operation: _operator(operation) for operation in OPERATIONS}
+
+
+def register(kernels: Mapping[str, OperationKernel]) -> None:
+    """Add a back end's kernels, by the name of their operation. It need not have all of them."""
+    for operation, kernel in kernels.items():
+        OPERATORS[operation].register(kernel)
+
+
+register(cuda.BY_OPERATION)
+register(metal.BY_OPERATION)
+
+
+def choose(operation: str, *args: Any) -> Choice[Operation]:
     """What the function of this name runs for these arguments."""
-    if operation not in OPERATIONS:
+    if operation not in OPERATORS:
         raise ValueError(f"the operation should be one of {', '.join(OPERATIONS)}, not {operation!r}")
-    backend = active_backend()
-    reason: str | None = "there are no kernels for the CPU"
-    if backend == "cuda" and not (reason := cuda.unsupported(operation, *args)):
-        return Choice(getattr(cuda, operation), "CUDA kernel")
-    if backend == "metal" and not (
-        reason := metal.unsupported(operation, *args) or metal.probe(operation, *args)
-    ):
-        return Choice(getattr(metal, operation), "Metal kernel")
-    return Choice(_plain_select if operation == "select" else getattr(plain, operation), "plain MLX", reason)
+    return OPERATORS[operation].choose(*args)
 
 
 def norm_rotate(x: mx.array, weight: mx.array, rotation: Rotation, pos: int) -> mx.array:
@@ -82,7 +84,3 @@ KERNELS = Kernels(
 
 def _run(operation: str, *args: Any) -> object:
     return choose(operation, *args).function(*args)
-
-
-def _plain_select(queries: mx.array, pooled: mx.array, topk: int, pos: int, ratio: int) -> Blocks:
-    return plain.top_blocks(plain.scores(queries, pooled, pos, ratio), topk, pos, ratio)

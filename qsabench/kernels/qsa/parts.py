@@ -2,12 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 
+from qsabench.kernels.dispatch import Kernel
 from qsabench.kernels.qsa import plain
 from qsabench.kernels.qsa.plain import Rotation
 from qsabench.kernels.qsa.projection import Projection
+
+# A back end's kernel for one operation. Its `bind` returns a function of the operation's own arguments.
+OperationKernel = Kernel[..., Callable[..., Any]]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -115,6 +115,13 @@ def top_blocks(scores: mx.array, topk: int, pos: Position, ratio: int) -> tuple[
     return mx.where(valid, ids, 0), valid
 
 
+def select(
+    queries: mx.array, pooled: mx.array, topk: int, pos: Position, ratio: int
+) -> tuple[mx.array, mx.array]:
+    """`top_blocks` of `scores`. It is an operation of its own because a kernel need not hold all scores."""
+    return top_blocks(scores(queries, pooled, pos, ratio), topk, pos, ratio)
+
+
 def visible_tokens(ids: mx.array, valid: mx.array, pos: Position, ratio: int) -> tuple[mx.array, mx.array]:
     """Tokens and valid, both [S, (k + 1) * ratio]: the blocks in the order given, then the tail."""
     rows, kept = ids.shape

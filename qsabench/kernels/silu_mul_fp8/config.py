@@ -2,17 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from qsabench.machine.backend import Backend
-from qsabench.tables import silu
+from qsabench.tables.known_schemas import VLLM_SILU_MUL_FP8
 
 WARP = 32
+# This kernel takes the configs of vLLM's table for the operator, so that schema's rules are its own.
+SCHEMA = VLLM_SILU_MUL_FP8
 # The fields that each back end acts on.
 FIELDS: dict[str, tuple[str, ...]] = {
-    "cuda": silu.CUDA_FIELDS,
-    "metal": silu.METAL_FIELDS,
-    "cpu": silu.TILING_FIELDS,
+    "cuda": SCHEMA.fields_used_on("nvidia"),
+    "metal": SCHEMA.fields_used_on("apple"),
+    "cpu": SCHEMA.fields_used_on("cpu"),
 }
 
 
@@ -29,18 +32,18 @@ class SiluConfig:
     load_eviction_policies: tuple[str, str, str] = ("", "", "")
 
     def __post_init__(self) -> None:
-        silu.check_fields(vars(self))
-        for name in silu.CUDA_FIELDS:
+        SCHEMA.check(vars(self))
+        for name in SCHEMA.rules:
             object.__setattr__(self, name, _nested(tuple, getattr(self, name)))
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> "SiluConfig":
         """A table's config, less the fields that have no meaning here. Raises `InputError`."""
-        silu.check_fields(fields)
-        return cls(**{name: fields[name] for name in silu.CUDA_FIELDS if name in fields})
+        SCHEMA.check(fields)
+        return cls(**{name: fields[name] for name in SCHEMA.rules if name in fields})
 
     def to_fields(self) -> dict[str, Any]:
-        return {name: _nested(list, getattr(self, name)) for name in silu.CUDA_FIELDS}
+        return {name: _nested(list, getattr(self, name)) for name in SCHEMA.rules}
 
     @property
     def flattened(self) -> bool:
@@ -100,6 +103,12 @@ def space(backend: Backend | str) -> list[SiluConfig]:
         runs = [_run(2048, 4), _run(4096, 8)]
         configs += [replace(run, load_eviction_policies=hint) for run in runs for hint in hints]
     return configs
+
+
+@cache
+def space_fields(backend: str) -> list[dict[str, Any]]:
+    """`space` as a table holds it, with only the fields that the back end acts on."""
+    return [{name: config.to_fields()[name] for name in FIELDS[backend]} for config in space(backend)]
 
 
 def _cpu_space() -> list[SiluConfig]:

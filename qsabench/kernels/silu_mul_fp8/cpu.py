@@ -8,19 +8,16 @@ from qsabench.kernels.silu_mul_fp8 import tiling
 from qsabench.kernels.silu_mul_fp8.config import SiluConfig
 from qsabench.kernels.silu_mul_fp8.plain import Scale, quantised, reciprocal
 
-NAME = "MLX operations, tile by tile"
 # Each tile adds a dozen operations to MLX's graph.
 MOST_TILES = 2**15
 
 
 def unsupported(x: mx.array, config: SiluConfig) -> str | None:
+    if reason := tiling.unsupported(x, config):
+        return reason
     if tiling.tile_count(config, *tiling.extent(x.shape)) > MOST_TILES:
         return f"the CPU version takes at most {MOST_TILES:,} tiles"
     return None
-
-
-def precompile(config: SiluConfig, dtype: mx.Dtype) -> None:
-    """There is nothing to compile."""
 
 
 def bind(x: mx.array, config: SiluConfig) -> tiling.Bound:
@@ -49,3 +46,8 @@ def _in_tiles(config: SiluConfig, gate: mx.array, up: mx.array, factor: mx.array
         tile = slice(token, token + rows), slice(column, column + columns)
         codes[tile] = quantised(gate[tile], up[tile], factor)
     return codes
+
+
+KERNEL = tiling.SiluKernel(
+    backend="cpu", label="MLX operations, tile by tile", unsupported=unsupported, bind=bind
+)

@@ -9,9 +9,8 @@ from qsabench.kernels import cuda_device, nvrtc
 from qsabench.kernels.silu_mul_fp8 import tiling
 from qsabench.kernels.silu_mul_fp8.config import SiluConfig
 from qsabench.kernels.silu_mul_fp8.plain import Scale, reciprocal
-from qsabench.tables.silu import POLICIES
+from qsabench.tables.known_schemas import EVICTION_POLICIES
 
-NAME = "CUDA kernel"
 # The first with an instruction that converts to fp8.
 OLDEST_CAPABILITY = (8, 9)
 # MLX keeps arrays of up to 8 bytes in host memory, from where one load outlasts the whole kernel.
@@ -19,6 +18,8 @@ FACTOR_COPIES = 16
 
 
 def unsupported(x: mx.array, config: SiluConfig) -> str | None:
+    if reason := tiling.unsupported(x, config):
+        return reason
     if _capability() < OLDEST_CAPABILITY:
         return "the CUDA kernel needs compute capability 8.9 or later"
     return nvrtc.missing()
@@ -36,7 +37,7 @@ def bind(x: mx.array, config: SiluConfig) -> tiling.Bound:
 def program(config: SiluConfig, dtype: mx.Dtype) -> nvrtc.Program:
     """One program serves every shape: the sizes are arguments."""
     loads = ("GATE_POLICY", "UP_POLICY", "SCALE_POLICY")
-    policies = dict(zip(loads, map(POLICIES.index, config.load_eviction_policies), strict=True))
+    policies = dict(zip(loads, map(EVICTION_POLICIES.index, config.load_eviction_policies), strict=True))
     numbers: dict[str, str | int] = {
         "BFLOAT": dtype == mx.bfloat16,
         "TYPE": '"bf16"' if dtype == mx.bfloat16 else '"f16"',
@@ -99,3 +100,7 @@ def _architecture() -> str:
 
 
 _capability = cache(cuda_device.capability)
+
+KERNEL = tiling.SiluKernel(
+    backend="cuda", label="CUDA kernel", unsupported=unsupported, bind=bind, precompile=precompile
+)

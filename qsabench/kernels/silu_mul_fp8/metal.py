@@ -11,20 +11,11 @@ from qsabench.kernels.silu_mul_fp8 import plain, tiling
 from qsabench.kernels.silu_mul_fp8.config import SiluConfig
 from qsabench.kernels.source import read_source
 
-NAME = "Metal kernel"
 # The kernel writes NaN as 0x7F, so it never writes this.
 UNWRITTEN_CODE = 0xFF
 # Both end in partial tiles. One width is whole vectors, and the other is not.
 _PROBE_SHAPES = ((11, 2 * 1096), (19, 2 * 301))
 _PROBE_SCALE = 0.37
-
-
-def unsupported(x: mx.array, config: SiluConfig) -> str | None:
-    return _probed(config, x.dtype)
-
-
-def precompile(config: SiluConfig, dtype: mx.Dtype) -> None:
-    """MLX compiles a Metal kernel when it first runs, on the thread that evaluates it."""
 
 
 def bind(x: mx.array, config: SiluConfig) -> tiling.Bound:
@@ -74,3 +65,12 @@ def _kernel() -> KernelFunction:
         "qsabench_silu_mul_fp8", ["x", "scale", "sizes"], ["codes"], source.body, source.header
     )
     return cast(KernelFunction, kernel)
+
+
+KERNEL = tiling.SiluKernel(
+    backend="metal",
+    label="Metal kernel",
+    unsupported=tiling.unsupported,
+    probe=lambda x, config: _probed(config, x.dtype),
+    bind=bind,
+)

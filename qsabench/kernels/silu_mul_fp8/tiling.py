@@ -1,11 +1,13 @@
-"""What a config means for an output of [tokens, width]: its tiles, their order, and a thread's share."""
+"""What the back ends' kernels share: how a config divides [tokens, width] into tiles, and their limits."""
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import mlx.core as mx
 
+from qsabench.kernels.dispatch import Kernel
 from qsabench.kernels.matmul.config import tile_at
 from qsabench.kernels.silu_mul_fp8.config import SiluConfig
 from qsabench.kernels.silu_mul_fp8.plain import Scale
@@ -18,6 +20,26 @@ WIDEST_VECTOR = 8
 # The kernels count in 32 bits, and so does MLX's grid.
 MOST_ELEMENTS = 2**30
 MOST_THREADS = 2**31 - 1
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SiluKernel(Kernel[[mx.array, SiluConfig], Bound]):
+    """`precompile(config, dtype)` compiles ahead of time, on a back end where any thread may do that."""
+
+    precompile: Callable[[SiluConfig, mx.Dtype], None] | None = None
+
+
+def unsupported(x: mx.array, config: SiluConfig) -> str | None:
+    """The limits that the kernels of all back ends share."""
+    if x.dtype not in DTYPES:
+        return f"the kernel takes bfloat16 and float16, not {str(x.dtype).rpartition('.')[2]}"
+    if not x.ndim or x.shape[-1] % 2:
+        return "the last axis does not split into gate and up halves"
+    if not x.size:
+        return "the input is empty"
+    if not fits(config, 1, x.shape[-1] // 2):
+        return "one token needs more threads than a launch can have"
+    return None
 
 
 def extent(shape: Sequence[int]) -> tuple[int, int]:

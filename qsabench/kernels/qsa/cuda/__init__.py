@@ -1,11 +1,13 @@
 """QSA on NVIDIA Hopper GPUs. The functions mean what plain.py's do, and raise where `unsupported` objects."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 
 import mlx.core as mx
 
 from qsabench.kernels import cuda_device
 from qsabench.kernels.qsa.cuda import attention, limits, rotate, selection
+from qsabench.kernels.qsa.parts import OperationKernel
 from qsabench.kernels.qsa.plain import Rotation
 from qsabench.machine.backend import active_backend
 
@@ -73,3 +75,13 @@ def _require(operation: str, *args: object) -> None:
 def _unsupported_device(*_identity: str) -> str | None:
     """Asking about the device takes longer than a decoding step's kernels, so it is asked once."""
     return cuda_device.hopper_unavailable()
+
+
+def _kernel(function: Callable[..., object]) -> OperationKernel:
+    check = partial(unsupported, function.__name__)
+    return OperationKernel(backend="cuda", label="CUDA kernel", unsupported=check, bind=lambda *_: function)
+
+
+BY_OPERATION = {
+    each.__name__: _kernel(each) for each in (norm_rotate, pool, scores, top_blocks, select, attend)
+}

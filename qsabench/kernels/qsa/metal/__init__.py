@@ -4,6 +4,7 @@ Each raises ValueError for arguments that `unsupported` refuses. Ask `probe` bef
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import mlx.core as mx
@@ -11,9 +12,20 @@ import mlx.core as mx
 from qsabench.kernels.qsa.metal import attention, rotate, selection
 from qsabench.kernels.qsa.metal.limits import unsupported
 from qsabench.kernels.qsa.metal.probes import probe
+from qsabench.kernels.qsa.parts import OperationKernel
 from qsabench.kernels.qsa.plain import Position, Rotation
 
-__all__ = ["attend", "norm_rotate", "pool", "probe", "scores", "select", "top_blocks", "unsupported"]
+__all__ = [
+    "BY_OPERATION",
+    "attend",
+    "norm_rotate",
+    "pool",
+    "probe",
+    "scores",
+    "select",
+    "top_blocks",
+    "unsupported",
+]
 
 _Result = TypeVar("_Result")
 
@@ -66,3 +78,18 @@ def _checked(operation: Callable[..., _Result], *args: object) -> _Result:
     if reason := unsupported(operation.__name__, *args):
         raise ValueError(reason)
     return operation(*args)
+
+
+def _kernel(function: Callable[..., object]) -> OperationKernel:
+    return OperationKernel(
+        backend="metal",
+        label="Metal kernel",
+        unsupported=partial(unsupported, function.__name__),
+        probe=partial(probe, function.__name__),
+        bind=lambda *_: function,
+    )
+
+
+BY_OPERATION = {
+    each.__name__: _kernel(each) for each in (norm_rotate, pool, scores, top_blocks, select, attend)
+}
