@@ -1,1 +1,4 @@
-"""Operators: each has a plain MLX version beside its CUDA and Metal kernels."""
+"""Operators: each has a plain MLX version beside its CUDA and Metal kernels.
+
+dispatch.py says how one of them is chosen, and registry.py lists the operators.
+"""

@@ -1,7 +1,7 @@
 """Compiling CUDA source to machine code, for kernels that need more than `mx.fast.cuda_kernel` offers.
 
-Launch bounds and scalar arguments belong to the signature, which MLX otherwise writes. Do not give a
-kernel `__cluster_dims__`: matmul/wgmma.cu says why.
+That function writes the kernel's signature itself, so it allows neither launch bounds nor scalar arguments.
+Here the source has its own signature. Do not give a kernel `__cluster_dims__`: matmul/wgmma.cu says why.
 """
 
 import hashlib
@@ -68,7 +68,7 @@ def cubin(program: Program, architecture: str) -> bytes:
     code = _compile(program, options)
     # A cache that cannot be written costs only time.
     with suppress(OSError):
-        _write_whole(path, code)
+        _write_atomically(path, code)
     return code
 
 
@@ -112,8 +112,8 @@ def _cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "qsabench", "cubins")
 
 
-def _write_whole(path: Path, content: bytes) -> None:
-    """A reader sees the whole file or none of it."""
+def _write_atomically(path: Path, content: bytes) -> None:
+    """Another process may be reading the cache, and must see the whole file or none of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)

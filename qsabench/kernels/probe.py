@@ -11,7 +11,7 @@ import numpy as np
 
 KernelFunction = Callable[..., Any]
 
-# No message holds a figure of its own kernel, so that a report can group the failures that share a cause.
+# These name no size or error of a particular kernel, so that a report can group failures by their text.
 WRONG_LAYOUT = "on a small input the kernel's output has the wrong shape or dtype"
 UNWRITTEN = "on a small input the kernel left output unwritten or NaN"
 WRONG_VALUES = "on a small input the kernel's output differs from MLX's"
@@ -50,8 +50,11 @@ def noise(shape: Sequence[int], dtype: mx.Dtype, seed: int) -> mx.array:
 
 
 def summarise(message: str) -> str:
-    """A compiler's first errors on one line, less the positions, names and template arguments that
-    differ from one configuration to the next."""
+    """A compiler's first errors, on one line.
+
+    Positions, kernel names and template arguments are removed, since they differ between configurations
+    that fail for the same cause.
+    """
     errors = re.findall(r"\berror: (.+)", message) or [message]
     return "; ".join(list(dict.fromkeys(map(_without_specifics, errors)))[:_ERRORS_SHOWN])
 

@@ -8,7 +8,7 @@ BODY_MARKER = "// ---- kernel body ----\n"
 
 @dataclass(frozen=True)
 class KernelSource:
-    """MLX writes a kernel's signature itself, so it takes the text above and below it apart."""
+    """MLX writes a kernel's signature itself, and takes the text above it and the body as two strings."""
 
     header: str
     body: str

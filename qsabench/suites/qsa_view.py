@@ -7,7 +7,7 @@ import mlx.core as mx
 from qsabench.kernels.qsa import Selection, plain
 from qsabench.suites.qsa_shapes import RATIO, Shape
 
-# What another order of summation may move a score by, over its row's best: the default limit for float32.
+# How far another order of summation may move a score, as a share of its row's best. It is float32's limit.
 ROUNDING = 1e-5
 _FILLER = -1
 

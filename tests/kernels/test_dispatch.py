@@ -1,5 +1,6 @@
 """The one way in which every operator chooses a kernel."""
 
+import re
 from dataclasses import replace
 
 import mlx.core as mx
@@ -165,3 +166,12 @@ def test_a_metal_kernel_that_writes_nothing_is_refused(operator, kernel, monkeyp
     finally:
         qsa_probes.clear_cache()
     assert refusals == [Refusal(WRONG_VALUES, probe_failed=True)]
+
+
+def test_the_examples_in_the_docs_work(pytestconfig, capsys, unfused):
+    page = (pytestconfig.rootpath / "docs/kernels/choosing.md").read_text(encoding="utf-8")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    printed = capsys.readouterr().out.splitlines()
+    assert all(f'# "{line}"' in page for line in printed[:2])
+    assert "silu_mul_fp8 MLX operations, tile by tile accepted" in printed
+    assert silu.implementation(mx.zeros((8, 64), mx.float16), silu.DEFAULT) == "compiled MLX"

@@ -12,7 +12,7 @@ from qsabench.kernels.matmul.plain import QuantizedWeight
 THREADS = 256
 PIECES = 4
 WEIGHTS_PER_PIECE = 8
-# Of the squares that scales.cu transposes. It divides every tile's N.
+# The side of the squares that scales.cu transposes. It divides every tile's N.
 SIDE = 64
 
 

@@ -20,10 +20,12 @@ SLAB_ROWS = 16
 SHARED_BYTES = 227 * 1024
 BARRIER_BYTES = 16
 MOST_STAGES = 8
-# Chunks of fewer rows cost more than the stage that they would make room for.
+# A finished tile of Y leaves through shared memory, a chunk of rows at a time. A chunk shorter than this
+# costs more time than the extra stage that it makes room for would save.
 SHORT_CHUNK = 32
-# Multiply-adds in one cycle of a multiprocessor, and the cycles of work that cover a slow load.
+# The multiply-adds that a multiprocessor does in one cycle.
 PRODUCTS_PER_CYCLE = 2048
+# The stages in flight should hold this many cycles of work, so that a slow load stalls nothing.
 LOAD_CYCLES = 2600
 
 # For each count of multiplying warps: the registers of one of their threads, and of a loading thread.
@@ -58,7 +60,7 @@ class OperandFormat:
 
 @dataclass(frozen=True)
 class TilePlan:
-    """The constants of wgmma.cu, which explains them. The walk and the shapes are not among them."""
+    """The compile-time constants of wgmma.cu, which explains them. Shapes and the walk are run-time."""
 
     storage: OperandFormat
     tile_m: int
@@ -113,7 +115,10 @@ def unsupported_tile(config: TileConfig, storage: OperandFormat) -> str | None:
 
 
 def plan(config: TileConfig, storage: OperandFormat) -> TilePlan:
-    """Share memory out: first stages enough to cover a load, then the tallest chunk, then more stages."""
+    """Divide shared memory between the stages that hold operands and the chunk that holds results.
+
+    First come enough stages to hide a load. The chunk is then as tall as fits, and the rest is more stages.
+    """
     tile_m, tile_n, _ = config.tile
     scale_bytes = 4 * tile_n * -(-TILE_K // storage.group_size) if storage.quantized else 0
     stage_bytes = TILE_K * (tile_n * storage.bits // 8 + tile_m * 2) + scale_bytes + BARRIER_BYTES

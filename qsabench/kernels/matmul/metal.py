@@ -57,8 +57,8 @@ def mpp_unavailable() -> str | None:
     release = platform.mac_ver()[0]
     version = tuple(int(part) for part in release.split(".") if part.isdigit())
     # A Python built with an old SDK is told 10.16 or 16.0 in place of the truth. The probe then decides.
-    disguised = not version or version[0] in (10, 16)
-    if not disguised and version < _MPP_MACOS:
+    misreported = not version or version[0] in (10, 16)
+    if not misreported and version < _MPP_MACOS:
         return f"MPP needs macOS {_MPP_MACOS[0]}.{_MPP_MACOS[1]} or later, and this is {release}"
     like = mx.zeros((1, 128), mx.bfloat16)
     failure = probe("mpp", like, like, TileConfig((64, 128, 128), 4))
@@ -87,7 +87,8 @@ def probe(kernel: str, x: mx.array, weight: Weight, config: TileConfig) -> str |
     """Why this configuration fails on a small ragged product of operands like these, if it does."""
     if reason := unsupported(kernel, x, weight, config):
         return reason
-    # Whole and cut tiles, in two bands of the walk. The depth keeps its remainder, which picks MPP's path.
+    # The small product has whole tiles and partial ones, in two bands of the walk. Its depth leaves the same
+    # remainder as the real one, because that decides whether MPP takes its edge-tested path.
     tile_m, tile_n, tile_k = config.tile
     unit = math.lcm(tile_k, weight.group_size if isinstance(weight, QuantizedWeight) else 1)
     depth = 2 * unit + x.shape[1] % unit

@@ -59,8 +59,8 @@ def bind(kernel: Callable[..., Any], operands: Operands, preparation: Preparatio
     head_groups = sum(-(-count // HEADS_PER_THREAD) for count in heads)
     token_groups = -(-tokens // (THREADS // lanes))
 
-    # The signature is fixed, so arguments that the kernel never touches get stand-ins. Eight elements
-    # keep Metal from moving one to the constant address space.
+    # The signature is fixed, so an argument that this launch never reads still needs an array. It has eight
+    # elements because MLX passes anything smaller to Metal in the constant address space.
     unused, unused_table = mx.zeros(8, dtype), mx.zeros(8)
     constants = [preparation.norms.get(name, unused) for name in ("q", "k")]
     constants += [rope.cos, rope.sin] if rope else [unused_table, unused_table]

@@ -31,7 +31,7 @@ class IndexerCache:
 
     @property
     def first_unpooled(self) -> int:
-        """The first block that a call must pool. One that a repeated call overwrites no longer counts."""
+        """The first block that a call must pool. Blocks past `offset` were trimmed or will be overwritten."""
         return min(self.pooled_len, self.offset // self.ratio)
 
     def advance(self, rows: int) -> None:

@@ -24,7 +24,7 @@ SMALLEST_CAPACITY = 256
 
 @dataclass(frozen=True, kw_only=True)
 class Budgets:
-    """The bytes of scores that a call may hold at once: `prefill_blocks` has the second."""
+    """The bytes of scores that a call may hold at once. Mode `prefill_blocks` has its own limit."""
 
     selector_scratch_bytes: int = 32 * 2**20
     prefill_score_workspace_bytes: int = 128 * 2**20

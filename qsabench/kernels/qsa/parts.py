@@ -52,7 +52,7 @@ class Kernels:
     """Any of these may be replaced by a function with the signature and meaning of the plain one.
 
     `select(queries, pooled, topk, pos, ratio)` is `top_blocks` of `scores` in one step, which need not hold
-    all the scores. Where it is given, it serves the calls that need neither their order nor TF32.
+    all the scores. If it is given, it is used unless a call needs TF32 or its blocks in order of score.
     """
 
     norm_rotate: Callable[[mx.array, mx.array, Rotation, int], mx.array] = plain.norm_rotate

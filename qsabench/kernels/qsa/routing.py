@@ -1,4 +1,7 @@
-"""The six lanes, which are layouts of one selection, and which of them a call takes."""
+"""Which lane a call takes.
+
+A lane is a layout of the selection, such as a mask or a list of block ids. All six describe the same tokens.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -14,8 +17,8 @@ _LARGE_POS = 32768
 class Routing:
     """The lanes that are switched on. With none, a selection is a dense mask.
 
-    `large` is the verdict that this call is a large piece of a prompt. `gather` applies up to `maximum`
-    rows and from `minimum` tokens. A `tile` above 0 scores so many rows at a time, to bound memory.
+    `large` says that this call is a large piece of a prompt. `gather` applies to calls of up to `maximum`
+    rows, once there are `minimum` tokens. A `tile` above 0 scores that many rows at a time, to bound memory.
     """
 
     large: bool = False

@@ -123,7 +123,7 @@ def _tiles(rows: int, row_bytes: int) -> list[slice]:
 
 
 def _take_rows(cache: mx.array, tokens: mx.array) -> mx.array:
-    """A gather does its index arithmetic for every element, so it is given the widest ones."""
+    """A gather computes an index for every element, so the cache is viewed as fewer, 64-bit elements."""
     return mx.take(cache.view(mx.uint64), tokens, axis=1).view(cache.dtype)
 
 

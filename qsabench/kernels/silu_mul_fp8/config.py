@@ -21,8 +21,10 @@ FIELDS: dict[str, tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class SiluConfig:
-    """The fields nest as they do in a table, and default as in Helion. docs/kernels/silu-mul-fp8.md has
-    their meanings."""
+    """One entry of a table. The fields nest as they do there, and have Helion's defaults.
+
+    docs/kernels/silu-mul-fp8.md says what each field means.
+    """
 
     block_sizes: tuple[int, int]
     flatten_loops: tuple[bool] = (False,)
@@ -75,7 +77,7 @@ def _nested(kind: type[Any], value: Any) -> Any:
     return kind(_nested(kind, item) for item in value) if isinstance(value, list | tuple) else value
 
 
-def _run(elements: int, warps: int = 4) -> SiluConfig:
+def _flat(elements: int, warps: int = 4) -> SiluConfig:
     return SiluConfig((1, elements), flatten_loops=(True,), num_warps=warps)
 
 
@@ -84,23 +86,23 @@ def _tile(tokens: int, columns: int, warps: int = 4, *, swapped: bool = True, ba
     return SiluConfig((tokens, columns), loop_orders=(order,), l2_groupings=(band,), num_warps=warps)
 
 
-DEFAULT = _run(2048, 4)
+DEFAULT = _flat(2048, 4)
 
 
 def space(backend: Backend | str) -> list[SiluConfig]:
     """The configs to try, for any shape. They differ only in fields that the back end acts on."""
     if backend == "cpu":
         return _cpu_space()
-    # Few elements a thread give the least latency, and many give the most bytes in flight.
+    # The keys are elements for each thread. A few give the lowest latency, and many the highest bandwidth.
     warps_for_each = {2: (2, 4, 8), 4: (4, 8, 16), 8: (2, 4, 8, 16), 16: (4, 8, 16), 32: (4, 8, 16)}
     configs = [
-        _run(each * WARP * warps, warps) for each, counts in warps_for_each.items() for warps in counts
+        _flat(each * WARP * warps, warps) for each, counts in warps_for_each.items() for warps in counts
     ]
     configs += [_tile(1, 256), _tile(1, 1024), _tile(2, 1024), _tile(4, 512, 8), _tile(8, 512, 8)]
     configs += [_tile(2, 1024, swapped=False), _tile(4, 512, swapped=False, band=4), _tile(4, 512, band=2)]
     if backend == "cuda":
         hints = [("first", "first", ""), ("first", "", "last"), ("last", "first", "")]
-        runs = [_run(2048, 4), _run(4096, 8)]
+        runs = [_flat(2048, 4), _flat(4096, 8)]
         configs += [replace(run, load_eviction_policies=hint) for run in runs for hint in hints]
     return configs
 
@@ -112,8 +114,8 @@ def space_fields(backend: str) -> list[dict[str, Any]]:
 
 
 def _cpu_space() -> list[SiluConfig]:
-    """A tile costs a dozen MLX operations, so these are large."""
-    runs = [_run(2**power) for power in range(11, 19)]
+    """On the CPU each tile costs a dozen MLX operations, so only large tiles are worth trying."""
+    runs = [_flat(2**power) for power in range(11, 19)]
     sizes = [(4, 2048), (16, 1024), (16, 4096), (64, 512), (64, 4096)]
     tiles = [_tile(*size, swapped=swapped) for size in sizes for swapped in (True, False)]
     return runs + tiles + [_tile(*size, swapped=False, band=band) for size in sizes[:3] for band in (2, 4)]

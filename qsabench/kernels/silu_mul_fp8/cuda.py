@@ -11,9 +11,10 @@ from qsabench.kernels.silu_mul_fp8.config import SiluConfig
 from qsabench.kernels.silu_mul_fp8.plain import Scale, reciprocal
 from qsabench.tables.known_schemas import EVICTION_POLICIES
 
-# The first with an instruction that converts to fp8.
+# The first compute capability with an instruction that converts to fp8.
 OLDEST_CAPABILITY = (8, 9)
-# MLX keeps arrays of up to 8 bytes in host memory, from where one load outlasts the whole kernel.
+# MLX keeps an array of up to 8 bytes in host memory, and one load from there takes longer than the whole
+# kernel. The scale's reciprocal is repeated to make an array that stays on the GPU.
 FACTOR_COPIES = 16
 
 
@@ -80,7 +81,7 @@ def _factor(scale: Scale) -> mx.array:
         value = float(scale.item() if isinstance(scale, mx.array) else scale)  # type: ignore[arg-type]
     except ValueError:  # While `mx.compile` traces, an array has no value.
         return _padded(scale)
-    # As text, since 0.0 and -0.0 are one key.
+    # The cache's key is text, because as floats 0.0 and -0.0 would be the same key.
     return _known_factor(value.hex())
 
 

@@ -1,4 +1,7 @@
-"""QSA on NVIDIA Hopper GPUs. The functions mean what plain.py's do, and raise where `unsupported` objects."""
+"""QSA's kernels on NVIDIA Hopper GPUs, with the signatures and the meaning of plain.py's functions.
+
+Each raises ValueError for arguments that `unsupported` refuses.
+"""
 
 from collections.abc import Callable
 from functools import cache, partial

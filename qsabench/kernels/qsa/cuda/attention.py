@@ -21,7 +21,7 @@ BLOCK_ROWS = 4
 THREADS = 256
 # The bitmap of blocks must fit in shared memory.
 MOST_TOKENS = 2**21
-# One tile for each part of a full selection and its tail.
+# When rows are few, a selection is split among blocks of threads, but never into less than a tile each.
 MOST_SPLITS = ceil_div((MOST_KEPT + 1) * RATIO, TILE)
 SHARED_BYTES = 6 * TILE * WIDTH * 2 + 4 * (BLOCK_ROWS * MOST_KEPT + TILE // RATIO) + 64 + 5 * 16
 

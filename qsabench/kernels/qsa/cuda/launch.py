@@ -54,7 +54,7 @@ def launch(
 
 @cache
 def multiprocessors() -> int:
-    """It only shapes the grids, so the first card's count is safe on any other."""
+    """Asked once. The count only sizes the grids, so results stay correct if the device changes."""
     return cuda_device.multiprocessors()
 
 

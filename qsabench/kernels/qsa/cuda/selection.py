@@ -15,14 +15,15 @@ from qsabench.kernels.qsa.plain import TIE_STEP
 
 # What `select` may hold of scores and maxima.
 WORKSPACE_BYTES = 160 * 2**20
-# The scores that share a maximum.
+# One maximum is kept for each group of this many scores.
 GROUP = 8
 BLOCK_ROWS = 96
 SCORE_THREADS = 4 * BLOCK_ROWS + 128
 SCORE_SHARED_BYTES = 6 * (TILE * 256 + 16) + BLOCK_ROWS * 1040
 MAXIMA_THREADS = 256
 
-# Stands for a launch in the graph. MLX keeps an array of 8 bytes or less in slower, host-visible memory.
+# An output that holds nothing. A later launch takes it as an input, which makes MLX run the two in order.
+# It has 16 bytes because MLX keeps an array of 8 or fewer in slower, host-visible memory.
 _ORDERING_OUTPUT: Output = ((16,), mx.uint8)
 
 
@@ -45,10 +46,11 @@ def top_blocks(scores: mx.array, topk: int, pos: int, ratio: int) -> tuple[mx.ar
 
 
 def select(queries: mx.array, pooled: mx.array, topk: int, pos: int, ratio: int) -> tuple[mx.array, mx.array]:
-    """MLX frees a graph's temporaries only when it ends, so all chunks of rows share the first one's scores.
+    """Score and select a chunk of rows at a time, in one workspace.
 
-    The later chunks write to what MLX takes for inputs. No one else holds those arrays, and each launch
-    takes an output of the one before, which keeps them in order.
+    MLX frees a graph's temporaries only when the graph ends, so new arrays for each chunk would add up.
+    Instead, later chunks take the first chunk's scores as inputs and overwrite them. That is safe because
+    nothing else holds those arrays, and each launch takes an output of the one before, which orders them.
     """
     blocks = pooled.shape[0]
     step = chunk_rows(blocks)
@@ -80,7 +82,7 @@ def _pitch(blocks: int) -> int:
 def _score(
     queries: mx.array, pooled: mx.array, pos: int, ratio: int, after: mx.array, workspace: list[mx.array]
 ) -> list[mx.array]:
-    """Scores, maxima and a token. The first two are `workspace`, unless that is empty."""
+    """Scores, maxima and the ordering output. The first two overwrite `workspace`, if it is given."""
     rows, blocks = queries.shape[0], pooled.shape[0]
     pitch, row_blocks = _pitch(blocks), ceil_div(rows, BLOCK_ROWS)
     new: list[Output] = [((rows, pitch), mx.float32), ((rows, pitch // GROUP), mx.float32)]

@@ -15,7 +15,7 @@ from qsabench.kernels.qsa.metal import attention, rotate, selection
 from qsabench.kernels.qsa.metal.limits import unsupported
 from qsabench.kernels.qsa.plain import Position, Rotation
 
-# A part-filled threadgroup in every kernel.
+# These sizes leave the last threadgroup of every kernel partly empty.
 _ROWS = 5
 _BLOCKS = 43
 
@@ -95,7 +95,7 @@ def _try_pool(dtype: mx.Dtype, weight_dtype: mx.Dtype, ratio: int, width: int, r
 def _try_scores(dtype: mx.Dtype, heads: int, width: int, ratio: int, tf32: bool) -> str | None:
     with mx.stream(mx.cpu):
         pooled = noise((_BLOCKS, width), dtype, 0)
-        # Both kernels, with the last blocks masked.
+        # One row takes score_row.metal and several take score_tile.metal. Both must mask the last blocks.
         cases = [
             (noise((rows, heads, width), dtype, rows), pooled, (_BLOCKS - _ROWS) * ratio, ratio, tf32)
             for rows in (1, _ROWS)
@@ -106,7 +106,7 @@ def _try_scores(dtype: mx.Dtype, heads: int, width: int, ratio: int, tf32: bool)
 
 @cache
 def _try_top_blocks(topk: int, ratio: int) -> str | None:
-    # Two passes, ties on the cut, and fillers.
+    # This input takes two passes. It has ties at the last place kept, and blocks that the row cannot see.
     blocks = selection.segment_size(topk) + _BLOCKS
     with mx.stream(mx.cpu):
         args = (mx.round(noise((1, blocks), mx.float32, 0)), topk, blocks * 7 // 8 * ratio, ratio)
@@ -116,7 +116,8 @@ def _try_top_blocks(topk: int, ratio: int) -> str | None:
 
 @cache
 def _try_attend(dtype: mx.Dtype, group: int, width: int, ratio: int) -> str | None:
-    # More than one tile, from the odd blocks of a strided cache, with one filler and the longest tail.
+    # The row reads more than one tile, from the odd-numbered blocks of a strided cache. One of its slots is
+    # invalid, and its tail is as long as a tail can be.
     kept = max(attention.TILE // ratio + 1, 8)
     tokens = (2 * kept + 1) * ratio
     with mx.stream(mx.cpu):

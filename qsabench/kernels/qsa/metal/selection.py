@@ -7,7 +7,7 @@ import mlx.core as mx
 from qsabench.kernels.qsa.metal.launch import SIMDGROUP, ceil_div, launch, power_of_two, scalar
 from qsabench.kernels.qsa.plain import Position
 
-# score_row.metal repeats its work for each row, so the tile wins from here on.
+# score_row.metal repeats its work for each row, so from this many rows on score_tile.metal is used.
 TILE_FROM_ROWS = 3
 # The scratch arrays of one chunk of rows. Two chunks are in flight, and a third may not be freed yet.
 CHUNK_BYTES = 64 * 2**20
@@ -24,7 +24,7 @@ _MOST_THREADS = 256
 # A pass keeps a sixteenth of its input where the threads allow, and must keep no more than half.
 _SHRINK = 16
 MAX_TOPK = _MOST_THREADS * _PER_THREAD // 2
-# An id, a flag and a score.
+# A survivor is a block that one pass of top.metal keeps for the next. It has an id, a flag and a score.
 _SURVIVOR_BYTES = 9
 
 
