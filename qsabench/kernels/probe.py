@@ -9,9 +9,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-Kernel = Callable[..., Any]
+KernelFunction = Callable[..., Any]
 
-# No message holds a figure of its own kernel, so that a report can group the failures that share a cause.
+# These name no size or error of a particular kernel, so that a report can group failures by their text.
 WRONG_LAYOUT = "on a small input the kernel's output has the wrong shape or dtype"
 UNWRITTEN = "on a small input the kernel left output unwritten or NaN"
 WRONG_VALUES = "on a small input the kernel's output differs from MLX's"
@@ -36,7 +36,7 @@ def check(run: Callable[[], Sequence[mx.array]], expected: Sequence[mx.array]) -
     return next(filter(None, map(_difference, outputs, expected)), None)
 
 
-def prefilled(kernel: Kernel, value: float = math.nan) -> Kernel:
+def prefilled(kernel: KernelFunction, value: float = math.nan) -> KernelFunction:
     """The kernel with its outputs filled first. For integer outputs, pass a value that it never writes.
 
     MLX recycles buffers, so a part that the kernel skips could otherwise hold an earlier, correct result.
@@ -50,8 +50,11 @@ def noise(shape: Sequence[int], dtype: mx.Dtype, seed: int) -> mx.array:
 
 
 def summarise(message: str) -> str:
-    """A compiler's first errors on one line, less the positions, names and template arguments that
-    differ from one configuration to the next."""
+    """A compiler's first errors, on one line.
+
+    Positions, kernel names and template arguments are removed, since they differ between configurations
+    that fail for the same cause.
+    """
     errors = re.findall(r"\berror: (.+)", message) or [message]
     return "; ".join(list(dict.fromkeys(map(_without_specifics, errors)))[:_ERRORS_SHOWN])
 

@@ -8,9 +8,9 @@ from typing import Any, Literal
 from qsabench.base.errors import InputError
 from qsabench.base.files import read_text
 from qsabench.base.json_text import parse_json
-from qsabench.tables import silu
 from qsabench.tables.keys import DEFAULT_KEY, decode_key, encode_key, is_key
-from qsabench.tables.table import naming
+from qsabench.tables.known_schemas import KNOWN_SCHEMAS
+from qsabench.tables.table import locating_errors
 
 _LARGEST_FILE_MIB = 64
 
@@ -74,19 +74,20 @@ def _has_one_platform(data: dict[str, Any]) -> bool:
 
 
 def _from_list(path: Path, items: list[Any]) -> Document:
-    configs, listed, axes = {}, {}, list(silu.AXES)
+    configs, listed, axes = {}, {}, tuple[str, ...]()
     for number, item in enumerate(items, start=1):
         if not (isinstance(item, dict) and item.keys() == {"key", "config"}):
             raise InputError(
                 f'{path}: platform {path.stem!r}, entry {number} should be an object of "key" and "config", '
                 f"not {reprlib.repr(item)}."
             )
-        with naming(str(path), path.stem, item["key"]):
+        with locating_errors(str(path), path.stem, item["key"]):
             if not isinstance(item["key"], dict):
                 raise InputError('a key in a list should be an object, such as {"numtokens": 8}.')
             # The lookup rule depends on the order of the axes, which a JSON object need not keep.
             if item["key"] and set(item["key"]) != set(axes):
-                axes = list(item["key"])
+                known = (schema.axes for schema in KNOWN_SCHEMAS if set(schema.axes) == set(item["key"]))
+                axes = next(known, tuple(item["key"]))
             if (key := encode_key({name: item["key"][name] for name in axes if item["key"]})) in configs:
                 raise InputError("it appears twice. Keep one of the two.")
         configs[key], listed[key] = item["config"], item["key"]

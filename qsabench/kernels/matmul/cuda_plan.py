@@ -20,10 +20,12 @@ SLAB_ROWS = 16
 SHARED_BYTES = 227 * 1024
 BARRIER_BYTES = 16
 MOST_STAGES = 8
-# Chunks of fewer rows cost more than the stage that they would make room for.
+# A finished tile of Y leaves through shared memory, a chunk of rows at a time. A chunk shorter than this
+# costs more time than the extra stage that it makes room for would save.
 SHORT_CHUNK = 32
-# Multiply-adds in one cycle of a multiprocessor, and the cycles of work that cover a slow load.
+# The multiply-adds that a multiprocessor does in one cycle.
 PRODUCTS_PER_CYCLE = 2048
+# The stages in flight should hold this many cycles of work, so that a slow load stalls nothing.
 LOAD_CYCLES = 2600
 
 # For each count of multiplying warps: the registers of one of their threads, and of a loading thread.
@@ -36,7 +38,7 @@ FUSED_WORKING_REGISTERS = 54
 
 
 @dataclass(frozen=True)
-class Format:
+class OperandFormat:
     """How the operands are stored. `bits` is `DENSE_BITS` for weights that need no decoding."""
 
     dtype: mx.Dtype
@@ -57,10 +59,10 @@ class Format:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """The constants of wgmma.cu, which explains them. The walk and the shapes are not among them."""
+class TilePlan:
+    """The compile-time constants of wgmma.cu, which explains them. Shapes and the walk are run-time."""
 
-    storage: Format
+    storage: OperandFormat
     tile_m: int
     tile_n: int
     warps: int
@@ -86,12 +88,12 @@ class Plan:
             "REGISTERS": registers,
             "LOADER_REGISTERS": loader_registers,
         }
-        macros |= _wgmma_macros(self.storage, self.tile_m)
+        macros |= wgmma_macros(self.storage, self.tile_m)
         files = [Path(__file__).with_name(name) for name in ("numbers.cuh", "hopper.cuh", "wgmma.cu")]
         return Program.of(files, macros)
 
 
-def misfit(config: TileConfig, storage: Format) -> str | None:
+def unsupported_tile(config: TileConfig, storage: OperandFormat) -> str | None:
     """Why the kernel cannot be built with this configuration, if it cannot."""
     tile_m, tile_n, tile_k = config.tile
     warps = config.simdgroups
@@ -112,8 +114,11 @@ def misfit(config: TileConfig, storage: Format) -> str | None:
     return None
 
 
-def plan(config: TileConfig, storage: Format) -> Plan:
-    """Share memory out: first stages enough to cover a load, then the tallest chunk, then more stages."""
+def plan(config: TileConfig, storage: OperandFormat) -> TilePlan:
+    """Divide shared memory between the stages that hold operands and the chunk that holds results.
+
+    First come enough stages to hide a load. The chunk is then as tall as fits, and the rest is more stages.
+    """
     tile_m, tile_n, _ = config.tile
     scale_bytes = 4 * tile_n * -(-TILE_K // storage.group_size) if storage.quantized else 0
     stage_bytes = TILE_K * (tile_n * storage.bits // 8 + tile_m * 2) + scale_bytes + BARRIER_BYTES
@@ -132,16 +137,16 @@ def plan(config: TileConfig, storage: Format) -> Plan:
     holdable_rows = _spare_registers(config, storage) * 2 * 32 * config.simdgroups // tile_n
     held = math.ceil(tile_m / chunk) if holdable_rows >= tile_m else holdable_rows // chunk
     shared_bytes = stages * stage_bytes + chunk * y_row_bytes
-    return Plan(storage, tile_m, tile_n, config.simdgroups, stages, chunk, held, shared_bytes)
+    return TilePlan(storage, tile_m, tile_n, config.simdgroups, stages, chunk, held, shared_bytes)
 
 
-def _spare_registers(config: TileConfig, storage: Format) -> int:
+def _spare_registers(config: TileConfig, storage: OperandFormat) -> int:
     working = FUSED_WORKING_REGISTERS if storage.quantized else DENSE_WORKING_REGISTERS
     sums = config.tile[0] * config.tile[1] // (32 * config.simdgroups)
     return REGISTERS[config.simdgroups][0] - working - sums
 
 
-def _wgmma_macros(storage: Format, width: int) -> dict[str, str]:
+def wgmma_macros(storage: OperandFormat, width: int) -> dict[str, str]:
     sums = range(width // 2)
     kind = PTX_TYPES[storage.dtype]
     registers = ", ".join(f"%{i}" for i in sums)

@@ -2,19 +2,17 @@
 
 import math
 import platform
-from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import cast
 
 import mlx.core as mx
 
 from qsabench.kernels.matmul.config import TileConfig
-from qsabench.kernels.matmul.plain import Quantized, Weight
-from qsabench.kernels.probe import Kernel, check, noise, prefilled
+from qsabench.kernels.matmul.plain import QuantizedWeight, Weight
+from qsabench.kernels.matmul.tiled import Product, TiledKernel
+from qsabench.kernels.probe import KernelFunction, check, noise, prefilled
 from qsabench.kernels.source import read_source
-
-Product = Callable[[mx.array, Weight], mx.array]
 
 DTYPES = (mx.bfloat16, mx.float16, mx.float32)
 BITS = (8, 4)
@@ -27,7 +25,7 @@ _SIMDGROUP_TILES = (((64, 64, 16), 4), ((64, 64, 32), 4), ((64, 32, 32), 4), ((3
 
 # matmul2d has bfloat from macOS 26.1, and MLX itself trusts it from 26.2.
 _MPP_MACOS = (26, 2)
-_SIMDGROUP = 32
+_SIMD_WIDTH = 32
 _MAX_THREADS = 1024
 _MAX_GRID = 2**31 - 1
 _THREADGROUP_BYTES = 32 * 1024
@@ -59,8 +57,8 @@ def mpp_unavailable() -> str | None:
     release = platform.mac_ver()[0]
     version = tuple(int(part) for part in release.split(".") if part.isdigit())
     # A Python built with an old SDK is told 10.16 or 16.0 in place of the truth. The probe then decides.
-    disguised = not version or version[0] in (10, 16)
-    if not disguised and version < _MPP_MACOS:
+    misreported = not version or version[0] in (10, 16)
+    if not misreported and version < _MPP_MACOS:
         return f"MPP needs macOS {_MPP_MACOS[0]}.{_MPP_MACOS[1]} or later, and this is {release}"
     like = mx.zeros((1, 128), mx.bfloat16)
     failure = probe("mpp", like, like, TileConfig((64, 128, 128), 4))
@@ -72,8 +70,8 @@ def unsupported(kernel: str, x: mx.array, weight: Weight, config: TileConfig) ->
     if reason := _unsupported_operands(x, weight) or _unsupported_config(kernel, config):
         return reason
     n, depth = _shape(weight)
-    decoders = n * depth // _DECODED_PER_THREAD if isinstance(weight, Quantized) else 0
-    if max(_tiles(x.shape[0], n, config) * _SIMDGROUP * config.simdgroups, decoders) > _MAX_GRID:
+    decoders = n * depth // _DECODED_PER_THREAD if isinstance(weight, QuantizedWeight) else 0
+    if max(_tiles(x.shape[0], n, config) * _SIMD_WIDTH * config.simdgroups, decoders) > _MAX_GRID:
         return "the product needs more threads than one launch can have"
     return None
 
@@ -89,17 +87,22 @@ def probe(kernel: str, x: mx.array, weight: Weight, config: TileConfig) -> str |
     """Why this configuration fails on a small ragged product of operands like these, if it does."""
     if reason := unsupported(kernel, x, weight, config):
         return reason
-    # Whole and cut tiles, in two bands of the walk. The depth keeps its remainder, which picks MPP's path.
+    # The small product has whole tiles and partial ones, in two bands of the walk. Its depth leaves the same
+    # remainder as the real one, because that decides whether MPP takes its edge-tested path.
     tile_m, tile_n, tile_k = config.tile
-    unit = math.lcm(tile_k, weight.group_size if isinstance(weight, Quantized) else 1)
+    unit = math.lcm(tile_k, weight.group_size if isinstance(weight, QuantizedWeight) else 1)
     depth = 2 * unit + x.shape[1] % unit
     small_x = noise((max(config.walk, 1) * tile_m + 21, depth), x.dtype, seed=0)
     dense = noise((tile_n + 19, depth), x.dtype, seed=1)
     small: Weight = dense
-    if isinstance(weight, Quantized):
-        small = Quantized.of(dense, weight.bits, weight.group_size)
+    if isinstance(weight, QuantizedWeight):
+        small = QuantizedWeight.of(dense, weight.bits, weight.group_size)
         scales, biases = small.scales.astype(mx.float32), small.biases.astype(mx.float32)
-        dense = Quantized(small.packed, scales, biases, small.bits, small.group_size).decode().astype(x.dtype)
+        dense = (
+            QuantizedWeight(small.packed, scales, biases, small.bits, small.group_size)
+            .decode()
+            .astype(x.dtype)
+        )
     # On the CPU, because an M5 rounds float32 operands to TF32.
     expected = mx.matmul(small_x.astype(mx.float32), dense.astype(mx.float32).T, stream=mx.cpu)
 
@@ -113,9 +116,9 @@ def probe(kernel: str, x: mx.array, weight: Weight, config: TileConfig) -> str |
 
 
 def _unsupported_operands(x: mx.array, weight: Weight) -> str | None:
-    if isinstance(weight, Quantized) and weight.bits not in BITS:
+    if isinstance(weight, QuantizedWeight) and weight.bits not in BITS:
         return f"the Metal kernels decode 8 and 4 bits, not {weight.bits}"
-    stored = weight.scales if isinstance(weight, Quantized) else weight
+    stored = weight.scales if isinstance(weight, QuantizedWeight) else weight
     if x.ndim != 2 or stored.ndim != 2 or x.shape[1] != _shape(weight)[1]:
         return "the operands are not [M, K] and [N, K]"
     if x.dtype not in DTYPES:
@@ -129,13 +132,13 @@ def _unsupported_operands(x: mx.array, weight: Weight) -> str | None:
 
 def _unsupported_config(kernel: str, config: TileConfig) -> str | None:
     tile_m, tile_n, tile_k = config.tile
-    threads = _SIMDGROUP * config.simdgroups
+    threads = _SIMD_WIDTH * config.simdgroups
     if kernel not in ("mpp", "simdgroup"):
         raise ValueError(f"there is no Metal matmul kernel {kernel!r}; choose 'mpp' or 'simdgroup'")
     if min(config.tile) < 1 or config.walk < 0:
         return "the tile must be positive, and the walk must not be negative"
     if not 0 < threads <= _MAX_THREADS:
-        return f"a threadgroup has 1 to {_MAX_THREADS // _SIMDGROUP} simdgroups"
+        return f"a threadgroup has 1 to {_MAX_THREADS // _SIMD_WIDTH} simdgroups"
     if kernel == "mpp":
         if tile_m % 16 or tile_n % 16 or tile_k % 32:
             return "MPP needs a tile M and N that are multiples of 16, and a tile K that is a multiple of 32"
@@ -150,9 +153,11 @@ def _unsupported_config(kernel: str, config: TileConfig) -> str | None:
     return None
 
 
-def _bind(multiply: Kernel, decode: Kernel, x: mx.array, weight: Weight, config: TileConfig) -> Product:
+def _bind(
+    multiply: KernelFunction, decode: KernelFunction, x: mx.array, weight: Weight, config: TileConfig
+) -> Product:
     n, _ = _shape(weight)
-    threads = _SIMDGROUP * config.simdgroups
+    threads = _SIMD_WIDTH * config.simdgroups
     sizes = zip(("TILE_M", "TILE_N", "TILE_K"), config.tile, strict=True)
     multiplying = {
         "template": [("T", x.dtype), *sizes, ("SIMDGROUPS", config.simdgroups), ("WALK", config.walk)],
@@ -161,10 +166,10 @@ def _bind(multiply: Kernel, decode: Kernel, x: mx.array, weight: Weight, config:
         "output_shapes": [(x.shape[0], n)],
         "output_dtypes": [x.dtype],
     }
-    decoding = _decoding(weight) if isinstance(weight, Quantized) else {}
+    decoding = _decoding(weight) if isinstance(weight, QuantizedWeight) else {}
 
     def product(left: mx.array, right: Weight) -> mx.array:
-        if isinstance(right, Quantized):
+        if isinstance(right, QuantizedWeight):
             right = decode(inputs=[right.packed, right.scales, right.biases], **decoding)[0]
         y: mx.array = multiply(inputs=[left, right], **multiplying)[0]
         return y
@@ -172,7 +177,7 @@ def _bind(multiply: Kernel, decode: Kernel, x: mx.array, weight: Weight, config:
     return product
 
 
-def _decoding(weight: Quantized) -> dict[str, object]:
+def _decoding(weight: QuantizedWeight) -> dict[str, object]:
     n, depth = _shape(weight)
     return {
         "template": [
@@ -189,7 +194,7 @@ def _decoding(weight: Quantized) -> dict[str, object]:
 
 
 def _shape(weight: Weight) -> tuple[int, int]:
-    if isinstance(weight, Quantized):
+    if isinstance(weight, QuantizedWeight):
         return weight.scales.shape[0], weight.scales.shape[1] * weight.group_size
     return weight.shape[0], weight.shape[1]
 
@@ -198,13 +203,40 @@ def _tiles(m: int, n: int, config: TileConfig) -> int:
     return -(-m // config.tile[0]) * -(-n // config.tile[1])
 
 
-def _matmul_kernel(kernel: str) -> Kernel:
+def _matmul_kernel(kernel: str) -> KernelFunction:
     source = read_source(Path(__file__).with_name(f"{kernel}.metal"))
     header = Path(__file__).with_name("tile.metal").read_text(encoding="utf-8") + source.header
-    return cast(Kernel, mx.fast.metal_kernel(f"qsabench_{kernel}", ["x", "w"], ["y"], source.body, header))
+    return cast(
+        KernelFunction, mx.fast.metal_kernel(f"qsabench_{kernel}", ["x", "w"], ["y"], source.body, header)
+    )
 
 
-def _decode_kernel() -> Kernel:
+def _decode_kernel() -> KernelFunction:
     source = read_source(Path(__file__).with_name("decode.metal"))
     inputs = ["words", "scales", "biases"]
-    return cast(Kernel, mx.fast.metal_kernel("qsabench_decode", inputs, ["w"], source.body, source.header))
+    return cast(
+        KernelFunction, mx.fast.metal_kernel("qsabench_decode", inputs, ["w"], source.body, source.header)
+    )
+
+
+MPP = TiledKernel(
+    backend="metal",
+    name="mpp",
+    label="Metal kernel mpp",
+    configurations=lambda depth, bits: configurations(depth)["mpp"],
+    unsupported=lambda x, weight, config: mpp_unavailable() or unsupported("mpp", x, weight, config),
+    probe=partial(probe, "mpp"),
+    bind=partial(bind, "mpp"),
+)
+SIMDGROUP = TiledKernel(
+    backend="metal",
+    name="simdgroup",
+    label="Metal kernel simdgroup",
+    configurations=lambda depth, bits: configurations(depth)["simdgroup"],
+    # A machine that is no Mac can still list the Metal grid, and is shown that of a Mac with MPP.
+    superseded=lambda: not (mx.metal.is_available() and mpp_unavailable()),
+    unsupported=partial(unsupported, "simdgroup"),
+    probe=partial(probe, "simdgroup"),
+    bind=partial(bind, "simdgroup"),
+)
+KERNELS = (MPP, SIMDGROUP)

@@ -13,6 +13,7 @@ from typing import Any
 import mlx.core as mx
 
 from qsabench.capture.preparation import OPERANDS, Preparation
+from qsabench.kernels.dispatch import Kernel
 
 INPUT_NAMES = ["q", "k", "v", "q_norm", "k_norm", "cos_table", "sin_table"]
 OUTPUT_NAMES = ["q_out", "k_out", "v_out"]
@@ -25,9 +26,10 @@ VECTOR_BYTES = 16
 
 Operands = Mapping[str, mx.array]
 Fused = Callable[[Operands], dict[str, mx.array]]
+PrepareKernel = Kernel[[Operands, Preparation], Fused]
 
 
-def unsupported(operands: Operands) -> str | None:
+def unsupported(operands: Operands, preparation: Preparation) -> str | None:
     """Why the kernels cannot prepare these operands, if they cannot."""
     first, *others = operands.values()
     if first.dtype not in DTYPES:
@@ -57,8 +59,8 @@ def bind(kernel: Callable[..., Any], operands: Operands, preparation: Preparatio
     head_groups = sum(-(-count // HEADS_PER_THREAD) for count in heads)
     token_groups = -(-tokens // (THREADS // lanes))
 
-    # The signature is fixed, so arguments that the kernel never touches get stand-ins. Eight elements
-    # keep Metal from moving one to the constant address space.
+    # The signature is fixed, so an argument that this launch never reads still needs an array. It has eight
+    # elements because MLX passes anything smaller to Metal in the constant address space.
     unused, unused_table = mx.zeros(8, dtype), mx.zeros(8)
     constants = [preparation.norms.get(name, unused) for name in ("q", "k")]
     constants += [rope.cos, rope.sin] if rope else [unused_table, unused_table]

@@ -5,38 +5,40 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from qsabench.kernels import nvrtc
+from qsabench.kernels import cuda_device, nvrtc
 from qsabench.kernels.silu_mul_fp8 import tiling
-from qsabench.kernels.silu_mul_fp8.config import Config
+from qsabench.kernels.silu_mul_fp8.config import SiluConfig
 from qsabench.kernels.silu_mul_fp8.plain import Scale, reciprocal
-from qsabench.tables.silu import POLICIES
+from qsabench.tables.known_schemas import EVICTION_POLICIES
 
-NAME = "CUDA kernel"
-# The first with an instruction that converts to fp8.
+# The first compute capability with an instruction that converts to fp8.
 OLDEST_CAPABILITY = (8, 9)
-# MLX keeps arrays of up to 8 bytes in host memory, from where one load outlasts the whole kernel.
+# MLX keeps an array of up to 8 bytes in host memory, and one load from there takes longer than the whole
+# kernel. The scale's reciprocal is repeated to make an array that stays on the GPU.
 FACTOR_COPIES = 16
 
 
-def unsupported(x: mx.array, config: Config) -> str | None:
+def unsupported(x: mx.array, config: SiluConfig) -> str | None:
+    if reason := tiling.unsupported(x, config):
+        return reason
     if _capability() < OLDEST_CAPABILITY:
         return "the CUDA kernel needs compute capability 8.9 or later"
     return nvrtc.missing()
 
 
-def precompile(config: Config, dtype: mx.Dtype) -> None:
+def precompile(config: SiluConfig, dtype: mx.Dtype) -> None:
     nvrtc.cubin(program(config, dtype), _architecture())
 
 
-def bind(x: mx.array, config: Config) -> tiling.Bound:
+def bind(x: mx.array, config: SiluConfig) -> tiling.Bound:
     return tiling.in_launches(partial(_bind, config, x.dtype), config, x)
 
 
 @cache
-def program(config: Config, dtype: mx.Dtype) -> nvrtc.Program:
+def program(config: SiluConfig, dtype: mx.Dtype) -> nvrtc.Program:
     """One program serves every shape: the sizes are arguments."""
     loads = ("GATE_POLICY", "UP_POLICY", "SCALE_POLICY")
-    policies = dict(zip(loads, map(POLICIES.index, config.load_eviction_policies), strict=True))
+    policies = dict(zip(loads, map(EVICTION_POLICIES.index, config.load_eviction_policies), strict=True))
     numbers: dict[str, str | int] = {
         "BFLOAT": dtype == mx.bfloat16,
         "TYPE": '"bf16"' if dtype == mx.bfloat16 else '"f16"',
@@ -51,7 +53,7 @@ def division(divisor: int) -> tuple[int, int]:
     return -(-(1 << 31 + shift) // divisor), shift
 
 
-def _bind(config: Config, dtype: mx.Dtype, shape: tuple[int, ...]) -> tiling.Bound:
+def _bind(config: SiluConfig, dtype: mx.Dtype, shape: tuple[int, ...]) -> tiling.Bound:
     tokens, width = tiling.extent(shape)
     firsts, seconds = tiling.tile_counts(config, tokens, width)
     if config.flattened:
@@ -79,7 +81,7 @@ def _factor(scale: Scale) -> mx.array:
         value = float(scale.item() if isinstance(scale, mx.array) else scale)  # type: ignore[arg-type]
     except ValueError:  # While `mx.compile` traces, an array has no value.
         return _padded(scale)
-    # As text, since 0.0 and -0.0 are one key.
+    # The cache's key is text, because as floats 0.0 and -0.0 would be the same key.
     return _known_factor(value.hex())
 
 
@@ -98,7 +100,8 @@ def _architecture() -> str:
     return "sm_{}{}".format(*_capability())
 
 
-@cache
-def _capability() -> tuple[int, int]:
-    info = mx.device_info()
-    return int(info["compute_capability_major"]), int(info["compute_capability_minor"])
+_capability = cache(cuda_device.capability)
+
+KERNEL = tiling.SiluKernel(
+    backend="cuda", label="CUDA kernel", unsupported=unsupported, bind=bind, precompile=precompile
+)

@@ -8,7 +8,7 @@ from typing import cast
 
 import mlx.core as mx
 
-from qsabench.kernels.probe import Kernel, prefilled
+from qsabench.kernels.probe import KernelFunction, prefilled
 from qsabench.kernels.qsa.plain import Position
 from qsabench.kernels.source import KernelSource, read_source
 
@@ -25,17 +25,18 @@ def launch(
     groups: tuple[int, int, int],
     threads: int,
     *,
-    prefill: bool,
+    fill_outputs: bool,
     strided: bool = False,
 ) -> list[mx.array]:
-    """Run `groups` threadgroups. New `constants` compile anew; new numbers among the `inputs` do not.
+    """Run the kernel in `name`.metal on `groups` threadgroups of `threads` threads.
 
-    `prefill` is for probes, and shows what the kernel leaves unwritten. A `strided` kernel gets its inputs
-    as they lie, where MLX would otherwise copy them.
+    Each new set of `constants` is compiled anew. Numbers among the `inputs` can change without compiling.
+    `fill_outputs` fills the outputs beforehand, so that a probe sees what the kernel leaves unwritten.
+    A `strided` kernel follows its inputs' strides. For any other, MLX first copies an input that is strided.
     """
     source = _source(name)
     kernel = cast(
-        Kernel,
+        KernelFunction,
         mx.fast.metal_kernel(
             f"qsabench_qsa_{name}",
             list(inputs),
@@ -46,7 +47,7 @@ def launch(
         ),
     )
     shapes, dtypes = zip(*outputs.values(), strict=True)
-    if prefill:
+    if fill_outputs:
         kernel = prefilled(kernel, math.nan if all(mx.issubdtype(d, mx.floating) for d in dtypes) else -1)
     results: list[mx.array] = kernel(
         inputs=list(inputs.values()),

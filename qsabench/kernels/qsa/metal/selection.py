@@ -4,10 +4,10 @@ import math
 
 import mlx.core as mx
 
-from qsabench.kernels.qsa.metal_launch import SIMDGROUP, ceil_div, launch, power_of_two, scalar
+from qsabench.kernels.qsa.metal.launch import SIMDGROUP, ceil_div, launch, power_of_two, scalar
 from qsabench.kernels.qsa.plain import Position
 
-# score_row.metal repeats its work for each row, so the tile wins from here on.
+# score_row.metal repeats its work for each row, so from this many rows on score_tile.metal is used.
 TILE_FROM_ROWS = 3
 # The scratch arrays of one chunk of rows. Two chunks are in flight, and a third may not be freed yet.
 CHUNK_BYTES = 64 * 2**20
@@ -24,7 +24,7 @@ _MOST_THREADS = 256
 # A pass keeps a sixteenth of its input where the threads allow, and must keep no more than half.
 _SHRINK = 16
 MAX_TOPK = _MOST_THREADS * _PER_THREAD // 2
-# An id, a flag and a score.
+# A survivor is a block that one pass of top.metal keeps for the next. It has an id, a flag and a score.
 _SURVIVOR_BYTES = 9
 
 
@@ -35,7 +35,7 @@ def scores(
     ratio: int,
     tf32: bool = False,
     *,
-    prefill: bool = False,
+    fill_outputs: bool = False,
 ) -> mx.array:
     rows, heads, width = queries.shape
     shape = (rows, pooled.shape[0])
@@ -51,12 +51,12 @@ def scores(
         {"T": queries.dtype, "HEADS": heads, "WIDTH": width, "RATIO": ratio, "TF32": truncate},
         (ceil_div(shape[0], tile[0]), ceil_div(shape[1], tile[1]), 1),
         _SCORE_THREADS,
-        prefill=prefill,
+        fill_outputs=fill_outputs,
     )[0]
 
 
 def top_blocks(
-    scores: mx.array, topk: int, pos: Position, ratio: int, *, prefill: bool = False
+    scores: mx.array, topk: int, pos: Position, ratio: int, *, fill_outputs: bool = False
 ) -> tuple[mx.array, mx.array]:
     rows, blocks = scores.shape
     if not (rows and blocks):
@@ -81,7 +81,7 @@ def top_blocks(
             {"TOPK": topk, "RATIO": ratio, "SIMDGROUPS": threads // SIMDGROUP, "PER_THREAD": _PER_THREAD},
             (segments, rows, 1),
             threads,
-            prefill=prefill,
+            fill_outputs=fill_outputs,
         )
         if segments == 1:
             return ids, valid

@@ -2,20 +2,29 @@
 
 import mlx.core as mx
 
-from qsabench.kernels.qsa.cuda_launch import MOST_KEPT, TILE, Output, launch, multiprocessors, pieces, program
+from qsabench.kernels.qsa.cuda.launch import (
+    MOST_KEPT,
+    TILE,
+    Output,
+    ceil_div,
+    launch,
+    multiprocessors,
+    program,
+)
 from qsabench.kernels.qsa.plain import TIE_STEP
 
 # What `select` may hold of scores and maxima.
 WORKSPACE_BYTES = 160 * 2**20
-# The scores that share a maximum.
+# One maximum is kept for each group of this many scores.
 GROUP = 8
 BLOCK_ROWS = 96
 SCORE_THREADS = 4 * BLOCK_ROWS + 128
 SCORE_SHARED_BYTES = 6 * (TILE * 256 + 16) + BLOCK_ROWS * 1040
 MAXIMA_THREADS = 256
 
-# Stands for a launch in the graph. MLX keeps an array of 8 bytes or less in slower, host-visible memory.
-_TOKEN: Output = ((16,), mx.uint8)
+# An output that holds nothing. A later launch takes it as an input, which makes MLX run the two in order.
+# It has 16 bytes because MLX keeps an array of 8 or fewer in slower, host-visible memory.
+_ORDERING_OUTPUT: Output = ((16,), mx.uint8)
 
 
 def scores(queries: mx.array, pooled: mx.array, pos: int, ratio: int) -> mx.array:
@@ -24,23 +33,24 @@ def scores(queries: mx.array, pooled: mx.array, pos: int, ratio: int) -> mx.arra
 
 def top_blocks(scores: mx.array, topk: int, pos: int, ratio: int) -> tuple[mx.array, mx.array]:
     rows, blocks = scores.shape
-    groups = pieces(blocks, GROUP)
+    groups = ceil_div(blocks, GROUP)
     (maxima,) = launch(
         program("maxima"),
         [scores],
         [((rows, groups), mx.float32)],
         [blocks, groups],
-        (rows, pieces(groups, MAXIMA_THREADS), 1),
+        (rows, ceil_div(groups, MAXIMA_THREADS), 1),
         MAXIMA_THREADS,
     )
     return _top([scores, maxima, maxima], rows, blocks, topk, pos, ratio)
 
 
 def select(queries: mx.array, pooled: mx.array, topk: int, pos: int, ratio: int) -> tuple[mx.array, mx.array]:
-    """MLX frees a graph's temporaries only when it ends, so all chunks of rows share the first one's scores.
+    """Score and select a chunk of rows at a time, in one workspace.
 
-    The later chunks write to what MLX takes for inputs. No one else holds those arrays, and each launch
-    takes an output of the one before, which keeps them in order.
+    MLX frees a graph's temporaries only when the graph ends, so new arrays for each chunk would add up.
+    Instead, later chunks take the first chunk's scores as inputs and overwrite them. That is safe because
+    nothing else holds those arrays, and each launch takes an output of the one before, which orders them.
     """
     blocks = pooled.shape[0]
     step = chunk_rows(blocks)
@@ -66,15 +76,15 @@ def chunk_rows(blocks: int) -> int:
 
 
 def _pitch(blocks: int) -> int:
-    return pieces(blocks, TILE) * TILE
+    return ceil_div(blocks, TILE) * TILE
 
 
 def _score(
     queries: mx.array, pooled: mx.array, pos: int, ratio: int, after: mx.array, workspace: list[mx.array]
 ) -> list[mx.array]:
-    """Scores, maxima and a token. The first two are `workspace`, unless that is empty."""
+    """Scores, maxima and the ordering output. The first two overwrite `workspace`, if it is given."""
     rows, blocks = queries.shape[0], pooled.shape[0]
-    pitch, row_blocks = _pitch(blocks), pieces(rows, BLOCK_ROWS)
+    pitch, row_blocks = _pitch(blocks), ceil_div(rows, BLOCK_ROWS)
     new: list[Output] = [((rows, pitch), mx.float32), ((rows, pitch // GROUP), mx.float32)]
     runs = min(max(multiprocessors() // row_blocks, 1), pitch // TILE)
     return workspace + launch(
@@ -82,7 +92,7 @@ def _score(
             "scores", queries.dtype, ROWS=BLOCK_ROWS, SHARED_BYTES=SCORE_SHARED_BYTES, TIE_STEP=f"{TIE_STEP}f"
         ),
         [queries, pooled, after, *workspace],
-        [_TOKEN] if workspace else [*new, _TOKEN],
+        [_ORDERING_OUTPUT] if workspace else [*new, _ORDERING_OUTPUT],
         [rows, blocks, pitch, pos, ratio],
         (row_blocks, runs, 1),
         SCORE_THREADS,

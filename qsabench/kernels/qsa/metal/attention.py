@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from qsabench.kernels.qsa.metal_launch import SIMDGROUP, ceil_div, launch, power_of_two, scalar
+from qsabench.kernels.qsa.metal.launch import SIMDGROUP, ceil_div, launch, power_of_two, scalar
 from qsabench.kernels.qsa.plain import Position
 
 # A wider head would not leave a simdgroup's queries and sums in registers.
@@ -30,7 +30,7 @@ def attend(
     scale: float,
     *,
     splits: int | None = None,
-    prefill: bool = False,
+    fill_outputs: bool = False,
 ) -> mx.array:
     """`splits` overrides the number of shares into which a row's tokens are divided."""
     rows, heads, width = q.shape
@@ -41,11 +41,11 @@ def attend(
         ids, valid = mx.zeros((rows, 1), mx.int32), mx.zeros((rows, 1), mx.bool_)
     group = heads // keys.shape[0]
     bands = min(ceil_div(group, _BAND), 2)
-    teams = keys.shape[0] * ceil_div(group, _BAND * bands)
+    head_groups = keys.shape[0] * ceil_div(group, _BAND * bands)
     simdgroups = min(power_of_two(ceil_div(width, _CHUNK)), _MOST_SIMDGROUPS)
 
     tiles = ceil_div((ids.shape[1] + 1) * ratio - 1, TILE)
-    wanted = splits or max(min(BUSY_GROUPS // (rows * teams), tiles // _LEAST_TILES), 1)
+    wanted = splits or max(min(BUSY_GROUPS // (rows * head_groups), tiles // _LEAST_TILES), 1)
     tiles_per_split = ceil_div(tiles, wanted)
     splits = ceil_div(tiles, tiles_per_split)
     dtype = q.dtype if splits == 1 else mx.float32
@@ -73,15 +73,15 @@ def attend(
             "SIMDGROUPS": simdgroups,
             "CHUNKS": ceil_div(width, _CHUNK * simdgroups),
         },
-        (rows, teams, splits),
+        (rows, head_groups, splits),
         SIMDGROUP * simdgroups,
-        prefill=prefill,
+        fill_outputs=fill_outputs,
         strided=True,
     )
     if splits == 1:
         return parts.reshape(q.shape)
     inputs = {"parts": parts, "moments": moments}
     groups = (1, rows * heads, 1)
-    return launch("merge", inputs, {"y": (q.shape, q.dtype)}, {"T": q.dtype}, groups, width, prefill=prefill)[
-        0
-    ]
+    return launch(
+        "merge", inputs, {"y": (q.shape, q.dtype)}, {"T": q.dtype}, groups, width, fill_outputs=fill_outputs
+    )[0]
