@@ -1,7 +1,6 @@
 """Preparing q, k and v for attention: fused, alone, and as a change of layout only."""
 
 import math
-import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache, partial
@@ -11,7 +10,7 @@ import mlx.core as mx
 import qsabench
 from qsabench.capture.preparation import OPERANDS, Preparation, attend, head_major, prepare
 from qsabench.kernels.prepare.fused import PREPARE, compile_label, fallback_warning
-from qsabench.kernels.prepare.launch import Fused, Operands
+from qsabench.kernels.prepare.launch import Fused
 from qsabench.machine.backend import may_use_tf32
 
 VARIANTS = ("q", "k", "v", "kv", "qk", "qkv")
@@ -84,47 +83,48 @@ def _fusion_case(
 ) -> qsabench.Case:
     preparation = cache(capture.preparation)
 
-    @cache
-    def stock() -> tuple[Fused, str]:
-        return _best_stock(preparation(), {name: capture[name] for name in OPERANDS}, backend)
+    forms = _stock_forms(backend)
+    stock = cache(lambda form: forms[form](preparation()))
 
-    def control(*_: mx.array) -> qsabench.Candidate:
-        run, label = stock()
-        return qsabench.Candidate(_joined([(run, OPERANDS)], finish), implementation=label)
+    def option(form: str, *_: mx.array) -> Callable[..., object]:
+        return _joined([(stock(form), OPERANDS)], finish)
+
+    control = qsabench.Fastest({form: qsabench.Deferred(partial(option, form)) for form in forms})
 
     def variant(names: str, *operands: mx.array) -> qsabench.Candidate:
         choice = PREPARE.choose({name: operands[OPERANDS.index(name)] for name in names}, preparation())
         rest = [name for name in OPERANDS if name not in names]
-        run = _joined([(choice.function, list(names)), (stock()[0], rest)], finish)
+        run = _joined([(choice.function, list(names)), (stock(control.ranking[0]), rest)], finish)
         return qsabench.Candidate(run, implementation=choice.implementation, warning=fallback_warning(choice))
 
     return qsabench.Case(
         inputs=lambda: [capture[name] for name in OPERANDS],
-        control=qsabench.Deferred(control),
+        control=control,
         candidates={names: qsabench.Deferred(partial(variant, names)) for names in VARIANTS},
         flops=flops,
         bytes=bytes,
     )
 
 
-def _best_stock(preparation: Preparation, operands: Operands, backend: str) -> tuple[Fused, str]:
+def _stock_forms(backend: str) -> dict[str, Callable[[Preparation], Fused]]:
     """Compiling wins on some back ends and loses on others, so the control is chosen by trying."""
 
     def eager(preparation: Preparation) -> Fused:
         return lambda operands: {name: prepare(name, x, preparation) for name, x in operands.items()}
 
-    best: tuple[Fused, str] = eager(preparation), "stock MLX, eager (compiling it is no faster)"
-    rivals = [(mx.compile(eager(preparation)), f"stock MLX under {compile_label()}")]
-    if backend == "cuda" and preparation.rope and preparation.rope.angles:
-        # There `mx.fast.rope` reads its offset from host memory, which can outlast the rotation.
-        by_table = replace(preparation, rope=replace(preparation.rope, angles=None))
-        mx.eval(by_table.arrays())
-        rivals.append((mx.compile(eager(by_table)), f"stock MLX under {compile_label()}, RoPE from tables"))
-    # The forms round differently, so a golden record needs the same one every time.
-    for rival in [] if os.environ.get("QSABENCH_GOLDEN") else rivals:
-        if qsabench.measure(best[0], rival[0], operands, budget=0.5, threshold=3).verdict == "faster":
-            best = rival
-    return best
+    def from_tables(preparation: Preparation) -> Fused:
+        if backend != "cuda" or not (preparation.rope and preparation.rope.angles):
+            raise qsabench.Skip("Only on CUDA does mx.fast.rope read its offset from slow host memory.")
+        preparation = replace(preparation, rope=replace(preparation.rope, angles=None))
+        mx.eval(preparation.arrays())
+        return mx.compile(eager(preparation))
+
+    compiled = f"stock MLX under {compile_label()}"
+    return {
+        "stock MLX, eager (compiling it is no faster)": eager,
+        compiled: lambda preparation: mx.compile(eager(preparation)),
+        f"{compiled}, RoPE from tables": from_tables,
+    }
 
 
 def _joined(parts: list[tuple[Fused, Iterable[str]]], finish: Finish) -> Callable[..., object]:

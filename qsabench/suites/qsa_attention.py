@@ -1,15 +1,14 @@
 """QSA's attention over given selections, beside dense attention over the whole context."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from functools import cache, partial
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
 
 import qsabench
 from qsabench.kernels.qsa import fast, plain, stock
-from qsabench.suites.qsa_race import compiled, fastest
 from qsabench.suites.qsa_shapes import RATIO, Shape, as_candidate, grid, working_dtype
 
 HEADS, KEY_HEADS, WIDTH = 24, 2, 256
@@ -17,6 +16,10 @@ SCALE = WIDTH**-0.5
 SELECTIONS = ("overlapping", "random", "all")
 # The share of its blocks that an overlapping row has in common with the row before it.
 OVERLAP = 0.9
+
+# The stock ways to attend over a selection: each one's variant, and how its implementations begin.
+_LANES = {"gather_rows": "gathered rows", "dense_mask": "dense mask"}
+_COMPILED = ", under mx.compile"
 
 Attend = Callable[[mx.array, mx.array, mx.array], mx.array]
 
@@ -49,23 +52,32 @@ def qsa_attention(
 
     ends = np.arange(shape.pos, context) + 1
     tokens = ends if selection == "all" else np.minimum(ends // RATIO, shape.kept) * RATIO + ends % RATIO
-    case = qsabench.Case(
-        inputs=inputs,
-        control=qsabench.Deferred(partial(_dense, shape)),
-        flops=4 * HEADS * WIDTH * int(tokens.sum()),
-    )
+    case = partial(qsabench.Case, inputs=inputs, flops=4 * HEADS * WIDTH * int(tokens.sum()))
     if selection == "all":
-        return case
-    paths = _Paths(shape, cache(partial(draw_blocks, shape, selection == "overlapping")))
-    return replace(
-        case,
-        control=qsabench.Deferred(paths.best),
-        candidates={
-            "gather_rows": qsabench.Deferred(paths.gathered),
-            "dense_mask": qsabench.Deferred(paths.masked),
-            "compiled": qsabench.Deferred(paths.compiled),
-            "fused": qsabench.Deferred(paths.fused),
-        },
+        causal = cache(lambda: plain.causal_mask(rows, context, shape.pos) if rows > 1 else None)
+        return case(control=qsabench.Fastest(_forms("dense causal attention", stock.attend_masked, causal)))
+
+    blocks = cache(partial(draw_blocks, shape, selection == "overlapping"))
+    gathered = cache(lambda: stock.Tokens.of(*blocks(), shape.pos, RATIO))
+    mask = cache(lambda: stock.mask_of(*blocks(), shape.pos, RATIO))
+    eager = _forms(_LANES["gather_rows"], stock.attend_gathered, gathered)
+    eager |= _forms(_LANES["dense_mask"], stock.attend_masked, mask)
+    compiled = {name + _COMPILED: qsabench.Deferred(partial(_compiled, path)) for name, path in eager.items()}
+    control = qsabench.Fastest(eager | compiled)
+
+    def best(paths: dict[str, qsabench.Deferred], start: str, *inputs: mx.array) -> qsabench.Candidate:
+        name = next(name for name in control.ranking if name in paths and name.startswith(start))
+        return qsabench.Candidate(cast(Attend, paths[name].build(*inputs)), implementation=name)
+
+    def fused(*inputs: mx.array) -> qsabench.Candidate:
+        rest = (*blocks(), shape.pos, RATIO, SCALE)
+        choice = fast.choose("attend", *inputs, *rest)
+        return as_candidate(lambda q, keys, values: choice.function(q, keys, values, *rest), choice)
+
+    builds = {variant: partial(best, eager, start) for variant, start in _LANES.items()}
+    builds |= {"compiled": partial(best, compiled, ""), "fused": partial(fused)}
+    return case(
+        control=control, candidates={name: qsabench.Deferred(build) for name, build in builds.items()}
     )
 
 
@@ -90,57 +102,20 @@ def draw_blocks(shape: Shape, overlapping: bool) -> fast.Blocks:
     return mx.array(ids), mx.arange(shape.kept) < plain.complete_blocks(shape.rows, shape.pos, RATIO)
 
 
-class _Paths:
-    """The ways to attend over one selection. A stock lane is built once, in its faster form."""
+def _forms(
+    lane: str, attend: Callable[..., mx.array], layout: Callable[[], Any]
+) -> dict[str, qsabench.Deferred]:
+    """`attend` in each of the stock forms. Its first, untimed call evaluates the layout of the selection."""
 
-    def __init__(self, shape: Shape, blocks: Callable[[], fast.Blocks]) -> None:
-        self._shape, self._blocks = shape, blocks
-        self._built: dict[str, qsabench.Candidate] = {}
+    def build(form: stock.AttentionForm, *_: mx.array) -> Attend:
+        selected = layout()
+        return lambda q, keys, values: attend(form, q, keys, values, selected, SCALE)
 
-    def gathered(self, *inputs: mx.array) -> qsabench.Candidate:
-        if "gathered" not in self._built:
-            tokens = stock.Tokens.of(*self._blocks(), self._shape.pos, RATIO)
-            mx.eval(tokens.ids, tokens.valid)
-            self._built["gathered"] = _best_form("gathered rows", stock.attend_gathered, tokens, inputs)
-        return self._built["gathered"]
-
-    def masked(self, *inputs: mx.array) -> qsabench.Candidate:
-        if "masked" not in self._built:
-            mask = stock.mask_of(*self._blocks(), self._shape.pos, RATIO)
-            mx.eval(mask)
-            self._built["masked"] = _best_form("dense mask", stock.attend_masked, mask, inputs)
-        return self._built["masked"]
-
-    def compiled(self, *inputs: mx.array) -> qsabench.Candidate:
-        return compiled(self._better_lane(inputs))
-
-    def best(self, *inputs: mx.array) -> qsabench.Candidate:
-        return fastest([self._better_lane(inputs), self.compiled(*inputs)], inputs)
-
-    def _better_lane(self, inputs: Sequence[mx.array]) -> qsabench.Candidate:
-        if "better" not in self._built:
-            self._built["better"] = fastest([self.gathered(*inputs), self.masked(*inputs)], inputs)
-        return self._built["better"]
-
-    def fused(self, *inputs: mx.array) -> qsabench.Candidate:
-        rest = (*self._blocks(), self._shape.pos, RATIO, SCALE)
-        choice = fast.choose("attend", *inputs, *rest)
-        return as_candidate(lambda q, keys, values: choice.function(q, keys, values, *rest), choice)
+    return {f"{lane}, {name}": qsabench.Deferred(partial(build, form)) for name, form in stock.FORMS.items()}
 
 
-def _dense(shape: Shape, *inputs: mx.array) -> qsabench.Candidate:
-    mask = plain.causal_mask(shape.rows, shape.context, shape.pos) if shape.rows > 1 else None
-    mx.eval(mask)
-    return _best_form("dense causal attention", stock.attend_masked, mask, inputs)
-
-
-def _best_form(
-    lane: str, attend: Callable[..., mx.array], layout: object, inputs: Sequence[mx.array]
-) -> qsabench.Candidate:
-    def bound(form: stock.AttentionForm) -> Attend:
-        return lambda q, keys, values: attend(form, q, keys, values, layout, SCALE)
-
-    forms = stock.FORMS.items()
-    return fastest(
-        [qsabench.Candidate(bound(form), implementation=f"{lane}, {name}") for name, form in forms], inputs
-    )
+def _compiled(path: qsabench.Deferred, *inputs: mx.array) -> Attend:
+    attend = cast(Attend, path.build(*inputs))
+    # A layout that was still unevaluated would be traced into the graph, and computed in every call.
+    mx.eval(attend(*inputs))
+    return mx.compile(attend)

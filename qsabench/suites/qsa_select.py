@@ -2,7 +2,6 @@
 
 import importlib
 import math
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -11,7 +10,6 @@ import numpy as np
 
 import qsabench
 from qsabench.kernels.qsa import Config, Lane, Routing, Selection, fast, plain, select, stock
-from qsabench.suites.qsa_race import compiled, fastest
 from qsabench.suites.qsa_shapes import RATIO, Shape, as_candidate, grid, working_dtype
 from qsabench.suites.qsa_view import near_the_cut, settled_blocks
 
@@ -47,7 +45,7 @@ def qsa_select(
     undecided = cache(lambda: near_the_cut(*operands(), shape))
     return qsabench.Case(
         inputs=inputs,
-        control=qsabench.Deferred(partial(_stock, shape)),
+        control=_stock(shape),
         candidates={
             "torch": qsabench.Candidate(partial(_by_torch, shape), implementation="torch.mm, torch.topk")
         }
@@ -59,13 +57,15 @@ def qsa_select(
     )
 
 
-def _stock(shape: Shape, queries: mx.array, _: mx.array, mirror: mx.array, *__: Any) -> qsabench.Candidate:
-    eager = qsabench.Candidate(
-        partial(stock.select, topk=shape.topk, pos=shape.pos, ratio=RATIO),
-        implementation="float32 matmul, fused head sum, mx.argpartition",
+def _stock(shape: Shape) -> qsabench.Fastest:
+    eager = partial(stock.select, topk=shape.topk, pos=shape.pos, ratio=RATIO)
+    compiled, label = mx.compile(eager), "float32 matmul, fused head sum, mx.argpartition"
+    return qsabench.Fastest(
+        {
+            label: lambda queries, _, mirror, *__: eager(queries, mirror),
+            f"{label}, under mx.compile": lambda queries, _, mirror, *__: compiled(queries, mirror),
+        }
     )
-    best = fastest([eager, compiled(eager)], (queries, mirror))
-    return replace(best, fn=lambda queries, _, mirror, *__: best.fn(queries, mirror))
 
 
 def _candidates(shape: Shape) -> dict[str, qsabench.Candidate | qsabench.Deferred]:

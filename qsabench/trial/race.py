@@ -24,8 +24,10 @@ from qsabench.trial.warm_up import is_gpu_work, warmed_timer
 
 # A launch costs the host many times what a short kernel costs the device, and rounds average ticks too.
 _MOST_DEVICE_REPEATS = 8
-# The race for a control takes at most this long, and options within this many percent count as equal.
-_CONTROL_RACE_S, _CONTROL_THRESHOLD = 0.5, 2.0
+# The race for a control takes at most this share of a trial's budget.
+_CONTROL_SHARE = 1 / 6
+# Of the options within this many percent of the quickest, the first is taken. So equals keep their order.
+_EQUAL_PCT = 0.5
 
 
 @dataclass(frozen=True)
@@ -142,7 +144,8 @@ class CheckedRace:
 def rank_options(setup: Setup, control: Fastest) -> list[str]:
     """The names of the options that can run here, the quickest first. Among equals, the first one given."""
     names = list(control.options)
-    brief = {"budget": _CONTROL_RACE_S / 2, "threshold": _CONTROL_THRESHOLD, "sustain": None}
+    budget = _CONTROL_SHARE * setup.settings.budget
+    brief = {"budget": budget, "threshold": 2 * _EQUAL_PCT, "sustain": None}
     setup = replace(setup, settings=setup.settings.model_copy(update=brief))
     with users_code("set-up"):
         first = resolve(Fastest(control.options), setup.inputs.values)
@@ -157,7 +160,8 @@ def rank_options(setup: Setup, control: Fastest) -> list[str]:
                 if failed.failure.status != "skipped":
                     message = f"The control's option {name!r}: {failed.failure.message}"
                     raise Failed(replace(failed.failure, message=message)) from None
-        standings = race.run(_CONTROL_RACE_S, random.Random(setup.settings.seed))
+        standings = race.run(budget, random.Random(setup.settings.seed))
     assert standings
-    best, behind = min(standings.ties), standings.behind_pct
+    behind = standings.behind_pct
+    best = min(number for number, percent in behind.items() if percent <= _EQUAL_PCT)
     return [names[number] for number in sorted(behind, key=lambda each: (each != best, behind[each]))]

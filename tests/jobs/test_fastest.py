@@ -50,7 +50,7 @@ def unavailable(x):
 
 def test_the_quickest_leads_and_the_first_given_wins_a_tie():
     machine = Machine()
-    times = {"slow": 3.0, "near": 1.01, "middle": 2.0, "best": 1.0}
+    times = {"slow": 3.0, "near": 1.003, "middle": 2.0, "best": 1.0}
     options = {name: machine.taking(ms, np.sqrt) for name, ms in times.items()}
     assert ranked(machine, absent=Deferred(unavailable), **options) == ["near", "best", "middle", "slow"]
 

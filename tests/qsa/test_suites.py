@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import qsabench
+from qsabench.case.case import resolve
 from qsabench.kernels.qsa import Selection, plain, stock
 from qsabench.suites.qsa_attention import draw_blocks, qsa_attention
 from qsabench.suites.qsa_kernels import KERNELS, qsa_kernels
@@ -28,9 +29,13 @@ def seeded_and_uncompiled():
 
 def assert_all_agree(case):
     inputs = case.make_inputs()
-    control = case.control.build(*inputs)
+    control = resolve(case.control, inputs)
     for name, candidate in case.entries():
-        trial = qsabench.measure(control, candidate, *inputs, view=case.view, blocks=1, warmup=0, budget=0.01)
+        side = resolve(candidate, inputs)
+        trial = qsabench.measure(control, side, *inputs, view=case.view, blocks=1, warmup=0, budget=0.01)
+        assert trial.status == "ok", f"{name}: {trial.error}"
+    for name, option in case.control.options.items():
+        trial = qsabench.measure(control, option, *inputs, view=case.view, blocks=1, warmup=0, budget=0.01)
         assert trial.status == "ok", f"{name}: {trial.error}"
 
 
@@ -47,10 +52,9 @@ def test_every_attention_agrees_with_the_control(rows, context, selection):
 
 
 def test_golden_records_hold_no_race(monkeypatch):
-    monkeypatch.setenv("QSABENCH_GOLDEN", "1")
     monkeypatch.setattr(qsabench, "measure", lambda *_, **__: pytest.fail("raced"))
     case = qsa_attention("cpu", 1, 43, "random", topk=2)
-    assert case.control.build(*case.make_inputs()).implementation.startswith("gathered rows")
+    assert resolve(case.control, case.make_inputs()).implementation.startswith("gathered rows")
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
