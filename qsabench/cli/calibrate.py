@@ -8,16 +8,13 @@ import typer
 from qsabench.cli import options as o
 
 
+@o.job_flags("threshold", "budget", "clock", "seed", budget="A trial's sampling. [default: 0.5]")
 def calibrate(
     seconds: Annotated[
         float, typer.Option(metavar="SECONDS", min=1, max=3600, help="About how long to take.")
     ] = 30,
-    threshold: Annotated[float | None, o.threshold_option(1)] = None,
-    budget: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="A trial's sampling. [default: 0.5]")
-    ] = None,
-    clock: o.Clock = None,
-    seed: o.Seed = None,
+    *,
+    given: o.Given,
     out: o.SaveJson = None,
     output: o.PlainOutput = o.PlainFormat.TABLE,
 ) -> None:
@@ -25,15 +22,12 @@ def calibrate(
     from rich.text import Text
 
     from qsabench.base.files import check_writable, replacing
-    from qsabench.cli.output import print_text, warn
-    from qsabench.cli.progress import ShownProgress
+    from qsabench.cli.output import ShownProgress, print_text, warn
     from qsabench.jobs.calibrate import calibrate as work
     from qsabench.report.of_calibration import lines_of_calibration
 
     o.check_amount("--seconds", seconds)
-    flags = o.make_flags(
-        None, None, None, None, None, threshold=threshold, budget=budget, clock=clock, seed=seed
-    )
+    flags = o.make_flags(given)
     if out:
         check_writable(out)
     with ShownProgress() as progress:

@@ -20,10 +20,9 @@ def compare(
     gate: Annotated[
         bool, typer.Option("--gate", help="Exit 1 if the head is worse, fails or lacks trials.")
     ] = False,
-    threshold: Annotated[float | None, o.threshold_option(10)] = None,
+    threshold: Annotated[float | None, o.option("PERCENT", o.THRESHOLD_HELP.format(10))] = None,
     absolute: Annotated[
-        float | None,
-        typer.Option(metavar="PERCENT", help="Also gate on the rise of absolute times, on one device."),
+        float | None, o.option("PERCENT", "Also gate on the rise of absolute times, on one device.")
     ] = None,
     allow_missing: o.AllowMissing = False,
     out: o.SaveJson = None,
@@ -31,13 +30,11 @@ def compare(
 ) -> None:
     """Set two saved results side by side."""
     from qsabench.base.files import check_writable
-    from qsabench.cli.output import check_format
     from qsabench.result import compare as unpaired
     from qsabench.result.runs import read_runs
 
     o.check_amount("--threshold", threshold)
     o.check_amount("--absolute", absolute)
-    check_format(output)
     if out:
         if {out.resolve(), out.resolve().parent} & {base.resolve(), head.resolve()}:
             raise InputError(f"--out {out} would replace or join the results being compared. Choose another.")

@@ -17,26 +17,20 @@ app = typer.Typer(
 
 
 @app.command()
+@o.job_flags(*o.SELECTING, "seed", "timeout")
 def record(
     target: o.Target,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The records, as JSON Lines.")],
-    capture: o.Capture = None,
-    variant: o.Variants = None,
-    filters: o.Filters = None,
-    sets: o.Sets = None,
-    maps: o.Maps = None,
-    seed: o.Seed = None,
-    timeout: o.Timeout = None,
+    given: o.Given,
 ) -> None:
     """Write a record of each trial's output hashes."""
     from qsabench.cli import golden_output
-    from qsabench.cli.output import print_text, width_of
-    from qsabench.cli.progress import ShownProgress
+    from qsabench.cli.output import ShownProgress, print_text, width_of
     from qsabench.jobs.golden import record as recording
 
-    flags = o.make_flags(capture, variant, filters, sets, maps, seed=seed, timeout=timeout)
+    flags = o.make_flags(given)
     with ShownProgress() as progress:
-        done = recording.record(target, flags, sets or [], out, progress)
+        done = recording.record(target, flags, given.get("set", []), out, progress)
     print_text(golden_output.recorded(done, out, width_of(sys.stdout)), sys.stdout)
     if any(each.trial.failed for each in done.left_out):
         raise typer.Exit(o.Exit.FINDING)
@@ -45,18 +39,16 @@ def record(
 
 
 @app.command()
+@o.job_flags("capture", "timeout", capture="Use this in place of the recorded capture.")
 def check(
     file: Annotated[
         Path, typer.Argument(metavar="FILE", help="Records from `golden record`, or QSA reference records.")
     ],
     target: Annotated[
-        str | None,
-        typer.Option("--target", metavar="TARGET", help="Check this in place of the recorded one."),
+        str | None, o.option("TARGET", "Check this in place of the recorded one.", "--target")
     ] = None,
-    capture: Annotated[
-        str | None, typer.Option(metavar="NAME|FILE", help="Use this in place of the recorded capture.")
-    ] = None,
-    timeout: o.Timeout = None,
+    *,
+    given: o.Given,
     output: o.PlainOutput = o.PlainFormat.TABLE,
 ) -> None:
     """Compute each record's outputs again, and compare.
@@ -64,11 +56,10 @@ def check(
     This runs the benchmark file that the records name.
     """
     from qsabench.cli import golden_output
-    from qsabench.cli.output import print_text, warn, width_of
-    from qsabench.cli.progress import ShownProgress
+    from qsabench.cli.output import ShownProgress, print_text, warn, width_of
     from qsabench.jobs.golden import check as checking
 
-    overrides = o.make_flags(capture, None, None, None, None, timeout=timeout)
+    overrides = o.make_flags(given)
     with ShownProgress() as progress:
         checked = checking.check(file, progress, target, overrides)
     if output is o.PlainFormat.JSON:

@@ -14,6 +14,7 @@ from qsabench.jobs.golden.record import Recorded
 from qsabench.jobs.golden.verdict import Checked, RecordVerdict
 from qsabench.report.terminal import wrapped
 from qsabench.report.text import one_line
+from qsabench.report.words import counted
 
 # Room for the columns of fields and hashes.
 _FIGURES = 20
@@ -38,7 +39,7 @@ def to_json(checked: Checked) -> str:
 def notes(checked: Checked) -> list[str]:
     said = []
     if checked.stray_lines:
-        said.append(f"Skipped {_counted(checked.stray_lines, 'stray line')} that did not begin with {{.")
+        said.append(f"Skipped {counted(checked.stray_lines, 'stray line')} that did not begin with {{.")
     if checked.other_devices:
         said.append(
             f"The records come from another device: {_listed(checked.other_devices)}. This is "
@@ -65,7 +66,7 @@ def table(checked: Checked, width: int) -> Text:
         lines += wrapped(note, width)
     failed, count = sum(not each.passed for each in verdicts), len(verdicts)
     conclusion = (
-        f"{'FAILED' if failed else 'Passed'}: {count - failed:,} of {_counted(count, 'record')} matched "
+        f"{'FAILED' if failed else 'Passed'}: {count - failed:,} of {counted(count, 'record')} matched "
         f"(fields in {sum(each.fields_match for each in verdicts):,}; "
         f"hashes {sum(n for n, _ in kinds.values()):,} of {sum(n for _, n in kinds.values()):,})."
     )
@@ -82,7 +83,7 @@ def recorded(done: Recorded, out: Path, width: int) -> Text:
             *wrapped(problem, width, "  "),
         ]
     if done.written:
-        lines += wrapped(f"Saved {_counted(done.written, 'record')} from {done.device} in {out}", width)
+        lines += wrapped(f"Saved {counted(done.written, 'record')} from {done.device} in {out}", width)
     else:
         lines += wrapped(f"No trial gave a record, so {out} was not written.", width)
     return Text("\n").join(lines)
@@ -127,7 +128,3 @@ def _listed(names: list[str]) -> str:
 def _short(text: str) -> str:
     text = re.sub(r'^"([0-9a-f]{12})[0-9a-f]{52}"$', r'"\1..."', text)
     return one_line(text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 3] + "...")
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

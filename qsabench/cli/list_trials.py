@@ -9,16 +9,13 @@ import typer
 from qsabench.cli import options as o
 
 
+@o.job_flags(*o.SELECTING, "seed")
 def list_trials(
     target: Annotated[
         str | None, typer.Argument(metavar="[TARGET]", help="A scenario or a benchmark file.")
     ] = None,
-    capture: o.Capture = None,
-    variant: o.Variants = None,
-    filters: o.Filters = None,
-    sets: o.Sets = None,
-    maps: o.Maps = None,
-    seed: o.Seed = None,
+    *,
+    given: o.Given,
     shard: o.Shard = None,
     output: o.PlainOutput = o.PlainFormat.TABLE,
 ) -> None:
@@ -26,14 +23,14 @@ def list_trials(
     if target is None:
         _scenarios(output)
         return
-    from qsabench.cli.progress import ShownProgress
+    from qsabench.cli.output import ShownProgress
     from qsabench.jobs.flags import make_job
     from qsabench.jobs.select import in_shard, selected_trials
     from qsabench.report.text import one_line
     from qsabench.worker.client import WorkerClient
     from qsabench.worker.process import Launch
 
-    job = make_job(target, o.make_flags(capture, variant, filters, sets, maps, seed=seed))
+    job = make_job(target, o.make_flags(given))
     with WorkerClient(job, Launch(show_output=ShownProgress().say), measuring=False) as client:
         trials = [each.trial for each in in_shard(selected_trials(client), o.parse_shard(shard))]
     if output is o.PlainFormat.JSON:

@@ -22,7 +22,7 @@ def merge(
     It exits 1 if a trial failed or is in none of them.
     """
     from qsabench.base.files import check_writable
-    from qsabench.cli.output import check_format, show
+    from qsabench.cli.output import show
     from qsabench.report.text import one_line
     from qsabench.result import merge as joining
     from qsabench.result.read import read_result
@@ -30,7 +30,6 @@ def merge(
 
     if repeated := [file for index, file in enumerate(files) if file in files[:index]]:
         raise InputError(f"{repeated[0]} is given twice. Give each shard once.")
-    check_format(output)
     check_writable(out)
     parts = {file: read_result(file) for file in files}
     merged, missing = joining.merge(parts)

@@ -1,8 +1,11 @@
 """The flags that several commands share, declared once."""
 
 import enum
+import functools
+import inspect
 import math
 import re
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -29,8 +32,15 @@ class PlainFormat(enum.StrEnum):
     JSON = "json"
 
 
-def _option(*names: str, metavar: str, help: str) -> Any:
+def option(metavar: str | None, help: str, *names: str) -> Any:
+    """A flag whose help states its default, if it has one. Without `names`, its parameter names it."""
     return typer.Option(*names, metavar=metavar, help=help, show_default=False)
+
+
+def _usable(output: ReportFormat) -> ReportFormat:
+    """Fail before the work if its report could not be drawn."""
+    output.renderer()
+    return output
 
 
 Target = Annotated[
@@ -39,101 +49,94 @@ Target = Annotated[
         metavar="TARGET", help="A built-in scenario's name, a .toml scenario or a .py benchmark file."
     ),
 ]
-Capture = Annotated[
-    str | None,
-    _option("--capture", metavar="NAME|FILE", help="sample (the default), synthetic-h3 or a file."),
-]
-Variants = Annotated[
-    list[str] | None, _option("--variant", metavar="NAME", help="Only this candidate. Repeatable.")
-]
-Filters = Annotated[
-    list[str] | None,
-    _option("--filter", metavar="GLOB", help="Only ids that match; * and ? are special. Repeatable."),
-]
-Sets = Annotated[
-    list[str] | None,
-    _option(
-        "--set", metavar="KEY=VALUE", help="A parameter or capture setting, read as TOML or else as text."
-    ),
-]
-Maps = Annotated[
-    list[str] | None, _option("--map", metavar="q=NAME", help="A tensor's name in the capture file.")
-]
-Blocks = Annotated[
-    int | None, _option("--blocks", metavar="N", help="A fixed number of blocks of four calls.")
-]
-Order = Annotated[
-    str | None,
-    _option("--order", metavar="mirrored|abba", help="ABBA or BAAB by a coin (the default), or always ABBA."),
-]
-Warmup = Annotated[
-    int | None, _option("--warmup", metavar="N", help="Warm-up calls a side. [default: until settled]")
-]
-Repeats = Annotated[
-    int | None, _option("--repeats", metavar="N", help="Calls in a sample. [default: as the clock needs]")
-]
-Budget = Annotated[
-    float | None, _option("--budget", metavar="SECONDS", help="A trial's sampling time. [default: 3]")
-]
-Clock = Annotated[
-    str | None,
-    _option(
-        "--clock", metavar="auto|wall|device", help="device is an NVIDIA GPU's busy time. [default: auto]"
-    ),
-]
-Timeout = Annotated[
-    float | None, _option("--timeout", metavar="SECONDS", help="A trial's hard limit. [default: 300]")
-]
-Seed = Annotated[
-    int | None, _option("--seed", metavar="N", help="Seeds the inputs and the order. [default: 0]")
-]
-Cache = Annotated[
-    str | None,
-    _option("--cache", metavar="warm|cold", help="cold empties the caches before each call. [default: warm]"),
-]
-Sustain = Annotated[
-    float | None,
-    _option("--sustain", metavar="SECONDS", help="Time long slots, which show gains from power draw."),
-]
-OneCore = Annotated[
-    bool | None,
-    typer.Option(
-        "--one-core/--all-cores",
-        help="On a Linux CPU, one core is steadier but hides threading.",
-        show_default=False,
-    ),
-]
 Resume = Annotated[bool, typer.Option("--resume", help="Measure only what an interrupted run lacks.")]
-Shard = Annotated[
-    str | None, _option("--shard", metavar="I/N", help="Only the Ith of N parts of the trials, from 1.")
-]
+Shard = Annotated[str | None, option("I/N", "Only the Ith of N parts of the trials, from 1.")]
 AllowMissing = Annotated[bool, typer.Option("--allow-missing", help="Pass when a trial of the base is gone.")]
-SaveJson = Annotated[Path | None, _option("--out", metavar="FILE", help="Also save the JSON here.")]
-Output = Annotated[Format, typer.Option("--format", help="What goes to standard output.")]
+SaveJson = Annotated[Path | None, option("FILE", "Also save the JSON here.")]
+Output = Annotated[
+    ReportFormat, typer.Option("--format", help="What goes to standard output.", callback=_usable)
+]
 PlainOutput = Annotated[PlainFormat, typer.Option("--format", help="What goes to standard output.")]
 
+THRESHOLD_HELP = "The smallest change that matters. [default: {}]"
+# The flags that describe a job. Each has its type, then the arguments of `option`.
+SELECTING = {
+    "capture": (str, "NAME|FILE", "sample (the default), synthetic-h3 or a file."),
+    "variant": (list[str], "NAME", "Only this candidate. Repeatable."),
+    "filter": (list[str], "GLOB", "Only ids that match; * and ? are special. Repeatable."),
+    "set": (list[str], "KEY=VALUE", "A parameter or capture setting, read as TOML or else as text."),
+    "map": (list[str], "q=NAME", "A tensor's name in the capture file."),
+}
+# These are named as the fields of `Settings` are.
+MEASURING = {
+    "blocks": (int, "N", "A fixed number of blocks of four calls."),
+    "order": (str, "mirrored|abba", "ABBA or BAAB by a coin (the default), or always ABBA."),
+    "warmup": (int, "N", "Warm-up calls a side. [default: until settled]"),
+    "repeats": (int, "N", "Calls in a sample. [default: as the clock needs]"),
+    "budget": (float, "SECONDS", "A trial's sampling time. [default: 3]"),
+    "threshold": (float, "PERCENT", THRESHOLD_HELP.format(1)),
+    "clock": (str, "auto|wall|device", "device is an NVIDIA GPU's busy time. [default: auto]"),
+    "cache": (str, "warm|cold", "cold empties the caches before each call. [default: warm]"),
+    "sustain": (float, "SECONDS", "Time long slots, which show gains from power draw."),
+    "one_core": (
+        bool,
+        None,
+        "On a Linux CPU, one core is steadier but hides threading.",
+        "--one-core/--all-cores",
+    ),
+    "timeout": (float, "SECONDS", "A trial's hard limit. [default: 300]"),
+    "seed": (int, "N", "Seeds the inputs and the order. [default: 0]"),
+}
+_JOB_FLAGS: dict[str, Any] = {**SELECTING, **MEASURING}
 
-def threshold_option(default: int) -> Any:
-    return _option(
-        "--threshold", metavar="PERCENT", help=f"The smallest change that matters. [default: {default}]"
-    )
+# The job flags that the user typed, by name.
+Given = dict[str, Any]
+Command = Callable[..., None]
 
 
-def make_flags(
-    capture: str | None,
-    variants: list[str] | None,
-    filters: list[str] | None,
-    sets: list[str] | None,
-    maps: list[str] | None,
-    **measure: object,
-) -> "Flags":
+def job_flags(*names: str, without: Collection[str] = (), **own_help: str) -> Callable[[Command], Command]:
+    """Put these flags in the place of a command's parameter `given`, which then receives their values.
+
+    `own_help` replaces a flag's help. For a default of its own, a command uses `{name: default} | given`.
+    """
+    flags = {name: _parameter(name, own_help.get(name)) for name in names if name not in without}
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_given(**values: Any) -> None:
+            given = {name: value for name in flags if (value := values.pop(name)) is not None}
+            command(given=given, **values)
+
+        # typer finds a command's flags in its signature.
+        parameters: list[inspect.Parameter] = []
+        for name, own in inspect.signature(command).parameters.items():
+            parameters += flags.values() if name == "given" else [own.replace(kind=own.KEYWORD_ONLY)]
+        vars(with_given)["__signature__"] = inspect.Signature(parameters)
+        return with_given
+
+    return decorate
+
+
+def _parameter(name: str, own_help: str | None) -> inspect.Parameter:
+    kind, metavar, usual_help, *spellings = _JOB_FLAGS[name]
+    annotation = Annotated[kind | None, option(metavar, own_help or usual_help, *spellings)]  # type: ignore[valid-type]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def make_flags(given: Given) -> "Flags":
     from qsabench.jobs.flags import Flags, parse_value
     from qsabench.trial.settings import checked_settings
 
-    given = {name: value for name, value in measure.items() if value is not None}
-    checked_settings(given, prefix="--")
-    params = {key: parse_value(value) for key, value in assignments("--set", sets).items()}
-    return Flags(capture, variants or [], filters or [], params, assignments("--map", maps), given)
+    measure = {name: value for name, value in given.items() if name in MEASURING}
+    checked_settings(measure, prefix="--")
+    return Flags(
+        capture=given.get("capture"),
+        variants=given.get("variant", []),
+        filters=given.get("filter", []),
+        params={key: parse_value(value) for key, value in assignments("--set", given.get("set")).items()},
+        tensor_names=assignments("--map", given.get("map")),
+        measure=measure,
+    )
 
 
 def assignments(flag: str, texts: list[str] | None) -> dict[str, str]:

@@ -2,13 +2,17 @@
 
 import os
 import sys
+import time
 from collections.abc import Collection
 from pathlib import Path
-from typing import TextIO
+from typing import Self, TextIO
 
+from rich import progress as bars
 from rich.console import Console
+from rich.table import Column
 from rich.text import Text
 
+from qsabench.jobs.progress import Progress
 from qsabench.report import markdown, terminal
 from qsabench.report.formats import ReportFormat
 from qsabench.report.model import Report
@@ -16,19 +20,16 @@ from qsabench.report.of_comparison import report_of_comparison
 from qsabench.report.of_result import report_of_result
 from qsabench.report.of_tuning import report_of_tuning
 from qsabench.report.terminal import width_of as width_of
+from qsabench.report.text import one_line
 from qsabench.result.comparison import Comparison
 from qsabench.result.schema import Result
 from qsabench.result.tuning import tuning_of
 
 _ASCII = str.maketrans("·µ±─│┼●", "|u~-|+o")
 _MOST_WARNINGS = 20
+_LOG_EVERY_S = 15.0
 # GitHub drops a step's summary of over 1 MiB, and a step may run several commands.
 _SUMMARY_BYTES = 2**18
-
-
-def check_format(output: ReportFormat) -> None:
-    """Fail before the work if its report could not be drawn."""
-    output.renderer()
 
 
 def show(saved: Result | Comparison, output: ReportFormat, warned: Collection[str] = ()) -> None:
@@ -65,6 +66,61 @@ def print_text(text: Text, stream: TextIO) -> None:
         Console(file=stream, highlight=False).print(text, soft_wrap=True)
     else:
         print(text.plain, file=stream)
+
+
+class ShownProgress(Progress):
+    """A bar on a terminal, and a line now and then in a log.
+
+    It redraws only between steps: a drawing thread would compete with the timed calls.
+    """
+
+    def __init__(self) -> None:
+        self.warned: set[str] = set()
+        self._done = self._total = 0
+        self._logged = time.monotonic()
+        self._bar = bars.Progress(
+            bars.BarColumn(bar_width=20),
+            bars.MofNCompleteColumn(),
+            bars.TimeElapsedColumn(),
+            bars.TextColumn(
+                "{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=44)
+            ),
+            console=Console(stderr=True),
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            disable=not sys.stderr.isatty() or os.environ.get("TERM") == "dumb",
+        )
+        self._task = self._bar.add_task("starting", total=None)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def begin(self, total: int, done: int = 0) -> None:
+        self._done, self._total = done, total
+
+    def working_on(self, what: str) -> None:
+        if not self._bar.disable:
+            self._bar.update(self._task, total=self._total, completed=self._done, description=one_line(what))
+            self._bar.refresh()
+        elif time.monotonic() - self._logged > _LOG_EVERY_S:
+            self._logged = time.monotonic()
+            self.say(f"[{self._done}/{self._total}] {what}")
+
+    def advance(self) -> None:
+        self._done += 1
+
+    def say(self, text: str) -> None:
+        print(one_line(text), file=sys.stderr)
+
+    def warn(self, text: str) -> None:
+        self.warned.add(text)
+        warn(text)
 
 
 def _report_of(saved: Result | Comparison) -> Report:

@@ -10,43 +10,20 @@ from qsabench.base.errors import InputError
 from qsabench.cli import options as o
 
 
+@o.job_flags(*o.SELECTING, *o.MEASURING, budget="A shape's race, and then its winner's trial. [default: 3]")
 def tune(
     target: o.Target,
-    table: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The table to write. Its other entries are kept.")
-    ] = None,
+    table: Annotated[Path | None, o.option("FILE", "The table to write. Its other entries are kept.")] = None,
     audit: Annotated[
-        Path | None, typer.Option(metavar="TABLE", help="Measure this table's configs against the picks.")
+        Path | None, o.option("TABLE", "Measure this table's configs against the picks.")
     ] = None,
     platform: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The table's platform. [default: this device's]")
+        str | None, o.option("NAME", "The table's platform. [default: this device's]")
     ] = None,
-    total_budget: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="The time for all shapes together.")
-    ] = None,
-    capture: o.Capture = None,
-    variant: o.Variants = None,
-    filters: o.Filters = None,
-    sets: o.Sets = None,
-    maps: o.Maps = None,
-    blocks: o.Blocks = None,
-    order: o.Order = None,
-    warmup: o.Warmup = None,
-    repeats: o.Repeats = None,
-    budget: Annotated[
-        float | None,
-        typer.Option(metavar="SECONDS", help="A shape's race, and then its winner's trial. [default: 3]"),
-    ] = None,
-    threshold: Annotated[float | None, o.threshold_option(1)] = None,
-    clock: o.Clock = None,
-    cache: o.Cache = None,
-    sustain: o.Sustain = None,
-    one_core: o.OneCore = None,
-    timeout: o.Timeout = None,
-    seed: o.Seed = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The evidence. [default: beside the table]")
-    ] = None,
+    total_budget: Annotated[float | None, o.option("SECONDS", "The time for all shapes together.")] = None,
+    *,
+    given: o.Given,
+    out: Annotated[Path | None, o.option("FILE", "The evidence. [default: beside the table]")] = None,
     resume: o.Resume = False,
     shard: o.Shard = None,
     output: o.Output = o.Format.TABLE,
@@ -55,8 +32,7 @@ def tune(
 
     It exits 1 if no configuration works for a shape, or if an audited entry loses.
     """
-    from qsabench.cli.output import check_format, show
-    from qsabench.cli.progress import ShownProgress
+    from qsabench.cli.output import ShownProgress, show
     from qsabench.jobs.flags import make_job
     from qsabench.jobs.tune.goal import Goal
     from qsabench.jobs.tune.tune import Tuner
@@ -68,12 +44,7 @@ def tune(
     if platform is not None and not platform.strip():
         raise InputError("--platform needs a name, such as nvidia_h100.")
     o.check_amount("--total-budget", total_budget)
-    flags = o.make_flags(
-        capture, variant, filters, sets, maps,
-        blocks=blocks, order=order, warmup=warmup, repeats=repeats, budget=budget, threshold=threshold,
-        clock=clock, cache=cache, sustain=sustain, one_core=one_core, timeout=timeout, seed=seed,
-    )  # fmt: skip
-    check_format(output)
+    flags = o.make_flags(given)
     if audit:
         read_table(audit)
     progress, goal = ShownProgress(), Goal(table, audit, platform, total_budget)

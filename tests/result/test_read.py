@@ -8,7 +8,7 @@ import pytest
 from qsabench.base.errors import InputError
 from qsabench.result.comparison import ArmChange, Comparison, Figures, Row
 from qsabench.result.read import LARGEST_FILE_MIB, read_result, read_saved
-from qsabench.result.schema import MOST_TRIALS, Environment, Inputs, Result, JobSelection
+from qsabench.result.schema import MOST_TRIALS, Environment, Inputs, JobSelection, Result
 from qsabench.result.settings import Settings
 from qsabench.result.trial import Arm, Trial, Worst
 from qsabench.result.write import to_bytes
