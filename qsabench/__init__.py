@@ -3,7 +3,9 @@
 Names are imported on first use, so that commands which need no MLX do not wait for it.
 """
 
+import ast
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -33,38 +35,21 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
+# The imports above, which only type checkers run, are the one list of the public names and their modules.
 _HOMES = {
-    "Candidate": "case.case",
-    "Capture": "capture.capture",
-    "Case": "case.case",
-    "Deferred": "case.case",
-    "Fastest": "case.case",
-    "InputError": "base.errors",
-    "Pick": "tables.lookup",
-    "Result": "result.schema",
-    "Skip": "case.case",
-    "Space": "case.space",
-    "Table": "tables.table",
-    "Tolerance": "case.tolerance",
-    "Trial": "result.trial",
-    "benchmark": "case.benchmark",
-    "load_capture": "capture.load",
-    "lookup": "tables.lookup",
-    "measure": "trial.measure",
-    "platform_name": "tables.platforms",
-    "read_result": "result.read",
-    "read_table": "tables.read",
-    "record": "capture.record",
-    "save_capture": "capture.save",
-    "write_table": "tables.write",
+    alias.asname: node.module
+    for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+    if isinstance(node, ast.ImportFrom) and node.module
+    for alias in node.names
+    if alias.asname
 }
-__all__ = list(_HOMES)
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'qsabench' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"qsabench.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:
