@@ -1,11 +1,21 @@
 """pydantic's errors as one sentence that names the field."""
 
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from pydantic import ValidationError
 
 from qsabench.base.errors import InputError, unknown
+
+
+@contextmanager
+def explaining(where: str, keys: Iterable[str] = (), prefix: str = "") -> Iterator[None]:
+    """Turn pydantic's errors into messages, as `explain` does."""
+    try:
+        yield
+    except ValidationError as error:
+        raise explain(error, where, keys, prefix) from None
 
 
 def explain(error: ValidationError, where: str, keys: Iterable[str] = (), prefix: str = "") -> InputError:

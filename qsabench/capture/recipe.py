@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from qsabench.base.errors import InputError
-from qsabench.base.validation import explain
+from qsabench.base.validation import explaining
 
 FORMAT = "qsabench-capture/1"
 MOST_TOKENS = 2**24
@@ -36,10 +36,8 @@ class Recipe(BaseModel):
     dtype: Literal["bfloat16", "float16", "float32"] | None = None
 
     def changed(self, settings: Mapping[str, Any], where: str = "") -> "Recipe":
-        try:
+        with explaining(where, Recipe.model_fields):
             return Recipe.model_validate({**self.model_dump(), **settings})
-        except ValidationError as error:
-            raise explain(error, where, Recipe.model_fields) from None
 
     def to_metadata(self) -> dict[str, str]:
         """As safetensors metadata, whose values are strings."""
@@ -58,7 +56,5 @@ class Recipe(BaseModel):
                 f"{where}: format is {version!r}, and this version reads {FORMAT!r}. Upgrade it."
             )
         known = {key: value for key, value in metadata.items() if key in cls.model_fields}
-        try:
+        with explaining(where, prefix="metadata"):
             return cls.model_validate_strings(known, strict=False)
-        except ValidationError as error:
-            raise explain(error, where, prefix="metadata") from None

@@ -5,12 +5,12 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
 from qsabench.base.errors import InputError, unknown
 from qsabench.base.files import read_text
 from qsabench.base.json_text import is_deeper
-from qsabench.base.validation import explain
+from qsabench.base.validation import explaining
 from qsabench.case.tolerance import LIMITS, make_tolerance
 from qsabench.result.settings import Settings
 from qsabench.trial.settings import checked_settings
@@ -43,14 +43,12 @@ def builtin_scenarios() -> dict[str, Path]:
 
 def read_scenario(path: Path) -> Scenario:
     document = parse_toml(read_text(path, LARGEST_FILE_MIB), str(path))
-    try:
+    # A misspelt `suite` is also a missing one, and the misspelling is the more useful to hear.
+    for key in document:
+        if key not in Scenario.model_fields:
+            raise _stray_key(key, path)
+    with explaining(str(path)):
         scenario = Scenario.model_validate(document)
-    except ValidationError as error:
-        # A misspelt `suite` is also a missing one, and the misspelling is the more useful to hear.
-        for key in document:
-            if key not in Scenario.model_fields:
-                raise _stray_key(key, path) from None
-        raise explain(error, str(path)) from None
     checked_settings(scenario.measure, str(path), "measure")
     if scenario.tolerance is not None:
         make_tolerance(scenario.tolerance, str(path))

@@ -6,13 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
 from pydantic_core import from_json
 
 from qsabench.base.errors import InputError
 from qsabench.base.files import read_text
 from qsabench.base.json_text import InvalidJson, parse_json
-from qsabench.base.validation import explain
+from qsabench.base.validation import explaining
 from qsabench.result import comparison, foreign
 from qsabench.result.comparison import Comparison
 from qsabench.result.derive import with_statistics
@@ -37,28 +36,22 @@ def read_saved(path: Path) -> Result | Comparison:
     if not str(version).startswith(comparison.FORMAT.partition("/")[0]):
         return _result(document, path)
     _check_format(version, comparison.FORMAT, path)
-    try:
+    with explaining(str(path)):
         return Comparison.model_validate(document)
-    except ValidationError as error:
-        raise explain(error, str(path)) from None
 
 
 def _result(document: Any, path: Path) -> Result:
     _check_kind(document, path)
     entries = document.pop("trials")
-    try:
+    with explaining(str(path), Settings.model_fields):
         result = Result.model_validate(document)
-    except ValidationError as error:
-        raise explain(error, str(path), Settings.model_fields) from None
 
     trials: dict[str, Trial] = {}
     for index in range(len(entries)):
         # Dropping each entry once it is read halves the memory that a large file takes.
         entry, entries[index] = entries[index], None
-        try:
+        with explaining(str(path), prefix=f"trials[{index}]"):
             trial = Trial.model_validate(_with_defaults(entry) if isinstance(entry, dict) else entry)
-        except ValidationError as error:
-            raise explain(error, str(path), prefix=f"trials[{index}]") from None
         if problem := _unusable_times(trial):
             raise InputError(f"{path}: trials[{index}].{problem}. Measure that trial again.")
         if trial.id in trials:

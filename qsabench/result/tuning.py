@@ -2,9 +2,7 @@
 
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
-
-from qsabench.base.validation import explain
+from qsabench.base.validation import explaining
 from qsabench.result.schema import Result
 from qsabench.result.trial import Amount, Record, Status, Trial
 
@@ -79,7 +77,5 @@ def has_findings(result: Result) -> bool:
 def _part(holder: Result | Trial, kind: type[Part], where: str) -> Part | None:
     if (stored := (holder.model_extra or {}).get(KEY)) is None:
         return None
-    try:
+    with explaining(f"`{KEY}` of {where}", kind.model_fields):
         return kind.model_validate(stored)
-    except ValidationError as error:
-        raise explain(error, f"`{KEY}` of {where}", kind.model_fields) from None

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from qsabench.base.errors import InputError
 from qsabench.base.files import read_text
 from qsabench.base.json_text import check_counts, parse_json
-from qsabench.base.validation import explain
+from qsabench.base.validation import explaining
 from qsabench.jobs.golden import records as r
 from qsabench.jobs.golden.records import place
 from qsabench.jobs.golden.reference import kinds as reference_kinds
@@ -68,15 +66,13 @@ def _record(fields: dict[str, Any], line: int, where: str) -> r.GoldenRecord:
             f"{where}: format is {fields['format']!r:.40}, and this qsabench reads {r.FORMAT!r}. "
             "If it is a later format of golden records, upgrade qsabench."
         )
-    try:
+    with explaining(where):
         kernel = r.Named.model_validate(fields).kernel
         for marks, inputs, outputs in _KINDS:
             if marks & fields.keys():
                 return r.GoldenRecord(
                     line, kernel, inputs.model_validate(fields), outputs.model_validate(fields)
                 )
-    except ValidationError as error:
-        raise explain(error, where) from None
     raise InputError(
         f"{where}: format is missing, and the record is none of the QSA reference kinds. "
         "`qsabench golden record` writes records that can be checked."

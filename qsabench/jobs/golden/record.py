@@ -4,10 +4,8 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from qsabench.base.files import replacing
-from qsabench.base.validation import explain
+from qsabench.base.validation import explaining
 from qsabench.jobs.destination import check_out
 from qsabench.jobs.flags import Flags, make_job
 from qsabench.jobs.golden.records import FORMAT, TrialInputs
@@ -32,7 +30,7 @@ def record(target: str, flags: Flags, sets: list[str], out: Path, progress: Prog
     job = make_job(target, flags)
     check_out(out, job)
     lines, left_out = [], []
-    try:
+    with explaining(f"{target} cannot be recorded"):
         source = describe_source(job, flags, sets, out)
         with TrialHasher(job, progress) as client, gpu_lock([client], progress):
             planned, device = selected_trials(client), client.device
@@ -48,8 +46,6 @@ def record(target: str, flags: Flags, sets: list[str], out: Path, progress: Prog
                 else:
                     left_out.append(hashed)
                 progress.advance()
-    except ValidationError as error:
-        raise explain(error, f"{target} cannot be recorded") from None
     if lines:
         with replacing(out) as scratch:
             scratch.write_text("".join(lines), encoding="utf-8")
