@@ -5,14 +5,18 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+HOME = "<home>"
+
 
 def scrub(text: str) -> str:
     """`text` with paths made relative to the working folder or to ~, and fit to encode as UTF-8."""
-    for folder, short in ((Path.cwd(), "."), (Path.home(), "~")):
-        if len(folder.parts) > 1:
-            text = re.sub(rf"(?<![\w.]){re.escape(str(folder))}(?![\w.-])", short, text)
-    text = re.sub(r"(?<![\w.])/(?:home|Users)/[^/\s]+", "~", text)
-    return text.encode("utf-8", "backslashreplace").decode()
+    text = _renamed(_renamed(text, Path.cwd(), "."), Path.home(), "~")
+    return _encodable(re.sub(r"(?<![\w.])/(?:home|Users)/[^/\s]+", "~", text))
+
+
+def without_home(text: str) -> str:
+    """Unlike `scrub`, this can be undone, and does not depend on the working folder."""
+    return _encodable(_renamed(_renamed(text, Path.home().resolve(), HOME), Path.home(), HOME))
 
 
 def public_path(argument: str) -> str:
@@ -33,3 +37,12 @@ def public_command(arguments: Sequence[str]) -> list[str]:
             argument = re.sub(r"^((--\w+-env=)?[^=]*=).*", r"\1...", argument, flags=re.DOTALL)
         words.append(public_path(argument))
     return words
+
+
+def _renamed(text: str, folder: Path, name: str) -> str:
+    is_root = len(folder.parts) <= 1
+    return text if is_root else re.sub(rf"(?<![\w.]){re.escape(str(folder))}(?![\w.-])", name, text)
+
+
+def _encodable(text: str) -> str:
+    return text.encode("utf-8", "backslashreplace").decode()

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from qsabench.base.errors import InputError
 from qsabench.base.install import require_backend
+from qsabench.base.privacy import without_home
 from qsabench.jobs.flags import Flags
 from qsabench.jobs.golden.read import read_records
 from qsabench.jobs.golden.records import GoldenRecord, Produced, Source, TrialInputs, place
 from qsabench.jobs.golden.reference.runs import reference_runs
-from qsabench.jobs.golden.source import job_of, without_home
+from qsabench.jobs.golden.source import job_of
 from qsabench.jobs.golden.trials import Hashed, TrialHasher
 from qsabench.jobs.golden.verdict import Checked, RecordVerdict, judge
 from qsabench.jobs.gpu_lock import gpu_lock

@@ -10,7 +10,6 @@ from qsabench.base.files import read_text
 from qsabench.base.json_text import check_counts, parse_json
 from qsabench.base.validation import explaining
 from qsabench.jobs.golden import records as r
-from qsabench.jobs.golden.records import place
 from qsabench.jobs.golden.reference import kinds as reference_kinds
 
 LARGEST_FILE_MIB = 64
@@ -26,7 +25,6 @@ _KINDS: list[tuple[set[str], type[r.Part], type[r.Outputs]]] = [
 class RecordFile:
     """`stray_lines` counts the lines that are neither blank nor records."""
 
-    path: Path
     records: list[r.GoldenRecord]
     stray_lines: int
 
@@ -48,16 +46,15 @@ def read_records(path: Path) -> RecordFile:
             continue
         if len(records) == MOST_RECORDS:
             raise InputError(f"{path} has more than the limit of {MOST_RECORDS:,} records. Split it.")
-        fields = parse_json(
-            line, place(path, number), "Keep each record whole, on one line.", _DEEPEST_NESTING
-        )
-        records.append(_record(fields, number, place(path, number)))
+        where = r.place(path, number)
+        fields = parse_json(line, where, "Keep each record whole, on one line.", _DEEPEST_NESTING)
+        records.append(_record(fields, number, where))
     if not records:
         raise InputError(
             f"{path} has no records: no line begins with {{. "
             "Give a JSON Lines file, such as one from `qsabench golden record`."
         )
-    return RecordFile(path, records, stray)
+    return RecordFile(records, stray)
 
 
 def _record(fields: dict[str, Any], line: int, where: str) -> r.GoldenRecord:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qsabench.base.files import replacing
+from qsabench.base.privacy import without_home
 from qsabench.base.validation import explaining
 from qsabench.jobs.destination import check_out
 from qsabench.jobs.flags import Flags, make_job
 from qsabench.jobs.golden.records import FORMAT, TrialInputs
-from qsabench.jobs.golden.source import describe_source, without_home
+from qsabench.jobs.golden.source import describe_source
 from qsabench.jobs.golden.trials import Hashed, TrialHasher
 from qsabench.jobs.gpu_lock import gpu_lock
 from qsabench.jobs.progress import Progress

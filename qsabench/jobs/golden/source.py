@@ -5,21 +5,12 @@ import re
 from pathlib import Path
 
 from qsabench.base.errors import InputError
+from qsabench.base.privacy import HOME, without_home
 from qsabench.jobs.flags import BUILTIN_CAPTURES, Flags, make_job, parse_value
 from qsabench.jobs.golden.records import Source
 from qsabench.jobs.progress import Progress
 from qsabench.jobs.scenario import builtin_scenarios
 from qsabench.worker.job import Job
-
-HOME = "<home>"
-
-
-def without_home(text: str) -> str:
-    """Unlike `scrub`, this can be undone, and does not depend on the working folder."""
-    for home in (Path.home().resolve(), Path.home()):
-        if len(home.parts) > 1:
-            text = re.sub(rf"(?<![\w.]){re.escape(str(home))}(?![\w.-])", HOME, text)
-    return text.encode("utf-8", "backslashreplace").decode()
 
 
 def describe_source(job: Job, flags: Flags, sets: list[str], out: Path) -> Source:

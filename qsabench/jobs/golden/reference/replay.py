@@ -1,5 +1,9 @@
-"""Replaying the three reference formats through the plain operator. Only their inputs come here."""
+"""Replaying the three reference formats through the plain operator. Only their inputs come here.
 
+The records hold no arrays: `_ramp` and `_projection` generate them.
+"""
+
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,15 +11,17 @@ from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
-from qsabench.jobs.golden.digest import float32_digest
+from qsabench.jobs.golden.digest import exact_digest
 from qsabench.jobs.golden.records import Outputs, Produced
 from qsabench.jobs.golden.reference import kinds as r
-from qsabench.jobs.golden.reference.patterns import quantized, ramp
 from qsabench.kernels import qsa
 from qsabench.machine.backend import active_backend
 
 HEADS = 4
+_PERIOD = 257
+_GROUP = 64
 # The commit runs have events that no field announces. Each comes before the step named.
 _NEW_BANK_STEPS = {False: range(3, 7), True: range(3, 9)}
 _LATER_BUDGETS = qsa.Budgets(selector_scratch_bytes=2**20, prefill_score_workspace_bytes=2**21)
@@ -55,8 +61,8 @@ def without_cpu_compiler() -> Iterator[None]:
 def _eager(given: r.EagerInputs) -> Produced:
     dtype, config = getattr(mx, given.dtype), qsa.Config(ratio=given.ratio, topk=given.topk, tf32=given.tf32)
     switches = {"large", "flash", "decode", "gather", "minimum", "maximum", "tile"}
-    queries = ramp((given.rows, HEADS, config.head_dim), 181, dtype)
-    pooled = ramp(((given.pos + given.rows) // given.ratio, config.head_dim), 182, dtype)
+    queries = _ramp((given.rows, HEADS, config.head_dim), 181, dtype)
+    pooled = _ramp(((given.pos + given.rows) // given.ratio, config.head_dim), 182, dtype)
     chosen = qsa.select(queries, pooled, given.pos, config, qsa.Routing(**given.model_dump(include=switches)))
     return _produced(r.EagerOutputs, _named(chosen), lane=chosen.lane, tail=chosen.tail)
 
@@ -67,8 +73,8 @@ def _prefix(run: Sequence[r.PrefixInputs]) -> Iterator[Produced]:
     norm_dtype = mx.float32 if first.kind == "promoted" else dtype
     bits = {"q4": 4, "q8": 8}.get(first.kind)
     weights = qsa.Weights(
-        query_norm=ramp((first.dim,), 185, norm_dtype),
-        key_norm=ramp((first.dim,), 186, norm_dtype),
+        query_norm=_ramp((first.dim,), 185, norm_dtype),
+        key_norm=_ramp((first.dim,), 186, norm_dtype),
         rotation=qsa.Rotation(mx.array([1 / (i + 1) for i in range(first.rot // 2)], mx.float32), 1.125),
         projection=_projection(outputs, hidden, bits, 187, dtype),
     )
@@ -78,9 +84,9 @@ def _prefix(run: Sequence[r.PrefixInputs]) -> Iterator[Produced]:
         cache.trim(given.trim)
         pos, supplied = cache.offset, given.kind == "supplied"
         if supplied:
-            x = ramp((1, given.rows, 2 * outputs), 191 + 7 * given.step, dtype)[..., ::2]
+            x = _ramp((1, given.rows, 2 * outputs), 191 + 7 * given.step, dtype)[..., ::2]
         else:
-            x = ramp((1, given.rows, hidden), 190 + 7 * given.step, dtype)
+            x = _ramp((1, given.rows, hidden), 190 + 7 * given.step, dtype)
         chosen = indexer(x, cache, routing, supplied=supplied)
         arrays = _present(raw=cache.raw, pooled=cache.pooled, mirror=cache.mirror) | _named(chosen)
         yield _produced(
@@ -110,9 +116,9 @@ def _commit(run: Sequence[r.CommitInputs]) -> Iterator[Produced]:
             cache.trim(_TRIMMED)
         cache.offset = given.pos
         if given.supplied:
-            x = ramp((1, given.rows, 704), 63 + given.step, mx.bfloat16)[..., :640]
+            x = _ramp((1, given.rows, 704), 63 + given.step, mx.bfloat16)[..., :640]
         else:
-            x = ramp((1, given.rows, 128), 43 + given.step, mx.bfloat16)
+            x = _ramp((1, given.rows, 128), 43 + given.step, mx.bfloat16)
         # Hashed after the call, to show that it has left them alone.
         before = _present(raw_before=cache.raw, pooled_before=cache.pooled)
         chosen = indexer(x, cache, supplied=given.supplied, mode=given.mode)
@@ -130,19 +136,29 @@ def _commit(run: Sequence[r.CommitInputs]) -> Iterator[Produced]:
 def _commit_weights(given: r.CommitInputs) -> qsa.Weights:
     bits, salt = (4, 75) if given.quantized else (None, 231)
     return qsa.Weights(
-        query_norm=ramp((128,), 72, mx.bfloat16),
-        key_norm=ramp((128,), 73, mx.bfloat16),
+        query_norm=_ramp((128,), 72, mx.bfloat16),
+        key_norm=_ramp((128,), 73, mx.bfloat16),
         rotation=qsa.Rotation(mx.array(given.frequencies, mx.float32)),
         projection=_projection(640, 128, bits, salt, mx.bfloat16),
     )
+
+
+def _ramp(shape: tuple[int, ...], salt: int, dtype: mx.Dtype) -> mx.array:
+    """Element i is ((17 i + 13 salt) mod 257 - 128) / 128, which every float dtype holds exactly."""
+    period = ((17 * np.arange(_PERIOD) + 13 * salt) % _PERIOD - 128).astype(np.float32) / 128
+    size = math.prod(shape)
+    return mx.tile(mx.array(period).astype(dtype), size // _PERIOD + 1)[:size].reshape(shape)
 
 
 def _projection(
     outputs: int, inputs: int, bits: int | None, salt: int, dtype: mx.Dtype
 ) -> qsa.Dense | qsa.Quantized:
     if bits is None:
-        return qsa.Dense(ramp((outputs, inputs), salt, dtype))
-    return quantized(outputs, inputs, bits, salt, dtype)
+        return qsa.Dense(_ramp((outputs, inputs), salt, dtype))
+    words = (2654435761 * np.arange(outputs * inputs * bits // 32, dtype=np.uint64) + 12345) % 2**32
+    scales, biases = (_ramp((outputs, inputs // _GROUP), each, dtype) / 64 for each in (salt, salt + 1))
+    codes = mx.array(words.astype(np.uint32)).reshape(outputs, -1)
+    return qsa.Quantized(codes, scales, biases, bits, _GROUP)
 
 
 def _named(selection: qsa.Selection) -> dict[str, mx.array]:
@@ -156,5 +172,6 @@ def _present(**buffers: mx.array | None) -> dict[str, mx.array]:
 
 def _produced(model: type[Outputs], arrays: dict[str, mx.array], /, **fields: Any) -> Produced:
     shapes = [list(array.shape) for array in arrays.values()]
-    outputs = model(shapes=shapes, sha256=[float32_digest(array) for array in arrays.values()], **fields)
-    return Produced(outputs, tuple(arrays))
+    # The reference records hash float32, whatever the dtype.
+    digests = [exact_digest(array, "<f4") for array in arrays.values()]
+    return Produced(model(shapes=shapes, sha256=digests, **fields), tuple(arrays))
