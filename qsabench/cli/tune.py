@@ -34,8 +34,9 @@ def tune(
     """
     from qsabench.cli.output import ShownProgress, show
     from qsabench.jobs.flags import make_job
+    from qsabench.jobs.journal import Journal
     from qsabench.jobs.tune.goal import Goal
-    from qsabench.jobs.tune.tune import Tuner
+    from qsabench.jobs.tune.tune import Tuner, as_tuning
     from qsabench.result.tuning import has_findings
     from qsabench.tables.read import read_table
 
@@ -48,24 +49,26 @@ def tune(
     if audit:
         read_table(audit)
     progress, goal = ShownProgress(), Goal(table, audit, platform, total_budget)
-    job = Tuner(make_job(target, flags), goal, out, o.parse_shard(shard), resume, sys.argv[1:], progress)
+    job, part = as_tuning(make_job(target, flags)), o.parse_shard(shard)
+    journal = Journal(job, out or goal.evidence_path(part), part, resume, sys.argv[1:], progress)
+    tuner = Tuner(journal, goal)
     try:
         with progress:
-            result = job.run()
+            result = tuner.run()
     except BaseException:
-        if saved := job.journal.saved:
-            progress.say(f"Stopped with {saved} shapes in {job.journal.path}. Add --resume to tune the rest.")
+        if saved := journal.saved:
+            progress.say(f"Stopped with {saved} shapes in {journal.path}. Add --resume to tune the rest.")
         raise
     show(result, output, progress.warned)
-    if job.written:
-        progress.say(f"Wrote {job.written:,} {'entry' if job.written == 1 else 'entries'} to {table}")
-    progress.say(f"Saved {job.journal.path}")
+    if tuner.written:
+        progress.say(f"Wrote {tuner.written:,} {'entry' if tuner.written == 1 else 'entries'} to {table}")
+    progress.say(f"Saved {journal.path}")
     if has_findings(result):
         raise typer.Exit(o.Exit.FINDING)
     if not result.complete:
         unfinished = "--total-budget ran out before the last shape. Add --resume to tune the rest."
         # Part of a table is of use, but part of an audit must not pass.
-        if audit or not job.written:
+        if audit or not tuner.written:
             raise InputError(unfinished)
         progress.warn(unfinished)
     elif result.trials and all(trial.status == "skipped" for trial in result.trials):

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from qsabench.base.errors import InputError, unknown
-from qsabench.result.ids import label, matches, wanted_values
+from qsabench.result.ids import is_wanted, matches
 from qsabench.result.schema import MOST_TRIALS
 from qsabench.result.trial import WHOLE_CASE, Trial
 from qsabench.worker.client import Planned, WorkerClient
@@ -67,11 +67,7 @@ def is_selected(job: Job, trial: Trial, candidate_keys: list[str]) -> bool:
         return False
     if job.filters and not any(matches(pattern, trial.id) for pattern in job.filters):
         return False
-    return all(
-        label(trial.params[key]) in map(label, wanted_values(job.params[key], trial.params[key]))
-        for key in candidate_keys
-        if key in trial.params
-    )
+    return is_wanted(trial.params, {key: job.params[key] for key in candidate_keys if key in trial.params})
 
 
 def in_shard(planned: list[Planned], shard: tuple[int, int] | None) -> list[Planned]:

@@ -33,3 +33,12 @@ def wanted_values(setting: object, example: object) -> list[object]:
         return [setting]
     is_one = isinstance(example, list) and not any(isinstance(item, list | str) for item in setting)
     return [setting] if is_one else setting
+
+
+def is_wanted(params: Mapping[str, object], settings: Mapping[str, object]) -> bool:
+    """Whether `params` have the values that `--set` names for their keys."""
+    return all(
+        label(params[key]) in map(label, wanted_values(setting, params[key]))
+        for key, setting in settings.items()
+        if key in params
+    )

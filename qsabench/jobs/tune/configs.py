@@ -15,15 +15,6 @@ def configs_of(case: Case) -> list[Config]:
     return case.space.configs if case.space else [config for config, _ in _candidates(case)]
 
 
-def is_wanted(config: Config, settings: Mapping[str, Any]) -> bool:
-    """Whether `config` has the values that `--set` names for its fields."""
-    return all(
-        label(config[key]) in map(label, wanted_values(setting, config[key]))
-        for key, setting in settings.items()
-        if key in config
-    )
-
-
 def check_wanted(configs: list[Config], settings: Mapping[str, Any]) -> None:
     """Refuse a value that no config has."""
     if "variant" in settings and not any("variant" in config for config in configs):

@@ -1,5 +1,6 @@
 """A worker that tunes. Each config is a request of its own, so that a crash or a hang has an owner."""
 
+import mmap
 import random
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -8,8 +9,8 @@ from pathlib import Path
 from qsabench.case.case import Candidate, resolve
 from qsabench.case.space import Config
 from qsabench.checks.failure import users_code
-from qsabench.jobs.tune.configs import check_wanted, configs_of, entry_for, is_wanted
-from qsabench.jobs.tune.running_config import RunningConfig
+from qsabench.jobs.tune.configs import check_wanted, configs_of, entry_for
+from qsabench.result.ids import is_wanted
 from qsabench.result.settings import Settings
 from qsabench.result.trial import Trial
 from qsabench.tables.keys import encode_key
@@ -21,6 +22,28 @@ from qsabench.worker.session import Session
 VARIANT = "tuned"
 # A race pauses this often, so that the time limit of a request can tell a hang.
 _PAUSE_AFTER_S = 0.5
+_NO_CONFIG = -1
+
+
+class RunningConfig:
+    """Which config a worker is running, kept in a file that the command can still read after a crash.
+
+    Both processes map the file, so noting a number costs no system call.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with path.open("ab+") as file:
+            file.truncate(8)
+            self._cell = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
+        self.note(None)
+
+    @property
+    def number(self) -> int | None:
+        return None if self._cell[0] == _NO_CONFIG else self._cell[0]
+
+    def note(self, number: int | None) -> None:
+        self._cell[0] = _NO_CONFIG if number is None else number
 
 
 @dataclass(frozen=True)

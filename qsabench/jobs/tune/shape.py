@@ -6,8 +6,7 @@ from functools import partial
 
 from qsabench.case.space import Config
 from qsabench.checks.failure import Failed, Failure
-from qsabench.jobs.tune.requests import AdmitConfig, BeginRace, MeasureConfig, RunRace
-from qsabench.jobs.tune.running_config import RunningConfig
+from qsabench.jobs.tune.requests import AdmitConfig, BeginRace, MeasureConfig, RunningConfig, RunRace
 from qsabench.jobs.tune.time_budget import TimeBudget
 from qsabench.result.trial import Trial
 from qsabench.result.tuning import Contest, Rejection, with_contest

@@ -2,18 +2,16 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from qsabench.base.errors import InputError
 from qsabench.checks.failure import Failed
 from qsabench.jobs.journal import Journal
-from qsabench.jobs.progress import Progress
 from qsabench.jobs.tune.goal import Goal, set_aside
 from qsabench.jobs.tune.picks import choose
 from qsabench.jobs.tune.plan import TuningPlan
-from qsabench.jobs.tune.running_config import RunningConfig
+from qsabench.jobs.tune.requests import RunningConfig
 from qsabench.jobs.tune.shape import ShapeTuner
 from qsabench.jobs.tune.time_budget import TimeBudget
 from qsabench.result.schema import Result
@@ -27,25 +25,19 @@ from qsabench.worker.job import Job
 _MOST_CRASHES = 2
 
 
-class Tuner:
-    """After `run`, the table has `written` new entries."""
+def as_tuning(job: Job) -> Job:
+    # Among candidates, the variant is a field of the config.
+    params = job.params | ({"variant": job.variants} if job.variants else {})
+    return job.model_copy(update={"variants": [], "params": params, "tuning": True})
 
-    def __init__(
-        self,
-        job: Job,
-        goal: Goal,
-        out: Path | None = None,
-        shard: tuple[int, int] | None = None,
-        resume: bool = False,
-        command: Sequence[str] = (),
-        progress: Progress | None = None,
-    ) -> None:
-        # Among candidates, the variant is a field of the config.
-        params = job.params | ({"variant": job.variants} if job.variants else {})
-        job = job.model_copy(update={"variants": [], "params": params, "tuning": True})
-        self.journal = Journal(job, out or goal.evidence_path(shard), shard, resume, command, progress)
-        goal.check_evidence(self.journal.path)
-        self._goal, self._budget = goal, TimeBudget(job.settings.budget, goal.total_budget)
+
+class Tuner:
+    """The journal's job comes from `as_tuning`. After `run`, the table has `written` new entries."""
+
+    def __init__(self, journal: Journal, goal: Goal) -> None:
+        goal.check_evidence(journal.path)
+        self.journal, self._goal = journal, goal
+        self._budget = TimeBudget(journal.job.settings.budget, goal.total_budget)
         self._plan, self._tuning = TuningPlan(), Tuning(platform="", configs=[])
         self._times_tied, self._crashes = Counter[int](), Counter[int]()
         self._last_pick: int | None = None
