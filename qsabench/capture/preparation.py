@@ -90,15 +90,7 @@ def attend(q: mx.array, k: mx.array, v: mx.array, scale: float, causal: bool) ->
 
 
 def _stock_rope(x: mx.array, angles: Angles, width: int, interleaved: bool) -> mx.array:
-    return mx.fast.rope(
-        x,
-        width,
-        traditional=interleaved,
-        base=angles.base,
-        scale=angles.scale,
-        offset=angles.offset,
-        freqs=angles.freqs,
-    )
+    return mx.fast.rope(x, width, traditional=interleaved, **vars(angles))
 
 
 def _table_rope(x: mx.array, rope: Rope) -> mx.array:

@@ -5,9 +5,14 @@ import pytest
 
 from qsabench import Trial
 from qsabench.jobs.calibrate import workload
-from qsabench.jobs.calibrate.summary import detections, smallest_resolved, suggested_threshold
 from qsabench.report.of_calibration import lines_of_calibration
-from qsabench.result.calibration import Calibration, Detection
+from qsabench.result.calibration import (
+    Calibration,
+    Detection,
+    detections,
+    smallest_resolved,
+    suggested_threshold,
+)
 
 
 def trial(extra, verdict, speedup=1.0):

@@ -10,7 +10,6 @@ from typing import Any
 from qsabench.base.errors import InputError
 from qsabench.checks.failure import Failed
 from qsabench.jobs.calibrate.requests import MeasureFloor
-from qsabench.jobs.calibrate.summary import detections, smallest_resolved, suggested_threshold
 from qsabench.jobs.flags import Flags, make_job
 from qsabench.jobs.gate import sides
 from qsabench.jobs.gate.export import scratch_folder
@@ -19,7 +18,7 @@ from qsabench.jobs.gpu_lock import gpu_lock
 from qsabench.jobs.progress import Progress
 from qsabench.jobs.run import measure_planned
 from qsabench.jobs.select import selected_trials
-from qsabench.result.calibration import Calibration
+from qsabench.result.calibration import Calibration, detections, smallest_resolved, suggested_threshold
 from qsabench.result.trial import Trial
 from qsabench.worker.client import WorkerClient
 from qsabench.worker.process import Launch
