@@ -4,7 +4,6 @@ import importlib.util
 from pathlib import Path
 
 import jinja2
-from markupsafe import Markup
 
 from qsabench.base.errors import missing_extra
 from qsabench.report.model import Report
@@ -26,22 +25,17 @@ def render(report: Report) -> str:
     from qsabench.report import plots
 
     sections = []
+    for index, section in enumerate(report.tables()):
+        timed = [row for row in section.rows if row.ratio is not None]
+        shown = timed[:MOST_ROWS_PLOTTED] if index < _MOST_SECTIONS_PLOTTED else []
+        figures = {}
+        if shown:
+            figures["forest"] = plots.forest(shown, report.threshold, report.ratio_label)
+            if heat := plots.heat_map(shown, report.ratio_label):
+                figures["heat-map"] = heat
+        sections.append((section, figures, len(timed) - len(shown)))
     sampled = [row for row in report.rows() if row.series]
-    with plots.styled():
-        for index, section in enumerate(report.tables()):
-            timed = [row for row in section.rows if row.ratio is not None]
-            shown = timed[:MOST_ROWS_PLOTTED] if index < _MOST_SECTIONS_PLOTTED else []
-            figures = {}
-            if shown:
-                figures["forest"] = plots.forest(shown, report.threshold, report.ratio_label)
-                if heat := plots.heat_map(shown, report.ratio_label):
-                    figures["heat-map"] = heat
-            sections.append(
-                (section, {name: Markup(svg) for name, svg in figures.items()}, len(timed) - len(shown))
-            )
-        samples = [
-            (row, Markup(plots.samples(row, report.series_labels))) for row in sampled[:MOST_SAMPLE_PLOTS]
-        ]
+    samples = [(row, plots.samples(row, report.series_labels)) for row in sampled[:MOST_SAMPLE_PLOTS]]
 
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=_printable

@@ -5,11 +5,11 @@ import math
 import re
 import warnings
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import matplotlib
 import numpy as np
+from markupsafe import Markup
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
@@ -24,12 +24,8 @@ _MOST_POINTS = 400
 _LONGEST_LABEL = 60
 
 
-def styled() -> AbstractContextManager[None]:
-    """Draw inside this."""
-    return matplotlib.rc_context(_STYLE)
-
-
-def forest(rows: Sequence[ReportRow], threshold: float, ratio_label: str) -> str:
+@matplotlib.rc_context(_STYLE)
+def forest(rows: Sequence[ReportRow], threshold: float, ratio_label: str) -> Markup:
     """Each row's interval, around the band of changes that count as none."""
     figure = Figure(figsize=(7, 0.7 + 0.24 * len(rows)))
     axes = figure.subplots()
@@ -49,7 +45,8 @@ def forest(rows: Sequence[ReportRow], threshold: float, ratio_label: str) -> str
     return _svg(figure)
 
 
-def samples(row: ReportRow, labels: tuple[str, str]) -> str:
+@matplotlib.rc_context(_STYLE)
+def samples(row: ReportRow, labels: tuple[str, str]) -> Markup:
     figure = Figure(figsize=(4.3, 1.9))
     axes = figure.subplots()
     for name, (places, values) in row.series.items():
@@ -62,7 +59,8 @@ def samples(row: ReportRow, labels: tuple[str, str]) -> str:
     return _svg(figure)
 
 
-def heat_map(rows: Sequence[ReportRow], ratio_label: str) -> str | None:
+@matplotlib.rc_context(_STYLE)
+def heat_map(rows: Sequence[ReportRow], ratio_label: str) -> Markup | None:
     """The ratio over a sweep: its widest parameter down, and the others across. None if it is no sweep."""
     keys = list(dict.fromkeys(key for row in rows for key in row.coordinates))
     values = {key: list(dict.fromkeys(row.coordinates.get(key, "") for row in rows)) for key in keys}
@@ -110,7 +108,7 @@ def _short(text: str) -> str:
     return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
 
 
-def _svg(figure: Figure) -> str:
+def _svg(figure: Figure) -> Markup:
     figure.axes[0].spines[["top", "right"]].set_visible(False)
     text = io.StringIO()
     with warnings.catch_warnings():
@@ -119,4 +117,5 @@ def _svg(figure: Figure) -> str:
         metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         figure.savefig(text, format="svg", bbox_inches="tight", metadata=metadata)
     # Inside HTML, neither the XML prologue nor the namespaces are needed.
-    return re.sub(r' xmlns(:xlink)?="[^"]*"', "", text.getvalue()[text.getvalue().index("<svg") :], count=2)
+    svg = text.getvalue()
+    return Markup(re.sub(r' xmlns(:xlink)?="[^"]*"', "", svg[svg.index("<svg") :], count=2))
