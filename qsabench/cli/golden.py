@@ -32,7 +32,7 @@ def record(
     with ShownProgress() as progress:
         done = recording.record(target, flags, given.get("set", []), out, progress)
     print_text(golden_output.recorded(done, out, width_of(sys.stdout)), sys.stdout)
-    if any(each.trial.failed for each in done.left_out):
+    if any(trial.failed for trial in done.left_out):
         raise typer.Exit(o.Exit.FINDING)
     if not done.written:
         raise InputError(f"Every trial of {target} was skipped, so there is nothing to record.")

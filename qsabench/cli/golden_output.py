@@ -11,6 +11,7 @@ from rich.cells import cell_len, chop_cells
 from rich.text import Text
 
 from qsabench.jobs.golden.record import Recorded
+from qsabench.jobs.golden.trials import problem_of
 from qsabench.jobs.golden.verdict import Checked, RecordVerdict
 from qsabench.report.terminal import wrapped
 from qsabench.report.text import one_line
@@ -75,8 +76,8 @@ def table(checked: Checked, width: int) -> Text:
 
 def recorded(done: Recorded, out: Path, width: int) -> Text:
     by_problem, lines = defaultdict(list), []
-    for each in done.left_out:
-        by_problem[each.problem].append(each.trial.id)
+    for trial in done.left_out:
+        by_problem[problem_of(trial)].append(trial.id)
     for problem, ids in by_problem.items():
         lines += [
             *wrapped(f"Not recorded: {_listed(ids)}", width, style="bold"),

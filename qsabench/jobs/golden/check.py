@@ -13,13 +13,13 @@ from qsabench.jobs.golden.read import read_records
 from qsabench.jobs.golden.records import GoldenRecord, Produced, Source, TrialInputs, place
 from qsabench.jobs.golden.reference.runs import reference_runs
 from qsabench.jobs.golden.source import job_of
-from qsabench.jobs.golden.trials import Hashed, TrialHasher
+from qsabench.jobs.golden.trials import TrialHasher, problem_of
 from qsabench.jobs.golden.verdict import Checked, RecordVerdict, judge
 from qsabench.jobs.gpu_lock import gpu_lock
 from qsabench.jobs.progress import Progress
 from qsabench.jobs.select import all_trials
 from qsabench.machine.backend import active_backend, device_info
-from qsabench.result.trial import WHOLE_CASE
+from qsabench.result.trial import WHOLE_CASE, Trial
 
 # The reference records do not name their device.
 REFERENCE_DEVICE = "an Apple GPU with tensor units (metal)"
@@ -73,9 +73,9 @@ def _hashed(client: TrialHasher, names: Sequence[str], progress: Progress) -> It
         progress.working_on(name)
         if name in planned:
             hashed = client.hash(planned[name])
-            yield Produced(hashed.outputs, error=None if hashed.outputs else hashed.problem)
+            yield Produced(error=problem_of(hashed)) if isinstance(hashed, Trial) else Produced(hashed)
         elif case := next((trial for trial in unbuilt if _is_of_case(name, trial.id)), None):
-            yield Produced(error=Hashed(trial=case).problem)
+            yield Produced(error=problem_of(case))
         else:
             yield Produced(error="missing: the benchmark has no such trial here.")
         progress.advance()

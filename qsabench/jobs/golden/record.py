@@ -9,12 +9,13 @@ from qsabench.base.privacy import without_home
 from qsabench.base.validation import explaining
 from qsabench.jobs.destination import check_out
 from qsabench.jobs.flags import Flags, make_job
-from qsabench.jobs.golden.records import FORMAT, TrialInputs
+from qsabench.jobs.golden.records import FORMAT, TrialInputs, TrialOutputs
 from qsabench.jobs.golden.source import describe_source
-from qsabench.jobs.golden.trials import Hashed, TrialHasher
+from qsabench.jobs.golden.trials import TrialHasher
 from qsabench.jobs.gpu_lock import gpu_lock
 from qsabench.jobs.progress import Progress
 from qsabench.jobs.select import selected_trials
+from qsabench.result.trial import Trial
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Recorded:
     """`left_out` are the trials that failed or were skipped. If that is all of them, nothing was written."""
 
     written: int
-    left_out: list[Hashed]
+    left_out: list[Trial]
     device: str
 
 
@@ -40,9 +41,9 @@ def record(target: str, flags: Flags, sets: list[str], out: Path, progress: Prog
             for each in planned:
                 progress.working_on(each.trial.id)
                 name, hashed = without_home(each.trial.id), client.hash(each)
-                if hashed.outputs:
+                if isinstance(hashed, TrialOutputs):
                     inputs = TrialInputs(format=FORMAT, kernel=name, source=source, device=device)
-                    fields = {"kernel": name} | hashed.outputs.model_dump() | inputs.model_dump()
+                    fields = {"kernel": name} | hashed.model_dump() | inputs.model_dump()
                     lines.append(json.dumps(fields | {"versions": versions}, separators=(",", ":")) + "\n")
                 else:
                     left_out.append(hashed)

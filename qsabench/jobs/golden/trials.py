@@ -1,7 +1,5 @@
 """Asking a worker for the hashes of a benchmark's trials."""
 
-from dataclasses import dataclass
-
 from qsabench.checks.failure import Failed
 from qsabench.jobs.golden.records import TrialOutputs
 from qsabench.jobs.golden.requests import HashOutputs
@@ -15,16 +13,9 @@ from qsabench.worker.process import Launch
 UNTIMED = {"QSABENCH_GOLDEN": "1"}
 
 
-@dataclass(frozen=True)
-class Hashed:
-    """Without `outputs`, the trial's status and error say why there are none."""
-
-    trial: Trial
-    outputs: TrialOutputs | None = None
-
-    @property
-    def problem(self) -> str:
-        return "\n".join(filter(None, [f"{self.trial.status}: {self.trial.error}", self.trial.error_detail]))
+def problem_of(trial: Trial) -> str:
+    """Why a trial gave no hashes."""
+    return "\n".join(filter(None, [f"{trial.status}: {trial.error}", trial.error_detail]))
 
 
 class TrialHasher(WorkerClient):
@@ -36,15 +27,16 @@ class TrialHasher(WorkerClient):
     def device(self) -> str:
         return f"{self.opened.environment.device_name} ({self.opened.environment.backend})"
 
-    def hash(self, planned: Planned) -> Hashed:
+    def hash(self, planned: Planned) -> TrialOutputs | Trial:
+        """The hashes, or else the trial, whose status and error say why there are none."""
         case, trial = planned.case, planned.trial
         if trial.error:
-            return Hashed(trial)
+            return trial
         try:
             self._by_case[case] = self.ask(HashOutputs(case, trial.id, self._by_case.get(case)))
         except Failed as failed:
             # A changed input can stick to the module that holds it.
             if failed.failure.status != "skipped":
                 self.stop()
-            return Hashed(failed.failure.ending(trial))
-        return Hashed(trial.model_copy(update={"status": "ok"}), self._by_case[case])
+            return failed.failure.ending(trial)
+        return self._by_case[case]
