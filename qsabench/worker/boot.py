@@ -31,9 +31,12 @@ def main() -> None:
     assert spec and spec.loader
     sys.modules["qsabench"] = package = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(package)
-    from qsabench.machine.one_core import move_threads
-    from qsabench.worker.own_tree import use_kernels_of
-    from qsabench.worker.service import serve
+    try:
+        from qsabench.machine.one_core import move_threads
+        from qsabench.worker.own_tree import use_kernels_of
+        from qsabench.worker.service import serve
+    except ModuleNotFoundError as error:
+        sys.exit(str(error))
 
     if installed and installed.origin:
         use_kernels_of(Path(installed.origin).parent)
