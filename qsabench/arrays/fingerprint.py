@@ -1,6 +1,7 @@
 """A short digest of nested arrays, computed where they live and equal on every back end."""
 
 import hashlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,21 +14,34 @@ from qsabench.arrays.tree import CONSTANTS, leaves
 _SPREAD, _MIX = 0x3C6EF35F, 0x2C1B3C6D
 
 
+class TypeName(str):
+    """Stands for an object whose value is not looked at."""
+
+
 def fingerprint(value: Any) -> str:
     """Changes with any bit, shape, dtype or place of the arrays and constants in `value`.
 
     It tells honest changes apart and is not cryptographic. Other objects count by their type alone.
     """
-    digest = hashlib.sha256()
+    return digest_of(summaries(value))
+
+
+def summaries(value: Any) -> list[tuple[str, object]]:
+    """The path of each leaf of `value`, and what a fingerprint sees of it."""
+    found = []
     for path, leaf in leaves(value):
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "biufc" and dtype_name(leaf) != "bfloat16":
             summary: object = leaf.tolist() if leaf.dtype.kind != "O" else leaf.shape
         elif is_array(leaf):
             summary = (tuple(leaf.shape), dtype_name(leaf), checksum(leaf, library_for([leaf])))
         else:
-            summary = leaf if isinstance(leaf, CONSTANTS) or is_dtype(leaf) else type(leaf).__name__
-        digest.update(repr((path, summary)).encode())
-    return digest.hexdigest()[:16]
+            summary = leaf if isinstance(leaf, CONSTANTS) or is_dtype(leaf) else TypeName(type(leaf).__name__)
+        found.append((path, summary))
+    return found
+
+
+def digest_of(parts: Iterable[object]) -> str:
+    return hashlib.sha256("".join(map(repr, parts)).encode()).hexdigest()[:16]
 
 
 def checksum(array: Array, library: Library) -> int:

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from qsabench.arrays import Array, dtype_name, finish, is_array, is_float, library_of, snapshot
-from qsabench.arrays.fingerprint import fingerprint
+from qsabench.arrays.fingerprint import TypeName, digest_of, fingerprint, summaries
 from qsabench.arrays.tree import leaves
 
 # What read-only mappings, overlapping arrays and arrays without arithmetic raise. They are left as they are.
 CANNOT_WRITE = (ValueError, TypeError, RuntimeError, AttributeError)
+_MOST_PARTS = 256
 _GOLDEN_RATIO = 0.6180339887
 
 
@@ -26,7 +27,15 @@ class GuardedInputs:
         # A list of numbers appears among the leaves as a new array, and writing to that does no harm.
         self.arrays = list({id(leaf): leaf for _, leaf in leaves(self.values) if is_array(leaf)}.values())
         finish(self.arrays)
-        self.hash = fingerprint(self.values)
+        found = summaries(self.values)
+        self.hash = digest_of(found)
+        # A digest for each value tells a changed value from a change in how the values are arranged.
+        values = [(path, each) for path, each in found if not isinstance(each, TypeName)]
+        self.parts = {
+            digest_of([path])[:8]: digest_of([each])[:8]
+            for path, each in values
+            if len(values) <= _MOST_PARTS
+        }
         self._originals = {id(array): snapshot(array) for array in self.arrays}
         self.spoiled = False
 

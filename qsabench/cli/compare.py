@@ -24,7 +24,9 @@ def compare(
     absolute: Annotated[
         float | None, o.option("PERCENT", "Also gate on the rise of absolute times, on one device.")
     ] = None,
+    strict: o.Strict = False,
     allow_missing: o.AllowMissing = False,
+    allow_base_failure: o.AllowBaseFailure = False,
     out: o.SaveJson = None,
     output: o.Output = o.Format.TABLE,
 ) -> None:
@@ -40,7 +42,12 @@ def compare(
             raise InputError(f"--out {out} would replace or join the results being compared. Choose another.")
         check_writable(out)
     rules = unpaired.Rules(
-        gate, unpaired.DEFAULT_THRESHOLD if threshold is None else threshold, absolute, allow_missing
+        gate,
+        unpaired.DEFAULT_THRESHOLD if threshold is None else threshold,
+        absolute,
+        strict=strict,
+        allow_missing=allow_missing,
+        allow_base_failure=allow_base_failure,
     )
     # The collector would walk millions of samples again and again, and they hold no cycles.
     gc.disable()

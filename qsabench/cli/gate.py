@@ -12,7 +12,7 @@ from qsabench.cli.compare import conclude
     *o.SELECTING,
     *o.MEASURING,
     without=("repeats", "one_core"),
-    blocks="Blocks in each pair. [default: 8]",
+    blocks="Blocks in each pair. [default: 8, or more if they are quick]",
     budget="The most sampling of an arm in one pair. [default: 3]",
     threshold=o.THRESHOLD_HELP.format(3),
 )
@@ -25,8 +25,9 @@ def gate(
     base_env: Annotated[list[str] | None, o.option("K=V", "A variable for the base.")] = None,
     head_env: Annotated[list[str] | None, o.option("K=V", "A variable for the head.")] = None,
     setup: Annotated[str | None, o.option("COMMAND", "A shell command that builds each side.")] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Also fail on an inconclusive trial.")] = False,
+    strict: o.Strict = False,
     allow_missing: o.AllowMissing = False,
+    allow_base_failure: o.AllowBaseFailure = False,
     pairs: Annotated[
         int, typer.Option(metavar="N", min=8, max=1000, help="The most pairs of processes.")
     ] = 16,
@@ -47,9 +48,12 @@ def gate(
     variables = o.assignments("--base-env", base_env), o.assignments("--head-env", head_env)
     if out:
         check_writable(out)
+    rules = GateRules(
+        pairs, strict=strict, allow_missing=allow_missing, allow_base_failure=allow_base_failure
+    )
     progress = ShownProgress()
     with scratch_folder() as scratch:
         pair = make_pair(target, flags, Sides(base, base_python, *variables, setup), scratch, progress)
         with progress:
-            comparison = run_gate(pair, GateRules(strict, allow_missing, pairs), scratch, progress)
+            comparison = run_gate(pair, rules, scratch, progress)
     conclude(comparison, out, output)

@@ -52,6 +52,13 @@ Target = Annotated[
 Resume = Annotated[bool, typer.Option("--resume", help="Measure only what an interrupted run lacks.")]
 Shard = Annotated[str | None, option("I/N", "Only the Ith of N parts of the trials, from 1.")]
 AllowMissing = Annotated[bool, typer.Option("--allow-missing", help="Pass when a trial of the base is gone.")]
+AllowBaseFailure = Annotated[
+    bool,
+    typer.Option("--allow-base-failure", help="Pass a trial that fails at the base, and so is unchecked."),
+]
+Strict = Annotated[
+    bool, typer.Option("--strict", help="Also fail a trial that is inconclusive, or whose inputs changed.")
+]
 SaveJson = Annotated[Path | None, option("FILE", "Also save the JSON here.")]
 Output = Annotated[
     ReportFormat, typer.Option("--format", help="What goes to standard output.", callback=_usable)

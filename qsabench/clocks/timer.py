@@ -13,6 +13,8 @@ _WAITS = 10
 _SHORTEST_WALL_MS = 0.1
 # Repeats stop short of making the slower side's sample longer than this, unless the ticks need it.
 _LONGEST_MS = 20.0
+# Nor may they leave room for fewer than eight blocks.
+_SAMPLES_A_BUDGET = 32
 _MOST_REPEATS = 10_000
 # Queued calls hold their outputs, so a long slot waits after this many.
 _MOST_QUEUED = 32
@@ -63,14 +65,14 @@ class Timer:
         return self.clock.time(keep_busy, self.repeats), calls
 
 
-def repeats_for(clock: Clock, single: Sequence[Reading], wait_ms: float) -> int:
+def repeats_for(clock: Clock, single: Sequence[Reading], wait_ms: float, budget: float = math.inf) -> int:
     """How many calls make a sample, from one call of each side. Both sides get the same number."""
     quickest = max(min(reading.ms for reading in single), clock.tick_ms / 10, 1e-5)
     slowest = max(max(reading.wall_ms for reading in single), quickest)
     wanted = _TICKS * clock.tick_ms
     if clock.counts_host:
         wanted = max(wanted, _WAITS * wait_ms, _SHORTEST_WALL_MS)
-    longest = max(_LONGEST_MS, 100 * clock.tick_ms)
+    longest = min(max(_LONGEST_MS, 100 * clock.tick_ms), budget * 1e3 / _SAMPLES_A_BUDGET)
     return max(1, min(math.ceil(wanted / quickest), int(longest / slowest), _MOST_REPEATS))
 
 

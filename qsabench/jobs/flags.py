@@ -7,17 +7,11 @@ from typing import Any
 from qsabench.base.errors import InputError, unknown
 from qsabench.base.files import reading
 from qsabench.jobs.scenario import Scenario, builtin_scenarios, parse_toml, read_scenario
-from qsabench.result.settings import Settings
-from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS
 from qsabench.suites import SUITES
-from qsabench.trial.settings import checked_settings
+from qsabench.trial.settings import fitted_settings
 from qsabench.worker.job import Job
 
 BUILTIN_CAPTURES = ("sample", "synthetic-h3")
-# Warming up and checking take time too, so sampling gets at most this share of a trial's hard limit.
-_BUDGET_SHARE = 0.4
-_SLOTS_A_BLOCK = 4
-_LONGEST_TIMEOUT_S = 1e6
 
 
 @dataclass(frozen=True)
@@ -54,7 +48,7 @@ def make_job(target: str, flags: Flags) -> Job:
         params=scenario.params | flags.params,
         tensor_names=scenario.map | flags.tensor_names,
         tolerance=scenario.tolerance,
-        settings=_settings(scenario.measure | flags.measure),
+        settings=fitted_settings(scenario.measure | flags.measure),
     )
 
 
@@ -76,21 +70,3 @@ def _scenario_of(target: str) -> tuple[Scenario, Path]:
         return read_scenario(path), path.parent
     problem = unknown("scenario", target, builtin)
     raise InputError(f"{problem} Or give a .toml scenario or a .py benchmark file.")
-
-
-def _settings(options: dict[str, Any]) -> Settings:
-    """A budget or a timeout that was left at its default makes room for the sampling that is asked for."""
-    settings = checked_settings(options)
-    slots = _SLOTS_A_BLOCK * (settings.blocks or FEWEST_TRUSTED_BLOCKS) * (settings.sustain or 0)
-    if "timeout" not in options:
-        room = min(max(settings.budget, slots) / _BUDGET_SHARE, _LONGEST_TIMEOUT_S)
-        settings = settings.model_copy(update={"timeout": max(settings.timeout, room)})
-    elif "budget" not in options:
-        budget = min(settings.budget, _BUDGET_SHARE * settings.timeout)
-        settings = settings.model_copy(update={"budget": budget})
-    if slots >= settings.timeout:
-        raise InputError(
-            f"--sustain {settings.sustain:g} takes {slots:g} s a trial, which is past its time limit of "
-            f"{settings.timeout:g} s. Raise --timeout, or lower --sustain or --blocks."
-        )
-    return settings

@@ -19,6 +19,7 @@ from qsabench.result.read import read_result
 from qsabench.result.schema import Result
 from qsabench.result.trial import Caution, Trial
 from qsabench.result.write import GrowingFile, write_result
+from qsabench.stats.estimate import METHOD
 from qsabench.worker.client import Planned, WorkerClient
 from qsabench.worker.job import Job
 from qsabench.worker.process import Launch
@@ -115,6 +116,7 @@ class Journal:
             selection=job.selection,
             seed=job.settings.seed,
             settings=job.settings,
+            method=METHOD,
             shard=self.shard,
             planned=[each.trial.id for each in planned],
             environment=self.client.opened.environment,

@@ -2,33 +2,56 @@
 
 import os
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 # Among the fields of /proc's `stat` that follow the process's name.
 _LAST_CORE = 36
+# Handing work to a second thread, as MLX's CPU back end does, overlaps a little without being parallel work.
+_SEVERAL_CORES = 1.25
+_STRETCHES, _STRETCH_S = 3, 0.01
 
 
 @contextmanager
-def on_one_core() -> Iterator[None]:
+def on_one_core(core: int | None = None) -> Iterator[None]:
     """MLX's CPU back end hands each call to a second thread, and cores differ in speed from moment to moment.
 
-    The core is the one that the system has chosen, so two runs do not crowd onto one. Only Linux can do this.
+    By default the core is the one that the system has chosen, so two runs do not crowd onto one. Only Linux
+    can do this.
     """
     stat = Path("/proc/thread-self/stat")
     if sys.platform != "linux" or not stat.exists():
         yield
         return
     allowed = os.sched_getaffinity(0)
-    move_threads({int(stat.read_bytes().rpartition(b")")[2].split()[_LAST_CORE])})
+    _move_threads({int(stat.read_bytes().rpartition(b")")[2].split()[_LAST_CORE]) if core is None else core})
     try:
         yield
     finally:
-        move_threads(allowed)
+        _move_threads(allowed)
 
 
-def move_threads(cores: set[int]) -> None:
+def shared_core() -> int | None:
+    """A core for several processes to take turns on."""
+    return max(os.sched_getaffinity(0)) if sys.platform == "linux" else None
+
+
+def uses_several_cores(call: Callable[[], object]) -> bool:
+    """Whether `call` takes more processor time than one core has, in the best of a few stretches."""
+    for _ in range(_STRETCHES):
+        start, processor = time.perf_counter(), time.process_time()
+        while (elapsed := time.perf_counter() - start) < _STRETCH_S:
+            call()
+        if time.process_time() - processor > _SEVERAL_CORES * elapsed:
+            return True
+        if elapsed > _STRETCHES * _STRETCH_S:
+            break
+    return False
+
+
+def _move_threads(cores: set[int]) -> None:
     for thread in Path("/proc/self/task").iterdir():
         # It may have ended, or a sandbox may forbid this.
         with suppress(OSError):

@@ -93,7 +93,11 @@ def _row(row: Row, paired: bool) -> ReportRow:
         word=row.verdict,
         cells=cells,
         values=values,
-        outcome="failure" if row.fails else "skipped" if row.verdict in ("changed", "missing") else "passed",
+        outcome="failure"
+        if row.fails
+        else "skipped"
+        if row.verdict in ("changed", "missing", "unchecked")
+        else "passed",
         message=row.reason,
         ratio=None if row.change_pct is None else _ratio(row.change_pct),
         interval=row.change_ci and (_ratio(row.change_ci[1]), _ratio(row.change_ci[0])),

@@ -30,14 +30,18 @@ def speedup(ratio: float | None, interval: tuple[float, float] | None) -> str:
     if ratio is None:
         return ""
     text = f"{ratio:.3f}x" if 0.1 <= ratio < 10 else f"{figure(ratio)}x"
-    return f"{text} ±{_spread(100 * abs(interval[1] / ratio - 1))}" if interval else text
+    return (
+        f"{text} ±{_spread(100 * max(interval[1] / ratio - 1, 1 - interval[0] / ratio))}"
+        if interval
+        else text
+    )
 
 
 def change(percent: float | None, interval: tuple[float, float] | None = None) -> str:
     if percent is None:
         return ""
     text = f"{percent:+.1f}%" if abs(percent) < 100 else f"{'+' * (percent > 0)}{figure(percent)}%"
-    return f"{text} ±{_spread(abs(interval[1] - interval[0]) / 2)}" if interval else text
+    return f"{text} ±{_spread(max(interval[1] - percent, percent - interval[0]))}" if interval else text
 
 
 def error(relative_rmse: float | None, equal_fraction: float | None) -> str:

@@ -7,8 +7,11 @@ from qsabench.result.comparison import (
     Comparison,
     Figures,
     Row,
+    Waivers,
+    changed_inputs,
+    have_same_inputs,
+    not_compared,
     nothing_matched,
-    nothing_timed,
     percent_change,
     unmatched_row,
 )
@@ -16,8 +19,8 @@ from qsabench.result.derive import stored_estimate
 from qsabench.result.runs import Runs
 from qsabench.result.sameness import Change, changes, environment_changes, same_device
 from qsabench.result.settings import Settings
-from qsabench.result.trial import SELF, Caution, Trial
-from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS, Estimate
+from qsabench.result.trial import SELF, SIDES, WHOLE_CASE, Caution, Trial
+from qsabench.stats.estimate import Estimate
 from qsabench.stats.verdict import judge_unpaired
 
 DEFAULT_THRESHOLD = 10.0
@@ -30,13 +33,12 @@ _ONLY_SELF = (
 
 
 @dataclass(frozen=True)
-class Rules:
+class Rules(Waivers):
     """`threshold` bounds a speedup's fall and `absolute` the rise of a candidate's time, in percent."""
 
     gate: bool = False
     threshold: float = DEFAULT_THRESHOLD
     absolute: float | None = None
-    allow_missing: bool = False
 
 
 def compare(base: Runs, head: Runs, rules: Rules) -> Comparison:
@@ -46,14 +48,18 @@ def compare(base: Runs, head: Runs, rules: Rules) -> Comparison:
     one_mode = not any(change.field in _UNCOMPARABLE_MODES for change in differences)
     absolute = rules.absolute if one_device and one_mode else None
 
-    advisory = base.advisory | head.advisory
-
+    unbuilt = {trial.case: trial for trial in base.trials.values() if trial.variant == WHOLE_CASE}
+    head_cases = {trial.case for trial in head.trials.values()}
     rows, skipped = [], []
     for identifier in base.trials | head.trials:
         before, after = base.trials.get(identifier), head.trials.get(identifier)
+        if after and not before:
+            before = unbuilt.get(after.case)
+        elif before and before.variant == WHOLE_CASE and not after and before.case in head_cases:
+            continue
         if before and after and before.status == after.status == "ok":
-            rows.append(_matched_row(before, after, rules.threshold, absolute, identifier in advisory))
-        elif row := unmatched_row(before, after, rules.allow_missing):
+            rows.append(_matched_row(before, after, rules, absolute))
+        elif row := unmatched_row(before, after, rules):
             rows.append(row)
         else:
             skipped.append(identifier)
@@ -67,9 +73,9 @@ def compare(base: Runs, head: Runs, rules: Rules) -> Comparison:
     only_self = {head.trials[row.id].variant for row in compared} == {SELF}
     if rules.gate and passed and only_self and not by_time:
         problem = _ONLY_SELF
-    warnings = _warnings(compared, base, one_device, one_mode) + nothing_timed(rows)
-    if rules.gate and (few := sum(row.id in advisory for row in compared)):
-        warnings.append(_few_blocks(few))
+    warnings = _warnings(compared, base, one_device, one_mode) + not_compared(rows)
+    if one_device:
+        warnings += _changed_outputs([(base.trials[row.id], head.trials[row.id]) for row in compared])
     return Comparison(
         passed=passed and not problem,
         paired=False,
@@ -87,29 +93,34 @@ def compare(base: Runs, head: Runs, rules: Rules) -> Comparison:
     )
 
 
-def _matched_row(base: Trial, head: Trial, threshold: float, absolute: float | None, advisory: bool) -> Row:
+def _matched_row(base: Trial, head: Trial, rules: Rules, absolute: float | None) -> Row:
     before, after = stored_estimate(base), stored_estimate(head)
-    base_ms, head_ms = base.median_ms("candidate"), head.median_ms("candidate")
+    base_ms, head_ms = (trial.candidate and trial.candidate.mean_ms for trial in (base, head))
     assert before and after and base_ms and head_ms
-    gain = Estimate(after.log_speedup - before.log_speedup, before.half_width + after.half_width, 2)
+    gain = Estimate(
+        after.log_speedup - before.log_speedup, after.low - before.high, after.high - before.low, 2
+    )
     change, interval = percent_change(gain)
     absolute_change = 100 * (head_ms / base_ms - 1)
     fields: dict[str, Any] = {
-        "verdict": judge_unpaired(gain, threshold),
+        "verdict": judge_unpaired(gain, rules.threshold),
         "change_pct": change,
         "change_ci": interval,
     }
     fell = f"Its speedup fell from {before.speedup:.3g}x to {after.speedup:.3g}x."
 
-    if base.input_hash and head.input_hash and base.input_hash != head.input_hash:
-        fields |= {"verdict": "changed", "reason": "Its inputs differ, so its times are not comparable."}
-    elif fields["verdict"] == "slower" and not advisory:
+    if not have_same_inputs(base, head):
+        fields |= changed_inputs(rules)
+    elif fields["verdict"] == "slower":
         fields |= {"fails": True, "reason": fell}
     elif absolute is not None and absolute_change > absolute and base.clock == head.clock:
         reason = f"Its time rose by {absolute_change:.1f}%, past --absolute {absolute:g}."
         fields = {"verdict": "slower", "fails": True, "change_pct": absolute_change, "reason": reason}
-    elif fields["verdict"] == "slower":
-        fields["reason"] = f"{fell} With so few blocks that is only advice."
+    elif fields["verdict"] == "inconclusive" and rules.strict:
+        fields |= {
+            "fails": True,
+            "reason": "It is inconclusive, which --strict does not pass. Add more runs.",
+        }
     return Row(
         id=head.id,
         group=head.group,
@@ -163,12 +174,19 @@ def _warnings(compared: list[Row], base: Runs, one_device: bool, one_mode: bool)
     return [Caution(code=code, message=message) for code, message in found.items()]
 
 
-def _few_blocks(count: int) -> Caution:
-    return Caution(
-        code="few_blocks",
-        message=f"Under {FEWEST_TRUSTED_BLOCKS} blocks, as in {count:,} of the trials, a fall in speedup "
-        "cannot fail the gate. Raise --budget or --blocks when you run them.",
+def _changed_outputs(compared: list[tuple[Trial, Trial]]) -> list[Caution]:
+    def differ(base: Trial, head: Trial) -> bool:
+        hashes = [
+            [(arm := getattr(each, side)) and arm.output_hash for each in (base, head)] for side in SIDES
+        ]
+        return any(before and after and before != after for before, after in hashes)
+
+    changed = [head.id for base, head in compared if differ(base, head)]
+    message = (
+        f"From the same inputs, {', '.join(changed[:3])}{' and others' * (len(changed) > 3)} gave other "
+        "bits at the head. That may be rounding or a fault: `qsabench gate` judges it by the tolerance."
     )
+    return [Caution(code="outputs_changed", message=message)] if changed else []
 
 
 def _control_change(row: Row) -> float:

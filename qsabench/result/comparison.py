@@ -1,6 +1,8 @@
 """A base against a head: what `compare` and `gate` give."""
 
-from typing import Annotated, Literal
+from collections import Counter
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -12,12 +14,13 @@ from qsabench.stats.verdict import Verdict
 
 FORMAT = "qsabench-comparison/1"
 
-RowVerdict = Verdict | Literal["missing", "new", "changed", "failed"]
+RowVerdict = Verdict | Literal["missing", "new", "changed", "failed", "unchecked"]
 Percent = Annotated[float, Field(ge=-100, le=1e250)]
 
 _NONE_TIMED = Caution(
     code="nothing_timed",
-    message="The inputs of every shared trial changed, so this says nothing about speed or outputs.",
+    message="Every shared trial has other inputs or failed at the base, so this says nothing about speed or "
+    "outputs.",
 )
 
 
@@ -49,6 +52,7 @@ class ArmChange(Record):
     base_ms: Time
     head_ms: Time
     pair_changes_pct: list[Percent]
+    estimator: str | None = None
     confirming_pairs: int = 0
 
 
@@ -80,6 +84,7 @@ class Comparison(Record):
     problem: str | None = None
     failure: str | None = None
     threshold: Amount
+    method: str | None = None
     base: str
     head: str
     created: str | None = None
@@ -92,7 +97,34 @@ class Comparison(Record):
     rows: list[Row] = []
 
 
-def unmatched_row(base: Trial | None, head: Trial | None, allow_missing: bool) -> Row | None:
+@dataclass(frozen=True, kw_only=True)
+class Waivers:
+    """What a gate passes although it could not compare it. With `strict`, changed inputs are not among it."""
+
+    strict: bool = False
+    allow_missing: bool = False
+    allow_base_failure: bool = False
+
+
+def have_same_inputs(base: Trial, head: Trial) -> bool:
+    """Whether no value changed. An input or a field that only one side has, or that moved, is no change."""
+    if not base.input_hash or not head.input_hash or base.input_hash == head.input_hash:
+        return True
+    before, after = base.input_parts, head.input_parts
+    if not before or not after:
+        return False
+    fewer, more = sorted((Counter(before.values()), Counter(after.values())), key=Counter.total)
+    shared = before.keys() & after.keys()
+    return fewer <= more or (bool(shared) and all(before[path] == after[path] for path in shared))
+
+
+def changed_inputs(waivers: Waivers) -> dict[str, Any]:
+    """The fields of the row of a trial whose sides have other inputs."""
+    reason = "Its inputs differ, so it is not compared. If they should not, seed what generates them."
+    return {"verdict": "changed", "fails": waivers.strict, "reason": reason}
+
+
+def unmatched_row(base: Trial | None, head: Trial | None, waivers: Waivers) -> Row | None:
     """The row of a trial that is not `ok` on both sides. One that ran on neither has none."""
     trial = head or base
     assert trial
@@ -111,12 +143,18 @@ def unmatched_row(base: Trial | None, head: Trial | None, allow_missing: bool) -
 
     if head and head.failed:
         return row("failed", True, head.error or head.status)
+    if head and head.status == "ok" and base and base.failed:
+        why = "\n".join(
+            filter(None, [f"The base failed, so the head is unchecked: {base.error}", base.error_detail])
+        )
+        advice = "" if waivers.allow_base_failure else "\nTo pass it all the same, use --allow-base-failure."
+        return row("unchecked", not waivers.allow_base_failure, why + advice)
     if head and head.status == "ok":
         return row("new", False, f"It did not run at the base: {base.error}" if base else None)
     if base is None or base.status == "skipped":
         return None
     why = f"It is skipped at the head: {head.error}" if head else "The head no longer has it."
-    if allow_missing:
+    if waivers.allow_missing:
         return row("missing", False, why)
     return row("missing", True, f"{why} If that is meant, use --allow-missing.")
 
@@ -128,10 +166,17 @@ def nothing_matched(rows: list[Row]) -> str | None:
     return "no trial ran on both sides under the same id, so nothing was compared."
 
 
-def nothing_timed(rows: list[Row]) -> list[Caution]:
-    """The warning for a comparison that passes only because every shared trial has other inputs."""
+def not_compared(rows: list[Row]) -> list[Caution]:
+    """The warnings for trials that pass without having been compared."""
     shared = {row.verdict for row in rows} - {"missing", "new"}
-    return [_NONE_TIMED] if shared == {"changed"} else []
+    if shared and shared <= {"changed", "unchecked"}:
+        return [_NONE_TIMED]
+    changed = [row.id for row in rows if row.verdict == "changed" and not row.fails]
+    message = (
+        f"The inputs of {', '.join(changed[:3])}{' and others' * (len(changed) > 3)} changed, so speed and "
+        "outputs were not compared there. --strict does not pass that."
+    )
+    return [Caution(code="inputs_changed", message=message)] if changed else []
 
 
 def percent_change(gain: Estimate) -> tuple[float, tuple[float, float] | None]:

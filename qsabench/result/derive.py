@@ -7,8 +7,7 @@ from typing import Any
 from qsabench.result.trial import Arm, Caution, Trial
 from qsabench.stats.drift import find_drift
 from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS, Estimate, estimate, in_blocks
-from qsabench.stats.stalls import find_stalls
-from qsabench.stats.verdict import Verdict, effort_to_decide, judge
+from qsabench.stats.verdict import Verdict, effort_to_decide, hides_stalls, judge
 
 _FOR_EVER_S = 1e12
 
@@ -38,15 +37,26 @@ def stored_estimate(trial: Trial) -> Estimate | None:
     """The speedup and interval that a trial reports, on the log scale."""
     if trial.status != "ok" or trial.speedup is None:
         return None
-    interval = trial.speedup_ci
-    half_width = (math.log(interval[1]) - math.log(interval[0])) / 2 if interval else math.inf
-    return Estimate(math.log(trial.speedup), half_width, trial.blocks)
+    low, high = map(math.log, trial.speedup_ci) if trial.speedup_ci else (-math.inf, math.inf)
+    return Estimate(math.log(trial.speedup), low, high, trial.blocks)
+
+
+def with_hidden_stalls(trial: Trial, threshold: float) -> Trial:
+    """A trial without an `estimator` has the speedup of the typical block. This counts its stalls too."""
+    if trial.estimator or not (trial.status == "ok" and trial.control and trial.candidate and trial.blocks):
+        return trial
+    found = estimate(
+        in_blocks(trial.control.samples_ms), in_blocks(trial.candidate.samples_ms), trial.tick_ms
+    )
+    paid = {"speedup": found.speedup, "speedup_ci": found.interval}
+    return trial.model_copy(update=paid) if hides_stalls(found, threshold) else trial
 
 
 def _summarised(arm: Arm) -> Arm:
     missing = {}
     for name, summary, samples in (
         ("median_ms", statistics.median, arm.samples_ms),
+        ("mean_ms", statistics.fmean, arm.samples_ms),
         ("min_ms", min, arm.samples_ms),
         ("max_ms", max, arm.samples_ms),
         ("wall_median_ms", statistics.median, arm.wall_samples_ms),
@@ -61,15 +71,14 @@ def _from_blocks(trial: Trial, control: Arm, candidate: Arm, threshold: float) -
     found = estimate(control_times, candidate_times, trial.tick_ms)
     verdict = judge(found, threshold)
     derived: dict[str, Any] = {"speedup": found.speedup, "speedup_ci": found.interval}
+    derived["estimator"] = found.estimator
     warnings = []
 
     if verdict == "inconclusive" and (effort := effort_to_decide(found, threshold)):
         spent = trial.sampling_seconds or float(control_times.sum() + candidate_times.sum()) / 1e3
         derived["seconds_to_decide"] = min(spent * effort, _FOR_EVER_S)
-    stalls = find_stalls(control_times, candidate_times, found.log_speedup)
-    if stalls.state == "confirmed" or (stalls.erase_gain and verdict == "faster"):
-        warnings.append(_stalls(stalls.excess))
-        verdict = "slower" if verdict == "slower" else "inconclusive"
+    if hides_stalls(found, threshold):
+        warnings.append(STALLS)
     if trial.blocks < FEWEST_TRUSTED_BLOCKS:
         warnings.append(_FEW_BLOCKS)
     if (drift := find_drift(control_times)) is not None:
@@ -85,17 +94,14 @@ def _from_blocks(trial: Trial, control: Arm, candidate: Arm, threshold: float) -
 
 _FEW_BLOCKS = Caution(
     code="few_blocks",
-    message=f"Under {FEWEST_TRUSTED_BLOCKS} blocks, so the verdict is only advice. "
+    message=f"Under {FEWEST_TRUSTED_BLOCKS} blocks, so the interval is wide, and rare stalls are missed. "
     "Raise --budget or --blocks.",
 )
-
-
-def _stalls(excess: float) -> Caution:
-    return Caution(
-        code="stalls",
-        message=f"The candidate stalls now and then: its mean time is {excess:.0%} above its usual one. "
-        "Look for recompiling, allocation or locks in it.",
-    )
+STALLS = Caution(
+    code="stalls",
+    message="Some calls take far longer than the usual one. The verdict counts them, so it need not follow "
+    "the median times. Look for recompiling, allocation or locks.",
+)
 
 
 def _drift(change: float) -> Caution:

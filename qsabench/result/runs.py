@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,24 +10,23 @@ import numpy as np
 
 from qsabench.base.errors import InputError
 from qsabench.base.privacy import public_path
-from qsabench.result.derive import stored_estimate
+from qsabench.result.derive import stored_estimate, with_hidden_stalls
 from qsabench.result.read import read_result
 from qsabench.result.sameness import same_device
 from qsabench.result.schema import Result
 from qsabench.result.settings import Settings
 from qsabench.result.trial import SIDES, Arm, Trial
-from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS, Estimate, mean_estimate
+from qsabench.stats.estimate import mean_estimate
 
 
 @dataclass(frozen=True)
 class Runs:
-    """`first` has no trials. `advisory` has the ids of those with too few blocks to fail a gate."""
+    """`first` has no trials. In `trials`, an arm has no samples, and its `mean_ms` is the time to judge."""
 
     name: str
     first: Result
     complete: bool
     trials: dict[str, Trial]
-    advisory: set[str]
 
 
 def read_runs(path: Path) -> Runs:
@@ -39,7 +39,6 @@ def read_runs(path: Path) -> Runs:
             raise InputError(f"{path} has no .json results. Give a result, or a folder of repeated runs.")
     first, complete = None, True
     repeats: dict[str, list[Trial]] = {}
-    blocks: dict[str, int] = {}
     for file in files:
         result = read_result(file)
         first = first or result.model_copy(update={"trials": []})
@@ -50,12 +49,12 @@ def read_runs(path: Path) -> Runs:
             )
         complete &= result.complete
         for trial in result.trials:
-            blocks[trial.id] = blocks.get(trial.id, 0) + trial.blocks
-            repeats.setdefault(trial.id, []).append(_without_samples(trial))
+            repeats.setdefault(trial.id, []).append(
+                _without_samples(with_hidden_stalls(trial, result.threshold))
+            )
     assert first
     trials = {identifier: _pooled(runs) for identifier, runs in repeats.items()}
-    advisory = {identifier for identifier, count in blocks.items() if 0 < count < FEWEST_TRUSTED_BLOCKS}
-    return Runs(public_path(str(path)), first, complete, trials, advisory)
+    return Runs(public_path(str(path)), first, complete, trials)
 
 
 def _difference(first: Result, other: Result) -> str | None:
@@ -67,8 +66,16 @@ def _difference(first: Result, other: Result) -> str | None:
 
 
 def _without_samples(trial: Trial) -> Trial:
-    arms: dict[str, Arm] = {side: Arm(median_ms=trial.median_ms(side)) for side in SIDES}
+    arms = {side: _summary(getattr(trial, side) or Arm()) for side in map(str, SIDES)}
     return trial.model_copy(update={"order": [], **arms})
+
+
+def _summary(arm: Arm) -> Arm:
+    """A loop pays the mean, but one interruption can move that far. So only its proven excess counts."""
+    samples, ms = np.array(arm.samples_ms), arm.median_ms
+    if ms and len(samples) > 1:
+        ms = max(ms, mean_estimate(samples).low)
+    return Arm(median_ms=arm.median_ms, mean_ms=ms, output_hash=arm.output_hash)
 
 
 def _pooled(runs: list[Trial]) -> Trial:
@@ -84,12 +91,28 @@ def _pooled(runs: list[Trial]) -> Trial:
         return runs[0]
     across = mean_estimate(np.array([each.log_speedup for each in estimates]))
     within = math.hypot(*(each.half_width for each in estimates)) / len(estimates)
-    pooled = Estimate(across.log_speedup, max(across.half_width, within), across.count)
-    arms: dict[str, Arm] = {
-        side: Arm(median_ms=statistics.median(run.median_ms(side) or 0 for run in runs)) for side in SIDES
-    }
+    pooled = across.at_least(within)
+    arms = {side: _pooled_arm([getattr(run, side) for run in runs]) for side in map(str, SIDES)}
     worst = max(runs, key=lambda run: run.relative_rmse or 0)
     # Repeats may differ in --seed. Two folders have the same inputs if they have the same set of them.
-    hashes = " ".join(sorted({run.input_hash for run in runs if run.input_hash}))
-    figures = {"speedup": pooled.speedup, "speedup_ci": pooled.interval, "input_hash": hashes or None}
+    hashes = _joined(run.input_hash for run in runs)
+    parts = worst.input_parts if hashes == worst.input_hash else {}
+    figures = {
+        "speedup": pooled.speedup,
+        "speedup_ci": pooled.interval,
+        "input_hash": hashes,
+        "input_parts": parts,
+    }
     return worst.model_copy(update=figures | arms)
+
+
+def _pooled_arm(arms: list[Arm]) -> Arm:
+    return Arm(
+        median_ms=statistics.median(arm.median_ms or 0 for arm in arms),
+        mean_ms=statistics.median(arm.mean_ms or 0 for arm in arms),
+        output_hash=_joined(arm.output_hash for arm in arms),
+    )
+
+
+def _joined(hashes: Iterable[str | None]) -> str | None:
+    return " ".join(sorted(set(filter(None, hashes)))) or None

@@ -70,6 +70,7 @@ class Result(Record):
     selection: JobSelection = JobSelection()
     seed: int | None = None
     settings: Settings | None = None
+    method: str | None = None
     shard: tuple[int, int] | None = None
     planned: list[str] = []
     environment: Environment = Environment()

@@ -43,11 +43,13 @@ class Arm(Record):
     """One side's times for one call, by the trial's clock."""
 
     median_ms: Time | None = None
+    mean_ms: Time | None = None
     min_ms: Time | None = None
     max_ms: Time | None = None
     samples_ms: Times = []
     first_call_ms: Amount | None = None
     peak_memory_bytes: int | None = None
+    output_hash: str | None = None
     wall_median_ms: Time | None = None
     wall_samples_ms: Times | None = None
 
@@ -76,6 +78,7 @@ class Trial(Record):
     verdict: Verdict | None = None
     speedup: Ratio | None = None
     speedup_ci: tuple[Ratio, Ratio] | None = None
+    estimator: str | None = None
     reduction_pct: float | None = None
     seconds_to_decide: Amount | None = None
     wall_speedup: Ratio | None = None
@@ -93,6 +96,7 @@ class Trial(Record):
     flops: Amount | None = None
     bytes: Amount | None = None
     input_hash: str | None = None
+    input_parts: dict[str, str] = {}
     order: Annotated[list[Side], Field(fail_fast=True)] = []
     control: Arm | None = None
     candidate: Arm | None = None

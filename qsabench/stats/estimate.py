@@ -1,23 +1,26 @@
-"""A speedup and its interval from counterbalanced blocks."""
+"""A speedup and its interval from counterbalanced blocks. docs/method.md gives the method in one page."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 Times = NDArray[np.float64]
+Estimator = Literal["totals", "median", "few_blocks"]
 
-TRIM = 0.2
-FIRST_LOOK = 32
-# Sampling is likelier to stop when the spread looks small by luck, which costs about a point of coverage.
-_SEQUENTIAL_CONFIDENCE = 0.96
-# On a busy machine most blocks can hold an interruption, and only the middle fifth is clean. That estimate is
-# taken when it is clearly narrower, which luck can make it, so its interval is held to a higher confidence.
-_HARD_TRIM, _HARD_CONFIDENCE, _FEWEST_HARD_BLOCKS = 0.4, 0.99, 72
-_CLEARLY_NARROWER = 0.85
-# With fewer blocks there is too little left after trimming, and the estimate is only advice.
+# The name under which results record this method.
+METHOD = "totals-or-median/1"
+# Two intervals are computed, at several points of the sampling. At this confidence each, the one that is
+# reported still has 95%.
+_CONFIDENCE = 0.99
+# The totals overrule the median only on stronger evidence, since that also widens what counts as a change.
+_OVERRULING = 0.999
+# In standard errors. So many, because interruptions have long tails and the control has shown few of them.
+_SUSPECT_ERRORS = 8
+# Fewer blocks give no interval for a median at that confidence.
 FEWEST_TRUSTED_BLOCKS = 8
 # Keeps exp() finite for the wild intervals of two or three blocks.
 _LARGEST_LOG = 100.0
@@ -25,11 +28,25 @@ _LARGEST_LOG = 100.0
 
 @dataclass(frozen=True)
 class Estimate:
-    """log(control / candidate), give or take `half_width`, from `count` independent values."""
+    """log(control / candidate), in the interval from `low` to `high`, from `count` independent values.
+
+    `hidden` is the part of it that the typical block does not show: negative where the candidate stalls.
+    """
 
     log_speedup: float
-    half_width: float
+    low: float
+    high: float
     count: int
+    estimator: Estimator | None = None
+    hidden: float = 0.0
+
+    @classmethod
+    def around(cls, log_speedup: float, half_width: float, count: int) -> "Estimate":
+        return cls(log_speedup, log_speedup - half_width, log_speedup + half_width, count)
+
+    @property
+    def half_width(self) -> float:
+        return (self.high - self.low) / 2
 
     @property
     def speedup(self) -> float:
@@ -40,47 +57,82 @@ class Estimate:
         """None when one value gives no spread."""
         if math.isinf(self.half_width):
             return None
-        reach = min(self.half_width, _LARGEST_LOG)
-        return math.exp(self.log_speedup - reach), math.exp(self.log_speedup + reach)
+        low, high = (
+            max(self.low, self.log_speedup - _LARGEST_LOG),
+            min(self.high, self.log_speedup + _LARGEST_LOG),
+        )
+        return math.exp(low), math.exp(high)
+
+    def at_least(self, reach: float) -> "Estimate":
+        """With an interval that reaches at least this far on each side."""
+        low, high = min(self.low, self.log_speedup - reach), max(self.high, self.log_speedup + reach)
+        return replace(self, low=low, high=high)
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The log ratio of the sides' total times, and how it stands to a typical ratio.
+
+    It `differs` if a paired t test rejects the typical ratio. It is `suspect` if the candidate's total is
+    longer than the control's own noise can explain, which a single long stall is enough for.
+    """
+
+    log_speedup: float
+    error: float
+    count: int
+    differs: bool
+    suspect: bool
+
+    @classmethod
+    def of(cls, control: Times, candidate: Times, typical: float) -> "Totals":
+        a, b, count = control.sum(axis=1), candidate.sum(axis=1), len(control)
+        surplus = b * math.exp(typical) - a
+        reach = t_quantile(count - 1, (1 + _OVERRULING) / 2) / math.sqrt(count)
+        # A block's two samples differ by noise alone, even while the machine drifts. Both sides have as much.
+        noise = math.sqrt(2 * np.square(control[:, 0] - control[:, 1]).mean())
+        return cls(
+            log_speedup=math.log(a.sum() / b.sum()),
+            error=float((a / a.mean() - b / b.mean()).std(ddof=1)) / math.sqrt(count),
+            count=count,
+            differs=bool(abs(surplus.mean()) > reach * surplus.std(ddof=1)),
+            suspect=bool(surplus.mean() > _SUSPECT_ERRORS * noise / math.sqrt(count)),
+        )
+
+    def half_width(self, confidence: float) -> float:
+        return t_quantile(self.count - 1, (1 + confidence) / 2) * self.error
 
 
 def in_blocks(samples: Sequence[float]) -> Times:
-    """One arm's samples in run order, as [blocks, 2]."""
+    """One side's samples in run order, as [blocks, 2]."""
     return np.asarray(samples[: len(samples) // 2 * 2], dtype=np.float64).reshape(-1, 2)
 
 
 def estimate(control: Times, candidate: Times, tick: float = 0.0) -> Estimate:
     """The 95% estimate from [blocks, 2] times. `tick` is the clock's resolution in the same unit."""
     if len(control) < FEWEST_TRUSTED_BLOCKS:
-        found = mean_estimate(np.log(control.mean(axis=1) / candidate.mean(axis=1)))
+        # A single block still has two pairs of neighbours.
+        ratios = (
+            control[0] / candidate[0] if len(control) == 1 else control.sum(axis=1) / candidate.sum(axis=1)
+        )
+        found = replace(mean_estimate(np.log(ratios)), count=len(control), estimator="few_blocks")
     else:
-        ratios = block_ratios(control, candidate)
-        found = _trimmed_estimate(ratios, TRIM, _SEQUENTIAL_CONFIDENCE if len(ratios) >= FIRST_LOOK else 0.95)
-        if len(ratios) >= _FEWEST_HARD_BLOCKS:
-            hard = _trimmed_estimate(ratios, _HARD_TRIM, _HARD_CONFIDENCE)
-            found = hard if hard.half_width < _CLEARLY_NARROWER * found.half_width else found
+        found = _totals_or_median(control, candidate)
     # A coarse clock can give the same wrong ratio in every block, which looks like certainty.
-    floor = tick / min(float(np.median(control)), float(np.median(candidate)))
-    return Estimate(found.log_speedup, max(found.half_width, floor), found.count)
+    return found.at_least(tick / min(float(np.median(control)), float(np.median(candidate))))
 
 
 def block_ratios(control: Times, candidate: Times) -> Times:
-    """Each block's log speedup, from each arm's faster call: interruptions only ever add time."""
+    """Each block's log speedup, from each side's faster sample: interruptions only ever add time."""
     return np.asarray(np.log(control.min(axis=1) / candidate.min(axis=1)))
-
-
-def trimmed_mean(values: Times) -> float:
-    cut = int(TRIM * len(values))
-    return float(np.sort(values)[cut : len(values) - cut].mean())
 
 
 def mean_estimate(values: Times, confidence: float = 0.95) -> Estimate:
     """Student's t interval for the mean of log speedups."""
     count = len(values)
     if count < 2:
-        return Estimate(float(values.mean()), math.inf, count)
+        return Estimate.around(float(values.mean()), math.inf, count)
     error = float(values.std(ddof=1)) / math.sqrt(count)
-    return Estimate(float(values.mean()), t_quantile(count - 1, (1 + confidence) / 2) * error, count)
+    return Estimate.around(float(values.mean()), t_quantile(count - 1, (1 + confidence) / 2) * error, count)
 
 
 def t_quantile(degrees: int, probability: float) -> float:
@@ -90,18 +142,25 @@ def t_quantile(degrees: int, probability: float) -> float:
     return float(stdtrit(degrees, probability))
 
 
-def trimmed_with_error(values: Times, trim: float = TRIM) -> tuple[Times, Times, int]:
-    """Along the first axis: the trimmed mean, its standard error by Yuen's method, and the count kept."""
-    count = len(values)
-    cut = int(trim * count)
-    kept = count - 2 * cut
-    ordered = np.sort(values, axis=0)
-    winsorised = ordered.clip(ordered[cut], ordered[count - cut - 1])
-    error = np.sqrt(winsorised.var(axis=0) * count / (kept * (kept - 1)))
-    return ordered[cut : count - cut].mean(axis=0), error, kept
+def _totals_or_median(control: Times, candidate: Times) -> Estimate:
+    """A loop pays the totals. The median stands in where it is sharper and they do not speak against it."""
+    median = _median_estimate(block_ratios(control, candidate))
+    totals = Totals.of(control, candidate, median.log_speedup)
+    hidden, half_width = totals.log_speedup - median.log_speedup, totals.half_width(_CONFIDENCE)
+    if totals.differs or half_width < median.half_width:
+        found = Estimate.around(totals.log_speedup, half_width, totals.count)
+        return replace(found, estimator="totals", hidden=hidden if totals.differs else 0.0)
+    return (
+        replace(median, low=min(median.low, totals.log_speedup), hidden=hidden) if totals.suspect else median
+    )
 
 
-def _trimmed_estimate(values: Times, trim: float, confidence: float) -> Estimate:
-    """Yuen's interval for the trimmed mean."""
-    mean, error, kept = trimmed_with_error(values, trim)
-    return Estimate(float(mean), t_quantile(kept - 1, (1 + confidence) / 2) * float(error), len(values))
+def _median_estimate(values: Times) -> Estimate:
+    """The median, with the sign test's interval, which assumes no distribution."""
+    from scipy.special import bdtr
+
+    count, ordered = len(values), np.sort(values)
+    outside = int((bdtr(np.arange(count // 2), count, 0.5) <= (1 - _CONFIDENCE) / 2).sum()) - 1
+    return Estimate(
+        float(np.median(values)), float(ordered[outside]), float(ordered[-1 - outside]), count, "median"
+    )

@@ -1,58 +1,68 @@
-"""Deciding across pairs of processes, which differ from each other even when they run the same code.
+"""Deciding across pairs of processes, which differ from each other even when they run the same code."""
 
-Pairs first screen for a slowdown. One that they suggest must then be confirmed by later pairs alone,
-so that the luck which raised the suspicion cannot also prove it.
-"""
-
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from qsabench.stats.estimate import Estimate, mean_estimate
+from qsabench.stats.estimate import (
+    FEWEST_TRUSTED_BLOCKS,
+    Estimate,
+    Times,
+    Totals,
+    block_ratios,
+    mean_estimate,
+)
 from qsabench.stats.verdict import Verdict, judge, log_threshold
 
 MOST_PAIRS = 16
 _FEWEST_PAIRS = 4
-_FEWEST_CONFIRMING = 3
-_CONFIDENCE = 0.99
+# The chance that a whole gate fails on unchanged code, which all of its tests share equally.
+_FALSE_FAILURES = 0.01
 
 
 @dataclass
 class Evidence:
-    """Each pair's log(base / head) for one arm. A `strict` gate needs a verdict, not only no slowdown."""
+    """One arm of the head against the base's. `values` has each pair's typical log(base / head).
+
+    `rivals` is the number of arms that the gate tests. A `strict` gate needs a verdict, not only no slowdown.
+    """
 
     threshold: float
     strict: bool = False
     most_pairs: int = MOST_PAIRS
+    rivals: int = 1
     floor: float = 0.0
     values: list[float] = field(default_factory=list)
-    suspected_after: int | None = None
+    _levelled: list[Times] = field(default_factory=list)
 
-    def add(self, log_speedup: float) -> None:
-        self.values.append(log_speedup)
-        count = len(self.values)
-        if self.suspected_after is None and count >= _FEWEST_PAIRS - 1:
-            found = self.estimate
-            # Waiting any longer for a narrow interval would leave too few pairs to confirm with.
-            looks_slower = count >= self.most_pairs // 2 and self._is_past(found)
-            if looks_slower or judge(found, self.threshold) == "slower":
-                self.suspected_after = count
+    def add(self, base: Times, head: Times) -> None:
+        """One pair's [blocks, 2] times."""
+        typical = float(np.median(block_ratios(base, head)))
+        self.values.append(typical)
+        # One pair has too few blocks to show a rare stall, so they are pooled, less each process's own speed.
+        self._levelled.append(np.stack([base, head * math.exp(typical)]) / np.median(base))
 
     @property
     def estimate(self) -> Estimate:
-        return self._estimate(self.values, 0.95)
-
-    @property
-    def confirming(self) -> list[float]:
-        return [] if self.suspected_after is None else self.values[self.suspected_after :]
+        return self._estimate(0.95)
 
     @property
     def verdict(self) -> Verdict:
-        enough = len(self.confirming) >= _FEWEST_CONFIRMING
-        if enough and judge(self._estimate(self.confirming, _CONFIDENCE), self.threshold) == "slower":
+        """`slower` is tested again after every pair, so it gets Bonferroni's correction."""
+        tests = self.rivals * (self.most_pairs - _FEWEST_PAIRS + 1)
+        corrected = self._estimate(1 - 2 * _FALSE_FAILURES / tests)
+        if len(self.values) >= _FEWEST_PAIRS and judge(corrected, self.threshold) == "slower":
             return "slower"
         verdict = judge(self.estimate, self.threshold)
         return "inconclusive" if verdict == "slower" else verdict
+
+    @property
+    def may_be_slower(self) -> bool:
+        """Whether the estimate itself is past the threshold, or would be if stalls were the head's own."""
+        found = self.estimate
+        unproven = found.hidden if found.estimator == "median" else 0.0
+        return found.log_speedup + unproven < -log_threshold(self.threshold)
 
     @property
     def is_settled(self) -> bool:
@@ -61,15 +71,22 @@ class Evidence:
             return False
         if count >= self.most_pairs or self.verdict != "inconclusive":
             return True
-        if self.strict:
-            return False
-        found = self.estimate
-        cleared = found.log_speedup - found.half_width > -log_threshold(self.threshold)
-        return cleared or (count >= self.most_pairs // 2 and not self._is_past(found))
+        cleared = self.estimate.low > -log_threshold(self.threshold)
+        return not self.strict and (cleared or (count >= self.most_pairs // 2 and not self.may_be_slower))
 
-    def _is_past(self, found: Estimate) -> bool:
-        return found.log_speedup < -log_threshold(self.threshold)
-
-    def _estimate(self, values: list[float], confidence: float) -> Estimate:
-        found = mean_estimate(np.array(values), confidence)
-        return Estimate(found.log_speedup, max(found.half_width, self.floor), found.count)
+    def _estimate(self, confidence: float) -> Estimate:
+        found = replace(
+            mean_estimate(np.array(self.values), confidence).at_least(self.floor), estimator="median"
+        )
+        base, head = np.concatenate(self._levelled, axis=1)
+        if len(base) < FEWEST_TRUSTED_BLOCKS:
+            return found
+        totals = Totals.of(base, head, 0.0)
+        hidden = totals.log_speedup
+        if totals.differs:
+            half_width = math.hypot(found.half_width, totals.half_width(confidence))
+            paid = Estimate.around(found.log_speedup + hidden, half_width, found.count)
+            return replace(paid, estimator="totals", hidden=hidden)
+        if totals.suspect:
+            return replace(found, low=min(found.low, found.log_speedup + hidden), hidden=hidden)
+        return found

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS, TRIM, t_quantile, trimmed_with_error
+from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS, Times, t_quantile
 from qsabench.stats.verdict import log_threshold
 
+_TRIM = 0.2
 # A runner that is dropped never comes back, and every look is another chance to drop the best.
 _DROP_CONFIDENCE = 0.999
 # In standard errors: one-sided 99%.
@@ -71,7 +72,7 @@ class Race:
 
     def _judge(self) -> None:
         self._estimate()
-        kept = self.rounds - 2 * int(TRIM * self.rounds)
+        kept = self.rounds - 2 * int(_TRIM * self.rounds)
         # All the gaps share the leader's noise, so many runners say little more about it than a few.
         reach = t_quantile((kept - 1) * min(len(self.alive) - 1, 3), _DROP_CONFIDENCE)
         self.alive = [
@@ -98,9 +99,21 @@ class Race:
         if self.rounds < 2 or len(self.alive) < 2:
             return
         logs = np.array([self._logs[runner] for runner in self.alive]).T
-        leader = int(trimmed_with_error(logs - logs.mean(axis=1, keepdims=True))[0].argmin())
-        behind, errors, _ = trimmed_with_error(logs - logs[:, [leader]])
+        leader = int(_trimmed_with_error(logs - logs.mean(axis=1, keepdims=True))[0].argmin())
+        behind, errors = _trimmed_with_error(logs - logs[:, [leader]])
         # A few rounds can look steady by luck, so no runner is taken to be steadier than most.
         errors = np.maximum(errors, np.median(np.delete(errors, leader)))
         for runner, gap, error in zip(self.alive, behind - behind.min(), errors, strict=True):
             self.gaps[runner] = Gap(float(gap), max(float(error), self._floor(runner)))
+
+
+def _trimmed_with_error(values: Times) -> tuple[Times, Times]:
+    """Along the first axis: the trimmed mean, and its standard error by Yuen's method."""
+    count = len(values)
+    cut = int(_TRIM * count)
+    kept = count - 2 * cut
+    ordered = np.sort(values, axis=0)
+    winsorised = ordered.clip(ordered[cut], ordered[count - cut - 1])
+    return ordered[cut : count - cut].mean(axis=0), np.sqrt(
+        winsorised.var(axis=0) * count / (kept * (kept - 1))
+    )

@@ -2,16 +2,15 @@
 
 import math
 
-from qsabench.stats.estimate import FIRST_LOOK, Times, estimate
-from qsabench.stats.stalls import find_stalls
+from qsabench.stats.estimate import Times, estimate
 from qsabench.stats.verdict import judge, log_threshold
 
-_GROWTH = 1.5
+_FIRST_LOOK, _GROWTH = 32, 1.5
 
 
 def next_look(blocks: int) -> int:
     """The block count at which to look again."""
-    return max(FIRST_LOOK, math.ceil(blocks * _GROWTH))
+    return max(_FIRST_LOOK, math.ceil(blocks * _GROWTH))
 
 
 def is_enough(control: Times, candidate: Times, tick: float, threshold: float) -> bool:
@@ -21,6 +20,4 @@ def is_enough(control: Times, candidate: Times, tick: float, threshold: float) -
         return False
     # A narrow interval can still lie across the threshold. Going on cannot raise a false alarm, which
     # takes an error of twice this width.
-    if judge(found, threshold) == "inconclusive":
-        return False
-    return find_stalls(control, candidate, found.log_speedup).state != "suspected"
+    return judge(found, threshold) != "inconclusive"

@@ -13,12 +13,12 @@ def log_threshold(threshold: float) -> float:
 
 
 def judge(found: Estimate, threshold: float) -> Verdict:
-    size, limit = abs(found.log_speedup), log_threshold(threshold)
-    if size + found.half_width <= limit:
+    limit = log_threshold(threshold)
+    if -limit <= found.low and found.high <= limit:
         return "same"
-    if size > found.half_width and size > limit:
-        return "faster" if found.log_speedup > 0 else "slower"
-    return "inconclusive"
+    if found.low > 0 and found.log_speedup > limit:
+        return "faster"
+    return "slower" if found.high < 0 and found.log_speedup < -limit else "inconclusive"
 
 
 def effort_to_decide(found: Estimate, threshold: float) -> float | None:
@@ -28,15 +28,20 @@ def effort_to_decide(found: Estimate, threshold: float) -> float | None:
     needed = size if size > limit else max(limit - size, limit / 8)
     if math.isinf(found.half_width) or needed == 0:
         return None
-    if not 1 < found.count < FEWEST_TRUSTED_BLOCKS:
+    if found.count >= FEWEST_TRUSTED_BLOCKS:
         return max(1.0, (found.half_width / needed) ** 2)
     # Most of the width of so few blocks is Student's factor, which falls from 12.7 to about 2.
-    settled = found.half_width * 2 / t_quantile(found.count - 1, 0.975)
+    settled = found.half_width * 2 / t_quantile(max(found.count - 1, 1), 0.975)
     return max(FEWEST_TRUSTED_BLOCKS / found.count, (settled / needed) ** 2)
 
 
 def judge_unpaired(found: Estimate, threshold: float) -> Verdict:
     """For separate runs, whose intervals understate their noise: all of it must be past the threshold."""
     verdict = judge(found, threshold)
-    is_past = abs(found.log_speedup) - found.half_width > log_threshold(threshold)
+    is_past = max(found.low, -found.high) > log_threshold(threshold)
     return verdict if verdict == "same" or is_past else "inconclusive"
+
+
+def hides_stalls(found: Estimate, threshold: float) -> bool:
+    """Whether the typical call is so much quicker than the mean one that it would mislead."""
+    return -found.hidden > max(log_threshold(threshold), abs(found.log_speedup - found.hidden) / 10)

@@ -11,8 +11,9 @@ from qsabench.result.ids import trial_id
 from qsabench.result.trial import Trial
 from qsabench.trial.pipeline import run_trial
 from qsabench.trial.race import rank_options
-from qsabench.trial.settings import check_usable, checked_settings
+from qsabench.trial.settings import check_usable, fitted_settings
 from qsabench.trial.setup import Setup
+from qsabench.trial.time_limit import time_limit
 
 
 def measure(
@@ -29,9 +30,10 @@ def measure(
     """Check and time `candidate(*inputs)` against `control(*inputs)` in this process.
 
     `options` are the measuring flags: blocks, order, warmup, budget, threshold, clock, seed, repeats,
-    cache, one_core and sustain. A side that raises or gives other outputs shows in the trial's `status`.
+    cache, one_core, sustain and timeout. A side that raises or gives other outputs shows in the trial's
+    `status`.
     """
-    settings = checked_settings(options, "qsabench.measure")
+    settings = fitted_settings(options, "qsabench.measure")
     check_usable(settings)
     name = getattr(getattr(candidate, "fn", candidate), "__name__", "candidate")
     case = Case(
@@ -45,10 +47,11 @@ def measure(
     blank = Trial(id=trial_id("measure", name, {}), group="measure", variant=name, status="skipped")
     setup = Setup(case, GuardedInputs(inputs), settings)
     try:
-        if isinstance(control, Fastest):
-            control.ranking = rank_options(setup, control)
-        with users_code("set-up"):
-            sides = resolve(control, inputs), resolve(candidate, inputs)
+        with time_limit(settings.timeout if "timeout" in options else None):
+            if isinstance(control, Fastest):
+                control.ranking = rank_options(setup, control)
+            with users_code("set-up"):
+                sides = resolve(control, inputs), resolve(candidate, inputs)
+            return run_trial(blank, setup, *sides)
     except Failed as failed:
         return failed.failure.ending(blank)
-    return run_trial(blank, setup, *sides)

@@ -4,6 +4,7 @@ import random
 from collections.abc import Mapping, Sequence
 
 from qsabench.arrays import by_library
+from qsabench.arrays.fingerprint import fingerprint
 from qsabench.case.case import Candidate
 from qsabench.checks import guards
 from qsabench.checks.failure import Failed, own_code, users_code
@@ -62,7 +63,9 @@ def described(blank: Trial, setup: Setup, control: Candidate, candidate: Candida
     """`blank` with what is known before anything runs."""
     remarks = filter(None, dict.fromkeys((control.warning, candidate.warning)))
     labels = {"implementation": candidate.implementation, "control_implementation": control.implementation}
-    trial = blank.model_copy(update={**labels, "input_hash": setup.inputs.hash})
+    trial = blank.model_copy(
+        update={**labels, "input_hash": setup.inputs.hash, "input_parts": setup.inputs.parts}
+    )
     return trial.warned([Caution(code="implementation", message=text) for text in remarks])
 
 
@@ -111,6 +114,7 @@ def _arm(side: BoundSide, timer: Timer, readings: Sequence[Reading]) -> Arm:
         samples_ms=[_rounded(reading.ms) for reading in readings],
         wall_samples_ms=None if timer.clock.counts_host else [_rounded(each.wall_ms) for each in readings],
         first_call_ms=_rounded(side.first_call_ms),
+        output_hash=fingerprint(side.first),
         peak_memory_bytes=library.peak_memory(side.run, outputs),
     )
 

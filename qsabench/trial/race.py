@@ -24,6 +24,8 @@ from qsabench.trial.warm_up import is_gpu_work, warmed_timer
 
 # A launch costs the host many times what a short kernel costs the device, and rounds average ticks too.
 _MOST_DEVICE_REPEATS = 8
+# Fewer say nothing about the noise.
+_FEWEST_ROUNDS = 3
 # The race for a control takes at most this share of a trial's budget.
 _CONTROL_SHARE = 1 / 6
 # Of the options within this many percent of the quickest, the first is taken. So equals keep their order.
@@ -110,7 +112,11 @@ class CheckedRace:
         calls, timer = list(self._calls.values()), self._warmed_timer(self._setup.settings)
         race = Race(len(calls), self._setup.settings.threshold, timer.tick_ms, coin)
         sampler = Sampler(
-            race, lambda order: timer.sample_each([calls[at] for at in order]), timer.clock, budget
+            race,
+            lambda order: timer.sample_each([calls[at] for at in order]),
+            timer.clock,
+            budget,
+            _FEWEST_ROUNDS,
         )
         return race, timer, sampler
 

@@ -18,8 +18,6 @@ from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS
 from qsabench.stats.schedule import Blocks, Schedule, T
 from qsabench.stats.stopping import is_enough
 
-FEWEST_ROUNDS = 3
-
 
 class Sampler(Generic[T]):
     """Takes the rounds of `schedule` until it has finished, or the next one would not fit in the `budget`.
@@ -33,7 +31,7 @@ class Sampler(Generic[T]):
         take: Callable[[Sequence[T]], Sequence[Reading]],
         clock: Clock,
         budget: float = math.inf,
-        fewest_rounds: int = FEWEST_ROUNDS,
+        fewest_rounds: int = 1,
     ) -> None:
         self._schedule, self._take, self._clock = schedule, take, clock
         self._budget, self._fewest_rounds = budget, fewest_rounds
@@ -87,7 +85,7 @@ def sample_blocks(
     else:
         is_narrow = partial(is_enough, tick=timer.tick_ms, threshold=settings.threshold)
         blocks, budget = Blocks(SIDES, mirror, is_enough=is_narrow), settings.budget
-    fewest = FEWEST_TRUSTED_BLOCKS if settings.sustain else FEWEST_ROUNDS
+    fewest = FEWEST_TRUSTED_BLOCKS if settings.sustain else 1
     sampler = Sampler[Side](
         blocks, lambda order: timer.sample_each([calls[side] for side in order]), timer.clock, budget, fewest
     )

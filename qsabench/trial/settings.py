@@ -1,4 +1,4 @@
-"""Refusing measuring settings that cannot work."""
+"""Making measuring settings from options, and refusing those that cannot work."""
 
 from collections.abc import Mapping
 
@@ -8,6 +8,12 @@ from qsabench.base.errors import InputError
 from qsabench.base.validation import explain
 from qsabench.clocks import CLOCKS, clock_type
 from qsabench.result.settings import Settings
+from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS
+
+# Warming up and checking take time too, so sampling gets at most this share of a trial's hard limit.
+_BUDGET_SHARE = 0.4
+_SLOTS_A_BLOCK = 4
+_LONGEST_TIMEOUT_S = 1e6
 
 
 def checked_settings(options: Mapping[str, object], where: str = "", prefix: str = "") -> Settings:
@@ -23,6 +29,24 @@ def checked_settings(options: Mapping[str, object], where: str = "", prefix: str
             )
     except ValidationError as error:
         raise explain(error, where, Settings.model_fields, prefix) from None
+    return settings
+
+
+def fitted_settings(options: Mapping[str, object], where: str = "") -> Settings:
+    """A budget or a timeout that was left at its default makes room for the sampling that is asked for."""
+    settings = checked_settings(options, where)
+    slots = _SLOTS_A_BLOCK * (settings.blocks or FEWEST_TRUSTED_BLOCKS) * (settings.sustain or 0)
+    if "timeout" not in options:
+        room = min(max(settings.budget, slots) / _BUDGET_SHARE, _LONGEST_TIMEOUT_S)
+        settings = settings.model_copy(update={"timeout": max(settings.timeout, room)})
+    elif "budget" not in options:
+        budget = min(settings.budget, _BUDGET_SHARE * settings.timeout)
+        settings = settings.model_copy(update={"budget": budget})
+    if slots >= settings.timeout:
+        raise InputError(
+            f"--sustain {settings.sustain:g} takes {slots:g} s a trial, which is past its time limit of "
+            f"{settings.timeout:g} s. Raise --timeout, or lower --sustain or --blocks."
+        )
     return settings
 
 

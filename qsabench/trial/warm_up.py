@@ -46,7 +46,8 @@ def warmed_timer(sides: Collection[BoundSide], settings: Settings, wall: Clock) 
 
 
 def warm_up(clock: Clock, calls: Sequence[Call], settings: Settings) -> list[Reading]:
-    """Make the calls in turn until none is getting faster. Returns each one's quickest reading."""
+    """Make the calls in turn until none is getting faster. Returns each one's quickest time by `clock`, with
+    its mean wall time, which is what sampling it will cost."""
     rounds: list[list[Reading]] = []
     start, look = clock.seconds(), _FIRST_LOOK
     while len(rounds) != settings.warmup:
@@ -59,7 +60,10 @@ def warm_up(clock: Clock, calls: Sequence[Call], settings: Settings) -> list[Rea
                 if elapsed >= _SHORTEST_WARM_UP_S and all(map(_is_settled, zip(*rounds, strict=True))):
                     break
                 look = len(rounds) * 3 // 2
-    return [min(readings) for readings in zip(*rounds, strict=True)]
+    return [
+        Reading(min(each.ms for each in readings), statistics.fmean(each.wall_ms for each in readings))
+        for readings in zip(*rounds, strict=True)
+    ]
 
 
 def make_timer(clock: Clock, repeats: int, sides: Collection[BoundSide], settings: Settings) -> Timer:
@@ -85,7 +89,7 @@ def _repeats(clock: Clock, sides: Collection[BoundSide], single: list[Reading], 
         return queue_length(single, settings.sustain)
     if settings.cache == "cold":
         return 1
-    return repeats_for(clock, single, max(empty_call_ms(side, clock, 1) for side in sides))
+    return repeats_for(clock, single, max(empty_call_ms(side, clock, 1) for side in sides), settings.budget)
 
 
 def _is_settled(readings: Sequence[Reading]) -> bool:

@@ -1,7 +1,7 @@
-"""A worker's entry point: `boot.py ours|theirs CHANNEL STACKS [CORE CORE]`.
+"""A worker's entry point: `boot.py ours|theirs CHANNEL STACKS`.
 
 It is run by path, so that the harness is this very copy of qsabench whatever the interpreter has installed.
-With `theirs`, the kernels come from that installed copy. Then follow file descriptors, and cores to pin to.
+With `theirs`, the kernels come from that installed copy. Then follow two file descriptors.
 """
 
 import contextlib
@@ -15,11 +15,7 @@ from pathlib import Path
 
 
 def main() -> None:
-    channel, stacks, *cores = map(int, sys.argv[2:])
-    # Libraries size their thread pools by the cores that they see when they are imported.
-    if cores and sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            os.sched_setaffinity(0, cores[:1])
+    channel, stacks = map(int, sys.argv[2:])
     for descriptor in (channel, stacks):
         os.set_inheritable(descriptor, False)
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
@@ -32,7 +28,6 @@ def main() -> None:
     sys.modules["qsabench"] = package = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(package)
     try:
-        from qsabench.machine.one_core import move_threads
         from qsabench.worker.own_tree import use_kernels_of
         from qsabench.worker.service import serve
     except ModuleNotFoundError as error:
@@ -43,8 +38,6 @@ def main() -> None:
     # A missing back end is reported in the reply to the first request.
     with contextlib.suppress(ImportError, RuntimeError):
         importlib.import_module("mlx.core").device_info()
-    if cores and sys.platform == "linux":
-        move_threads({cores[1]})
     serve(channel)
 
 

@@ -39,15 +39,11 @@ _CAUSES: dict[int, str] = {
 
 @dataclass(frozen=True)
 class Launch:
-    """How to start a worker. With another `python`, the kernels are those of the qsabench there.
-
-    With `cores`, it imports its libraries on the first and then moves to the second.
-    """
+    """How to start a worker. With another `python`, the kernels are those of the qsabench there."""
 
     python: str | None = None
     environment: Mapping[str, str] = field(default_factory=dict)
     folder: Path | None = None
-    cores: tuple[int, ...] = ()
     show_output: Callable[[str], None] = lambda line: None
     while_waiting: Callable[[], None] = lambda: None
 
@@ -63,7 +59,7 @@ class WorkerProcess:
         descriptors = [theirs.fileno(), self._stacks.fileno()]
         with theirs:
             self._process = subprocess.Popen(
-                [*map(str, program), *map(str, descriptors), *map(str, launch.cores)],
+                [*map(str, program), *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

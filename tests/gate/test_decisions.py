@@ -1,5 +1,6 @@
 """The gate's statistics and rules, on workers whose times are scripted."""
 
+import math
 import random
 from itertools import count
 from pathlib import Path
@@ -10,9 +11,17 @@ from qsabench.checks.failure import fail
 from qsabench.checks.numerics import Numerics
 from qsabench.clocks.wall import Reading
 from qsabench.jobs.gate.gate import GateRules, run_gate
-from qsabench.jobs.gate.requests import CompareOutputs, SaveOutputs, TakeSample, UseTimer, WarmUp
+from qsabench.jobs.gate.requests import (
+    CompareOutputs,
+    SaveOutputs,
+    TakeSample,
+    UsesSeveralCores,
+    UseTimer,
+    WarmUp,
+)
 from qsabench.jobs.gate.sides import WorkerPair
 from qsabench.jobs.progress import Progress
+from qsabench.machine.one_core import shared_core
 from qsabench.result.schema import Environment
 from qsabench.result.settings import Settings
 from qsabench.result.trial import SIDES, Trial
@@ -20,6 +29,7 @@ from qsabench.worker.client import Planned, WorkerClient
 from qsabench.worker.job import Job
 from qsabench.worker.process import Launch
 from qsabench.worker.requests import Opened
+from tests.jobs.scripted import codes
 
 EQUAL = Numerics(None, max_abs=0.0, relative_rmse=0.0, equal_fraction=1.0)
 
@@ -33,6 +43,7 @@ class Scripted(WorkerClient):
         )
         self.time, self.bias, self.variants, self.dies_in = time, bias, variants, dies_in
         self.random, self.processes, self.inputs = random.Random(seed), 0, "the same"
+        self.deaths, self.threaded, self.asked = math.inf, False, []
 
     def spawn(self):
         self.processes += 1
@@ -52,14 +63,22 @@ class Scripted(WorkerClient):
         pass
 
     def ask(self, request):
-        if type(request) is self.dies_in:
+        self.asked.append(request)
+        if type(request) is self.dies_in and (deaths := self.deaths):
+            self.deaths = deaths - 1
             raise fail("error", "The worker aborted.")
         if isinstance(request, WarmUp):
+            self.trial = request.blank.id
             return request.blank.model_copy(update={"status": "ok", "input_hash": self.inputs})
         if isinstance(request, TakeSample):
             ms = self.time(request.side, self.processes) * self.factor * self.random.lognormvariate(0, 0.002)
             return Reading(ms, ms)
-        return {CompareOutputs: dict.fromkeys(SIDES, EQUAL), UseTimer: 1e-6, SaveOutputs: None}[type(request)]
+        return {
+            CompareOutputs: dict.fromkeys(SIDES, EQUAL),
+            UseTimer: 1e-6,
+            SaveOutputs: None,
+            UsesSeveralCores: self.threaded,
+        }[type(request)]
 
 
 @pytest.fixture
@@ -108,7 +127,7 @@ def test_a_slowdown_under_the_threshold_passes(gate):
     assert found.passed and found.rows[0].verdict == "same"
 
 
-def test_a_slowdown_that_fresh_processes_do_not_confirm_passes(gate):
+def test_a_slowdown_of_the_first_processes_alone_passes(gate):
     assert gate(Scripted(), Scripted(lambda side, process: 1.5 if process <= 3 else 1.0, seed=1)).passed
 
 
@@ -130,11 +149,70 @@ def test_strict_fails_on_inconclusive_after_all_its_pairs(gate, strict):
     assert (head.processes == 16) == strict
 
 
-def test_a_head_that_stalls_is_not_called_faster(gate):
+@pytest.mark.parametrize("every", [2, 5, 12])
+def test_a_head_that_stalls_fails(gate, every):
     calls = count(1)
-    head = Scripted(lambda side, process: 1.0 if side == "control" else 5.0 if next(calls) % 5 == 0 else 0.8)
-    (row,) = gate(Scripted(), head).rows
-    assert row.verdict == "inconclusive" and [each.code for each in row.warnings] == ["stalls"]
+    head = Scripted(
+        lambda side, _: 1.0 if side == "control" else 0.8 if next(calls) % every else 0.8 + 4 * every
+    )
+    (row,) = gate(Scripted(bias=0.02), head).rows
+    assert (row.verdict, row.fails, codes(row)) == ("slower", True, ["stalls"])
+    assert row.change_pct == pytest.approx(380, rel=0.15)
+
+
+def test_interruptions_of_both_sides_do_not_fail_a_gate(gate):
+    dice = random.Random(0)
+
+    def interrupted(side, process):
+        return 1 + 8 * dice.random() * (dice.random() < 0.3)
+
+    assert all(
+        gate(Scripted(interrupted, 0.01, n), Scripted(interrupted, 0.01, -n)).passed for n in range(1, 30)
+    )
+
+
+def test_sixty_unchanged_trials_pass(gate):
+    variants = [f"v{number}" for number in range(60)]
+
+    def side(seed):
+        dice, speeds = random.Random(seed), {}
+        client = Scripted(variants=variants)
+        # Every trial has a bias of its own in every process.
+        client.time = lambda *key: speeds.setdefault((key, client.trial), dice.lognormvariate(0, 0.05))
+        return client
+
+    assert all(gate(side(seed), side(-seed)).passed for seed in (1, 2))
+
+
+def test_the_untimed_calls_before_a_sample_keep_no_rhythm(gate):
+    head = Scripted()
+    gate(Scripted(), head)
+    assert {each.lead_in for each in head.asked if isinstance(each, TakeSample)} == {1, 2}
+
+
+@pytest.mark.parametrize("threaded", [False, True])
+def test_the_sides_share_a_core_unless_one_has_threads(gate, threaded):
+    base, head = Scripted(), Scripted()
+    base.threaded = threaded
+    gate(base, head)
+    cores = {each.core for each in base.asked + head.asked if isinstance(each, UseTimer)}
+    assert cores == {None if threaded else shared_core()}
+
+
+@pytest.mark.parametrize("dies_in", [WarmUp, CompareOutputs, UseTimer, TakeSample])
+def test_a_base_that_dies_once_is_tried_again(gate, dies_in):
+    base = Scripted(dies_in=dies_in)
+    base.deaths = 1
+    (row,) = gate(base, Scripted(only("candidate", 10))).rows
+    assert (row.verdict, row.fails) == ("slower", True)
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+@pytest.mark.parametrize("dies_in", [WarmUp, TakeSample])
+def test_a_base_that_always_dies_passes_only_by_the_flag(gate, dies_in, allowed):
+    found = gate(Scripted(dies_in=dies_in), Scripted(), allow_base_failure=allowed)
+    assert (found.rows[0].verdict, found.passed, codes(found)) == ("unchecked", allowed, ["nothing_timed"])
+    assert "aborted" in found.rows[0].reason
 
 
 @pytest.mark.parametrize("allowed", [False, True])

@@ -1,8 +1,12 @@
 import json
+from dataclasses import dataclass
 
+import numpy as np
 import pytest
 
+import qsabench
 from qsabench.base.errors import InputError
+from qsabench.checks.inputs import GuardedInputs
 from qsabench.result.compare import Rules, compare
 from qsabench.result.runs import read_runs
 from tests.jobs.scripted import codes
@@ -53,11 +57,92 @@ def test_sixty_identical_trials_raise_no_alarm(compared):
     assert {row.verdict for row in compared(base, head).rows} <= {"same", "inconclusive"}
 
 
-def test_few_blocks_are_only_advice(compared):
-    base, head = result(trial(blocks=3)), result(trial(candidate=2, blocks=3))
+@pytest.mark.parametrize("blocks", [1, 3])
+def test_few_blocks_fail_when_their_wide_intervals_are_apart(compared, blocks):
+    base = result(trial(blocks=blocks, noise=0.02))
+    found = compared(base, result(trial(candidate=150, blocks=blocks, noise=0.02)))
+    assert found.rows[0].verdict == "slower" and not found.passed
+    head = result(trial(candidate=1.3, blocks=blocks, noise=0.2))
+    assert compared(base, head).passed and not compared(base, head, strict=True).passed
+    assert not compared(base, result(trial(candidate=2, blocks=blocks, noise=0.2)), absolute=20).passed
+
+
+@pytest.mark.parametrize(
+    "stored", [{}, {"speedup": 2.0, "speedup_ci": [1.99, 2.01], "verdict": "inconclusive"}]
+)
+@pytest.mark.parametrize("every", [2, 5])
+def test_a_head_that_stalls_fails_even_if_its_file_has_the_typical_speedup(compared, every, stored):
+    head = trial(blocks=100, **stored)
+    head["candidate"]["samples_ms"][::every] = [20.0] * (200 // every)
+    (row,) = compared(result(trial()), result(head)).rows
+    assert (row.verdict, row.fails) == ("slower", True)
+    assert row.change_pct == pytest.approx(1900 / every, rel=0.01)
+
+
+def test_absolute_counts_stalls_but_not_one_interruption(compared):
+    for stalls, passed in ((1, True), (40, False)):
+        head = trial("self", 1, 1, blocks=100)
+        for side in ("control", "candidate"):
+            head[side]["samples_ms"][:stalls] = [100.0] * stalls
+        assert compared(result(trial("self", 1, 1)), result(head), absolute=10).passed == passed
+
+
+@pytest.mark.parametrize("broken", [untimed("b"), untimed("*")])
+def test_a_trial_that_failed_at_the_base_is_not_new(compared, broken):
+    base, head = result(trial(group="other"), broken), result(trial(group="other"), trial("b"))
     found = compared(base, head)
-    assert found.rows[0].verdict == "slower" and found.passed and codes(found) == ["few_blocks"]
-    assert not compared(base, head, absolute=20).passed
+    assert [row.verdict for row in found.rows] == ["same", "unchecked"] and not found.passed
+    assert "TypeError: no" in found.rows[1].reason
+    assert compared(base, head, allow_base_failure=True).passed
+
+
+def test_changed_inputs_are_called_out_and_fail_a_strict_gate(compared):
+    base, head = result(trial("a"), trial("b")), result(trial("a"), trial("b", input_hash="b2"))
+    found = compared(base, head)
+    assert found.passed and codes(found) == ["inputs_changed"] and "op/b" in found.warnings[0].message
+    assert not compared(base, head, strict=True).passed
+
+
+@dataclass
+class Options:
+    eps: float = 0.1
+    verbose: bool = False
+
+
+X = np.arange(4.0)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "same"),
+    [
+        ((X, Options()), True),
+        ((True, X, {"epsilon": 0.1}), True),
+        (({"eps": 0.1}, [X]), True),
+        ((X, object()), True),
+        ((X, {"eps": 0.2}), False),
+        ((X + 1, Options()), False),
+        ((X.astype(np.float32), {"eps": 0.1}), False),
+    ],
+)
+def test_inputs_change_only_with_their_values(compared, inputs, same):
+    def side(values, ms):
+        guarded = GuardedInputs(values)
+        return result(trial(candidate=ms, input_hash=guarded.hash, input_parts=guarded.parts))
+
+    (row,) = compared(side((X, {"eps": 0.1}), 1), side(inputs, 9)).rows
+    assert row.verdict == ("slower" if same else "changed")
+
+
+def test_other_bits_from_the_same_inputs_are_warned_of(compared):
+    def side(factor):
+        measured = qsabench.measure(lambda x: x * factor, lambda x: x * factor, X, blocks=1, warmup=0)
+        made = trial()
+        made["candidate"]["output_hash"] = measured.candidate.output_hash
+        return result(made)
+
+    assert (
+        codes(compared(side(2), side(3))) == ["outputs_changed"] and not compared(side(2), side(2)).warnings
+    )
 
 
 def test_a_slowdown_of_both_arms_warns_and_fails_only_with_absolute(compared):

@@ -9,9 +9,8 @@ import pytest
 from qsabench.stats.drift import find_drift
 from qsabench.stats.estimate import estimate
 from qsabench.stats.schedule import Blocks
-from qsabench.stats.stalls import find_stalls
 from qsabench.stats.stopping import is_enough, next_look
-from qsabench.stats.verdict import judge
+from qsabench.stats.verdict import hides_stalls, judge
 
 
 def blocks(speedup, spread, count=32):
@@ -53,12 +52,14 @@ def test_a_coarse_clock_is_never_enough():
     assert not is_enough(*blocks(1.0, 0), 0.02, 1)
 
 
-@pytest.mark.parametrize(("stalls", "state"), [(0, "none"), (2, "suspected"), (12, "confirmed")])
-def test_sampling_goes_on_while_stalls_are_only_suspected(stalls, state):
+@pytest.mark.parametrize(("stalls", "verdict"), [(0, "faster"), (2, "inconclusive"), (24, "slower")])
+def test_sampling_goes_on_while_stalls_are_only_suspected(stalls, verdict):
     control, candidate = blocks(1.2, 0.001)
-    candidate[:stalls, 0] = 5
-    assert find_stalls(control, candidate, np.log(1.2)).state == state
-    assert is_enough(control, candidate, 0, 1) == (state != "suspected")
+    candidate[:stalls, 0] = 10
+    found = estimate(control, candidate)
+    assert (judge(found, 1), hides_stalls(found, 1)) == (verdict, bool(stalls))
+    assert is_enough(control, candidate, 0, 1) == (not stalls)
+    assert is_enough(np.tile(control, (9, 1)), np.tile(candidate, (9, 1)), 0, 1) == (stalls != 2)
 
 
 def test_drift_is_the_change_from_the_first_quarter_to_the_last():

@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
@@ -16,7 +17,9 @@ from qsabench.checks.pair import Pair
 from qsabench.checks.side import BoundSide
 from qsabench.clocks import device
 from qsabench.clocks.wall import WallClock
-from qsabench.stats.stalls import find_stalls
+from qsabench.machine import one_core
+from qsabench.stats.estimate import estimate
+from qsabench.stats.verdict import hides_stalls
 
 
 class Gpu:
@@ -69,9 +72,9 @@ def test_records_that_overlap_across_calls_are_not_dealt_out():
 
 def test_a_warmer_second_call_is_no_stall_but_a_far_slower_one_is():
     control = np.full((32, 2), 100.0)
-    assert find_stalls(control, np.tile([11.5, 10.0], (32, 1)), np.log(10)).state == "none"
-    assert find_stalls(control, np.tile([20.0, 10.0], (32, 1)), np.log(10)).state == "confirmed"
-    assert find_stalls(control, np.tile([112.0, 97.0], (32, 1)), np.log(100 / 97)).state == "confirmed"
+    assert not hides_stalls(estimate(control, np.tile([11.5, 10.0], (32, 1))), 1)
+    assert hides_stalls(estimate(control, np.tile([20.0, 10.0], (32, 1))), 1)
+    assert hides_stalls(estimate(control, np.tile([112.0, 97.0], (32, 1))), 1)
 
 
 def test_outputs_without_a_finite_value_draw_a_warning():
@@ -115,3 +118,13 @@ def test_a_run_of_interrupted_calls_does_not_convict_an_honest_candidate():
     arms = [BoundSide(side.__name__, side, inputs, None, wall) for side in (control, candidate)]
     assert is_seen_to_compute(Pair(*arms, inputs, None, Numerics(None), wall), 1.05)
     assert len(seen) > 30
+
+
+@pytest.mark.parametrize(("cores", "several"), [(0.0, False), (1.1, False), (1.8, True)])
+def test_threads_show_as_more_processor_time_than_wall_time(monkeypatch, cores, several):
+    calls = []
+    clocks = SimpleNamespace(
+        perf_counter=lambda: len(calls) / 1e3, process_time=lambda: cores * len(calls) / 1e3
+    )
+    monkeypatch.setattr(one_core, "time", clocks)
+    assert one_core.uses_several_cores(lambda: calls.append(1)) == several

@@ -218,12 +218,13 @@ def test_raising_later_is_an_error():
 
 
 @pytest.mark.parametrize(("every", "stall_ms"), [(2, 3), (5, 5), (10, 20), (25, 30), (50, 100)])
-def test_stalls_are_never_faster(every, stall_ms):
+def test_stalls_count_as_a_loop_pays_them(every, stall_ms):
     noise = random.Random(every)
     machine = Machine(lambda _: noise.lognormvariate(0, 0.01))
     candidate = machine.taking(lambda call: stall_ms if call % every == every - 1 else 0.5, triple)
     trial = machine.trial(machine.taking(1, triple), candidate, floats(np, 8))
-    assert (trial.status, trial.verdict) == ("ok", "inconclusive") and "stalls" in codes(trial)
+    assert (trial.status, trial.verdict) == ("ok", "slower") and "stalls" in codes(trial)
+    assert 1 / trial.speedup == pytest.approx(0.5 + (stall_ms - 0.5) / every, rel=0.1)
 
 
 def test_stalls_of_the_machine_are_not_the_candidates():

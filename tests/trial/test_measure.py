@@ -2,6 +2,9 @@
 
 import io
 import json
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -130,3 +133,20 @@ def test_bad_options_are_named(options, words):
 def test_passing_a_result_for_a_function_is_explained():
     with pytest.raises(TypeError, match="Pass the function"):
         qsabench.measure(double, double(mx.ones(3)))
+
+
+def test_timeout_ends_a_hang_and_leaves_the_alarm_as_it_was():
+    handler = signal.getsignal(signal.SIGALRM)
+    trial = measure(np.abs, lambda x: time.sleep(600), np.ones(4), timeout=0.2)
+    assert trial.status == "error" and "timed out after 0.2 s" in trial.error
+    assert signal.getsignal(signal.SIGALRM) == handler and signal.getitimer(signal.ITIMER_REAL) == (0, 0)
+
+
+def test_timeout_is_reported_outside_the_main_thread_too():
+    def slow(x):
+        time.sleep(0.02)
+        return np.abs(x)
+
+    with ThreadPoolExecutor() as pool:
+        trial = pool.submit(measure, np.abs, slow, np.ones(4), timeout=0.01).result()
+    assert trial.status == "error" and "timed out" in trial.error

@@ -1,6 +1,7 @@
 """The whole method under a scripted clock: calls only move the time on, so the truth is known."""
 
 import gc
+import itertools
 import math
 import random
 
@@ -114,8 +115,16 @@ def test_the_budget_is_kept():
     assert 0.48 < samples.seconds <= 0.51
 
 
-def test_calls_longer_than_the_budget_still_get_three_blocks():
-    assert Machine().estimate(1.0, budget=0.001).count == 3
+def test_calls_longer_than_the_budget_get_one_block_which_can_decide():
+    found = Machine().estimate(20.0, budget=0.001)
+    assert (found.count, judge(found, 1)) == (1, "faster")
+
+
+def test_stalls_do_not_stretch_the_budget():
+    """By its usual call, a sample of this candidate would need a hundred repeats."""
+    calls = itertools.count()
+    trial = Machine().trial(lambda: 0.001, lambda: 0.001 if next(calls) % 5 else 100)
+    assert trial.sampling_seconds < 3.2 and trial.blocks >= 8 and trial.verdict == "slower"
 
 
 def test_a_fixed_count_ignores_the_budget_and_the_width():

@@ -1,9 +1,9 @@
 """Running a gate: match the trials, then time them in fresh pairs of processes until each is decided."""
 
-import os
 import random
 import shutil
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -13,19 +13,18 @@ from qsabench.jobs.gate.trial import GatedTrial, Series, warm_up
 from qsabench.jobs.gpu_lock import gpu_lock
 from qsabench.jobs.progress import Progress
 from qsabench.jobs.select import all_trials, check_names, is_selected
-from qsabench.result.comparison import Comparison, Row, nothing_matched, nothing_timed, unmatched_row
+from qsabench.result.comparison import Comparison, Row, Waivers, not_compared, nothing_matched, unmatched_row
 from qsabench.result.sameness import environment_changes
-from qsabench.result.trial import SELF, WHOLE_CASE, Side
+from qsabench.result.trial import SELF, WHOLE_CASE, Side, Trial
+from qsabench.stats.estimate import METHOD
 from qsabench.stats.pairs import MOST_PAIRS, Evidence
-from qsabench.worker.client import Planned, TracerCrashed
+from qsabench.worker.client import Planned, TracerCrashed, WorkerClient
 
 DEFAULT_THRESHOLD = 3.0
 
 
 @dataclass(frozen=True)
-class GateRules:
-    strict: bool = False
-    allow_missing: bool = False
+class GateRules(Waivers):
     pairs: int = MOST_PAIRS
 
 
@@ -57,40 +56,36 @@ def _run(pair: WorkerPair, rules: GateRules, scratch: Path, progress: Progress) 
                     trial.sample_in(pair, number, scratch / "outputs", coin)
                     shutil.rmtree(scratch / "outputs", ignore_errors=True)
                 progress.advance()
-    rows |= {trial.id: trial.row(rules.strict) for trial in gated}
+    rows |= {trial.id: trial.row() for trial in gated}
 
     found = [row for row in rows.values() if row]
     problem, opened = nothing_matched(found), pair.head.opened
-    failure = (
-        "No trial was timed, which --strict does not pass." if rules.strict and nothing_timed(found) else None
-    )
+    nothing_timed = rules.strict and not any(row.arms or row.fails for row in found) and not problem
+    failure = "No trial was timed, which --strict does not pass." if nothing_timed else None
     return Comparison(
         passed=not problem and not failure and not any(row.fails for row in found),
         failure=failure,
         paired=True,
         problem=problem,
         threshold=settings.threshold,
+        method=METHOD,
         base=pair.base_name,
         head=pair.head_name,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         environment=opened.environment,
         environment_changes=environment_changes(pair.base.opened.environment, opened.environment),
         control_rankings=pair.head.rankings,
-        warnings=opened.warnings + pair.head.warnings + nothing_timed(found),
+        warnings=opened.warnings + pair.head.warnings + not_compared(found),
         skipped=[identifier for identifier, row in rows.items() if row is None],
         rows=found,
     )
 
 
 def _spawn(pair: WorkerPair, coin: random.Random) -> None:
-    """Start both workers, in random order. They import side by side, and then share one core."""
-    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    """Start both workers, in random order. They import their libraries side by side."""
     clients = coin.sample([pair.base, pair.head], 2)
     for client in clients:
         client.stop()
-    for index, client in enumerate(clients):
-        if cores:
-            client.launch = replace(client.launch, cores=(cores[-1 - index % len(cores)], cores[-1]))
         client.spawn()
     for client in clients:
         try:
@@ -101,7 +96,7 @@ def _spawn(pair: WorkerPair, coin: random.Random) -> None:
 
 def _match(pair: WorkerPair, rules: GateRules) -> tuple[dict[str, Row | None], list[GatedTrial]]:
     """Rows for the trials of one side alone, with a place kept for each trial, and those trials."""
-    listed = [all_trials(client) for client in (pair.base, pair.head)]
+    listed = [_listed(pair.base, retry=True), _listed(pair.head, retry=False)]
     check_names(pair.head, [each.trial for side in listed for each in side])
     base, head = (
         {
@@ -111,32 +106,60 @@ def _match(pair: WorkerPair, rules: GateRules) -> tuple[dict[str, Row | None], l
         }
         for client, side in zip((pair.base, pair.head), listed, strict=True)
     )
-    unbuilt = {each.trial.case: each for each in head.values() if each.trial.variant == WHOLE_CASE}
-
-    base_cases = {each.trial.case for each in base.values()}
-
-    def series() -> Series:
-        return Series(Evidence(pair.head.job.settings.threshold, rules.strict, rules.pairs))
-
     rows: dict[str, Row | None] = {}
     gated = []
     controls: dict[tuple[int, int], Series] = {}
-    for identifier in base | head:
-        before, after = base.get(identifier), head.get(identifier)
-        if before and after:
-            arms: dict[Side, Series] = {"control": controls.setdefault((before.case, after.case), series())}
+    every_series: list[Series] = []
+
+    def series() -> Series:
+        every_series.append(Series(Evidence(pair.head.job.settings.threshold, rules.strict, rules.pairs)))
+        return every_series[-1]
+
+    for identifier, before, after in _matched(base, head):
+        if before and after and WHOLE_CASE not in (before.trial.variant, after.trial.variant):
+            cases = before.case, after.case
+            controls[cases] = controls.get(cases) or series()
+            arms: dict[Side, Series] = {"control": controls[cases]}
             if after.trial.variant != SELF:
                 arms["candidate"] = series()
-            gated.append(GatedTrial(before, after, arms, rules.allow_missing))
+            gated.append(GatedTrial(before, after, arms, rules))
             rows[identifier] = None
-        elif before and before.trial.variant != WHOLE_CASE:
-            rows[identifier] = _lost_row(before, unbuilt.get(before.trial.case), pair, rules)
-        elif after and not (after.trial.variant == WHOLE_CASE and after.trial.case in base_cases):
-            rows[identifier] = unmatched_row(None, warm_up(pair.head, after, guard=True), rules.allow_missing)
+        else:
+            alone = _alone(pair.base, before, identifier, False), _alone(pair.head, after, identifier, True)
+            rows[identifier] = unmatched_row(*alone, rules)
+    for each in every_series:
+        each.evidence.rivals = len(every_series)
     return rows, gated
 
 
-def _lost_row(before: Planned, unbuilt: Planned | None, pair: WorkerPair, rules: GateRules) -> Row | None:
-    """A trial that the head lacks, maybe because its whole case failed or was skipped there."""
-    after = unbuilt.trial.model_copy(update={"id": before.trial.id}) if unbuilt else None
-    return unmatched_row(warm_up(pair.base, before, guard=False), after, rules.allow_missing)
+def _alone(client: WorkerClient, planned: Planned | None, identifier: str, guard: bool) -> Trial | None:
+    """Check a trial that the other side lacks."""
+    return warm_up(client, planned, guard).model_copy(update={"id": identifier}) if planned else None
+
+
+def _listed(client: WorkerClient, retry: bool) -> list[Planned]:
+    """With `retry`, a case that cannot be built gets a second chance in a new worker."""
+    planned = all_trials(client)
+    if retry and any(each.trial.failed for each in planned):
+        client.stop()
+        return all_trials(client)
+    return planned
+
+
+def _matched(
+    base: dict[str, Planned], head: dict[str, Planned]
+) -> Iterator[tuple[str, Planned | None, Planned | None]]:
+    """Each id with its trial on both sides. A case that a side could not build stands for its trials."""
+    unbuilt = [
+        {each.trial.case: each for each in side.values() if each.trial.variant == WHOLE_CASE}
+        for side in (base, head)
+    ]
+    built = {each.trial.case for each in (*base.values(), *head.values()) if each.trial.variant != WHOLE_CASE}
+    for identifier, each in (base | head).items():
+        case = each.trial.case
+        if each.trial.variant != WHOLE_CASE or case not in built:
+            yield (
+                identifier,
+                base.get(identifier) or unbuilt[0].get(case),
+                head.get(identifier) or unbuilt[1].get(case),
+            )

@@ -1,6 +1,7 @@
 """A worker as one side of a gate: it checks and warms a trial, and then takes samples when it is its turn."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from qsabench.arrays.exchange import load_leaves, save_leaves
@@ -10,6 +11,7 @@ from qsabench.checks.pair import Pair
 from qsabench.clocks import clock_type
 from qsabench.clocks.timer import Timer
 from qsabench.clocks.wall import Reading
+from qsabench.machine.one_core import on_one_core, uses_several_cores
 from qsabench.result.trial import Side, Trial
 from qsabench.trial.pipeline import check, check_again, first_calls
 from qsabench.trial.sampling import collector_paused
@@ -42,7 +44,9 @@ class WarmUp(Request[Trial]):
         session.hold(None)
         setup, control, candidate = session.sides(self.case, self.blank.id)
         setup = replace(setup, settings=setup.settings.model_copy(update={"budget": _WARM_UP_BUDGET_S}))
-        trial = self.blank.model_copy(update={"input_hash": setup.inputs.hash})
+        trial = self.blank.model_copy(
+            update={"input_hash": setup.inputs.hash, "input_parts": setup.inputs.parts}
+        )
         try:
             with users_code("control or the candidate"):
                 pair = first_calls(setup, setup.bind("control", control), candidate)
@@ -81,14 +85,25 @@ class CompareOutputs(Request[dict[Side, Numerics]]):
 
 
 @dataclass(frozen=True)
+class UsesSeveralCores(Request[bool]):
+    def serve(self, session: Session) -> bool:
+        warm = session.held(_WarmTrial)
+        with users_code("control or the candidate"):
+            return any(uses_several_cores(partial(side.call, 1)) for side in warm.pair.sides.values())
+
+
+@dataclass(frozen=True)
 class UseTimer(Request[float]):
-    """Sample as the other worker does. Gives the tick, in milliseconds."""
+    """Sample as the other worker does, on this `core` if one is given. Gives the tick, in milliseconds."""
 
     clock: str
     repeats: int
+    core: int | None = None
 
     def serve(self, session: Session) -> float:
         warm = session.held(_WarmTrial)
+        if self.core is not None:
+            session.resources.enter_context(on_one_core(self.core))
         clock = session.resources.enter_context(clock_type(self.clock).running(warm.pair.wall))
         warm.timer = make_timer(clock, self.repeats, warm.pair.sides.values(), session.job.settings)
         return warm.timer.tick_ms
@@ -96,12 +111,17 @@ class UseTimer(Request[float]):
 
 @dataclass(frozen=True)
 class TakeSample(Request[Reading]):
+    """The other process has just had the caches, so `lead_in` untimed calls come first.
+
+    Their number varies, or a stall in every second call could always fall on one of them.
+    """
+
     side: Side
+    lead_in: int
 
     def serve(self, session: Session) -> Reading:
         warm = session.held(_WarmTrial)
         call = warm.pair.sides[self.side].call
         with collector_paused(), users_code(self.side):
-            # The other process has just had the caches, so a turn's first call is not timed.
-            call(1)
+            call(self.lead_in)
             return warm.timer.sample(call)
