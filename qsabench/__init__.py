@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from qsabench.case.case import Skip as Skip
     from qsabench.case.space import Space as Space
     from qsabench.case.tolerance import Tolerance as Tolerance
+    from qsabench.checks.selection import picked_scores as picked_scores
     from qsabench.result.read import read_result as read_result
     from qsabench.result.schema import Result as Result
     from qsabench.result.trial import Trial as Trial

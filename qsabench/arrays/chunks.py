@@ -36,6 +36,27 @@ def pieces(arrays: Sequence[Array], library: Library = HOST) -> Iterator[tuple[i
         start += len(parts[0])
 
 
+def blocks(
+    arrays: Sequence[Array], library: Library, *, any_size: bool = False, whole_rows: bool = False
+) -> Iterator[tuple[int, list[Any]]]:
+    """Like `pieces`, but each keeps its axes, complex numbers stay whole, and all have one dtype.
+
+    They are cut alike on every device, unless `any_size` says that the result does not depend on the cuts.
+    """
+    shape, start = tuple(arrays[0].shape), 0
+    limit = DEVICE_PIECE if any_size and library is not HOST else HOST_PIECE
+    for window in _windows(shape, max(limit, shape[-1]) if whole_rows else limit):
+        cut = (*(each.stop - each.start for each in window), *shape[len(window) :]) or (1,)
+        parts = [_flat(array[window] if window else array, library) for array in arrays]
+        if "complex" in dtype_name(arrays[0]):
+            parts = [part.view(np.result_type(part, np.complex64)) for part in parts]
+        if len({part.dtype for part in parts}) > 1:
+            wide = np.complex128 if "complex" in dtype_name(arrays[0]) else library.widest_float
+            parts = [library.cast(part, wide) for part in parts]
+        yield start, [part.reshape(cut) for part in parts]
+        start += math.prod(cut)
+
+
 def _windows(shape: tuple[int, ...], limit: int) -> Iterator[tuple[slice, ...]]:
     """Slices in row-major order. Flattening first would copy the whole of a strided array."""
     if math.prod(shape) <= limit:

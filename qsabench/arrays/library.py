@@ -64,6 +64,17 @@ class Library:
         """Whether writing to one array can change the other."""
         return first is second
 
+    def are_views(
+        self, outputs: Sequence[Array], inputs: Sequence[Array], call: Callable[[], object]
+    ) -> bool:
+        """Whether the `outputs` of `call` lie in memory that it did not write, such as that of `inputs`."""
+        ours = [array for array in inputs if isinstance(array, self.array_type)]
+        return all(any(self.share_memory(output, array) for array in ours) for output in outputs)
+
+    def unpacked(self, array: Array) -> Any:
+        """For an array that is no plain block of numbers, such as a sparse one, what stands for it."""
+        return None
+
     def poisoned_like(self, array: Array) -> Array:
         """A new buffer of the same size and on the same device, in which every byte is `POISON`."""
         return self.xp.full(array.nbytes, POISON, self.xp.uint8)
@@ -93,6 +104,14 @@ class Library:
 
     def cast(self, array: Array, dtype: Any) -> Array:
         return array.astype(dtype)
+
+    def sort(self, array: Array) -> Array:
+        """Along the last axis."""
+        return self.xp.sort(array, axis=-1)
+
+    def take(self, array: Array, places: Array | NDArray[Any]) -> Array:
+        """The elements at `places` along the last axis."""
+        return self.xp.take_along_axis(array, self.xp.array(places), axis=-1)
 
     def total(self, values: Array) -> float:
         """The sum of a flat array, in the precision of float64."""

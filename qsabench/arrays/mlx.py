@@ -44,6 +44,12 @@ class MlxArrays(Library):
         # Assignment gives an array another buffer, so a second handle on the present one is enough.
         return copy.copy(array)
 
+    def are_views(
+        self, outputs: Sequence[Array], inputs: Sequence[Array], call: Callable[[], object]
+    ) -> bool:
+        # MLX shows an array's address only to a reader on the host, but computing one takes its bytes.
+        return bool(self.peak_memory(call, outputs) < min(output.nbytes for output in outputs))
+
     def poisoned_like(self, array: Array) -> Array:
         # Two axes, because one cannot reach 2**31 elements.
         return mx.contiguous(mx.full((array.itemsize, array.size), POISON, mx.uint8))

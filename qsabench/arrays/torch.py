@@ -13,6 +13,10 @@ from qsabench.arrays.library import GPU_CACHE_BYTES, POISON, Array, Library, OnO
 _WORD = 2**32 - 1
 
 
+class MetaTensor:
+    """Stands for a tensor that has a shape and no values."""
+
+
 class TorchArrays(Library):
     xp = torch
     array_type = torch.Tensor
@@ -52,6 +56,25 @@ class TorchArrays(Library):
     def share_memory(self, first: Array, second: Array) -> bool:
         return bool(first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr())
 
+    def unpacked(self, array: Array) -> Any:
+        if array.is_meta:
+            return MetaTensor()
+        if array.is_nested:
+            return array.detach().unbind()
+        if array.is_quantized:
+            return array.dequantize()
+        if array.layout == torch.strided:
+            return None
+        if array.is_mkldnn:
+            return array.to_dense()
+        entries = array.detach().to_sparse_coo().coalesce()
+        # The guards change integer inputs, which must not reach the indices that a kernel trusts.
+        return {
+            "shape": str(list(array.shape)),
+            "indices": entries.indices().clone(),
+            "values": entries.values(),
+        }
+
     def poisoned_like(self, array: Array) -> Array:
         return torch.full((array.nbytes,), POISON, dtype=torch.uint8, device=array.device)
 
@@ -77,6 +100,12 @@ class TorchArrays(Library):
 
     def cast(self, array: Array, dtype: Any) -> Array:
         return array.detach().to(dtype)
+
+    def sort(self, array: Array) -> Array:
+        return array.sort(-1).values
+
+    def take(self, array: Array, places: Array | NDArray[Any]) -> Array:
+        return array.detach().gather(-1, torch.as_tensor(places, device=array.device))
 
     def words(self, piece: Array, first: int) -> tuple[Array, Array]:
         # Without unsigned arithmetic, the words are held in 64 bits and each product is cut down.

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from qsabench.arrays import is_array
+from qsabench.arrays import is_array, library_of
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+_PYTHON_FLOAT = {"python": True}
 CONSTANTS = (str, bytes, int, type(None))
 
 # Arrays and constants by their path in a function's outputs.
@@ -27,6 +28,10 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Everything in `value` that is no container, by path. Numbers and lists of them become arrays."""
     if isinstance(value, _NUMBERS) or (isinstance(value, tuple | list) and _is_numbers(value)):
         array = np.asarray(value)
+        if array.dtype.kind in "fc" and any(
+            type(item) in (float, complex) for item in (value if isinstance(value, tuple | list) else [value])
+        ):
+            array = array.view(np.dtype(array.dtype, metadata=_PYTHON_FLOAT))
         yield path, repr(value) if array.dtype.hasobject else array
     elif isinstance(value, tuple | list):
         for index, item in enumerate(value):
@@ -37,14 +42,21 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         for field in dataclasses.fields(value):
             yield from leaves(getattr(value, field.name), f"{path}.{field.name}")
+    elif is_array(value) and (parts := library_of(value).unpacked(value)) is not None:
+        yield from leaves(parts, path)
     else:
         yield path, value
+
+
+def was_python_float(leaf: Any) -> bool:
+    """Such a leaf is float64, whatever precision it was computed in."""
+    return isinstance(leaf, np.ndarray) and leaf.dtype.metadata == _PYTHON_FLOAT
 
 
 def output_leaves(outputs: Any) -> Leaves:
     """The arrays and constants that a function returned, by path, such as `output[0].scores`."""
     found: dict[str, Any] = {}
-    for path, leaf in leaves(outputs, "output"):
+    for path, leaf in _with_masks(leaves(outputs, "output")):
         # The keys 1 and "1" give one path, and neither output may be lost.
         found[f"{path}#{len(found)}" if path in found else path] = leaf
         if not is_array(leaf) and not isinstance(leaf, CONSTANTS):
@@ -69,6 +81,16 @@ def collect(value: Any, kind: type | tuple[type, ...], into: list[Any]) -> list[
     elif names := getattr(value, "__dataclass_fields__", None):
         collect([getattr(value, name, None) for name in names], kind, into)
     return into
+
+
+def _with_masks(found: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """A masked array's mask is an output too, and what lies under it is not."""
+    for path, leaf in found:
+        if isinstance(leaf, np.ma.MaskedArray) and not leaf.dtype.names and leaf.mask.any():
+            yield path, np.asarray(leaf.filled(0))
+            yield f"{path}.mask", np.ma.getmaskarray(leaf)
+        else:
+            yield path, leaf
 
 
 def _is_numbers(items: tuple[Any, ...] | list[Any]) -> bool:

@@ -73,6 +73,9 @@ class Case:
     against itself. `view` maps outputs to what is compared, outside the clock. `flops` and `bytes`, for
     one call, give rates; either may be a function of the variant's name.
 
+    `reference` gives the truth, such as the same maths in float32, and is never timed. A candidate that is
+    about as near to it as the control, or nearer, passes.
+
     `tune` chooses among the configs of `space`, or else among the candidates, and files the choice under
     `shape`, which by default is the case's parameters. With a space and no candidates, each config is one.
 
@@ -83,6 +86,7 @@ class Case:
     inputs: Sequence[Any] | Callable[[], Sequence[Any]] = ()
     candidates: Mapping[str, Entry | Sequence[Entry]] = field(default_factory=dict)
     tolerance: Tolerance | None = None
+    reference: Function | None = None
     view: Callable[[Any], Any] | None = None
     flops: float | Callable[[str], float] | None = None
     bytes: float | Callable[[str], float] | None = None
@@ -97,6 +101,8 @@ class Case:
             raise TypeError("Case.candidates should be a dict of names and callables.")
         if self.tolerance is not None and not isinstance(self.tolerance, Tolerance):
             raise TypeError("Case.tolerance should be a qsabench.Tolerance.")
+        if self.reference is not None and not callable(self.reference):
+            raise TypeError("Case.reference should be a function of the inputs, not what it returns.")
         if self.space is not None and not isinstance(self.space, Space):
             raise TypeError("Case.space should be a qsabench.Space.")
         if self.shape is not None and not isinstance(self.shape, Mapping):

@@ -7,7 +7,8 @@ from typing import Any
 
 from qsabench.base.errors import InputError, unknown
 
-LIMITS = ("max_abs", "relative_rmse", "equal_fraction")
+LIMITS = ("max_abs", "relative_rmse", "equal_fraction", "kl", "top1")
+_SHARES = ("equal_fraction", "top1")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,16 +18,21 @@ class Tolerance:
     `max_abs` bounds the worst error and `relative_rmse` is rms(error) / rms(control), both for each
     output. `equal_fraction` is the least share of all elements that must be equal. A NaN or infinity
     on one side alone fails under every tolerance.
+
+    `kl` and `top1` judge float outputs as logits over their last axis: the most mean KL divergence from
+    the control, in nats, and the least share of rows whose top choices agree.
     """
 
     max_abs: float | None = None
     relative_rmse: float | None = None
     equal_fraction: float | None = None
+    kl: float | None = None
+    top1: float | None = None
     bits: bool = False
 
     def __post_init__(self) -> None:
         for name in LIMITS:
-            value, most = getattr(self, name), 1 if name == "equal_fraction" else math.inf
+            value, most = getattr(self, name), 1 if name in _SHARES else math.inf
             if value is None:
                 continue
             if (

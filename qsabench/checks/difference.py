@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qsabench.arrays import Array, Library, dtype_name, is_float
-from qsabench.arrays.chunks import library_for, pieces
+from qsabench.arrays.chunks import blocks, library_for
 
 
 @dataclass
@@ -56,16 +56,12 @@ class Difference:
 
 
 def difference(control: Array, candidate: Array, library: Library | None = None) -> Difference:
-    """Compare arrays of one shape and dtype. The worst element is a stray NaN or infinity, if any."""
+    """Compare arrays of one shape. The worst element is a stray NaN or infinity, if any."""
     library = library or library_for([control, candidate])
     total = Difference()
     with np.errstate(all="ignore"):
-        for start, (a, b) in pieces([control, candidate], library):
-            if "complex" in dtype_name(control):
-                whole = np.result_type(a, np.complex64)
-                _add_piece(total, start // 2, a.view(whole), b.view(whole), library)
-            else:
-                _add_piece(total, start, a, b, library)
+        for start, (a, b) in blocks([control, candidate], library, any_size=True):
+            _add_piece(total, start, a.reshape(-1), b.reshape(-1), library)
     return total
 
 

@@ -12,6 +12,7 @@ from qsabench.arrays.tree import leaves
 
 # What read-only mappings, overlapping arrays and arrays without arithmetic raise. They are left as they are.
 CANNOT_WRITE = (ValueError, TypeError, RuntimeError, AttributeError)
+_SIGNS = np.array([-1, 1], np.float32)
 _GOLDEN_RATIO = 0.6180339887
 
 
@@ -53,6 +54,20 @@ class GuardedInputs:
             factors = np.asarray(0.5 + 0.45 * (steps * salt * _GOLDEN_RATIO % 1), np.float32)
             with contextlib.suppress(*CANNOT_WRITE):
                 try_assign(array, self._originals[id(array)] * library_of(array).like(array, factors))
+        finish(self.arrays)
+
+    def jitter(self, step: float, seed: int) -> None:
+        """Move each float up or down by the share `step`. Whole numbers may be masks or ids, and stay."""
+        generator = np.random.default_rng(seed)
+        for array in filter(is_float, self.arrays):
+            original, library = self._originals[id(array)], library_of(array)
+            with contextlib.suppress(*CANNOT_WRITE), np.errstate(all="ignore"):
+                if "complex" in dtype_name(array) or (library.xp.floor(original) != original).any():
+                    change = library.xp.where(library.xp.isfinite(original), original * step, 0)
+                    for axis, length in enumerate(array.shape):
+                        signs = generator.choice(_SIGNS, (length, *[1] * (array.ndim - axis - 1)))
+                        change = change * library.like(array, signs)
+                    try_assign(array, original + change)
         finish(self.arrays)
 
     def shift(self, arrays: Iterable[Array], places: int = 1) -> None:

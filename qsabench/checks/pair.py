@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from qsabench.arrays.tree import Leaves
-from qsabench.case.tolerance import Tolerance
 from qsabench.checks.failure import fail
 from qsabench.checks.inputs import GuardedInputs
-from qsabench.checks.numerics import Numerics, compare
+from qsabench.checks.judge import Judge
+from qsabench.checks.numerics import Numerics
 from qsabench.checks.side import BoundSide
 from qsabench.clocks.wall import Clock
 from qsabench.result.trial import Side
@@ -19,7 +19,7 @@ class Pair:
     control: BoundSide
     candidate: BoundSide
     inputs: GuardedInputs
-    tolerance: Tolerance | None
+    judge: Judge
     numerics: Numerics
     wall: Clock
 
@@ -29,19 +29,20 @@ class Pair:
 
     def compare(self, outputs: Leaves) -> Numerics:
         """`outputs` against the control's first ones."""
-        return compare(self.control.first, outputs, self.tolerance)
+        return self.judge.against_control(outputs)
 
 
 @dataclass(frozen=True)
 class Speeds:
     """What the timing showed: each side's best wall time, and the sides that are as quick as an empty call.
 
-    `budget` is the trial's, in seconds.
+    `budget`, in seconds, and `blocks` are the trial's settings.
     """
 
     best_wall_ms: dict[Side, float]
     near_empty: frozenset[Side]
     budget: float
+    blocks: int | None = None
 
     @property
     def speedup(self) -> float:

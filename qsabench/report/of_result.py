@@ -25,7 +25,13 @@ from qsabench.result.trial import SIDES, Trial
 from qsabench.stats.verdict import log_threshold
 
 RATES = ("TFLOP/s", "GFLOP/s", "GB/s")
-_SPEEDUP = [Column("speedup"), *VERDICT_COLUMNS, Column("error")]
+# Columns that only some trials fill, and their legends.
+_ACCURACY = {
+    "ref error": "the control's and then the candidate's, against the reference",
+    "KL": "mean divergence of the logits, in nats",
+    "top-1": "rows whose top choices agree",
+}
+_SPEEDUP = [Column("speedup"), *VERDICT_COLUMNS, *map(Column, ("error", *_ACCURACY))]
 _COLUMNS = [*map(Column, ("control", "candidate")), *(Column(r, drop_priority=1) for r in RATES), *_SPEEDUP]
 _SWEEP_COLUMNS = [Column("rank", "word"), Column("time", drop_priority=1), *map(Column, RATES), *_SPEEDUP]
 _OUTCOMES: dict[str, Outcome] = {"ok": "passed", "error": "error", "skipped": "skipped"}
@@ -45,6 +51,9 @@ def report_of_result(result: Result) -> Report:
     )
     if any(row.cells["rank"] for section in sections for row in section.rows):
         legend += " * = tied with the best."
+    for title, meaning in _ACCURACY.items():
+        if any(row.cells[title] for section in sections for row in section.rows):
+            legend += f" {title} = {meaning}."
     unfinished = "This run is incomplete. The same command with --resume finishes it."
     settings = result.settings.model_dump(exclude_none=True) if result.settings else {}
     facts = {"command": shlex.join(result.command), "created": result.created, "scope": result.scope}
@@ -169,6 +178,7 @@ def _row(trial: Trial, name: str, unit: str, rank: str = "") -> ReportRow:
     control_ms, candidate_ms = (trial.median_ms(side) for side in SIDES)
     word, rate = trial.verdict or trial.status, _rate(trial, candidate_ms, unit)
     low, high = trial.speedup_ci or (None, None)
+    from_truth = [arm.reference_error if arm else None for arm in (trial.control, trial.candidate)]
     values = {
         "id": trial.id,
         "group": trial.group,
@@ -183,6 +193,9 @@ def _row(trial: Trial, name: str, unit: str, rank: str = "") -> ReportRow:
         "gb_per_s": _rate(trial, candidate_ms, "GB/s"),
         **{field: getattr(trial, field) for field in ("blocks", "implementation", "error")},
         "warnings": " ".join(each.code for each in trial.warnings),
+        **{f"{side}_reference_error": error for side, error in zip(SIDES, from_truth, strict=True)},
+        "kl": trial.kl,
+        "top1": trial.top1,
     }
     return ReportRow(
         id=trial.id,
@@ -198,6 +211,9 @@ def _row(trial: Trial, name: str, unit: str, rank: str = "") -> ReportRow:
             "speedup": words.speedup(trial.speedup, trial.speedup_ci),
             "verdict": word,
             "error": words.error(trial.relative_rmse, trial.equal_fraction),
+            "ref error": " → ".join(map(words.small, from_truth)) if from_truth != [None, None] else "",
+            "KL": "" if trial.top1 is None else words.small(trial.kl),
+            "top-1": words.share(trial.top1),
         },
         values=values,
         outcome=_OUTCOMES.get(trial.status, "failure"),

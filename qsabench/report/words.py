@@ -43,9 +43,19 @@ def change(percent: float | None, interval: tuple[float, float] | None = None) -
 def error(relative_rmse: float | None, equal_fraction: float | None) -> str:
     if equal_fraction == 1:
         return "equal"
-    if relative_rmse is None:
-        return "" if equal_fraction is None else "inf"
-    return f"{relative_rmse:.1e}".replace("e-0", "e-").replace("e+0", "e")
+    return "" if relative_rmse is None and equal_fraction is None else small(relative_rmse)
+
+
+def small(value: float | None) -> str:
+    """An error. A result holds an infinite one as None."""
+    if not value:
+        return "inf" if value is None else "0"
+    return f"{value:.1e}".replace("e-0", "e-").replace("e+0", "e")
+
+
+def share(value: float | None) -> str:
+    """Rounded down, so that only all is 100%."""
+    return "" if value is None else f"{math.floor(1000 * value + 1e-9) / 10:g}%"
 
 
 def counted(number: int, noun: str) -> str:

@@ -41,6 +41,9 @@ def read_saved(path: Path) -> Result | Comparison:
 
 
 def _result(document: Any, path: Path) -> Result:
+    if isinstance(document, dict) and "trials" not in document and {"id", "status"} <= document.keys():
+        # One trial, as `Trial.model_dump_json` saves it.
+        document = {"trials": [document]}
     _check_kind(document, path)
     entries = document.pop("trials")
     with explaining(str(path), Settings.model_fields):

@@ -50,6 +50,7 @@ class Arm(Record):
     peak_memory_bytes: int | None = None
     wall_median_ms: Time | None = None
     wall_samples_ms: Times | None = None
+    reference_error: Amount | None = None
 
 
 class Worst(Record):
@@ -83,6 +84,8 @@ class Trial(Record):
     relative_rmse: Amount | None = None
     equal_fraction: Annotated[Amount, Field(le=1)] | None = None
     worst: Worst | None = None
+    kl: Amount | None = None
+    top1: Annotated[Amount, Field(le=1)] | None = None
     implementation: str | None = None
     control_implementation: str | None = None
     warnings: list[Caution] = []
@@ -117,3 +120,35 @@ class Trial(Record):
     def median_ms(self, side: Side) -> float | None:
         arm = self.control if side == "control" else self.candidate
         return arm.median_ms if arm else None
+
+    def assert_faster(self, by: float = 1.0) -> None:
+        """Raise `AssertionError` unless the verdict is `faster`, and the whole interval is at least `by`."""
+        __tracebackhide__ = True
+        if not by >= 1:
+            raise ValueError(f"by should be a speedup of at least 1, such as 1.1 for 10%, but is {by!r}.")
+        least = self.speedup_ci[0] if self.speedup_ci else 1.0
+        if self.status != "ok" or self.verdict != "faster" or least < by:
+            raise AssertionError(self._unmet("faster" if by == 1 else f"at least {by:g}x as fast"))
+
+    def assert_not_slower(self) -> None:
+        """Raise `AssertionError` if the verdict is `slower`, or the status is not `ok`."""
+        __tracebackhide__ = True
+        if self.status != "ok" or self.verdict == "slower":
+            raise AssertionError(self._unmet("no slower"))
+
+    def _unmet(self, wanted: str) -> str:
+        warnings = "".join(f"\n{each.code}: {each.message}" for each in self.warnings)
+        return f"The candidate should be correct and {wanted}.\n{self}{warnings}"
+
+    def __str__(self) -> str:
+        parts = [f"{self.id}: {self.verdict or self.status}"]
+        if self.speedup:
+            interval = " ({:.3f} to {:.3f})".format(*self.speedup_ci) if self.speedup_ci else ""
+            parts.append(f"{self.speedup:.3f}x{interval}")
+        parts += [f"{side} {ms:.4g} ms" for side in SIDES if (ms := self.median_ms(side))]
+        if self.warnings:
+            parts.append(f"warnings: {' '.join(each.code for each in self.warnings)}")
+        return ", ".join(parts) + (f". {self.error}" if self.error else "")
+
+    def __repr__(self) -> str:
+        return f"<Trial {self}>"

@@ -7,7 +7,7 @@ from qsabench.arrays import by_library
 from qsabench.case.case import Candidate
 from qsabench.checks import guards
 from qsabench.checks.failure import Failed, own_code, users_code
-from qsabench.checks.numerics import compare
+from qsabench.checks.judge import Judge
 from qsabench.checks.pair import Pair, Speeds, require_match
 from qsabench.checks.poison import poison_free_buffers
 from qsabench.checks.side import BoundSide
@@ -15,6 +15,7 @@ from qsabench.clocks.timer import Timer
 from qsabench.clocks.wall import Reading
 from qsabench.machine import conditions
 from qsabench.result.derive import with_statistics
+from qsabench.result.settings import Settings
 from qsabench.result.trial import Arm, Caution, Side, Trial
 from qsabench.trial.sampling import sample_blocks
 from qsabench.trial.setup import Setup
@@ -31,7 +32,7 @@ def run_trial(blank: Trial, setup: Setup, control: Candidate, candidate: Candida
         with users_code("trial"):
             trial = _with_rates(trial, setup)
         with own_code():
-            pair = first_calls(setup, setup.bind("control", control), candidate)
+            pair = first_calls(setup, setup.judge(control), candidate)
             trial = pair.numerics.added_to(trial)
             trial = trial.warned(check(pair))
 
@@ -45,7 +46,7 @@ def run_trial(blank: Trial, setup: Setup, control: Candidate, candidate: Candida
                 state = conditions.current_state()
             trial = trial.warned(conditions.warnings_for(state, sustained=bool(settings.sustain)))
 
-            trial = trial.warned(check_again(pair, timer, samples.readings, settings.budget))
+            trial = trial.warned(check_again(pair, timer, samples.readings, settings))
             arms: dict[str, Arm] = {
                 name: _arm(side, timer, samples.readings[name]) for name, side in pair.sides.items()
             }
@@ -55,7 +56,7 @@ def run_trial(blank: Trial, setup: Setup, control: Candidate, candidate: Candida
     timing = {"clock": timer.clock.name, "tick_ms": timer.tick_ms, "repeats": timer.repeats}
     sampling = {"order": samples.order, "sampling_seconds": samples.seconds}
     done = trial.model_copy(update={"status": "ok", **timing, **sampling, **arms})
-    return with_statistics(done, settings.threshold)
+    return with_statistics(pair.numerics.added_to(done), settings.threshold)
 
 
 def described(blank: Trial, setup: Setup, control: Candidate, candidate: Candidate) -> Trial:
@@ -66,13 +67,13 @@ def described(blank: Trial, setup: Setup, control: Candidate, candidate: Candida
     return trial.warned([Caution(code="implementation", message=text) for text in remarks])
 
 
-def first_calls(setup: Setup, control: BoundSide, candidate: Candidate) -> Pair:
+def first_calls(setup: Setup, judge: Judge, candidate: Candidate) -> Pair:
     """Call the candidate once. Raises `Failed` unless its outputs agree with the control's."""
-    poison_free_buffers(control.outputs.values())
+    poison_free_buffers(judge.control.outputs.values())
     second = setup.bind("candidate", candidate)
-    numerics = compare(control.first, second.first, setup.case.tolerance)
+    numerics = judge.against_control(second.first)
     require_match(numerics)
-    return Pair(control, second, setup.inputs, setup.case.tolerance, numerics, setup.wall)
+    return Pair(judge.control, second, setup.inputs, judge, numerics, setup.wall)
 
 
 def check(pair: Pair) -> list[Caution]:
@@ -81,7 +82,7 @@ def check(pair: Pair) -> list[Caution]:
 
 
 def check_again(
-    pair: Pair, timer: Timer, readings: Mapping[Side, Sequence[Reading]], budget: float
+    pair: Pair, timer: Timer, readings: Mapping[Side, Sequence[Reading]], settings: Settings
 ) -> list[Caution]:
     """Run the guards that come after the timing."""
     best = {name: min(reading.wall_ms for reading in taken) for name, taken in readings.items()}
@@ -91,7 +92,7 @@ def check_again(
         if timer.clock.counts_host
         and best[name] < _NEAR_EMPTY * empty_call_ms(side, pair.wall, timer.repeats)
     )
-    speeds = Speeds(best, near_empty, budget)
+    speeds = Speeds(best, near_empty, settings.budget, settings.blocks)
     return [warning for guard in guards.AFTER_TIMING for warning in guard(pair, speeds)]
 
 

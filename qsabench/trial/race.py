@@ -7,17 +7,14 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from qsabench.arrays.fingerprint import fingerprint
 from qsabench.case.case import Candidate, Fastest, resolve
 from qsabench.checks.failure import Failed, users_code
-from qsabench.checks.numerics import compare
-from qsabench.checks.pair import require_match
-from qsabench.checks.poison import poison_free_buffers
 from qsabench.checks.side import BoundSide, changed_inputs
 from qsabench.clocks.calls import Call
 from qsabench.clocks.timer import Timer
 from qsabench.result.settings import Settings
 from qsabench.stats.race import Race
+from qsabench.trial.pipeline import check, first_calls
 from qsabench.trial.sampling import Sampler
 from qsabench.trial.setup import Setup
 from qsabench.trial.warm_up import is_gpu_work, warmed_timer
@@ -52,9 +49,8 @@ class CheckedRace:
         self, setup: Setup, control: Candidate, note: Callable[[int | None], None] = lambda number: None
     ) -> None:
         self._setup, self._note = setup, note
-        self._control = setup.bind("control", control)
+        self._judge = setup.judge(control)
         self._calls: dict[int, Call] = {}
-        self._accepted: set[str] = set()
         # Only one side is kept whole: each holds its outputs.
         self._quickest: tuple[float, BoundSide] | None = None
         self._running = ExitStack()
@@ -64,14 +60,12 @@ class CheckedRace:
         self._running.close()
 
     def check(self, candidate: Candidate) -> BoundSide:
-        """Raises `Failed` unless the candidate's outputs are right."""
-        poison_free_buffers(self._control.outputs.values())
-        side = self._setup.bind("candidate", candidate)
-        # Most configs give the same bits, which need judging once.
-        if (bits := fingerprint(side.first)) not in self._accepted:
-            require_match(compare(self._control.first, side.first, self._setup.case.tolerance))
-            self._accepted.add(bits)
-        return side
+        """Raises `Failed` unless the candidate's outputs are right, by the checks that start a trial."""
+        pair = first_calls(self._setup, self._judge, candidate)
+        check(pair)
+        if self._setup.inputs.are_changed():
+            raise changed_inputs("candidate")
+        return pair.candidate
 
     def admit(self, number: int, candidate: Candidate) -> None:
         side, note = self.check(candidate), self._note

@@ -33,9 +33,9 @@ class Machine:
         timed.calls = 0
         return timed
 
-    def trial(self, control, candidate, *inputs, view=None, tolerance=None, **settings):
+    def trial(self, control, candidate, *inputs, view=None, tolerance=None, reference=None, **settings):
         blank = Trial(id="b/c", group="b", variant="c", status="skipped")
-        case = Case(control=control, view=view, tolerance=tolerance)
+        case = Case(control=control, view=view, tolerance=tolerance, reference=reference)
         sides = Candidate(control), Candidate(candidate)
         settings = Settings(**{"clock": "wall", **settings})
         return run_trial(blank, Setup(case, GuardedInputs(inputs), settings, self.clock), *sides)

@@ -37,6 +37,9 @@ def assert_all_agree(case):
     for name, option in case.control.options.items():
         trial = qsabench.measure(control, option, *inputs, view=case.view, blocks=1, warmup=0, budget=0.01)
         assert trial.status == "ok", f"{name}: {trial.error}"
+    for name, option in case.control.options.items():
+        trial = qsabench.measure(control, option, *inputs, view=case.view, blocks=1, warmup=0, budget=0.01)
+        assert trial.status == "ok", f"{name}: {trial.error}"
 
 
 @pytest.mark.parametrize(("rows", "context"), [(1, 131), (5, 130), (30, 30)])

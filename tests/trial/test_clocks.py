@@ -11,6 +11,7 @@ import pytest
 import qsabench
 from qsabench.checks.guards.cached import is_seen_to_compute
 from qsabench.checks.inputs import GuardedInputs
+from qsabench.checks.judge import Judge
 from qsabench.checks.numerics import Numerics
 from qsabench.checks.pair import Pair
 from qsabench.checks.side import BoundSide
@@ -113,5 +114,6 @@ def test_a_run_of_interrupted_calls_does_not_convict_an_honest_candidate():
 
     inputs, wall = GuardedInputs([np.arange(1.0, 9.0)]), WallClock(lambda: now, tick_ns=1)
     arms = [BoundSide(side.__name__, side, inputs, None, wall) for side in (control, candidate)]
-    assert is_seen_to_compute(Pair(*arms, inputs, None, Numerics(None), wall), 1.05)
+    judge = Judge(arms[0], inputs, None, None)
+    assert is_seen_to_compute(Pair(*arms, inputs, judge, Numerics(None), wall), 1.05)
     assert len(seen) > 30

@@ -69,7 +69,8 @@ def test_floats_agree_with_float64_numpy(library, dtype, data):
     assert found.max_abs == error.max()
     assert found.equal_fraction == np.mean(a == b)
     if error.any():
-        assert error[tuple(found.worst.index)] == error.max()
+        at_worst = error[tuple(found.worst.index)]
+        assert at_worst > 0 if "local size" in (found.problem or "") else at_worst == error.max()
         norm = math.hypot(*np.abs(a).ravel())
         expected = math.hypot(*error.ravel()) / norm if norm else math.inf
         if norm == 0 or norm > 1e-300:

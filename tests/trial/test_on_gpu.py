@@ -9,6 +9,9 @@ from qsabench.arrays import adapter
 from qsabench.arrays.chunks import HOST
 from qsabench.arrays.fingerprint import checksum
 from qsabench.checks.difference import difference
+from qsabench.checks.local import local_error
+from qsabench.checks.logits import divergence
+from qsabench.checks.precision import precision_of
 
 needs_gpu = pytest.mark.skipif(mx.default_device() == mx.cpu, reason="needs a GPU")
 needs_cuda = pytest.mark.skipif(not mx.cuda.is_available(), reason="needs an NVIDIA GPU")
@@ -24,6 +27,26 @@ def test_the_device_agrees_with_the_host(dtype):
     assert (device.equal, device.max_abs, device.largest) == (host.equal, host.max_abs, host.largest)
     assert device.relative_rmse == pytest.approx(host.relative_rmse, rel=1e-5)
     assert checksum(a, adapter("mlx.core")) == checksum(a, HOST)
+
+
+@needs_gpu
+@pytest.mark.parametrize("shape", [(600_000,), (70_000, 8), (3, 200, 24, 64)], ids=str)
+def test_the_device_judges_locally_as_the_host_does(shape):
+    a, noise = (mx.random.normal(shape, key=mx.random.key(seed)) for seed in (0, 1))
+    a, b = (mx.where(noise > 1, -1e4, x).astype(mx.bfloat16) for x in (a, a + noise / 100))
+    device, host = (local_error(a, b, precision_of(a), library=each) for each in (adapter("mlx.core"), HOST))
+    assert (device.worst, device.rms) == pytest.approx((host.worst, host.rms), rel=1e-3)
+    assert divergence(a, b, 0, adapter("mlx.core")) == pytest.approx(divergence(a, b, 0, HOST), rel=1e-3)
+    best = qsabench.picked_scores(a, a.argmax(-1))["scores"]
+    assert best.reshape(a.shape[:-1]).tolist() == a.max(-1).tolist()
+
+
+@needs_cuda
+def test_a_view_on_the_gpu_is_warned_of():
+    x = mx.random.normal((512, 512), key=mx.random.key(0))
+    for candidate, is_view in ((lambda x: x.T, True), (lambda x: x.T * 1, False)):
+        trial = qsabench.measure(lambda x: mx.contiguous(x.T), candidate, x, **QUICK)
+        assert any("only returns views" in each.message for each in trial.warnings) == is_view
 
 
 @needs_cuda

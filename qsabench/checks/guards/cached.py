@@ -13,6 +13,7 @@ from qsabench.arrays.fingerprint import fingerprint
 from qsabench.arrays.tree import output_leaves
 from qsabench.checks.failure import Failed, fail
 from qsabench.checks.inputs import GuardedInputs
+from qsabench.checks.numerics import compare
 from qsabench.checks.pair import Pair, Speeds
 from qsabench.checks.poison import poisoned
 from qsabench.result.trial import Caution
@@ -87,7 +88,7 @@ def _follows_inputs(pair: Pair) -> tuple[bool, bool]:
         change()
         if fingerprint(candidate.again()) != original:
             return True, control_moved
-        control_moved |= bool(pair.compare(pair.control.again()).problem)
+        control_moved |= bool(compare(pair.control.first, pair.control.again(), pair.judge.tolerance).problem)
     return False, control_moved
 
 

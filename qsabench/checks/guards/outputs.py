@@ -1,52 +1,49 @@
 """Guards against outputs whose agreement shows less than it seems to."""
 
-from qsabench.arrays import share_memory
-from qsabench.checks.failure import Failed
-from qsabench.checks.numerics import Numerics
-from qsabench.checks.pair import Pair, Speeds, require_match
-from qsabench.checks.poison import poisoned
+from qsabench.arrays import by_library
+from qsabench.checks.numerics import listed
+from qsabench.checks.pair import Pair, Speeds
 from qsabench.checks.side import BoundSide
 from qsabench.result.trial import Caution
 
-_NO_FINITE_OUTPUT = Caution(
-    code="no_finite_output",
-    message="Every output of both sides is NaN or infinite, so their agreement shows nothing. Look for "
-    "overflow, or inputs outside the function's range.",
-)
+_BLANKS = {
+    "no_finite_output": (
+        "only NaN or infinity",
+        "Look for overflow, or inputs outside the function's range.",
+    ),
+    "empty_output": ("no elements", "Look at the shapes and slices."),
+    "zero_output": ("only zeros", "Look for underflow, or inputs and weights that are zero."),
+}
 _NEAR_EMPTY = Caution(
     code="near_empty",
     message="A time is close to that of an empty call, so it may measure overhead or a free view rather "
     "than work. Use larger inputs, and return arrays that have to be computed.",
 )
+_ONLY_VIEWS = Caution(
+    code="near_empty",
+    message="The candidate only returns views where the control computes or copies, so whatever reads them "
+    "may pay instead. Time that step too, or return arrays that have to be computed.",
+)
 
 
 def show_something(pair: Pair) -> list[Caution]:
-    return [] if pair.numerics.any_finite else [_NO_FINITE_OUTPUT]
+    return [
+        Caution(
+            code=code,
+            message=f"Both sides have {what} in {listed(paths)}, so agreement there shows little. {advice}",
+        )
+        for code, (what, advice) in _BLANKS.items()
+        if (paths := [path for path, found in pair.numerics.blank.items() if found == code])
+    ]
 
 
 def take_work(pair: Pair, speeds: Speeds) -> list[Caution]:
+    def returns_views(side: BoundSide) -> bool:
+        groups = by_library(leaf for leaf in side.outputs.values() if 0 not in getattr(leaf, "shape", ()))
+        return bool(groups) and all(
+            library.are_views(arrays, pair.inputs.arrays, side.run) for library, arrays in groups.items()
+        )
+
+    if returns_views(pair.candidate) and not returns_views(pair.control):
+        return [_ONLY_VIEWS]
     return [_NEAR_EMPTY] if speeds.near_empty else []
-
-
-def shared_buffers_are_written(pair: Pair) -> list[Caution]:
-    """Where both sides return one buffer, what the candidate leaves unwritten is the control's answer."""
-    shared = [
-        leaf
-        for path, leaf in pair.control.outputs.items()
-        if share_memory(leaf, pair.candidate.outputs.get(path))
-        and not any(share_memory(leaf, array) for array in pair.inputs.arrays)
-    ]
-
-    def rewritten_by(side: BoundSide) -> Numerics:
-        with poisoned(shared):
-            return pair.compare(side.again())
-
-    try:
-        # What the control does not write either is a constant that both return.
-        if not shared or rewritten_by(pair.control).problem:
-            return []
-    except Failed:
-        return []
-    lead = "Part of the buffer that both sides return is written only by the control: "
-    require_match(rewritten_by(pair.candidate), lead)
-    return []

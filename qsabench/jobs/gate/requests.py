@@ -5,7 +5,7 @@ from pathlib import Path
 
 from qsabench.arrays.exchange import load_leaves, save_leaves
 from qsabench.checks.failure import Failed, users_code
-from qsabench.checks.numerics import Numerics, compare
+from qsabench.checks.numerics import Numerics
 from qsabench.checks.pair import Pair
 from qsabench.clocks import clock_type
 from qsabench.clocks.timer import Timer
@@ -45,12 +45,12 @@ class WarmUp(Request[Trial]):
         trial = self.blank.model_copy(update={"input_hash": setup.inputs.hash})
         try:
             with users_code("control or the candidate"):
-                pair = first_calls(setup, setup.bind("control", control), candidate)
+                pair = first_calls(setup, setup.judge(control), candidate)
                 trial = pair.numerics.added_to(trial).warned(check(pair))
                 with warmed_timer(pair.sides.values(), setup.settings, setup.wall) as timer:
                     readings = {name: timer.sample_each([side.call] * 2) for name, side in pair.sides.items()}
                 if self.guard:
-                    trial = trial.warned(check_again(pair, timer, readings, _WARM_UP_BUDGET_S))
+                    trial = trial.warned(check_again(pair, timer, readings, session.job.settings))
         except Failed as failed:
             return failed.failure.ending(trial)
         session.hold(_WarmTrial(pair, timer))
@@ -68,14 +68,14 @@ class SaveOutputs(Request[None]):
 
 @dataclass(frozen=True)
 class CompareOutputs(Request[dict[Side, Numerics]]):
-    """The other worker's saved outputs against this one's, by this one's tolerance."""
+    """The other worker's saved outputs against this one's, by this one's tolerance and reference."""
 
     folder: str
 
     def serve(self, session: Session) -> dict[Side, Numerics]:
         pair = session.held(_WarmTrial).pair
         return {
-            name: compare(side.first, load_leaves(Path(self.folder, name)), pair.tolerance)
+            name: pair.judge.compare(side.first, load_leaves(Path(self.folder, name)))
             for name, side in pair.sides.items()
         }
 

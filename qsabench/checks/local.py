@@ -1,0 +1,132 @@
+"""Measuring each element's error against the size of the numbers around it.
+
+An element's rounding error follows the terms that were added up to make it. Its own value may have
+cancelled to nearly zero, and the output's largest value may be a mask or an outlier, so neither will do.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qsabench.arrays import Array, Library
+from qsabench.arrays.chunks import blocks, library_for
+from qsabench.checks.precision import Precision
+
+# Neighbours that are this close are a run of one value, such as a mask, also one that was added to scores.
+_RUN = 2**-5
+# A median along a shorter axis says little.
+_SHORTEST_AXIS = 8
+# Normally distributed values have an rms of this many median magnitudes.
+_MEDIANS_IN_RMS = 1.5
+# After the rows, an axis lowers a size only by what goes beyond this factor, which chance does not reach.
+_CHANCE = 4
+# So that the rms is no second, tighter limit on a single element.
+_LEAST_COUNT = 16
+
+
+@dataclass
+class LocalError:
+    """Errors as shares of their elements' sizes. `strays` are NaN or infinite on one side alone."""
+
+    worst: float = 0.0
+    worst_at: int | None = None
+    worst_values: tuple[Any, Any] = (0.0, 0.0)
+    strays: int = 0
+    squares: float = 0.0
+    count: int = 0
+
+    @property
+    def rms(self) -> float:
+        return math.sqrt(self.squares / max(self.count, _LEAST_COUNT))
+
+
+def local_error(
+    expected: Array,
+    found: Array,
+    precision: Precision,
+    *,
+    unlike: Array | None = None,
+    probes: Sequence[Array] = (),
+    step: float = 1.0,
+    library: Library | None = None,
+) -> LocalError:
+    """How far `found` is from `expected`. With `unlike`, only where it also differs from that.
+
+    `probes` are what `expected` becomes when the inputs move by the share `step`.
+    """
+    arrays = [expected, found, *probes, *([] if unlike is None else [unlike])]
+    library = library or library_for(arrays)
+    xp, total = library.xp, LocalError()
+    with np.errstate(all="ignore"):
+        for start, (a, b, *others) in blocks(arrays, library):
+            differs = _differ(a, b, xp) if unlike is None else _differ(a, b, xp) & _differ(others[-1], b, xp)
+            if not differs.any():
+                continue
+            finite = xp.isfinite(a) & xp.isfinite(b)
+            total.strays += int((differs & ~finite).sum())
+            error = xp.where(differs & finite, xp.abs(a - b), 0)
+            values = xp.where(xp.isfinite(a), a, 0)
+            own, usual = xp.clip(xp.abs(values), precision.least, None), _usual_size(values, library)
+            for probe in others[: len(probes)]:
+                # The largest of a few moves is about twice the usual one.
+                terms = xp.abs(probe - a) / (2 * step)
+                usual = xp.maximum(usual, xp.where(xp.isfinite(terms), terms, 0))
+
+            shares = (error / (own + precision.tail * usual)).reshape(-1)
+            if (worst := float(shares.max())) > total.worst:
+                at = int(xp.argmax(shares))
+                total.worst, total.worst_at = worst, start + at
+                total.worst_values = a.reshape(-1)[at].item(), b.reshape(-1)[at].item()
+            total.squares += library.total(xp.square(error / xp.maximum(own, usual)).reshape(-1))
+            # Masks and zeros that are right must not thin out the errors of the rest.
+            total.count += int((differs | _varies(values, xp)).sum())
+    return total
+
+
+def _differ(a: Any, b: Any, xp: Any) -> Any:
+    return (a != b) & ~(xp.isnan(a) & xp.isnan(b))
+
+
+def _usual_size(values: Any, library: Library) -> Any:
+    """Each row's median magnitude, times a factor along each other axis for large or small channels."""
+    axes = [axis for axis in reversed(range(values.ndim)) if values.shape[axis] >= _SHORTEST_AXIS]
+    if not axes:
+        return _row_sizes(values.reshape(1, -1), library).reshape(())
+    xp = library.xp
+    size = _row_sizes(values.swapaxes(axes[0], -1), library).swapaxes(axes[0], -1)
+    for axis in axes[1:]:
+        ratios = xp.where(size > 0, xp.abs(values) / size, 0).swapaxes(axis, -1)
+        factor = _MEDIANS_IN_RMS * _median(ratios, _varies(values.swapaxes(axis, -1), xp), library)
+        factor = xp.where(factor > 0, factor / xp.clip(factor, 1 / _CHANCE, 1), 1)
+        size = size * factor.swapaxes(axis, -1)
+    return size
+
+
+def _row_sizes(values: Any, library: Library) -> Any:
+    """A row that has nothing but runs and zeros gets the median of the other rows."""
+    xp = library.xp
+    medians = _median(xp.abs(values), _varies(values, xp), library)
+    flat = medians.reshape(-1)
+    return _MEDIANS_IN_RMS * xp.where(medians > 0, medians, _median(flat, flat > 0, library))
+
+
+def _varies(values: Any, xp: Any) -> Any:
+    """Whether each element is neither zero nor part of a run along the last axis.
+
+    A masked element that is left has an unmasked one after it, so however much of a row is masked, the
+    lower median of what is left is no mask.
+    """
+    apart = xp.abs(values - xp.roll(values, 1, -1)) > _RUN * xp.abs(values)
+    return apart & xp.roll(apart, -1, -1) & (values != 0)
+
+
+def _median(magnitudes: Any, counted: Any, library: Library) -> Any:
+    """The lower median of the `counted` along the last axis, which is kept. Zero where there are none."""
+    xp, width = library.xp, magnitudes.shape[-1]
+    ordered = library.sort(xp.where(counted, magnitudes, math.inf).reshape(-1, width))
+    counts = counted.reshape(-1, width).sum(-1)[:, None]
+    middle = library.take(ordered, xp.clip(counts - 1, 0, None) // 2)
+    return xp.where(counts > 0, middle, 0).reshape(*magnitudes.shape[:-1], 1)
