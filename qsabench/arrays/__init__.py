@@ -1,9 +1,11 @@
 """One view of the arrays of every library. Nothing outside this package asks which library it has."""
 
 import pkgutil
+import random
 import sys
-from collections.abc import Iterable
-from functools import cache, lru_cache
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -88,9 +90,26 @@ def on_gpu(values: Iterable[Any]) -> list[Array]:
 def finish(values: Iterable[Any]) -> None:
     """Wait until the arrays among `values` are computed."""
     for library, arrays in by_library(values).items():
-        for step in (library.submit, library.waiter(arrays)):
+        for step in (library.submitter(arrays), library.waiter(arrays)):
             if step:
                 step(arrays)
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    for library in loaded():
+        library.seed(seed)
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """Put the global generators back after the block."""
+    restores = [partial(random.setstate, random.getstate()), *(each.generator_state() for each in loaded())]
+    try:
+        yield
+    finally:
+        for restore in restores:
+            restore()
 
 
 def snapshot(array: Array) -> Array:

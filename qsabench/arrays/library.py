@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 # An array of any library that has an adapter.
@@ -21,8 +22,6 @@ class Library:
 
     xp: Any
     array_type: type
-    # A lazy library starts no work until this is called on the outputs.
-    submit: OnOutputs | None = None
 
     def dtype_name(self, array: Array) -> str:
         """The same name in every library, such as "bfloat16"."""
@@ -37,12 +36,32 @@ class Library:
     def is_on_gpu(self, array: Array) -> bool:
         return False
 
+    def submitter(self, example: Sequence[Array]) -> OnOutputs | None:
+        """For a lazy library, a function that starts the work behind outputs like `example`, and returns.
+
+        The work of one use must run after that of the use before.
+        """
+        return None
+
     def waiter(self, example: Sequence[Array]) -> OnOutputs | None:
         """A function that waits for outputs like `example`, if they need waiting for. The clock spans it."""
         return None
 
     def seed(self, seed: int) -> None:
         """Seed the library's global generators."""
+
+    def generator_state(self) -> Callable[[], object]:
+        """A function that puts the global generators back as they are now."""
+        return lambda: None
+
+    def is_pending(self, array: Array) -> bool:
+        """Whether the work behind a lazy array has not even been started."""
+        return False
+
+    def tiny_call(self, example: Array) -> Callable[[], Array]:
+        """The smallest real piece of work on the device of `example`."""
+        ones = self.like(example, np.ones(16))
+        return lambda: ones * ones
 
     def read(self, array: Array) -> NDArray[Any]:
         """The values on the host, exactly. bfloat16 comes as two raw bytes, and 8-bit floats as float32."""
@@ -56,6 +75,10 @@ class Library:
         """The array as it is now, which later writes to it do not change."""
         return array.copy()
 
+    def duplicate(self, array: Array) -> Array:
+        """The same values in other memory, and if possible in the same layout."""
+        return self.copy(array)
+
     def overwrite(self, array: Array, values: Array) -> None:
         """Write in place. Raises `ValueError`, `TypeError` or `RuntimeError` where that cannot be done."""
         array[...] = values
@@ -63,6 +86,17 @@ class Library:
     def share_memory(self, first: Array, second: Array) -> bool:
         """Whether writing to one array can change the other."""
         return first is second
+
+    def are_views(
+        self, outputs: Sequence[Array], inputs: Sequence[Array], call: Callable[[], object]
+    ) -> bool:
+        """Whether the `outputs` of `call` lie in memory that it did not write, such as that of `inputs`."""
+        ours = [array for array in inputs if isinstance(array, self.array_type)]
+        return all(any(self.share_memory(output, array) for array in ours) for output in outputs)
+
+    def unpacked(self, array: Array) -> Any:
+        """For an array that is no plain block of numbers, such as a sparse one, what stands for it."""
+        return None
 
     def poisoned_like(self, array: Array) -> Array:
         """A new buffer of the same size and on the same device, in which every byte is `POISON`."""
@@ -93,6 +127,14 @@ class Library:
 
     def cast(self, array: Array, dtype: Any) -> Array:
         return array.astype(dtype)
+
+    def sort(self, array: Array) -> Array:
+        """Along the last axis."""
+        return self.xp.sort(array, axis=-1)
+
+    def take(self, array: Array, places: Array | NDArray[Any]) -> Array:
+        """The elements at `places` along the last axis."""
+        return self.xp.take_along_axis(array, self.xp.array(places), axis=-1)
 
     def total(self, values: Array) -> float:
         """The sum of a flat array, in the precision of float64."""

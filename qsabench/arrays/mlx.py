@@ -1,9 +1,10 @@
 """The adapter for MLX."""
 
 import copy
+import io
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
@@ -18,7 +19,6 @@ _ROW = 256
 class MlxArrays(Library):
     xp = mx
     array_type = mx.array
-    submit = staticmethod(mx.async_eval)
 
     def is_dtype(self, value: object) -> bool:
         return isinstance(value, mx.Dtype)
@@ -26,11 +26,30 @@ class MlxArrays(Library):
     def is_on_gpu(self, array: Array) -> bool:
         return mx.default_device().type != mx.DeviceType.cpu
 
+    def submitter(self, example: Sequence[Array]) -> OnOutputs:
+        # A CPU stream and a CUDA stream run their work in order by themselves.
+        return InOrder() if self.is_on_gpu(example[0]) and mx.metal.is_available() else mx.async_eval
+
     def waiter(self, example: Sequence[Array]) -> OnOutputs:
         return _wait
 
     def seed(self, seed: int) -> None:
         mx.random.seed(seed)
+
+    def generator_state(self) -> Callable[[], object]:
+        # A seed is the two halves of the key.
+        high, low = cast(Any, mx.random).state[0].tolist()
+        return partial(mx.random.seed, high << 32 | low)
+
+    def is_pending(self, array: Array) -> bool:
+        # MLX has no other way to ask. Only an array that still has to be computed has edges in its graph.
+        graph = io.StringIO()
+        mx.export_to_dot(graph, array)
+        return "->" in graph.getvalue()
+
+    def tiny_call(self, example: Array) -> Callable[[], Array]:
+        ones = mx.contiguous(mx.ones(16))
+        return lambda: mx.abs(ones)
 
     def read(self, array: Array) -> NDArray[Any]:
         if array.dtype == mx.bfloat16:
@@ -43,6 +62,16 @@ class MlxArrays(Library):
     def copy(self, array: Array) -> Array:
         # Assignment gives an array another buffer, so a second handle on the present one is enough.
         return copy.copy(array)
+
+    def are_views(
+        self, outputs: Sequence[Array], inputs: Sequence[Array], call: Callable[[], object]
+    ) -> bool:
+        # MLX shows an array's address only to a reader on the host, but computing one takes its bytes.
+        return bool(self.peak_memory(call, outputs) < min(output.nbytes for output in outputs))
+
+    def duplicate(self, array: Array) -> Array:
+        # Unlike a copy, a product keeps a transposed layout.
+        return array * mx.array(1, array.dtype)
 
     def poisoned_like(self, array: Array) -> Array:
         # Two axes, because one cannot reach 2**31 elements.
@@ -78,6 +107,23 @@ class MlxArrays(Library):
     def total(self, values: Array) -> float:
         rows = mx.pad(values, (0, -values.size % _ROW)).reshape(-1, _ROW).sum(axis=1)
         return float(np.asarray(rows, np.float64).sum())
+
+
+class InOrder:
+    """Submits each call so that Metal runs it after the one before. This has not run on Apple hardware.
+
+    Metal overlaps command buffers unless one reads what another writes, and `mx.depends` only orders their
+    submission. So each call goes out together with a tiny kernel that reads the last call's output.
+    """
+
+    def __init__(self) -> None:
+        self._reader: mx.array | None = None
+
+    def __call__(self, arrays: Any) -> None:
+        mx.async_eval(self._reader, arrays)
+        listed = arrays if isinstance(arrays, list) else [arrays]
+        outputs = [each for each in listed if isinstance(each, mx.array) and each.size]
+        self._reader = mx.logical_not(outputs[-1][(0,) * outputs[-1].ndim]) if outputs else None
 
 
 def _wait(arrays: Any) -> None:

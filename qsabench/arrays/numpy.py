@@ -2,6 +2,7 @@
 
 import tracemalloc
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,9 @@ class NumpyArrays(Library):
 
     def seed(self, seed: int) -> None:
         np.random.seed(seed)
+
+    def generator_state(self) -> Callable[[], object]:
+        return partial(np.random.set_state, np.random.get_state(legacy=False))
 
     def read(self, array: Array) -> NDArray[Any]:
         if self.dtype_name(array).startswith("float8"):

@@ -1,7 +1,7 @@
 """The adapter for PyTorch."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,10 @@ from numpy.typing import NDArray
 from qsabench.arrays.library import GPU_CACHE_BYTES, POISON, Array, Library, OnOutputs
 
 _WORD = 2**32 - 1
+
+
+class MetaTensor:
+    """Stands for a tensor that has a shape and no values."""
 
 
 class TorchArrays(Library):
@@ -34,6 +38,15 @@ class TorchArrays(Library):
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
 
+    def generator_state(self) -> Callable[[], object]:
+        restores = [partial(torch.set_rng_state, torch.get_rng_state())]
+        if torch.cuda.is_initialized():
+            restores.append(partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))
+        return lambda: [restore() for restore in restores]
+
+    def tiny_call(self, example: Array) -> Callable[[], Array]:
+        return partial(torch.abs, torch.ones(16, device=example.device))
+
     def read(self, array: Array) -> NDArray[Any]:
         tensor = array.detach().cpu().resolve_conj()
         if tensor.dtype == torch.bfloat16:
@@ -51,6 +64,25 @@ class TorchArrays(Library):
 
     def share_memory(self, first: Array, second: Array) -> bool:
         return bool(first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr())
+
+    def unpacked(self, array: Array) -> Any:
+        if array.is_meta:
+            return MetaTensor()
+        if array.is_nested:
+            return array.detach().unbind()
+        if array.is_quantized:
+            return array.dequantize()
+        if array.layout == torch.strided:
+            return None
+        if array.is_mkldnn:
+            return array.to_dense()
+        entries = array.detach().to_sparse_coo().coalesce()
+        # The guards change integer inputs, which must not reach the indices that a kernel trusts.
+        return {
+            "shape": str(list(array.shape)),
+            "indices": entries.indices().clone(),
+            "values": entries.values(),
+        }
 
     def poisoned_like(self, array: Array) -> Array:
         return torch.full((array.nbytes,), POISON, dtype=torch.uint8, device=array.device)
@@ -77,6 +109,12 @@ class TorchArrays(Library):
 
     def cast(self, array: Array, dtype: Any) -> Array:
         return array.detach().to(dtype)
+
+    def sort(self, array: Array) -> Array:
+        return array.sort(-1).values
+
+    def take(self, array: Array, places: Array | NDArray[Any]) -> Array:
+        return array.detach().gather(-1, torch.as_tensor(places, device=array.device))
 
     def words(self, piece: Array, first: int) -> tuple[Array, Array]:
         # Without unsigned arithmetic, the words are held in 64 bits and each product is cut down.

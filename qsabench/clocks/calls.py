@@ -14,8 +14,8 @@ Call = Callable[[int], Any]
 def timed_call(fn: Callable[..., Any], inputs: Sequence[Any], example: Any) -> Call:
     """`example` is an earlier output, which shows the libraries and devices to wait for."""
     groups = by_library(output_leaves(example).values())
-    kinds = tuple(library.array_type for library in groups if library.submit)
-    submit = _in_turn(library.submit for library in groups)
+    kinds = tuple(library.array_type for library in groups)
+    submit = _in_turn(library.submitter(arrays) for library, arrays in groups.items())
     wait = _in_turn(library.waiter(arrays) for library, arrays in groups.items())
 
     def call_eager(repeats: int) -> Any:

@@ -39,7 +39,9 @@ def _force(outputs):
 class LazyArrays(Library):
     xp = sys.modules[__name__]
     array_type = LazyArray
-    submit = staticmethod(_force)
+
+    def submitter(self, example):
+        return _force
 
     def waiter(self, example):
         return _force
