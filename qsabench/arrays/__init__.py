@@ -5,7 +5,7 @@ import random
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -104,10 +104,11 @@ def seed_generators(seed: int) -> None:
 @contextmanager
 def generators_kept() -> Iterator[None]:
     """Put the global generators back after the block."""
-    restores = [partial(random.setstate, random.getstate()), *(each.generator_state() for each in loaded())]
+    own, restores = random.getstate(), [library.generator_state() for library in loaded()]
     try:
         yield
     finally:
+        random.setstate(own)
         for restore in restores:
             restore()
 

@@ -120,7 +120,7 @@ class InOrder:
         self._reader: mx.array | None = None
 
     def __call__(self, arrays: Any) -> None:
-        mx.async_eval(self._reader, arrays)
+        cast(Any, mx).async_eval(self._reader, arrays)
         listed = arrays if isinstance(arrays, list) else [arrays]
         outputs = [each for each in listed if isinstance(each, mx.array) and each.size]
         self._reader = mx.logical_not(outputs[-1][(0,) * outputs[-1].ndim]) if outputs else None
