@@ -10,6 +10,7 @@ from hypothesis import settings
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
+NO_HISTORY = "needs a clone with its history"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -27,7 +28,7 @@ def pytest_make_collect_report():
 
 def _only_gpu_skips(report):
     """CI installs all that it can, so any other skip there would be a test that silently never runs."""
-    excuses = ["GPU"] if SHARED.is_dir() else ["GPU", "../shared"]
+    excuses = ["GPU", NO_HISTORY] if SHARED.is_dir() else ["GPU", NO_HISTORY, "../shared"]
     excused = any(excuse in str(report.longrepr) for excuse in excuses)
     if report.skipped and os.environ.get("QSABENCH_TESTS_STRICT") and not excused:
         report.outcome, report.longrepr = "failed", f"Only GPU tests may skip in CI: {report.longrepr}"

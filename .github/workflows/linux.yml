@@ -15,6 +15,8 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0 # A test gates against the released commit.
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"

@@ -11,6 +11,7 @@ import os
 import resource
 import signal
 import sys
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 
@@ -22,7 +23,7 @@ def main() -> None:
     faulthandler.enable(stacks, all_threads=False)
     faulthandler.register(signal.SIGUSR1, stacks, all_threads=False)
 
-    installed = importlib.util.find_spec("qsabench") if sys.argv[1] == "theirs" else None
+    installed = _installed_copy() if sys.argv[1] == "theirs" else None
     spec = importlib.util.spec_from_file_location("qsabench", Path(__file__).parents[1] / "__init__.py")
     assert spec and spec.loader
     sys.modules["qsabench"] = package = importlib.util.module_from_spec(spec)
@@ -39,6 +40,16 @@ def main() -> None:
     with contextlib.suppress(ImportError, RuntimeError):
         importlib.import_module("mlx.core").device_info()
     serve(channel)
+
+
+def _installed_copy() -> ModuleSpec | None:
+    """This interpreter's own qsabench, also where the PYTHONPATH that found the harness would hide it."""
+    inherited, ours = os.environ.get("PYTHONPATH", "").split(os.pathsep), Path(__file__).parents[2]
+    hiding = [
+        Path(each).resolve() for each in inherited if Path(each).is_dir() and ours.samefile(each or ".")
+    ]
+    path = [entry for entry in sys.path if Path(entry).resolve() not in hiding]
+    return PathFinder.find_spec("qsabench", path) or importlib.util.find_spec("qsabench")
 
 
 if __name__ == "__main__":
