@@ -42,12 +42,18 @@ def test_no_input_is_pasted_into_a_script():
     assert not any("${{" in step["run"] for step in STEPS)
 
 
-def run_action(folder, **inputs):
+def run_action(folder, event=None, **inputs):
     """The steps as a runner runs them. Returns the last one that ran."""
     inputs = {name: each.get("default") for name, each in ACTION["inputs"].items()} | inputs
+    context = {f"inputs.{name}": value for name, value in inputs.items()}
+    context |= {f"github.event.{name}": value for name, value in (event or {}).items()}
+
+    def evaluated(expression):
+        return next(filter(None, map(context.get, expression.strip("${} ").split(" || "))), "")
+
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     for step in STEPS:
-        variables = {key: inputs[re.search(r"inputs\.(\S+)", value)[1]] for key, value in step["env"].items()}
+        variables = {key: evaluated(value) for key, value in step["env"].items()}
         done = subprocess.run(
             ["bash", "-eo", "pipefail", "-c", step["run"]],
             cwd=folder,
@@ -71,6 +77,29 @@ def test_it_fetches_the_base_into_a_shallow_clone_and_gates(tmp_path):
     assert done.returncode == 1, done.stderr
     assert "21 in place of 14" in json.loads((clone / "qsabench-gate.json").read_bytes())["rows"][0]["reason"]
     assert done.stderr.splitlines().count("built") == 2 and not (clone / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("checked_out", "given", "expected"),
+    [("main", "", "newer"), ("change", "", "older"), ("main", "older", "older")],
+)
+def test_a_pull_request_s_merge_commit_is_held_against_its_first_parent(
+    tmp_path, checked_out, given, expected
+):
+    origin = Repository(tmp_path, {"notes.txt": ""})
+    origin.git("branch", "-M", "main")
+    origin.git("tag", "older")
+    origin.git("checkout", "-qb", "change")
+    origin.commit({"bench.py": ""})
+    origin.git("checkout", "-q", "main")
+    origin.commit({"notes.txt": "another change"})
+    origin.git("tag", "newer")
+    origin.git("merge", "-q", "--no-ff", "-m", "Merge\n\nparent of nothing", "change")
+    commits = {name: origin.git("rev-parse", name) for name in ("older", "newer", "change")}
+    origin.git("clone", "-q", "--depth=1", "-b", checked_out, origin.folder.as_uri(), str(tmp_path / "clone"))
+    event = {"pull_request.base.sha": commits["older"], "pull_request.head.sha": commits["change"]}
+    done = run_action(tmp_path / "clone", event, target="bench.py", base=commits.get(given, ""))
+    assert f"bench.py does not exist at {commits[expected]}" in " ".join(done.stderr.split())
 
 
 @pytest.mark.parametrize("base", ["", "0" * 40])

@@ -3,20 +3,24 @@
 import os
 import shutil
 import stat
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from qsabench.base.errors import InputError
+from qsabench.base.paths import within
+from qsabench.jobs.gate.git import GitError, git
+from qsabench.jobs.gate.submodules import Clone, Submodule
 from qsabench.worker.cleanup import CleanupShell
 
 _SUBMODULE_MODE = "160000"
-
-
-class GitError(Exception):
-    """git's own message."""
+_WHOLE_AND_QUIET = (
+    "core.sparseCheckout=false",
+    "core.splitIndex=false",
+    "core.fsmonitor=",
+    "core.hooksPath=/dev/null",
+)
 
 
 @contextmanager
@@ -38,7 +42,7 @@ def scratch_folder() -> Iterator[Path]:
 
 def checkout_of(folder: Path) -> Path:
     try:
-        return Path(_git(folder, "rev-parse", "--show-toplevel")).resolve()
+        return Path(git(folder, "rev-parse", "--show-toplevel")).resolve()
     except GitError as error:
         raise InputError(
             f"--base needs a git checkout, and {folder} is not in one ({error}). Without git, compare two "
@@ -48,7 +52,7 @@ def checkout_of(folder: Path) -> Path:
 
 def commit_of(checkout: Path, ref: str) -> str:
     try:
-        return _git(checkout, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
+        return git(checkout, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
     except GitError:
         raise InputError(
             f"--base {ref}: git knows no such revision. In CI, fetch it first: "
@@ -56,37 +60,69 @@ def commit_of(checkout: Path, ref: str) -> str:
         ) from None
 
 
-def export(checkout: Path, commit: str, into: Path, index: Path) -> None:
-    """Write out every file of `commit`, using `index` as scratch. `git archive` would leave some out."""
+def export(checkout: Path, commit: str, into: Path, index: Path) -> list[str]:
+    """Write out every file of `commit`, with `index` and its folder as scratch. Returns what to warn of."""
+    try:
+        warnings = list(_export(Clone.at(checkout), commit, into, index))
+    except GitError as error:
+        raise InputError(
+            f"{commit[:12]} of {checkout} could not be exported: {error}\n"
+            "A partial clone or a shallow submodule must be able to fetch. Otherwise clone it in full."
+        ) from None
+    for parent, folders, files in os.walk(into):
+        for link in filter(Path.is_symlink, (Path(parent, name) for name in folders + files)):
+            _relink(link.relative_to(into), checkout, into)
+    return warnings
+
+
+def _export(clone: Clone, commit: str, into: Path, index: Path) -> Iterator[str]:
+    for entry in _write_files(clone, commit, into, index):
+        facts, _, name = entry.partition("\t")
+        if (
+            facts.startswith(_SUBMODULE_MODE)
+            and not (submodule := Submodule(clone, commit, name)).is_left_out
+        ):
+            pinned = facts.split()[1]
+            try:
+                found = submodule.clone_with(pinned, index.parent)
+            except GitError as error:
+                problem = f"its submodule {name} at {pinned[:12]} cannot be fetched ({error})"
+                if submodule.is_in_head:
+                    raise GitError(problem) from None
+                yield f"The base is not whole: {problem}"
+            else:
+                yield from _export(found, pinned, into / name, index)
+
+
+def _write_files(clone: Clone, commit: str, into: Path, index: Path) -> list[str]:
+    """A checkout with `into` as its work tree, so that the revision's own attributes apply.
+
+    `git archive` would leave some files out. Returns the entries of the index.
+    """
     into.mkdir(parents=True, exist_ok=True)
     index.unlink(missing_ok=True)
-    options = ("-c", "core.sparseCheckout=false", "-c", "core.splitIndex=false")
-    try:
-        _git(checkout, *options, "read-tree", commit, index=index)
-        _git(checkout, *options, "checkout-index", "--all", f"--prefix={into}/", index=index)
-        entries = _git(checkout, "ls-tree", "-r", "-z", commit).split("\0")
-    except GitError as error:
-        raise InputError(f"{commit[:12]} of {checkout} could not be exported: {error}") from None
-    for entry in entries:
-        if entry.startswith(_SUBMODULE_MODE):
-            facts, name = entry.split("\t", 1)
-            if (checkout / name / ".git").exists():
-                export(checkout / name, facts.split()[2], into / name, index)
+    options = [word for setting in _WHOLE_AND_QUIET for word in ("-c", setting)]
+    variables = {"GIT_DIR": str(clone.store), "GIT_WORK_TREE": str(into), "GIT_INDEX_FILE": str(index)}
+
+    def run(*arguments: str, stdin: str = "") -> str:
+        return git(into, *options, *arguments, variables=variables, stdin=stdin)
+
+    read_tree = ("read-tree", "--no-recurse-submodules")
+    run(*read_tree, commit)
+    # A filter may be a script of the project's, which has to be there first.
+    if run("ls-files", ":(exclude,attr:!filter)", ":(exclude,attr:filter=lfs)"):
+        run("checkout-index", "-z", "--stdin", stdin=run("ls-files", "-z", ":(attr:!filter)"))
+    # This fetches all that a partial clone lacks at once, where checkout-index would ask for each file.
+    run(*read_tree, "--reset", "-u", commit)
+    return run("ls-files", "--stage", "-z").split("\0")
 
 
-def _git(folder: Path, *arguments: str, index: Path | None = None) -> str:
-    # Inside a git hook these point at the outer repository, whatever the folder.
-    environment = {
-        k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
-    }
-    if index:
-        environment["GIT_INDEX_FILE"] = str(index)
-    try:
-        done = subprocess.run(
-            ["git", *arguments], cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True
-        )
-    except OSError as error:
-        raise GitError(f"git cannot be run: {error.strerror}") from None
-    if done.returncode:
-        raise GitError(os.fsdecode(done.stderr).strip())
-    return os.fsdecode(done.stdout).rstrip("\n")
+def _relink(name: Path, checkout: Path, into: Path) -> None:
+    """Make a link lead to the export's own file, or else out of the project to where the checkout's would."""
+    link = into / name
+    text = link.readlink()
+    if text.is_absolute() or os.path.normpath(name.parent / text).split("/")[0] == "..":
+        target = Path(os.path.normpath((checkout / name).parent / text))
+        inner = within(target, checkout)
+        link.unlink()
+        link.symlink_to(target if inner is None else into / inner)
