@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 Array = Any
 # Takes one call's output arrays, of any libraries: one array alone, or a list.
 OnOutputs = Callable[[Any], object]
+# A process-wide setting: the function that reads it, and the one that sets it.
+Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 
 # All bits set is NaN in every float format, and -1 or the largest value in an integer.
 POISON = 0xFF
@@ -22,6 +24,8 @@ class Library:
 
     xp: Any
     array_type: type
+    # The functions of `xp` that open a file in native code, where Python does not see it.
+    native_readers: tuple[str, ...] = ()
 
     def dtype_name(self, array: Array) -> str:
         """The same name in every library, such as "bfloat16"."""
@@ -62,6 +66,10 @@ class Library:
         """The smallest real piece of work on the device of `example`."""
         ones = self.like(example, np.ones(16))
         return lambda: ones * ones
+
+    def settings(self) -> list[Setting]:
+        """What one benchmark may change for the whole process, in the order to put it back."""
+        return []
 
     def read(self, array: Array) -> NDArray[Any]:
         """The values on the host, exactly. bfloat16 comes as two raw bytes, and 8-bit floats as float32."""

@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from qsabench.arrays.library import GPU_CACHE_BYTES, POISON, Array, Library, OnOutputs
+from qsabench.arrays.library import GPU_CACHE_BYTES, POISON, Array, Library, OnOutputs, Setting
 
 # A float32 sum stops growing at 2**24 terms, so the device adds short rows and the host adds those.
 _ROW = 256
@@ -19,6 +19,7 @@ _ROW = 256
 class MlxArrays(Library):
     xp = mx
     array_type = mx.array
+    native_readers = ("load", "import_function")
 
     def is_dtype(self, value: object) -> bool:
         return isinstance(value, mx.Dtype)
@@ -50,6 +51,16 @@ class MlxArrays(Library):
     def tiny_call(self, example: Array) -> Callable[[], Array]:
         ones = mx.contiguous(mx.ones(16))
         return lambda: mx.abs(ones)
+
+    def settings(self) -> list[Setting]:
+        devices = [mx.default_device(), mx.Device(mx.cpu)]
+        return [
+            (mx.default_device, mx.set_default_device),
+            *((partial(mx.default_stream, device), mx.set_default_stream) for device in devices),
+            (_compiles, lambda enabled: mx.enable_compile() if enabled else mx.disable_compile()),
+            (mx.get_memory_limit, mx.set_memory_limit),
+            *((partial(_limit, change), change) for change in (mx.set_cache_limit, mx.set_wired_limit)),
+        ]
 
     def read(self, array: Array) -> NDArray[Any]:
         if array.dtype == mx.bfloat16:
@@ -130,6 +141,20 @@ def _wait(arrays: Any) -> None:
     # `synchronize` is the steadier wait, but covers one stream. `eval` covers the others.
     mx.synchronize()
     mx.eval(arrays)
+
+
+def _compiles() -> bool:
+    """MLX does not say, but a compiled function's Python runs only once."""
+    calls: list[None] = []
+    function = mx.compile(lambda: calls.append(None))
+    function(), function()
+    return len(calls) == 1
+
+
+def _limit(change: Callable[[int], int]) -> int:
+    """These can only be read by setting them."""
+    change(previous := change(0))
+    return previous
 
 
 @cache

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qsabench.arrays.library import Array, Library
+from qsabench.arrays.library import Array, Library, Setting
 
 
 class NumpyArrays(Library):
@@ -29,6 +29,13 @@ class NumpyArrays(Library):
 
     def generator_state(self) -> Callable[[], object]:
         return partial(np.random.set_state, np.random.get_state(legacy=False))
+
+    def settings(self) -> list[Setting]:
+        return [
+            (np.geterr, lambda modes: np.seterr(**modes)),
+            (np.getbufsize, np.setbufsize),
+            (np.get_printoptions, lambda options: np.set_printoptions(**options)),
+        ]
 
     def read(self, array: Array) -> NDArray[Any]:
         if self.dtype_name(array).startswith("float8"):

@@ -1,16 +1,25 @@
 """The adapter for PyTorch."""
 
+import sys
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, partial, reduce
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from qsabench.arrays.library import GPU_CACHE_BYTES, POISON, Array, Library, OnOutputs
+from qsabench.arrays.library import GPU_CACHE_BYTES, POISON, Array, Library, OnOutputs, Setting
 
 _WORD = 2**32 - 1
+# Attributes of `torch.backends`. The older flags for TF32 go first, because they overwrite the newer.
+_FLAGS = (
+    "cudnn.enabled cudnn.benchmark cudnn.deterministic cudnn.allow_tf32 mkldnn.enabled "
+    "cuda.matmul.allow_fp16_reduced_precision_reduction cuda.matmul.allow_bf16_reduced_precision_reduction "
+    "fp32_precision cudnn.fp32_precision mkldnn.fp32_precision cuda.matmul.fp32_precision "
+    "cudnn.conv.fp32_precision cudnn.rnn.fp32_precision mkldnn.matmul.fp32_precision"
+)
 
 
 class MetaTensor:
@@ -46,6 +55,29 @@ class TorchArrays(Library):
 
     def tiny_call(self, example: Array) -> Callable[[], Array]:
         return partial(torch.abs, torch.ones(16, device=example.device))
+
+    def settings(self) -> list[Setting]:
+        cuda, attention = torch.backends.cuda, ("flash", "mem_efficient", "math", "cudnn")
+        return [
+            (torch.get_num_threads, torch.set_num_threads),
+            (torch.get_default_dtype, torch.set_default_dtype),
+            # Naming even the CPU would slow every later call.
+            (torch.get_default_device, lambda to: torch.set_default_device(None if to.type == "cpu" else to)),
+            (torch.is_grad_enabled, torch.set_grad_enabled),
+            (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+            (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+            (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+            (lambda: not sys.float_info.min / 2, torch.set_flush_denormal),
+            *(
+                (partial(torch.is_autocast_enabled, on), partial(torch.set_autocast_enabled, on))
+                for on in ("cpu", "cuda")
+            ),
+            *((getattr(cuda, f"{k}_sdp_enabled"), getattr(cuda, f"enable_{k}_sdp")) for k in attention),
+            *(
+                (partial(attrgetter(flag), torch.backends), partial(_set_flag, flag))
+                for flag in _FLAGS.split()
+            ),
+        ]
 
     def read(self, array: Array) -> NDArray[Any]:
         tensor = array.detach().cpu().resolve_conj()
@@ -123,6 +155,11 @@ class TorchArrays(Library):
 
     def wrapped(self, words: Array) -> Array:
         return words & _WORD
+
+
+def _set_flag(flag: str, value: object) -> None:
+    *owners, name = flag.split(".")
+    setattr(reduce(getattr, owners, torch.backends), name, value)
 
 
 @cache

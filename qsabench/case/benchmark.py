@@ -13,6 +13,8 @@ Points = Iterable[Mapping[str, Any]]
 Cases = Points | Callable[[str], Points] | None
 # Arguments that the harness supplies to a function that names them.
 SUPPLIED = ("capture", "backend")
+# Each is told of every new benchmark, so that a loader finds those that no variable keeps.
+LISTENERS: list[Callable[["Benchmark"], None]] = []
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +34,13 @@ class Benchmark:
     def arguments(self) -> list[str]:
         parameters = inspect.signature(self.function).parameters.values()
         return [each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+
+    def redefines(self, other: "Benchmark") -> bool:
+        """Whether this is another function for the same trials, as after a second `def` of one name."""
+        code, other_code = (getattr(each.function, "__code__", None) for each in (self, other))
+        if self.name != other.name or code is other_code:
+            return False
+        return repr((self.axes, self.cases)) == repr((other.axes, other.cases))
 
     def for_tuning(self) -> "Benchmark":
         return self if self.tune_cases is None else replace(self, axes={}, cases=self.tune_cases)
@@ -68,9 +77,19 @@ def benchmark(
     show. The trials' group is `name`, or else the function's name.
     """
     if callable(name):
-        return Benchmark(name, name.__name__, {})
-    return lambda function: Benchmark(function, name or function.__name__, axes, cases, tune_cases)
+        return benchmark()(name)
+
+    def declare(function: CaseFunction) -> Benchmark:
+        made = Benchmark(function, name or function.__name__, axes, cases, tune_cases)
+        for listener in LISTENERS:
+            listener(made)
+        return made
+
+    return declare
 
 
 def _values(axis: Any) -> list[Any]:
+    # Workers know a case by its number, and each process goes through a set of names in another order.
+    if isinstance(axis, set | frozenset) and not all(isinstance(item, int | float) for item in axis):
+        return sorted(axis, key=lambda item: str(getattr(item, "__name__", item)))
     return list(axis) if isinstance(axis, Iterable) and not isinstance(axis, str | Mapping) else [axis]

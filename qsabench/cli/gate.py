@@ -19,12 +19,16 @@ from qsabench.cli.compare import conclude
 def gate(
     target: o.Target,
     base: Annotated[str | None, o.option("REF", "The git revision to hold the working tree against.")] = None,
+    base_with: Annotated[
+        list[str] | None, o.option("REQUIREMENT", "Run the base with this package, such as mlx==0.32.4.")
+    ] = None,
     base_python: Annotated[
         str | None, o.option("PATH", "Run the base with this Python, and the qsabench it has.")
     ] = None,
     base_env: Annotated[list[str] | None, o.option("K=V", "A variable for the base.")] = None,
     head_env: Annotated[list[str] | None, o.option("K=V", "A variable for the head.")] = None,
     setup: Annotated[str | None, o.option("COMMAND", "A shell command that builds each side.")] = None,
+    share: Annotated[list[str] | None, o.option("PATH", "Data outside git that both sides read.")] = None,
     strict: o.Strict = False,
     allow_missing: o.AllowMissing = False,
     allow_base_failure: o.AllowBaseFailure = False,
@@ -53,7 +57,8 @@ def gate(
     )
     progress = ShownProgress()
     with scratch_folder() as scratch:
-        pair = make_pair(target, flags, Sides(base, base_python, *variables, setup), scratch, progress)
+        sides = Sides(base, base_python, *variables, setup, base_with or (), share or ())
+        pair = make_pair(target, flags, sides, scratch, progress)
         with progress:
             comparison = run_gate(pair, rules, scratch, progress)
     conclude(comparison, out, output)

@@ -1,14 +1,37 @@
 """Trial ids, such as `rms_norm/fused[rows=512]`, and the globs that match them."""
 
+import hashlib
 import re
 from collections.abc import Mapping
 
+_LONGEST_ID = 199
+_LONGEST_VALUE = 40
+
 
 def trial_id(group: str, variant: str, params: Mapping[str, object]) -> str:
-    return f"{group}/{variant}{bracketed(params)}"
+    return shortened(f"{group}/{variant}{_in_full(params)}")
 
 
 def bracketed(params: Mapping[str, object]) -> str:
+    return shortened(_in_full(params))
+
+
+def shortened(identifier: str) -> str:
+    """An id that is too long to read has digests for its long values, and if need be for its end."""
+    if len(identifier) <= _LONGEST_ID:
+        return identifier
+    name, *rest = re.split(r"([\[,]\w+=|\]$)", identifier)
+    text = name + "".join(part if len(part) <= _LONGEST_VALUE else _digest(part) for part in rest)
+    if len(text) <= _LONGEST_ID:
+        return text
+    return text[: _LONGEST_ID - len(_digest(text))] + _digest(text)
+
+
+def _digest(text: str) -> str:
+    return "#" + hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:10]
+
+
+def _in_full(params: Mapping[str, object]) -> str:
     return f"[{','.join(f'{key}={label(value)}' for key, value in params.items())}]" if params else ""
 
 

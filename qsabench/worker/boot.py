@@ -24,10 +24,7 @@ def main() -> None:
     faulthandler.register(signal.SIGUSR1, stacks, all_threads=False)
 
     installed = _installed_copy() if sys.argv[1] == "theirs" else None
-    spec = importlib.util.spec_from_file_location("qsabench", Path(__file__).parents[1] / "__init__.py")
-    assert spec and spec.loader
-    sys.modules["qsabench"] = package = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(package)
+    _import_harness()
     try:
         from qsabench.worker.own_tree import use_kernels_of
         from qsabench.worker.service import serve
@@ -42,6 +39,13 @@ def main() -> None:
     serve(channel)
 
 
+def _import_harness() -> None:
+    spec = importlib.util.spec_from_file_location("qsabench", Path(__file__).parents[1] / "__init__.py")
+    assert spec and spec.loader
+    sys.modules["qsabench"] = package = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+
+
 def _installed_copy() -> ModuleSpec | None:
     """This interpreter's own qsabench, also where the PYTHONPATH that found the harness would hide it."""
     inherited, ours = os.environ.get("PYTHONPATH", "").split(os.pathsep), Path(__file__).parents[2]
@@ -54,3 +58,6 @@ def _installed_copy() -> ModuleSpec | None:
 
 if __name__ == "__main__":
     main()
+elif __name__ == "__mp_main__":  # `multiprocessing` runs this file again in each process that it spawns.
+    _import_harness()
+    importlib.import_module("qsabench.worker.loading").prepare_child()

@@ -10,10 +10,10 @@ from qsabench.checks.failure import Failed
 from qsabench.result.merge import Provenance
 from qsabench.result.trial import Caution, Trial
 from qsabench.worker.job import Job
-from qsabench.worker.own_tree import Tree
 from qsabench.worker.process import Launch, WorkerProcess
 from qsabench.worker.protocol import Request, Value, decode_reply, encode_request, value_of
 from qsabench.worker.requests import GetProvenance, ListTrials, Open, Opened, RankControls
+from qsabench.worker.tree import Tree
 
 # Importing torch or starting a GPU can take longer than a short --timeout, and is no trial's fault.
 _SHORTEST_START_LIMIT_S = 60.0

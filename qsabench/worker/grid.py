@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from qsabench.arrays import constant_name, dtype_like
+from qsabench.arrays import dtype_like
 from qsabench.base.errors import InputError, describe
 from qsabench.base.privacy import scrub
 from qsabench.case.benchmark import SUPPLIED, Benchmark
+from qsabench.case.case import Case, Entry, Fastest
 from qsabench.result.ids import label, trial_id, wanted_values
 from qsabench.result.schema import MOST_TRIALS
 from qsabench.result.trial import Trial
 from qsabench.worker.job import Job
+from qsabench.worker.labels import plain, told_apart, unlabelled
+from qsabench.worker.tree import Tree
 
 
 class TooManyCases(Exception):
@@ -23,15 +24,35 @@ class TooManyCases(Exception):
 
 @dataclass(frozen=True)
 class Point:
-    """One case. `params` are part of its trials' ids; `options` are other arguments that were set."""
+    """One case. `params` stand in its trials' ids as `shown`; `options` are other arguments that were set."""
 
     benchmark: Benchmark
     params: dict[str, Any]
+    shown: dict[str, Any]
     options: dict[str, Any]
+
+    def as_in(self, tree: Tree) -> "Point":
+        """With the ids that it has in the checkout, where a parameter is a path in this side's tree."""
+        own, checkout = scrub(tree.own), scrub(tree.checkout)
+        shown = {
+            key: checkout + value.removeprefix(own)
+            for key, value in self.shown.items()
+            if isinstance(value, str) and own != "." and value.startswith(own)
+        }
+        return replace(self, shown=self.shown | shown)
+
+    def blank_trials(self, case: Case) -> list[tuple[Trial, Entry | Fastest]]:
+        """Each of the case's trials, with its candidate."""
+        entries = list(case.entries())
+        own = told_apart([{"": name, **getattr(entry, "params", {})} for name, entry in entries])
+        return [
+            (self.blank_trial(params.pop(""), params, case.flat_params), entry)
+            for params, (_, entry) in zip(own, entries, strict=True)
+        ]
 
     def blank_trial(self, variant: str, own: Mapping[str, Any], flat: Sequence[str] = ()) -> Trial:
         """A trial that is not measured yet. `own` are its candidate's parameters."""
-        group, params = self.benchmark.name, plain(self.params) | plain(own)
+        group, params = self.benchmark.name, self.shown | plain(own)
         return Trial(
             id=trial_id(group, variant, params),
             group=group,
@@ -68,32 +89,14 @@ def points_of(
     listed = [axis for axis in benchmark.axes.values() if not isinstance(axis, str | Mapping | type)]
     if math.prod(len(axis) for axis in listed if isinstance(axis, Sized)) > MOST_TRIALS:
         raise TooManyCases
-    grid = benchmark.points(backend)
+    grid = told_apart(benchmark.points(backend))
     axes = {key for params in grid for key in params}
     arguments = set(benchmark.arguments) - axes - set(SUPPLIED)
     for key, value in settings.items():
         if key in axes:
             grid = _with_axis(grid, key, value)
     options = {key: value for key, value in settings.items() if key in arguments}
-    return [Point(benchmark, params, options) for params in grid], axes | arguments
-
-
-def plain(value: Any) -> Any:
-    """A parameter as JSON holds it."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)
-    if value is None or isinstance(value, bool | int | float):
-        return value
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if (name := constant_name(value)) is not None:
-        return name
-    # A function's own text holds its address, which would change the id in every run.
-    return scrub(getattr(value, "__name__", None) or str(value))
+    return [Point(benchmark, unlabelled(params), plain(params), options) for params in grid], axes | arguments
 
 
 def _with_axis(grid: list[dict[str, Any]], key: str, setting: Any) -> list[dict[str, Any]]:

@@ -13,7 +13,11 @@ from qsabench.suites import SUITES
 
 
 class Job(BaseModel):
-    """`suite` is a built-in suite's name or a Python file's path. With `tuning`, `tune_cases` apply."""
+    """`suite` is a built-in suite's name or a Python file's path. With `tuning`, `tune_cases` apply.
+
+    Where a gate's sides differ in what is installed, the project's folders must not hide that: they come
+    after the folder `packages`, and with `installed_first` after the whole environment.
+    """
 
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
@@ -28,6 +32,8 @@ class Job(BaseModel):
     tolerance: dict[str, Any] | None = None
     settings: Settings = Settings()
     tuning: bool = False
+    packages: str | None = None
+    installed_first: bool = False
 
     @property
     def file(self) -> Path | None:

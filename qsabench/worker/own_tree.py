@@ -1,50 +1,51 @@
-"""Making one side of a gate import its own copy of the project, and checking that it did.
+"""Making one side of a gate import its own copy of the project, and checking that it read no other.
 
 An editable install points both sides at the checkout, and an ordinary install at one copy in
 site-packages. Either way both would run the same code, and the gate could never fail.
 """
 
+import filecmp
 import importlib.util
 import json
+import os
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from functools import cache
 from importlib import metadata
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
+from urllib.parse import unquote, urlsplit
 
 from qsabench.base.errors import InputError
-from qsabench.worker.sources import PACKAGE, is_installed, module_file
+from qsabench.base.paths import within
+from qsabench.worker.reads import Reads, mapped_files
+from qsabench.worker.sources import is_installed, module_file
+from qsabench.worker.tree import Tree
 
 # In a gate on qsabench itself, these are the code under test and the rest is the harness.
 _KERNEL_PACKAGES = ("kernels", "suites", "tables")
-
-
-@dataclass(frozen=True)
-class Tree:
-    """One side of a gate imports the project from `own`, and nothing from `other`."""
-
-    own: str
-    other: str
-    checkout: str
 
 
 class OwnTree:
     """An import finder that moves whatever the others find in the other side's tree to this side's."""
 
     def __init__(self, tree: Tree) -> None:
-        self._own, self._other = Path(tree.own).resolve(), Path(tree.other).resolve()
-        self._checkout = Path(tree.checkout).resolve()
+        self._tree, self._folder_twin = tree, cache(tree.twin)
         self._verified: set[str] = set()
+        self._used: set[tuple[str, bool]] = set()
         # Stale or stray bytecode must neither be left in the checkout nor outlive an edit.
         sys.dont_write_bytecode = True
-        roots = [str(root) for root in (self._own / "src", self._own) if root.is_dir()]
-        sys.path[:] = roots + [str(self._moved(Path(entry)) or entry) for entry in sys.path]
+        self._installed = {
+            file.parts[0].partition(".")[0]
+            for record, _, editable in installed_from(tree.checkout)
+            for file in (not editable and metadata.PathDistribution(record).files) or []
+        } - {"qsabench"}
+        sys.path[:] = [str(tree.twin(entry) or entry) for entry in sys.path]
         sys.meta_path.insert(0, self)
-        self._installed = _installed_from(self._checkout) - {"qsabench"}
-        if (self._own / "qsabench" / "kernels").is_dir():
-            use_kernels_of(self._own / "qsabench")
+        if Path(tree.own, "qsabench", "kernels").is_dir():
+            use_kernels_of(Path(tree.own, "qsabench"))
+        self._reads = Reads()
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -57,7 +58,7 @@ class OwnTree:
             return None
         # A package is found by its folder, and a module by its file.
         places = list(spec.submodule_search_locations or ([str(spec.origin)] if spec.has_location else []))
-        moved = [self._moved(Path(place)) for place in places if place]
+        moved = [self._twin(place) for place in places if place]
         if not any(moved):
             return spec
         own = PathFinder.find_spec(name, [str(place.parent) for place in moved if place])
@@ -70,53 +71,66 @@ class OwnTree:
             )
         return own
 
-    def verify(self) -> None:
-        """Refuse to go on if any of the project's code came from outside this side's tree."""
-        if sys.modules.keys() <= self._verified:
-            return
+    def verify(self, libraries: bool) -> None:
+        """Refuse to go on if any of the project came from outside this side's tree.
+
+        Listing the loaded `libraries` takes too long to do after every sample.
+        """
         for name in sorted(sys.modules.keys() - self._verified):
             self._verified.add(name)
-            file = module_file(sys.modules.get(name))
-            if file is None or file.is_relative_to(PACKAGE):
-                continue
-            if name.partition(".")[0] in self._installed and is_installed(file):
-                advice = "Install the project with `pip install -e`, or put its folder on PYTHONPATH."
-            elif self._moved(file):
-                advice = (
-                    "Import it by name rather than by path. If Python or qsabench imports it first, as with "
-                    "MLX itself, install the base in another environment and use --base-python."
-                )
-            else:
-                continue
-            raise InputError(
-                f"Both sides would import the same {name!r}, from {file.parent}, so the gate could never "
-                f"fail. {advice}"
+            self._verify_module(name)
+        used = {*self._reads.take(), *((file, False) for file in (mapped_files() if libraries else ()))}
+        for path, runs in sorted(used - self._used):
+            self._used.add((path, runs))
+            self._verify_use(path, runs)
+
+    def _verify_module(self, name: str) -> None:
+        file = module_file(sys.modules.get(name))
+        if file is None:
+            return
+        if name.partition(".")[0] in self._installed and is_installed(file):
+            advice = "Install the project with `pip install -e`, or put its folder on PYTHONPATH."
+        elif self._twin(str(file)):
+            advice = (
+                "Import it by name rather than by path. If Python or qsabench imports it first, as with "
+                "MLX itself, install the base in another environment and use --base-python."
             )
+        else:
+            return
+        raise InputError(
+            f"Both sides would import the same {name!r}, from {file.parent}, so the gate could never "
+            f"fail. {advice}"
+        )
 
-    def _moved(self, path: Path) -> Path | None:
-        """This side's twin of `path`, if that lies in the other side's tree and is not a library there."""
-        if is_installed(path):
+    def _verify_use(self, path: str, runs: bool) -> None:
+        twin = self._twin(path)
+        if twin is None:
+            return
+        # A file with the same bytes on both sides hides nothing. A program could go on to read others.
+        if not runs and (not Path(path).is_file() or (twin.is_file() and filecmp.cmp(path, twin, False))):
+            return
+        raise InputError(
+            f"Both sides would {'use' if runs else 'read'} the same {path}, so the gate could not see a "
+            "change to it. Name it relative to __file__, and build it with --setup if git does not track "
+            "it. If it is an input that both sides should share, pass it to --share."
+        )
+
+    def _twin(self, path: str) -> Path | None:
+        # Asking about each folder once is far quicker, and torch alone has a thousand modules.
+        is_plain = os.path.isfile(path) and not os.path.islink(path)  # noqa: PTH113, PTH114
+        if is_plain and not self._folder_twin(path.rpartition("/")[0]):
             return None
-        path = path.resolve()
-        if path.is_relative_to(self._other) and not is_installed(path):
-            # The export lies inside the checkout if the temporary folder does.
-            if self._own.is_relative_to(self._other) and path.is_relative_to(self._own):
-                return None
-            return self._own / path.relative_to(self._other)
-        return None
+        return self._tree.twin(path)
 
 
-def _installed_from(checkout: Path) -> set[str]:
-    """The top-level modules of the distributions that were built from `checkout` and copied away."""
-    names: set[str] = set()
+def installed_from(checkout: str) -> Iterator[tuple[Path, Path, bool]]:
+    """For each distribution that was built in `checkout`: its record, its source, and if it is editable."""
     for entry in sys.path:
         for record in Path(entry).glob("*.dist-info/direct_url.json"):
             source = json.loads(record.read_text(encoding="utf-8"))
-            inside = f"{source.get('url')}/".startswith(f"{checkout.as_uri()}/")
-            if inside and "dir_info" in source and not source["dir_info"].get("editable"):
-                files = metadata.PathDistribution(record.parent).files or []
-                names |= {file.parts[0].partition(".")[0] for file in files}
-    return names
+            folder = Path(unquote(urlsplit(source.get("url", "")).path))
+            if "dir_info" in source and within(folder, checkout):
+                yield record.parent, folder, bool(source["dir_info"].get("editable"))
 
 
 def use_kernels_of(package: Path) -> None:

@@ -17,9 +17,9 @@ from qsabench.result.trial import WHOLE_CASE, Caution, Trial
 from qsabench.trial.race import rank_options
 from qsabench.trial.settings import check_usable
 from qsabench.worker.job import Job
-from qsabench.worker.own_tree import Tree
 from qsabench.worker.protocol import Request
 from qsabench.worker.session import Session
+from qsabench.worker.tree import Tree
 
 
 @dataclass(frozen=True)

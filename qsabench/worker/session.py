@@ -16,11 +16,13 @@ from qsabench.machine.backend import active_backend, use_cpu
 from qsabench.result.schema import BACKENDS
 from qsabench.result.trial import Trial
 from qsabench.trial.setup import Setup
+from qsabench.worker.baseline import Baseline
 from qsabench.worker.grid import all_points
 from qsabench.worker.job import Job
 from qsabench.worker.loading import load_benchmarks, seed_generators
-from qsabench.worker.own_tree import OwnTree, Tree
+from qsabench.worker.own_tree import OwnTree
 from qsabench.worker.sources import Sources
+from qsabench.worker.tree import Tree
 
 if TYPE_CHECKING:
     from qsabench.capture.capture import Capture
@@ -49,20 +51,26 @@ class Session:
         self._own_tree: OwnTree | None = None
         self._built: BuiltCase | None = None
         self._held: object = None
+        self._may_have_loaded = True
 
     def open(self, job: Job, tree: Tree | None) -> None:
         self._own_tree = OwnTree(tree) if tree else None
         require_backend()
         self.job, self._backend = job, _chosen_backend(job.params.get("backend"))
-        self.points, self.keys = all_points(load_benchmarks(job), self._backend, job)
+        self.points, self.keys = all_points(load_benchmarks(job, tree), self._backend, job)
+        if tree and tree.own != tree.checkout:
+            self.points = [point.as_in(tree) for point in self.points]
         self.capture = self._open_capture()
+        self._baseline = Baseline()
 
     def build(self, index: int, fresh: bool = False) -> BuiltCase:
+        self._may_have_loaded = True
         if self._built and self._built.index == index and not fresh:
             return self._built
         self._built, point = None, self.points[index]
         supplied = {"capture": self.capture, "backend": self._backend}
         arguments = {name: supplied[name] for name in point.benchmark.arguments if name in supplied}
+        self._baseline.restore()
         seed_generators(self.job.settings.seed)
         with users_code("benchmark", (InputError,)):
             case = point.benchmark(**(arguments | point.options | point.params))
@@ -70,10 +78,7 @@ class Session:
                 raise TypeError(
                     f"{point.benchmark.name} should return a qsabench.Case, not {type(case).__name__}"
                 )
-            trials = [
-                (point.blank_trial(name, getattr(entry, "params", {}), case.flat_params), entry)
-                for name, entry in case.entries()
-            ]
+            trials = point.blank_trials(case)
         if self.job.tolerance is not None:
             case = replace(case, tolerance=make_tolerance(self.job.tolerance, self.job.target))
         self._built = BuiltCase(index, case, trials)
@@ -149,7 +154,8 @@ class Session:
 
     def check_imports(self) -> None:
         if self._own_tree:
-            self._own_tree.verify()
+            self._own_tree.verify(libraries=self._may_have_loaded)
+        self._may_have_loaded = False
 
     def _open_capture(self) -> "Capture | None":
         job = self.job

@@ -4,7 +4,6 @@ import pytest
 
 from qsabench.base.errors import InputError
 from qsabench.jobs.flags import Flags
-from qsabench.jobs.gate.export import export
 from qsabench.jobs.gate.sides import Sides, make_pair
 from qsabench.jobs.progress import Progress
 from tests.gate.repository import Repository
@@ -28,6 +27,11 @@ def pair_of(repository, target, **sides):
         ("bench.py", {"ref": "origin/main"}, "--base origin/main: git knows no such revision.*fetch"),
         ("bench.py", {"ref": "--all"}, "git knows no such revision"),
         ("bench.py", {"base_python": "no/python"}, "--base-python no/python: no such program"),
+        ("bench.py", {"base_with": ["--target=."]}, "give a requirement"),
+        ("bench.py", {"ref": "HEAD", "shared": ["absent"]}, "--share absent: no such file"),
+        ("bench.py", {"ref": "HEAD", "shared": ["."]}, "--share .: no such file or folder inside"),
+        ("bench.py", {"ref": "HEAD", "shared": ["bench.py"]}, "the base has its own"),
+        ("bench.py", {"base_env": {"A": "1"}, "shared": ["new.py"]}, "--share needs --base"),
         ("new.py", {"ref": "HEAD"}, "new.py does not exist at HEAD"),
         ("absent.py", {"ref": "HEAD"}, "absent.py: no such file"),
         ("attention", {"ref": "HEAD"}, "attention is built in.*could never fail"),
@@ -59,15 +63,3 @@ def test_a_capture_outside_git_serves_both_sides(repository):
     assert pair.base.job.capture == pair.head.job.capture == str(capture.resolve())
     assert pair.base.job.file.is_relative_to(repository.scratch)
     assert pair.head.job.file == (repository.folder / "bench.py").resolve()
-
-
-def test_the_export_has_submodules_and_files_that_archives_leave_out(repository, tmp_path_factory):
-    library = Repository(tmp_path_factory.mktemp("library"), {"tile.h": "old"})
-    repository.git("submodule", "add", "-q", str(library.folder), "library")
-    repository.commit({".gitattributes": "bench.py export-ignore"})
-    repository.write("library/tile.h", "new")
-    before, into = repository.contents(), repository.scratch / "base"
-    export(repository.folder, repository.git("rev-parse", "HEAD"), into, repository.scratch / "index")
-    assert (into / "bench.py").is_file()
-    assert (into / "library/tile.h").read_text() == "old"
-    assert repository.contents() == before

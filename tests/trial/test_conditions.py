@@ -106,7 +106,7 @@ def test_a_linux_laptop(system):
 
 def test_a_run_opens_with_the_lasting_warnings(system, monkeypatch):
     system("BAT0/status", "Discharging")
-    monkeypatch.setattr(session, "load_benchmarks", lambda _: [])
+    monkeypatch.setattr(session, "load_benchmarks", lambda *_: [])
     job = Job(target="attention", suite="attention", settings={"clock": "wall"})
     try:
         opened = Open(job, None, True).serve(session.Session())

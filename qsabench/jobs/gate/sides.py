@@ -7,19 +7,25 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from qsabench.base.errors import InputError
+from qsabench.base.paths import within
 from qsabench.jobs.flags import BUILTIN_CAPTURES, Flags, make_job
-from qsabench.jobs.gate import export
+from qsabench.jobs.gate import export, packages, variables
 from qsabench.jobs.progress import Progress
 from qsabench.worker.cleanup import CleanupShell
 from qsabench.worker.client import WorkerClient
 from qsabench.worker.job import Job
-from qsabench.worker.own_tree import Tree
 from qsabench.worker.process import Launch
+from qsabench.worker.tree import Tree
+
+_ONLY_TRACKED = (
+    "The base has only the files that git tracks. Build any others with --setup, "
+    "or pass an input that both sides should read to --share."
+)
 
 
 @dataclass(frozen=True)
@@ -31,10 +37,12 @@ class Sides:
     base_env: Mapping[str, str] = field(default_factory=dict)
     head_env: Mapping[str, str] = field(default_factory=dict)
     setup: str | None = None
+    base_with: Sequence[str] = ()
+    shared: Sequence[str] = ()
 
     @property
     def differ_outside_git(self) -> bool:
-        return bool(self.base_python or self.base_env or self.head_env)
+        return bool(self.base_python or self.base_with or self.base_env or self.head_env)
 
 
 @dataclass(frozen=True)
@@ -54,32 +62,68 @@ class WorkerPair:
 def make_pair(target: str, flags: Flags, sides: Sides, scratch: Path, progress: Progress) -> WorkerPair:
     """Export and build the sides. Their workers have not started yet."""
     if sides.ref is None and not sides.differ_outside_git:
-        raise InputError("A gate needs a base: give --base REF, or --base-python, --base-env or --head-env.")
-    head_job = _anchored(make_job(target, flags))
+        raise InputError(
+            "A gate needs a base: give --base REF, or --base-with, --base-python, --base-env or --head-env."
+        )
+    if sides.shared and sides.ref is None:
+        raise InputError("--share needs --base: without it, both sides already run in the same folder.")
+    job, python = _anchored(make_job(target, flags)), _interpreter(sides.base_python)
+    if sides.ref is None and (python or "PYTHONPATH" in {**sides.base_env, **sides.head_env}):
+        job = job.model_copy(update={"installed_first": True})
     head_launch = Launch(environment=sides.head_env, show_output=progress.say)
-    base_launch = replace(head_launch, python=_interpreter(sides.base_python), environment=sides.base_env)
-    base, head = WorkerClient(head_job, base_launch), WorkerClient(head_job, head_launch)
-    names, exported = ["", ""], None
+    base_launch = replace(head_launch, python=python, environment=sides.base_env)
+    base_job, base_tree, head_tree, exported = job, None, None, None
+    names = ["", ""]
     if sides.ref is not None:
         checkout = export.checkout_of(Path(target).resolve().parent if Path(target).is_file() else Path.cwd())
         commit, exported = export.commit_of(checkout, sides.ref), scratch / "base" / checkout.name
-        export.export(checkout, commit, exported, scratch / "index")
+        for warning in export.export(checkout, commit, exported, scratch / "index"):
+            progress.say(warning)
         folder = _twin(Path.cwd(), checkout, exported)
         folder.mkdir(parents=True, exist_ok=True)
-        base_job = _base_job(head_job, flags, sides, checkout, exported)
-        base_tree = Tree(own=str(exported), other=str(checkout), checkout=str(checkout))
-        base = WorkerClient(base_job, replace(base_launch, folder=folder), base_tree)
-        head = WorkerClient(head_job, head_launch, replace(base_tree, own=str(checkout), other=str(exported)))
+        base_job = _base_job(job, flags, sides, checkout, exported)
+        base_tree = _base_tree(sides, base_job, checkout, exported)
+        head_tree = Tree(own=str(checkout), other=str(exported), checkout=str(checkout))
+        base_launch = replace(base_launch, folder=folder)
         names = [
             sides.ref if commit.startswith(sides.ref) else f"{sides.ref} ({commit[:9]})",
             "the working tree",
         ]
+    if sides.base_with:
+        progress.say(f"Installing for the base: {' '.join(map(_public, sides.base_with))}")
+        installed = packages.install(sides.base_with, python or sys.executable, scratch / "packages")
+        base_job = base_job.model_copy(update={"packages": str(installed)})
+        if (installed / "qsabench").is_dir():
+            base_launch = replace(base_launch, python=python or sys.executable)
     if sides.setup:
-        for name, client in (("base", base), ("head", head)):
-            progress.say(f"Setting up the {name}: {sides.setup}")
-            _set_up(sides.setup, name, client.launch)
-    base_name = _described(names[0], sides.base_env, "another Python" if sides.base_python else "")
-    return WorkerPair(base, head, base_name, _described(names[1], sides.head_env), exported)
+        base_command = base_tree.redirected(sides.setup) if base_tree else sides.setup
+        progress.say(f"Setting up the base: {sides.setup}")
+        _set_up(base_command, "base", _as_base(base_launch, base_job, base_tree))
+        progress.say(f"Setting up the head: {sides.setup}")
+        _set_up(sides.setup, "head", head_launch)
+    base = WorkerClient(base_job, _as_base(base_launch, base_job, base_tree), base_tree)
+    extras = ["another Python" if python else "", *map(_public, sides.base_with)]
+    base_name, head_name = _described(names[0], sides.base_env, *extras), _described(names[1], sides.head_env)
+    return WorkerPair(base, WorkerClient(job, head_launch, head_tree), base_name, head_name, exported)
+
+
+def _base_tree(sides: Sides, job: Job, checkout: Path, exported: Path) -> Tree:
+    shared = variables.share(sides.shared, checkout, exported)
+    capture = [] if job.capture is None or job.capture in BUILTIN_CAPTURES else [job.capture]
+    heads = {**os.environ, **sides.head_env}
+    base_only = [value for name, value in sides.base_env.items() if value != heads.get(name)]
+    return variables.base_tree(checkout, exported, shared + capture, base_only)
+
+
+def _as_base(launch: Launch, job: Job, tree: Tree | None) -> Launch:
+    """With the base's own tree and packages in its variables."""
+    environment = dict(launch.environment)
+    if tree and launch.folder:
+        environment = variables.base_variables(tree, environment, launch.folder)
+    if job.packages:
+        path = {**os.environ, **environment}.get("PYTHONPATH")
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [job.packages, path]))
+    return replace(launch, environment=environment)
 
 
 def _base_job(head: Job, flags: Flags, sides: Sides, checkout: Path, exported: Path) -> Job:
@@ -100,7 +144,7 @@ def _base_job(head: Job, flags: Flags, sides: Sides, checkout: Path, exported: P
         job = _anchored(make_job(str(own), flags))
     except InputError as error:
         raise _base_error(error, str(sides.ref), exported) from None
-    if job.file and not job.file.is_relative_to(exported):
+    if job.file and not within(job.file, exported):
         job = job.model_copy(update={"suite": str(_twin(job.file, checkout, exported))})
     lacks_capture = job.capture not in (None, *BUILTIN_CAPTURES) and not Path(job.capture or "").exists()
     shared = {"target": f"{head.target} at {sides.ref}", "settings": head.settings}
@@ -113,7 +157,7 @@ def _base_error(error: InputError, name: str, exported: Path | None) -> InputErr
     if exported:
         message = message.replace(f"{exported}/", "")
         if re.search("ImportError|ModuleNotFoundError|FileNotFoundError", message):
-            message += "\nThe base has only the files that git tracks. Build any others with --setup."
+            message += f"\n{_ONLY_TRACKED}"
     return InputError(message)
 
 
@@ -124,7 +168,8 @@ def _anchored(job: Job) -> Job:
 
 
 def _twin(path: Path, checkout: Path, exported: Path) -> Path:
-    return exported / path.relative_to(checkout) if path.is_relative_to(checkout) else path
+    inner = within(path, checkout)
+    return path if inner is None else exported / inner
 
 
 def _interpreter(python: str | None) -> str | None:
@@ -158,10 +203,16 @@ def _set_up(command: str, side: str, launch: Launch) -> None:
         cleanup.dismiss()
         process.wait()
     if code:
-        raise InputError(f"--setup failed for the {side} with exit code {code}. Its output is above.")
+        advice = f"\n{_ONLY_TRACKED}" if launch.folder else ""
+        raise InputError(f"--setup failed for the {side} with exit code {code}. Its output is above.{advice}")
 
 
 def _described(name: str, environment: Mapping[str, str], *more: str) -> str:
     """Only the names of variables: their values may be secrets. Those of MLX are in the environment."""
     extras = " and ".join(filter(None, [*more, *(f"{key} set" for key in environment)]))
     return f"{name or 'this code'}{f' with {extras}' if extras else ''}"
+
+
+def _public(requirement: str) -> str:
+    """A path may name the user, and a URL may hold a token."""
+    return requirement.rstrip("/").rpartition("/")[2].partition("?")[0]

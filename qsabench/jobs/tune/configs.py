@@ -8,7 +8,7 @@ from qsabench.case.case import Case, Entry, Fastest, configured
 from qsabench.case.space import Config, identity
 from qsabench.checks.failure import fail
 from qsabench.result.ids import label, wanted_values
-from qsabench.worker.grid import plain
+from qsabench.worker.labels import plain
 
 
 def configs_of(case: Case) -> list[Config]:

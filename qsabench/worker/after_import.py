@@ -1,0 +1,45 @@
+"""Acting on an array library as soon as it is there, whoever imports it and whenever."""
+
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+from qsabench import arrays
+
+Action = Callable[[arrays.Library], None]
+
+
+def for_each_library(action: Action) -> None:
+    """Call `action` for the libraries that are loaded, and for each other one when its import ends."""
+    for library in arrays.loaded():
+        action(library)
+    sys.meta_path.insert(0, _AfterImport(action))
+
+
+class _AfterImport:
+    def __init__(self, action: Action) -> None:
+        self._action, self._searching = action, False
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in arrays.LIBRARIES or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_act(module: ModuleType) -> None:
+                execute(module)
+                # A zip file's loader serves other modules too.
+                if module.__name__ == name:
+                    self._action(arrays.adapter(name))
+
+            spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
+        return spec

@@ -1,0 +1,87 @@
+"""Noticing which files this process reads, loads and runs."""
+
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from qsabench import arrays
+from qsabench.base.paths import paths_in
+from qsabench.worker.after_import import for_each_library
+
+_NATIVE_READ = "qsabench.read"
+# For each of Python's audit events, how many of its first arguments can name a file.
+_READING = {"open": 1, "ctypes.dlopen": 1, "sqlite3.connect": 1, _NATIVE_READ: 1}
+_RUNNING = {"subprocess.Popen": 3, "os.system": 1, "os.exec": 2, "os.posix_spawn": 2, "os.chdir": 1}
+_EVENTS = _READING | _RUNNING
+
+
+class Reads:
+    """Events are only noted as they happen. They are looked into later, outside any timed call."""
+
+    def __init__(self) -> None:
+        self._events: list[tuple[str, Any, str]] = []
+        events = self._events
+
+        def note(event: str, arguments: tuple[Any, ...]) -> None:
+            if event in _EVENTS and not (event == "open" and arguments[2] & (os.O_WRONLY | os.O_TRUNC)):
+                events.append((event, arguments[: _EVENTS[event]], _working_folder()))
+
+        sys.addaudithook(note)
+        for_each_library(_announce_native_reads)
+
+    def take(self) -> Iterator[tuple[str, bool]]:
+        """Each path that was used since the last call, and whether a program got it or was it."""
+        events = self._events[:]
+        del self._events[: len(events)]
+        for event, arguments, folder in events:
+            runs = event in _RUNNING
+            for text in _texts(arguments):
+                # The loader does not look for a bare name in the working folder.
+                if "/" in text or event != "ctypes.dlopen":
+                    yield os.path.join(folder, text), runs  # noqa: PTH118 - there are thousands
+                if runs:
+                    yield from ((text[start:end], runs) for start, end in paths_in(text))
+
+
+def mapped_files() -> set[str]:
+    """The shared libraries in this process, however the loader found them. On Linux, mapped data too."""
+    if sys.platform == "darwin":
+        system = ctypes.CDLL(None)
+        system._dyld_get_image_name.restype = ctypes.c_char_p
+        names = map(system._dyld_get_image_name, range(system._dyld_image_count()))
+        return {os.fsdecode(name) for name in names if name}
+    maps = Path("/proc/self/maps")
+    lines = maps.read_bytes().splitlines() if maps.exists() else []
+    return {os.fsdecode(line[line.index(b" /") + 1 :]) for line in lines if b" /" in line}
+
+
+def _working_folder() -> str:
+    try:
+        return os.getcwd()  # noqa: PTH109 - a Path takes several times as long
+    except OSError:
+        return "/"
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _texts(item)
+    elif isinstance(value, str | bytes | os.PathLike) and "\0" not in (text := os.fsdecode(value)):
+        yield text
+
+
+def _announce_native_reads(library: arrays.Library) -> None:
+    def announcing(read: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(read)
+        def announced(*arguments: Any, **options: Any) -> Any:
+            sys.audit(_NATIVE_READ, arguments[0] if arguments else options.get("file"))
+            return read(*arguments, **options)
+
+        return announced
+
+    for name in library.native_readers:
+        setattr(library.xp, name, announcing(getattr(library.xp, name)))
