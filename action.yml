@@ -7,9 +7,9 @@ inputs:
     required: true
   base:
     description: >-
-      The revision to compare with. It is fetched if the clone lacks it. By default it is the first parent
-      of a pull request's merge commit, or else the event's base commit.
-    default: ""
+      The revision to compare with. It is fetched if the clone lacks it. On a pull request's merge commit,
+      its first parent takes the place of the event's base commit.
+    default: ${{ github.event.pull_request.base.sha || github.event.merge_group.base_sha || github.event.before }}
   threshold:
     description: The smallest slowdown that fails, in percent.
     default: "3"
@@ -46,20 +46,19 @@ runs:
       env:
         TARGET: ${{ inputs.target }}
         BASE: ${{ inputs.base }}
-        EVENT_BASE: ${{ github.event.pull_request.base.sha || github.event.merge_group.base_sha || github.event.before }}
+        PULL_REQUEST_BASE: ${{ github.event.pull_request.base.sha }}
         PULL_REQUEST_HEAD: ${{ github.event.pull_request.head.sha }}
         THRESHOLD: ${{ inputs.threshold }}
         SETUP: ${{ inputs.setup }}
         ARGS: ${{ inputs.args }}
         OUT: ${{ inputs.out }}
       run: |
-        if [[ -z $BASE && -n $PULL_REQUEST_HEAD ]]; then
+        if [[ -n $BASE && $BASE == "$PULL_REQUEST_BASE" ]]; then
           # The event's base can be older than what was merged into, which would blame one change for another.
           # A shallow clone hides a commit's parents, except in its raw text.
           read -r first second <<<"$(git cat-file commit HEAD | sed -n '1,/^$/s/^parent //p' | xargs)"
           [[ $second != "$PULL_REQUEST_HEAD" ]] || BASE=$first
         fi
-        BASE=${BASE:-$EVENT_BASE}
         if [[ $BASE =~ ^0*$ ]]; then
           echo "error: this event has no base revision. Give the action's input 'base'." >&2
           exit 2

@@ -81,7 +81,7 @@ def test_it_fetches_the_base_into_a_shallow_clone_and_gates(tmp_path):
 
 @pytest.mark.parametrize(
     ("checked_out", "given", "expected"),
-    [("main", "", "newer"), ("change", "", "older"), ("main", "older", "older")],
+    [("main", "older", "newer"), ("change", "older", "older"), ("main", "change", "change")],
 )
 def test_a_pull_request_s_merge_commit_is_held_against_its_first_parent(
     tmp_path, checked_out, given, expected
@@ -90,15 +90,16 @@ def test_a_pull_request_s_merge_commit_is_held_against_its_first_parent(
     origin.git("branch", "-M", "main")
     origin.git("tag", "older")
     origin.git("checkout", "-qb", "change")
-    origin.commit({"bench.py": ""})
+    origin.commit({"kernel.py": ""})
     origin.git("checkout", "-q", "main")
     origin.commit({"notes.txt": "another change"})
     origin.git("tag", "newer")
     origin.git("merge", "-q", "--no-ff", "-m", "Merge\n\nparent of nothing", "change")
     commits = {name: origin.git("rev-parse", name) for name in ("older", "newer", "change")}
     origin.git("clone", "-q", "--depth=1", "-b", checked_out, origin.folder.as_uri(), str(tmp_path / "clone"))
+    (tmp_path / "clone/bench.py").touch()
     event = {"pull_request.base.sha": commits["older"], "pull_request.head.sha": commits["change"]}
-    done = run_action(tmp_path / "clone", event, target="bench.py", base=commits.get(given, ""))
+    done = run_action(tmp_path / "clone", event, target="bench.py", base=commits[given])
     assert f"bench.py does not exist at {commits[expected]}" in " ".join(done.stderr.split())
 
 
