@@ -125,5 +125,13 @@ def test_stray_lines_are_counted_in_any_encoding(path, encoding):
     assert ([(each.line, each.kernel) for each in file.records], file.stray_lines) == ([(3, "a\u2028b")], 2)
 
 
+def test_no_part_of_a_record_is_a_stray_line(path):
+    record = json.dumps(EAGER)
+    for damaged in (*(record[start:] for start in range(1, len(record), 7)), f"x{record}", "}", "\0" * 90):
+        path.write_text(f"{record}\n{damaged}\n")
+        with pytest.raises(InputError, match="line 2"):
+            read_records(path)
+
+
 def test_a_missing_file_is_exit_2(cli):
     assert "none.jsonl: no such file" in cli.refusal("golden", "check", "none.jsonl")

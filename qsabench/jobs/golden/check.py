@@ -19,6 +19,7 @@ from qsabench.jobs.gpu_lock import gpu_lock
 from qsabench.jobs.progress import Progress
 from qsabench.jobs.select import all_trials
 from qsabench.machine.backend import active_backend, device_info
+from qsabench.result.ids import shortened
 from qsabench.result.trial import WHOLE_CASE, Trial
 
 # The reference records do not name their device.
@@ -69,7 +70,8 @@ def _replayed(runs: Sequence[Sequence[GoldenRecord]], progress: Progress) -> tup
 def _hashed(client: TrialHasher, names: Sequence[str], progress: Progress) -> Iterator[Produced]:
     planned = {without_home(each.trial.id): each for each in all_trials(client)}
     unbuilt = [each.trial for each in planned.values() if each.trial.variant == WHOLE_CASE]
-    for name in names:
+    # Older files have long ids in full.
+    for name in map(shortened, names):
         progress.working_on(name)
         if name in planned:
             hashed = client.hash(planned[name])

@@ -15,6 +15,8 @@ from qsabench.jobs.golden.reference import kinds as reference_kinds
 LARGEST_FILE_MIB = 64
 MOST_RECORDS = 100_000
 _DEEPEST_NESTING = 16
+# A field's name, a digest, a record's end, or the zeros that a crash leaves on a disk.
+_PART_OF_A_RECORD = re.compile(r'"\w+"\s*:|\b[0-9a-f]{64}\b|^[^{]*\}$|\0')
 _KINDS: list[tuple[set[str], type[r.Part], type[r.Outputs]]] = [
     ({"format", "source"}, r.TrialInputs, r.TrialOutputs),
     *reference_kinds.KINDS,
@@ -30,7 +32,7 @@ class RecordFile:
 
 
 def read_records(path: Path) -> RecordFile:
-    """A line that begins with { must be a record: skipping a damaged one would let it pass unchecked."""
+    """A line that looks like a record, or a part of one, must be whole: skipped, it would pass unchecked."""
     records: list[r.GoldenRecord] = []
     stray = 0
     whole = read_text(path, LARGEST_FILE_MIB)
@@ -42,6 +44,11 @@ def read_records(path: Path) -> RecordFile:
         # Joining files leaves their byte order marks at the starts of lines.
         line = text.lstrip("\ufeff").strip()
         if not line.startswith("{"):
+            if _PART_OF_A_RECORD.search(line):
+                raise InputError(
+                    f"{r.place(path, number)} is a damaged record, or a part of one. "
+                    "Restore the file or record it again. To drop the record, delete its line."
+                )
             stray += bool(line)
             continue
         if len(records) == MOST_RECORDS:
