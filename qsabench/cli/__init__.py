@@ -11,6 +11,7 @@ import typer
 import qsabench
 from qsabench.base.errors import InputError
 from qsabench.cli import calibrate, capture, compare, gate, golden, list_trials, merge, report, run, tune
+from qsabench.cli.actions_log import without_commands
 from qsabench.cli.options import Exit
 
 app = typer.Typer(
@@ -48,9 +49,11 @@ def _top(
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
+    for name in ("stdout", "stderr"):
+        if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+            if os.environ.get("GITHUB_ACTIONS") == "true":
+                setattr(sys, name, without_commands(stream))
     # These unwind as Ctrl-C does, so that workers and scratch folders go too. `nohup` ignores SIGHUP.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:

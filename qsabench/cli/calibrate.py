@@ -40,5 +40,5 @@ def calibrate(
         sys.stdout.write(document)
     else:
         print_text(Text("\n".join(lines_of_calibration(found))), sys.stdout)
-    for warning in found.warnings:
-        warn(warning.message)
+    for message in dict.fromkeys(warning.message for warning in found.warnings):
+        warn(message)

@@ -48,8 +48,8 @@ def capture(
     print(one_line(f"Running block {layer} of {model}..."), file=sys.stderr)
     with warnings.catch_warnings(record=True) as raised:
         recorded = capture_model(model, text, tokens, layer)
-    for each in raised:
-        warn(str(each.message))
+    for message in dict.fromkeys(str(each.message) for each in raised):
+        warn(message)
     names = [name for name in recorded if weights or not name.endswith(".weight")]
     save_capture(out, {name: recorded[name] for name in names}, **recorded.recipe.model_dump())
 

@@ -119,8 +119,9 @@ class ShownProgress(Progress):
         print(one_line(text), file=sys.stderr)
 
     def warn(self, text: str) -> None:
-        self.warned.add(text)
-        warn(text)
+        if text not in self.warned:
+            self.warned.add(text)
+            warn(text)
 
 
 def _report_of(saved: Result | Comparison) -> Report:

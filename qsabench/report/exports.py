@@ -19,8 +19,10 @@ def to_csv(report: Report) -> str:
     rows = [row.values for row in report.rows()]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(rows[0] if rows else ["id"])
-    writer.writerows([_without_formula(value) for value in row.values()] for row in rows)
+    # A row that failed lacks some of the figures.
+    names = list({name: None for row in sorted(rows, key=len, reverse=True) for name in row}) or ["id"]
+    writer.writerow(names)
+    writer.writerows([_without_formula(row.get(name)) for name in names] for row in rows)
     return text.getvalue()
 
 

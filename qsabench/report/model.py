@@ -1,5 +1,6 @@
 """The table that every format is drawn from. Its strings are plain text: each format escapes them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from typing import Any, Literal
 
 from qsabench.result.comparison import Comparison
 from qsabench.result.schema import Result
+from qsabench.result.trial import Caution
 
 Outcome = Literal["passed", "failure", "error", "skipped"]
 Tone = Literal["good", "bad", "plain", "unsure"]
@@ -14,6 +16,7 @@ Tone = Literal["good", "bad", "plain", "unsure"]
 # When more untimed rows than this have the same message, it is shown once with a count in their place.
 _MOST_ALIKE = 3
 _NAMES_LISTED = 3
+_FIGURE = re.compile(r"((?<![\d,])\d+(?:\.\d+)?%|\bslower\b|\bfaster\b)")
 _TONES: dict[str, Tone] = {"faster": "good", "same": "plain", "new": "plain", "slower": "bad"}
 _TONES |= dict.fromkeys(("mismatch", "invalid", "error", "failed", "missing"), "bad")
 
@@ -131,6 +134,29 @@ def grouped(entries: Iterable[tuple[str, str, str]]) -> list[Remark]:
     for word, message, identifier in entries:
         ids[word, message].append(identifier)
     return [Remark(word, message, names) for (word, message), names in ids.items()]
+
+
+def warnings_once(of_whole: Iterable[Caution], by_id: Mapping[str, Iterable[Caution]]) -> list[Remark]:
+    """Each warning once, with its trials. Those that differ only in a figure give its range."""
+    whole = {each.message: Remark(each.code, each.message) for each in of_whole}
+    alike: dict[tuple[str, ...], list[tuple[str, list[str]]]] = defaultdict(list)
+    for identifier, warnings in by_id.items():
+        for each in (each for each in warnings if each.message not in whole):
+            parts = _FIGURE.split(each.message)
+            alike[each.code, *parts[::2]].append((identifier, parts))
+    remarks = list(whole.values())
+    for (code, *_), found in alike.items():
+        ids, messages = zip(*found, strict=True)
+        message = "".join(_spanned(set(texts)) for texts in zip(*messages, strict=True))
+        remarks.append(Remark(code, message, list(dict.fromkeys(ids))))
+    return remarks
+
+
+def _spanned(texts: set[str]) -> str:
+    if len(texts) == 1 or not all(text.endswith("%") for text in texts):
+        return " or ".join(sorted(texts))
+    low, *_, high = sorted(texts, key=lambda text: float(text[:-1]))
+    return f"{low} to {high}"
 
 
 def _is_used(column: Column, rows: Sequence[ReportRow]) -> bool:

@@ -4,7 +4,15 @@ import re
 import shlex
 
 from qsabench.report import words
-from qsabench.report.model import VERDICT_COLUMNS, Column, Remark, Report, ReportRow, ReportSection, grouped
+from qsabench.report.model import (
+    VERDICT_COLUMNS,
+    Column,
+    Remark,
+    Report,
+    ReportRow,
+    ReportSection,
+    warnings_once,
+)
 from qsabench.result.comparison import Comparison, Figures, Row
 
 _CHANGE = [Column("base"), Column("head"), Column("change"), *VERDICT_COLUMNS]
@@ -40,7 +48,6 @@ def report_of_comparison(comparison: Comparison) -> Report:
     conclusion = words.tally(row.verdict for row in rows)
     if comparison.gated and not comparison.problem:
         conclusion = f"The gate {'passed' if comparison.passed else 'FAILED'}. {conclusion}"
-    warnings = grouped((each.code, each.message, row.id) for row in rows for each in row.warnings)
     columns = _PAIRED if comparison.paired else _UNPAIRED
     facts = {"command": shlex.join(comparison.command), "created": comparison.created}
     return Report(
@@ -54,7 +61,7 @@ def report_of_comparison(comparison: Comparison) -> Report:
         sections=[ReportSection("", "trial", columns, [_row(row, comparison.paired) for row in rows])],
         legend=f"{legend}; positive is worse, and the threshold is {threshold:g}%. {errors}",
         conclusion=conclusion,
-        warnings=[Remark(each.code, each.message) for each in comparison.warnings] + warnings,
+        warnings=warnings_once(comparison.warnings, {row.id: row.warnings for row in rows}),
         environment={key: value for key, value in facts.items() if value}
         | words.listing(comparison.environment),
         threshold=threshold,

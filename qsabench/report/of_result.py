@@ -12,11 +12,10 @@ from qsabench.report.model import (
     VERDICT_COLUMNS,
     Column,
     Outcome,
-    Remark,
     Report,
     ReportRow,
     ReportSection,
-    grouped,
+    warnings_once,
 )
 from qsabench.result.derive import stored_estimate
 from qsabench.result.ids import bracketed, label
@@ -58,7 +57,6 @@ def report_of_result(result: Result) -> Report:
     settings = result.settings.model_dump(exclude_none=True) if result.settings else {}
     facts = {"command": shlex.join(result.command), "created": result.created, "scope": result.scope}
     facts |= {f"settings.{key}": value for key, value in settings.items()}
-    warnings = grouped((each.code, each.message, trial.id) for trial in trials for each in trial.warnings)
     return Report(
         saved=result,
         title=result.selection.target
@@ -70,7 +68,7 @@ def report_of_result(result: Result) -> Report:
         legend=legend,
         conclusion=words.tally(trial.verdict or trial.status for trial in trials)
         + _advice_on_inconclusive(result),
-        warnings=[Remark(each.code, each.message) for each in result.warnings] + warnings,
+        warnings=warnings_once(result.warnings, {trial.id: trial.warnings for trial in trials}),
         environment={key: str(value) for key, value in facts.items() if value not in (None, "")}
         | words.listing(result.environment),
         threshold=result.threshold,

@@ -29,6 +29,7 @@ _LAST_LINES = 8
 _LONGEST_LINE = 400
 # A print inside a timed function would otherwise bury the results.
 _MOST_LINES_SHOWN = 20
+_MORE = "(The benchmark printed more, which is not shown.)"
 _POLL_S = 0.5
 _CAUSES: dict[int, str] = {
     signal.SIGSEGV: "crashed with a segmentation fault (SIGSEGV)",
@@ -46,6 +47,8 @@ class Launch:
     folder: Path | None = None
     show_output: Callable[[str], None] = lambda line: None
     while_waiting: Callable[[], None] = lambda: None
+    # What earlier workers printed, which each new one would say again.
+    shown: set[str] = field(default_factory=set)
 
 
 class WorkerProcess:
@@ -77,7 +80,7 @@ class WorkerProcess:
         self._selector.register(self._output, selectors.EVENT_READ)
         self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
         self._partial_line = b""
-        self._lines_seen = 0
+        self._printed: list[str] = []
         self.closed = self.crashed_in_tracer = False
 
     def exchange(self, line: bytes, timeout: float) -> bytes:
@@ -136,11 +139,16 @@ class WorkerProcess:
         for line in lines:
             text = line[:_LONGEST_LINE].decode(errors="replace").rstrip()
             self._last_lines.append(text)
-            self._lines_seen += 1
-            if self._lines_seen <= _MOST_LINES_SHOWN:
-                self._launch.show_output(text)
-            elif self._lines_seen == _MOST_LINES_SHOWN + 1:
-                self._launch.show_output("(The benchmark printed more, which is not shown.)")
+            if len(self._printed) <= _MOST_LINES_SHOWN:
+                self._show(text if len(self._printed) < _MOST_LINES_SHOWN else _MORE)
+
+    def _show(self, text: str) -> None:
+        # Python's warnings name their file, which each side of a gate has in another folder.
+        gist = re.sub(r"^.*:\d+: (?=\w*Warning: )", "", text)
+        if gist not in self._launch.shown or gist in self._printed:
+            self._printed.append(gist)
+            self._launch.shown.add(gist)
+            self._launch.show_output(text)
 
     def _timed_out(self, timeout: float) -> Failed:
         # Ask where it is stuck. The answer is written at once, from a signal handler.

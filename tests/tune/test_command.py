@@ -1,5 +1,6 @@
 """`qsabench tune` end to end. Configs sleep for very different times, so that no machine can blur them."""
 
+import csv
 import json
 import re
 import shlex
@@ -134,6 +135,13 @@ def test_a_shape_without_a_working_config_is_a_finding_and_gets_no_entry(cli, be
     done = cli("tune", bench(("wrong", "raise")), "--table", "t.json", *QUICK, code=1)
     assert "No config can be used" in done.stdout
     assert not (cli.folder / "t.json").exists()
+
+
+def test_a_shape_that_fails_has_all_the_columns_of_the_csv(cli, bench):
+    done = cli("tune", bench(("good",), (-1, 2)), "--table", "t.json", *QUICK, "--format", "csv", code=1)
+    header, *rows = csv.reader(done.stdout.splitlines())
+    assert [len(row) for row in rows] == [len(header)] * 2
+    assert [row[header.index("pick")] for row in rows] == ["", 'kind="good"']
 
 
 def test_a_killed_tuning_resumes_unless_it_changed(cli, bench):

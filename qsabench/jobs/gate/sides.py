@@ -7,9 +7,11 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import IO
 
 from qsabench.base.errors import InputError
 from qsabench.base.paths import within
@@ -22,6 +24,7 @@ from qsabench.worker.job import Job
 from qsabench.worker.process import Launch
 from qsabench.worker.tree import Tree
 
+_LAST_OUTPUT_S = 1.0
 _ONLY_TRACKED = (
     "The base has only the files that git tracks. Build any others with --setup, "
     "or pass an input that both sides should read to --share."
@@ -78,7 +81,7 @@ def make_pair(target: str, flags: Flags, sides: Sides, scratch: Path, progress: 
         checkout = export.checkout_of(Path(target).resolve().parent if Path(target).is_file() else Path.cwd())
         commit, exported = export.commit_of(checkout, sides.ref), scratch / "base" / checkout.name
         for warning in export.export(checkout, commit, exported, scratch / "index"):
-            progress.say(warning)
+            progress.warn(warning)
         folder = _twin(Path.cwd(), checkout, exported)
         folder.mkdir(parents=True, exist_ok=True)
         base_job = _base_job(job, flags, sides, checkout, exported)
@@ -191,9 +194,14 @@ def _set_up(command: str, side: str, launch: Launch) -> None:
         cwd=launch.folder,
         env=environment,
         stdin=subprocess.DEVNULL,
-        stdout=2,
+        # In a log, the output has to be escaped like the rest of the user's text.
+        stdout=2 if os.isatty(2) else subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
         start_new_session=True,
     )
+    relay = threading.Thread(target=_relay, args=(process.stdout, launch), daemon=True)
+    relay.start()
     cleanup = CleanupShell.of_process_group(process.pid)
     try:
         code = process.wait()
@@ -202,9 +210,18 @@ def _set_up(command: str, side: str, launch: Launch) -> None:
             os.killpg(process.pid, signal.SIGKILL)
         cleanup.dismiss()
         process.wait()
+        # A compiler's daemon may keep the pipe open.
+        relay.join(_LAST_OUTPUT_S)
     if code:
         advice = f"\n{_ONLY_TRACKED}" if launch.folder else ""
         raise InputError(f"--setup failed for the {side} with exit code {code}. Its output is above.{advice}")
+
+
+def _relay(output: IO[str] | None, launch: Launch) -> None:
+    if output:
+        with output:
+            for line in output:
+                launch.show_output(line.rstrip())
 
 
 def _described(name: str, environment: Mapping[str, str], *more: str) -> str:
