@@ -76,7 +76,9 @@ def test_an_installed_copy_that_both_would_import_is_refused(tmp_path, packages)
 
 def test_a_project_that_python_imports_at_its_start_is_refused(tmp_path, packages):
     repository = edited_project(tmp_path, "src/project")
-    (packages / "project.pth").write_text(f"{repository.folder / 'src'}\nimport project\n")
+    (packages / "project.pth").write_text(
+        f"import sys; sys.path.insert(0, {str(repository.folder / 'src')!r}); import project\n"
+    )
     message = repository.refusal("gate", "benchmarks/bench.py", "--base", "HEAD")
     assert "Both sides would import the same 'project'" in message and "--base-python" in message
 

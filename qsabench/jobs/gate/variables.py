@@ -4,6 +4,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from qsabench.base.errors import InputError
@@ -44,8 +45,11 @@ def base_tree(checkout: Path, exported: Path, shared: Sequence[str], base_only: 
         path for path in named if (twin := tree.twin(path)) and not twin.exists() and Path(path).exists()
     ]
     caches = [tempfile.gettempdir(), *filter(None, map(os.environ.get, _CACHES))]
-    inside = [path for path in (str(PACKAGE), *caches) if (inner := within(path, checkout)) and inner.parts]
-    return Tree(tree.own, tree.other, tree.checkout, (*shared, *meant, *inside))
+    wanted = (*shared, *meant, str(PACKAGE), *caches)
+    # The checkout as a whole, or a folder around it, is never shared.
+    return replace(
+        tree, shared=tuple(path for path in wanted if within(path, checkout) not in (None, Path()))
+    )
 
 
 def base_variables(tree: Tree, given: Mapping[str, str], folder: Path) -> dict[str, str]:
