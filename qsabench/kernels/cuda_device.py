@@ -1,6 +1,7 @@
 """What the CUDA kernels need to know about the GPU that MLX is using."""
 
 import importlib
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -9,7 +10,7 @@ import mlx.core as mx
 from qsabench.kernels import nvrtc
 from qsabench.machine.backend import active_backend
 
-HOPPER = (9, 0)
+AMPERE, HOPPER = (8, 0), (9, 0)
 
 
 def capability() -> tuple[int, int]:
@@ -20,11 +21,19 @@ def capability() -> tuple[int, int]:
 
 def hopper_unavailable() -> str | None:
     """Why a kernel written for Hopper cannot be compiled and run here, or None if it can."""
+    return _unavailable(lambda found: found == HOPPER, "a Hopper GPU (compute capability 9.0)")
+
+
+def ampere_unavailable() -> str | None:
+    """The same for a kernel that uses nothing newer than Ampere has."""
+    return _unavailable(lambda found: found >= AMPERE, "compute capability 8.0 or later")
+
+
+def _unavailable(suits: Callable[[tuple[int, int]], bool], wanted: str) -> str | None:
     if active_backend() != "cuda":
         return "needs an NVIDIA GPU"
-    if (found := capability()) != HOPPER:
-        name = mx.device_info()["device_name"]
-        return f"needs a Hopper GPU (compute capability 9.0); {name} has {found[0]}.{found[1]}"
+    if not suits(found := capability()):
+        return f"needs {wanted}; {mx.device_info()['device_name']} has {found[0]}.{found[1]}"
     return nvrtc.missing()
 
 

@@ -22,7 +22,7 @@ from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.plain import QuantizedWeight
 from qsabench.kernels.prepare import cuda as prepare
 from qsabench.kernels.qsa import cuda as qsa
-from qsabench.kernels.qsa.cuda import attention, selection
+from qsabench.kernels.qsa.cuda import attention, launch, selection
 from qsabench.kernels.qsa.plain import Rotation
 from qsabench.kernels.silu_mul_fp8 import cuda as silu
 from qsabench.kernels.silu_mul_fp8.config import DEFAULT, SiluConfig
@@ -87,7 +87,8 @@ def launch_qsa(dtype: mx.Dtype) -> None:
         Rotation.from_base(1e7, 64),
     )
     with (
-        mock.patch.object(qsa, "unsupported_device", lambda: None),
+        mock.patch.object(qsa, "unsupported_device", lambda _: None),
+        mock.patch.object(launch, "architecture", lambda: "sm_90a"),
         mock.patch.object(selection, "multiprocessors", lambda: 132),
         mock.patch.object(attention, "multiprocessors", lambda: 132),
     ):
@@ -114,7 +115,7 @@ LAUNCHES: dict[str, Callable[[], None]] = {
 
 @pytest.fixture(scope="module")
 def sources() -> dict[str, list[str]]:
-    return {name: sources_of(launch) for name, launch in LAUNCHES.items()}
+    return {name: sources_of(call) for name, call in LAUNCHES.items()}
 
 
 @pytest.fixture(scope="module")

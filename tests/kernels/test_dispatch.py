@@ -146,7 +146,7 @@ def test_binding_happens_once_for_a_shape(double, monkeypatch):
 def test_every_kernel_can_be_tried_without_knowing_its_operator(operator, kernel, monkeypatch):
     """The hardware is pretended, so a refusal could only be the example's fault."""
     monkeypatch.setattr(cuda_device, "hopper_unavailable", lambda: None)
-    monkeypatch.setattr("qsabench.kernels.qsa.cuda.unsupported_device", lambda: None)
+    monkeypatch.setattr("qsabench.kernels.qsa.cuda.unsupported_device", lambda _: None)
     monkeypatch.setattr("qsabench.kernels.nvrtc.missing", lambda: None)
     monkeypatch.setattr("qsabench.kernels.matmul.metal.mpp_unavailable", lambda: None)
     monkeypatch.setattr(cuda_silu, "_capability", lambda: (9, 0))

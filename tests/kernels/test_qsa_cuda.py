@@ -291,7 +291,7 @@ GOOD = {
 
 @pytest.mark.parametrize("operation", GOOD)
 def test_real_sizes_need_only_the_device(operation):
-    assert cuda.unsupported(operation, *GOOD[operation]) == cuda.unsupported_device()
+    assert cuda.unsupported(operation, *GOOD[operation]) == cuda.unsupported_device(operation)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
-"""QSA's kernels on NVIDIA Hopper GPUs, with the signatures and the meaning of plain.py's functions.
+"""QSA's kernels on NVIDIA GPUs, with the signatures and the meaning of plain.py's functions.
 
-Each raises ValueError for arguments that `unsupported` refuses.
+Each raises ValueError for arguments that `unsupported` refuses. Those in `PORTABLE` need compute
+capability 8.0 or later, and the others need Hopper.
 """
 
 from collections.abc import Callable
@@ -9,22 +10,34 @@ from functools import cache, partial
 import mlx.core as mx
 
 from qsabench.kernels import cuda_device
+from qsabench.kernels.qsa import probes
 from qsabench.kernels.qsa.cuda import attention, limits, rotate, selection
+from qsabench.kernels.qsa.cuda.launch import MOST_KEPT
 from qsabench.kernels.qsa.parts import OperationKernel
 from qsabench.kernels.qsa.plain import Rotation
 from qsabench.machine.backend import active_backend
+
+# More than top.cu picks from in one round.
+_PROBED_BLOCKS = 8 * MOST_KEPT + 43
+# The operations that also run on cards where they were never tested, each with its probe.
+PORTABLE: dict[str, Callable[..., str | None]] = {
+    "norm_rotate": partial(probes.norm_rotate, rotate.norm_rotate),
+    "pool": partial(probes.pool, rotate.pool),
+    # One program serves all arguments.
+    "top_blocks": lambda *_: probes.top_blocks(selection.top_blocks, MOST_KEPT, 4, _PROBED_BLOCKS),
+}
 
 
 def unsupported(operation: str, *args: object) -> str | None:
     """Why the function of this name cannot run here on these arguments, if it cannot."""
     if operation not in limits.CHECKS:
         raise ValueError(f"the operation should be one of {', '.join(limits.CHECKS)}, not {operation!r}")
-    return limits.CHECKS[operation](*args) or unsupported_device()
+    return limits.CHECKS[operation](*args) or unsupported_device(operation)
 
 
-def unsupported_device() -> str | None:
-    """Why no kernel can run on MLX's default device, if none can."""
-    return _unsupported_device(active_backend(), repr(mx.default_device()))
+def unsupported_device(operation: str | None = None) -> str | None:
+    """Why MLX's default device cannot run this operation, or by default all of them, if it cannot."""
+    return _unsupported_device(operation in PORTABLE, active_backend(), repr(mx.default_device()))
 
 
 def norm_rotate(x: mx.array, weight: mx.array, rotation: Rotation, pos: int) -> mx.array:
@@ -75,14 +88,19 @@ def _require(operation: str, *args: object) -> None:
 
 
 @cache
-def _unsupported_device(*_identity: str) -> str | None:
+def _unsupported_device(portable: bool, *_identity: str) -> str | None:
     """Asking about the device takes longer than a decoding step's kernels, so it is asked once."""
-    return cuda_device.hopper_unavailable()
+    return cuda_device.ampere_unavailable() if portable else cuda_device.hopper_unavailable()
 
 
 def _kernel(function: Callable[..., object]) -> OperationKernel:
-    check = partial(unsupported, function.__name__)
-    return OperationKernel(backend="cuda", label="CUDA kernel", unsupported=check, bind=lambda *_: function)
+    return OperationKernel(
+        backend="cuda",
+        label="CUDA kernel",
+        unsupported=partial(unsupported, function.__name__),
+        probe=PORTABLE.get(function.__name__),
+        bind=lambda *_: function,
+    )
 
 
 BY_OPERATION = {

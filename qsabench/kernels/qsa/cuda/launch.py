@@ -40,7 +40,7 @@ def launch(
     shared_bytes: int = 0,
 ) -> list[mx.array]:
     """The kernel's arguments are the inputs, the outputs and the scalars, in that order."""
-    return nvrtc.launcher(kernel, ARCHITECTURE)(
+    return nvrtc.launcher(kernel, architecture())(
         inputs=list(inputs),
         output_shapes=[shape for shape, _ in outputs],
         output_dtypes=[dtype for _, dtype in outputs],
@@ -50,6 +50,13 @@ def launch(
         shared_memory=shared_bytes,
         ensure_row_contiguous=True,
     )
+
+
+@cache
+def architecture() -> str:
+    """What to compile for. The headers' Hopper instructions reach only the kernels that call them."""
+    found = cuda_device.capability()
+    return ARCHITECTURE if found == cuda_device.HOPPER else "sm_{}{}".format(*found)
 
 
 @cache

@@ -1,16 +1,16 @@
 """Launching one of QSA's .metal files."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
-from typing import cast
+from typing import Any
 
 import mlx.core as mx
 
 from qsabench.kernels.probe import KernelFunction, prefilled
 from qsabench.kernels.qsa.plain import Position
-from qsabench.kernels.source import KernelSource, read_source
+from qsabench.kernels.source import read_source
 
 SIMDGROUP = 32
 
@@ -34,18 +34,7 @@ def launch(
     `fill_outputs` fills the outputs beforehand, so that a probe sees what the kernel leaves unwritten.
     A `strided` kernel follows its inputs' strides. For any other, MLX first copies an input that is strided.
     """
-    source = _source(name)
-    kernel = cast(
-        KernelFunction,
-        mx.fast.metal_kernel(
-            f"qsabench_qsa_{name}",
-            list(inputs),
-            list(outputs),
-            source.body,
-            source.header,
-            ensure_row_contiguous=not strided,
-        ),
-    )
+    kernel = _kernel(mx.fast.metal_kernel, name, tuple(inputs), tuple(outputs), strided)
     shapes, dtypes = zip(*outputs.values(), strict=True)
     if fill_outputs:
         kernel = prefilled(kernel, math.nan if all(mx.issubdtype(d, mx.floating) for d in dtypes) else -1)
@@ -75,7 +64,18 @@ def power_of_two(least: int) -> int:
 
 
 @cache
-def _source(name: str) -> KernelSource:
+def _kernel(
+    make: Callable[..., Any], name: str, inputs: tuple[str, ...], outputs: tuple[str, ...], strided: bool
+) -> KernelFunction:
+    """Making one takes longer than launching it. `make` is in the key because the emulation replaces it."""
     source = read_source(Path(__file__).with_name(f"{name}.metal"))
     common = Path(__file__).with_name("common.metal").read_text(encoding="utf-8")
-    return KernelSource(common + source.header, source.body)
+    kernel: KernelFunction = make(
+        f"qsabench_qsa_{name}",
+        list(inputs),
+        list(outputs),
+        source.body,
+        common + source.header,
+        ensure_row_contiguous=not strided,
+    )
+    return kernel

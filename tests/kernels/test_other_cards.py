@@ -1,0 +1,71 @@
+"""The QSA kernels that also run on NVIDIA GPUs other than Hopper. The card is pretended."""
+
+import re
+
+import mlx.core as mx
+import pytest
+
+from qsabench.kernels import cuda_device, dispatch, nvrtc
+from qsabench.kernels.probe import WRONG_VALUES
+from qsabench.kernels.qsa import cuda, examples, fast, probes
+from qsabench.kernels.qsa.cuda import launch
+from tests.kernels.cuda_sources import sources_of
+
+# The oldest, one with 99 KB of shared memory and 1,536 threads a multiprocessor, and the newest.
+CAPABILITIES = [(8, 0), (8, 6), (12, 1)]
+
+
+@pytest.fixture
+def card(monkeypatch):
+    def pretend(capability):
+        monkeypatch.setattr(cuda_device, "capability", lambda: capability)
+        for module in (cuda_device, dispatch):
+            monkeypatch.setattr(module, "active_backend", lambda: "cuda")
+
+    def forget():
+        probes.clear_cache()
+        launch.architecture.cache_clear()
+        cuda._unsupported_device.cache_clear()
+
+    forget()
+    yield pretend
+    forget()
+
+
+@pytest.mark.parametrize(
+    ("capability", "accepted"),
+    [((7, 5), []), ((8, 0), cuda.PORTABLE), ((9, 0), fast.OPERATIONS), ((12, 1), cuda.PORTABLE)],
+)
+def test_what_each_card_is_offered(card, monkeypatch, capability, accepted):
+    card(capability)
+    monkeypatch.setattr(nvrtc, "missing", lambda: None)
+    reasons = {name: cuda.unsupported(name, *examples.arguments(name)) for name in fast.OPERATIONS}
+    assert [name for name, reason in reasons.items() if reason is None] == list(accepted)
+    assert all("has {}.{}".format(*capability) in reason for reason in reasons.values() if reason)
+
+
+@pytest.mark.parametrize("operation", cuda.PORTABLE)
+def test_a_kernel_that_writes_zeros_there_is_not_used(card, monkeypatch, operation):
+    card((8, 9))
+    monkeypatch.setattr(nvrtc, "missing", lambda: None)
+    choices = []
+    assert sources_of(lambda: choices.append(fast.choose(operation, *examples.arguments(operation))))
+    assert [(each.implementation, each.reason) for each in choices] == [("plain MLX", WRONG_VALUES)]
+
+
+@pytest.mark.skipif(nvrtc.missing() is not None, reason="needs NVRTC, the GPU compiler")
+@pytest.mark.parametrize("capability", CAPABILITIES, ids=str)
+def test_they_compile_for_the_card_and_ask_for_no_dynamic_shared_memory(card, monkeypatch, capability):
+    """The compiler itself refuses more than 48 KB of static shared memory, which every card has."""
+    card(capability)
+    launches = []
+
+    def record(**arguments):
+        launches.append(arguments)
+        return list(map(mx.zeros, arguments["output_shapes"], arguments["output_dtypes"]))
+
+    monkeypatch.setattr(mx.fast, "precompiled_cuda_kernel", record)
+    for operation in cuda.PORTABLE:
+        getattr(cuda, operation)(*examples.arguments(operation))
+    assert [each["shared_memory"] for each in launches] == [0] * 4
+    assert all(re.search(rb"sm_%d%d\b" % capability, each["compiled_source"]) for each in launches)
