@@ -10,7 +10,19 @@ import typer
 
 import qsabench
 from qsabench.base.errors import InputError
-from qsabench.cli import calibrate, capture, compare, gate, golden, list_trials, merge, report, run, tune
+from qsabench.cli import (
+    calibrate,
+    capture,
+    compare,
+    doctor,
+    gate,
+    golden,
+    list_trials,
+    merge,
+    report,
+    run,
+    tune,
+)
 from qsabench.cli.actions_log import without_commands
 from qsabench.cli.options import Exit
 
@@ -26,6 +38,7 @@ app.command()(gate.gate)
 app.command()(tune.tune)
 app.command()(merge.merge)
 app.command()(calibrate.calibrate)
+app.command()(doctor.doctor)
 app.add_typer(golden.app, name="golden")
 
 

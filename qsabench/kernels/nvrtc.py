@@ -17,6 +17,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from qsabench.kernels.probe import Defect
+
 
 class CompileError(RuntimeError):
     """NVRTC refused a program. The message carries its log."""
@@ -45,7 +47,7 @@ def missing() -> str | None:
     try:
         _version()
     except (ImportError, RuntimeError, OSError) as error:
-        return f"NVRTC is not available ({error}); install qsabench[cuda]"
+        return Defect(f"NVRTC is not available ({error}); install qsabench[cuda]")
     return None
 
 

@@ -22,9 +22,15 @@ _LIMITS = {mx.bfloat16: 2.0**-5, mx.float16: 2.0**-8, mx.float32: 1e-5}
 _ERRORS_SHOWN = 3
 
 
+class Defect(str):
+    """A reason from `unsupported` that lies with the installation: the kernel is meant to run here."""
+
+
 def check(run: Callable[[], Sequence[mx.array]], expected: Sequence[mx.array]) -> str | None:
-    """Why `run()` does not give `expected`, or None if it does. Its kernels should be `prefilled`."""
-    mx.eval(*expected)
+    """Why `run()` does not give `expected`, or None if it does. Its kernels should be `prefilled`.
+
+    `expected` is evaluated last, so that the kernel cannot inherit a freed buffer that holds the answer.
+    """
     try:
         outputs = run()
         # MLX compiles a kernel when its output is first evaluated.

@@ -1,11 +1,58 @@
-"""Every operator of the package, for code that lists or checks all kernels."""
+"""Every operator of the package with its definition, for code that lists or checks all kernels."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import mlx.core as mx
+
+from qsabench.capture.preparation import Preparation, prepare
 from qsabench.kernels.dispatch import Operator
 from qsabench.kernels.matmul.fast import MATMUL
+from qsabench.kernels.matmul.plain import QuantizedWeight, Weight
 from qsabench.kernels.prepare.fused import PREPARE
+from qsabench.kernels.prepare.launch import Operands
+from qsabench.kernels.probe import KernelFunction
 from qsabench.kernels.qsa import fast as qsa
+from qsabench.kernels.qsa import plain as plain_qsa
+from qsabench.kernels.silu_mul_fp8 import plain as plain_silu
 from qsabench.kernels.silu_mul_fp8.kernel import SILU_MUL_FP8
 
-OPERATORS: tuple[Operator[..., Any], ...] = (PREPARE, MATMUL, SILU_MUL_FP8, *qsa.OPERATORS.values())
+# A call of the function that a kernel binds, and the outputs that the operator's definition gives for it.
+Expectation = tuple[Callable[[KernelFunction], Sequence[mx.array]], Sequence[mx.array]]
+
+_SCALE = 0.37
+
+
+def _prepared(operands: Operands, preparation: Preparation) -> Expectation:
+    expected = [prepare(name, x, preparation) for name, x in operands.items()]
+    return lambda bound: list(map(bound(operands).get, operands)), expected
+
+
+def _multiplied(x: mx.array, weight: Weight, _config: object) -> Expectation:
+    dense = weight.decode() if isinstance(weight, QuantizedWeight) else weight
+    expected = x.astype(mx.float32) @ dense.astype(mx.float32).T
+    return lambda bound: [bound(x, weight)], [expected.astype(x.dtype)]
+
+
+def _quantised(x: mx.array, _config: object) -> Expectation:
+    expected = plain_silu.silu_mul_fp8(x, _SCALE)
+    return lambda bound: [plain_silu.snapped(bound(x, _SCALE), expected)], [expected]
+
+
+def _as_plain(operation: str, *args: object) -> Expectation:
+    def outputs(function: KernelFunction) -> Sequence[mx.array]:
+        returned = function(*args)
+        return returned if isinstance(returned, tuple) else [returned]
+
+    return outputs, outputs(getattr(plain_qsa, operation))
+
+
+# Each function takes the arguments that its operator chooses a kernel for.
+EXPECTATIONS: dict[Operator[..., Any], Callable[..., Expectation]] = {
+    PREPARE: _prepared,
+    MATMUL: _multiplied,
+    SILU_MUL_FP8: _quantised,
+    **{operator: partial(_as_plain, operation) for operation, operator in qsa.OPERATORS.items()},
+}
+OPERATORS = tuple(EXPECTATIONS)

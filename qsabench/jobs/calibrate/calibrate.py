@@ -23,7 +23,7 @@ from qsabench.result.trial import Trial
 from qsabench.worker.client import WorkerClient
 from qsabench.worker.process import Launch
 
-_WORKLOAD = str(Path(__file__).with_name("workload.py"))
+WORKLOAD = str(Path(__file__).with_name("workload.py"))
 # A sixth of a run's default, so that enough trials fit. A run therefore resolves somewhat more.
 _BUDGET_S = 0.5
 _SHARE_IN_ONE_PROCESS = 0.7
@@ -33,7 +33,7 @@ _PAIRS = 5
 
 def calibrate(seconds: float, options: dict[str, Any], progress: Progress) -> Calibration:
     """`options` are measuring settings."""
-    job = make_job(_WORKLOAD, Flags(filters=["calibration/*"], measure={"budget": _BUDGET_S, **options}))
+    job = make_job(WORKLOAD, Flags(filters=["calibration/*"], measure={"budget": _BUDGET_S, **options}))
     end = time.monotonic() + _SHARE_IN_ONE_PROCESS * seconds
     try:
         with WorkerClient(job, Launch()) as client, gpu_lock([client], progress):
@@ -77,7 +77,7 @@ def _measure_until(end: float, client: WorkerClient, progress: Progress) -> list
 def _process_spread(options: dict[str, Any], progress: Progress) -> float:
     """How much two processes that run the same code differ, in percent, as a gate sees it."""
     # Nothing is the same within a threshold of zero, so every pair is run.
-    job = make_job(_WORKLOAD, Flags(filters=["across_processes/*"], measure={**options, "threshold": 0}))
+    job = make_job(WORKLOAD, Flags(filters=["across_processes/*"], measure={**options, "threshold": 0}))
     pair = sides.WorkerPair(WorkerClient(job, Launch()), WorkerClient(job, Launch()))
     with scratch_folder() as scratch:
         (row,) = run_gate(pair, GateRules(strict=True, pairs=_PAIRS), scratch, progress).rows

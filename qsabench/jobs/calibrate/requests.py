@@ -22,10 +22,15 @@ class ClockFloor:
 
 @dataclass(frozen=True)
 class MeasureFloor(Request[ClockFloor]):
+    """By the clock of this name, or else by the job's."""
+
+    clock: str | None = None
+
     def serve(self, session: Session) -> ClockFloor:
         import mlx.core as mx
 
-        setup = Setup(Case(control=mx.abs), GuardedInputs([mx.zeros(16)]), session.job.settings)
+        settings = session.job.settings.model_copy(update={"clock": self.clock} if self.clock else {})
+        setup = Setup(Case(control=mx.abs), GuardedInputs([mx.zeros(16)]), settings)
         side = setup.bind("control", Candidate(mx.abs))
         with warmed_timer([side], setup.settings, setup.wall) as timer:
             least = min(Timer(timer.clock).sample(side.call).ms for _ in range(50))

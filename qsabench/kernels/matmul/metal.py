@@ -11,7 +11,7 @@ import mlx.core as mx
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.plain import QuantizedWeight, Weight
 from qsabench.kernels.matmul.tiled import Product, TiledKernel
-from qsabench.kernels.probe import KernelFunction, check, noise, prefilled
+from qsabench.kernels.probe import Defect, KernelFunction, check, noise, prefilled
 from qsabench.kernels.source import read_source
 
 DTYPES = (mx.bfloat16, mx.float16, mx.float32)
@@ -62,7 +62,7 @@ def mpp_unavailable() -> str | None:
         return f"MPP needs macOS {_MPP_MACOS[0]}.{_MPP_MACOS[1]} or later, and this is {release}"
     like = mx.zeros((1, 128), mx.bfloat16)
     failure = probe("mpp", like, like, TileConfig((64, 128, 128), 4))
-    return failure and f"MPP does not work on this Mac: {failure}"
+    return failure and Defect(f"MPP does not work on this Mac: {failure}")
 
 
 def unsupported(kernel: str, x: mx.array, weight: Weight, config: TileConfig) -> str | None:

@@ -30,9 +30,7 @@ def probe(config: SiluConfig, dtype: mx.Dtype) -> str | None:
     def run() -> list[mx.array]:
         kernel = prefilled(_kernel(), UNWRITTEN_CODE)
         outputs = [_bind(kernel, config, dtype, x.shape)(x, _PROBE_SCALE) for x in inputs]
-        # `check` compares integers exactly, but the GPU's exponential is approximate. So codes that are
-        # close enough are replaced by the expected ones.
-        return [want if plain.agree(got, want) else got for got, want in zip(outputs, expected, strict=True)]
+        return list(map(plain.snapped, outputs, expected))
 
     return check(run, expected)
 

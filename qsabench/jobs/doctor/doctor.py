@@ -1,0 +1,78 @@
+"""Running each check in a worker, so that a crash or a hang costs one row."""
+
+import platform
+import re
+import time
+from functools import partial
+
+import qsabench
+from qsabench.base.errors import InputError
+from qsabench.base.privacy import scrub
+from qsabench.checks.failure import Failed
+from qsabench.clocks import CLOCKS
+from qsabench.jobs.calibrate.calibrate import WORKLOAD
+from qsabench.jobs.doctor.requests import CheckBackend, CheckClock, CheckKernel, ListKernels
+from qsabench.jobs.flags import Flags, make_job
+from qsabench.jobs.gpu_lock import gpu_lock
+from qsabench.jobs.progress import Progress
+from qsabench.result.checkup import Checkup, Finding, Kind
+from qsabench.result.schema import Environment
+from qsabench.worker.client import WorkerClient, retried_without_graphs
+from qsabench.worker.process import Launch
+from qsabench.worker.protocol import Request
+
+_TIMEOUT_S = 60.0
+# The folders of an absolute path, such as one in a compiler's message.
+_FOLDERS = re.compile(r"(?<![\w./:])[~.]?/(?:[^\s/'\"]+/)+")
+
+
+def examine(options: dict[str, object], progress: Progress) -> Checkup:
+    """`options` are measuring settings."""
+    # A worker needs a target. This one imports no kernel, so it loads even if they do not.
+    job = make_job(WORKLOAD, Flags(measure={"timeout": _TIMEOUT_S, **options}))
+    with WorkerClient(job.model_copy(update={"target": "The worker"}), Launch()) as client:
+        try:
+            opened = client.opened
+        except InputError as error:
+            versions = {"qsabench": qsabench.__version__, "python": platform.python_version()}
+            bare = Environment(platform=platform.platform(), machine=platform.machine(), versions=versions)
+            return Checkup(checks=[_public(_failure("backend", "MLX", error))], environment=bare)
+        with gpu_lock([client], progress):
+            checks = _check_all(client, progress)
+    return Checkup(
+        checks=list(map(_public, checks)),
+        warnings=[*opened.warnings, *client.warnings],
+        environment=opened.environment.model_copy(update={"git": None}),
+    )
+
+
+def _check_all(client: WorkerClient, progress: Progress) -> list[Finding]:
+    def check(kind: Kind, name: str, request: Request[Finding]) -> Finding:
+        progress.working_on(name)
+        start = time.monotonic()
+        try:
+            found = retried_without_graphs(partial(client.ask, request))
+        except (Failed, InputError) as error:
+            found = _failure(kind, name, error)
+        progress.advance()
+        return found.model_copy(update={"seconds": round(time.monotonic() - start, 2)})
+
+    try:
+        kernels, unlisted = client.ask(ListKernels()), []
+    except (Failed, InputError) as error:
+        kernels, unlisted = [], [_failure("kernel", "all", error)]
+    progress.begin(1 + len(CLOCKS) + len(kernels))
+    checks = [check("backend", "MLX", CheckBackend())]
+    checks += [check("clock", name, CheckClock(name)) for name in CLOCKS]
+    # Tracing can make a later launch crash, and that must not be held against a kernel.
+    if client.opened.environment.cuda:
+        client.stop()
+    return checks + unlisted + [check("kernel", name, CheckKernel(i)) for i, name in enumerate(kernels)]
+
+
+def _failure(kind: Kind, name: str, error: Exception) -> Finding:
+    return Finding(kind=kind, name=name, status="failed", detail=str(error))
+
+
+def _public(found: Finding) -> Finding:
+    return found.model_copy(update={"detail": found.detail and _FOLDERS.sub("", scrub(found.detail))})
