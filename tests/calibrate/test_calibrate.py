@@ -53,15 +53,18 @@ def test_the_threshold_clears_both_kinds_of_noise(flagged, spread, threshold):
     assert suggested_threshold(changed(*flagged), spread) == threshold
 
 
-def test_the_workload_does_the_extra_work_that_it_claims(monkeypatch):
+@pytest.mark.parametrize(("backend", "counted"), [("cpu", "abs"), ("metal", "abs"), ("metal", "async_eval")])
+def test_the_workload_does_the_extra_work_that_it_claims(monkeypatch, backend, counted):
     steps = []
-    monkeypatch.setattr(mx, "abs", steps.append)
-    case = workload.calibration("cpu")
+    for name in ("abs", "async_eval"):
+        monkeypatch.setattr(mx, name, steps.append if name == counted else lambda _: None)
+    case = workload.calibration(backend)
     for _, candidate in list(case.entries())[:8]:
         steps.clear()
         case.control(None)
         control = len(steps)
         candidate.fn(None)
+        assert control == workload.STEPS
         assert 100 * (len(steps) - 2 * control) == candidate.params["extra"] * control
 
 

@@ -12,14 +12,18 @@ STEPS = 100
 CHANGES = (2, 3, 5, 10)
 _MOST_ROUNDS = 50
 # With smaller steps, a call's fixed costs would dilute the known change.
-_CPU_SIZE, _GPU_SIZE = 2**16, 2**18
+_CPU_SIZE, _GPU_SIZE = 2**16, 2**20
 
 
-def _chain(steps: int) -> Callable[[mx.array], mx.array]:
+def _chain(steps: int, backend: str) -> Callable[[mx.array], mx.array]:
     def run(x: mx.array) -> mx.array:
         # The absolute value of an absolute value is itself, so every length gives the same output.
         for _ in range(steps):
             x = mx.abs(x)
+            # Left to itself, MLX sends a GPU 40 to 100 steps at a time, so one more step could cost a whole
+            # submission. With one for each, every step costs the same, on the host as on the device.
+            if backend != "cpu":
+                mx.async_eval(x)
         return x
 
     return run
@@ -31,10 +35,12 @@ def calibration(backend: str) -> qsabench.Case:
     numbers = itertools.count()
     return qsabench.Case(
         inputs=lambda: [mx.random.normal((_CPU_SIZE if backend == "cpu" else _GPU_SIZE,))],
-        control=_chain(STEPS),
+        control=_chain(STEPS, backend),
         candidates={
             "chain": [
-                qsabench.Candidate(_chain(STEPS + extra), params={"number": next(numbers), "extra": extra})
+                qsabench.Candidate(
+                    _chain(STEPS + extra, backend), params={"number": next(numbers), "extra": extra}
+                )
                 for extra in extras
             ]
         },
