@@ -21,6 +21,7 @@ REFERENCE = SHARED / "reference" / "m5pro_first_block.json"
 DEPTHS = {"fc2": 14336, "fc1": 5376}
 SWEEP = [(name, config) for name, depth in DEPTHS.items() for config in metal.configurations(depth)["mpp"]]
 SIMDGROUP = metal.configurations(5376)["simdgroup"]
+PIECES = metal.configurations(5376)["mpp_pieces"]
 FIRST = {kernel: configs[0] for kernel, configs in metal.configurations(5376).items()}
 
 
@@ -62,13 +63,14 @@ def label(value):
 
 
 def skip_without_mpp(run, kernel):
-    if run is on_device and kernel == "mpp" and (reason := metal.mpp_unavailable()):
+    if run is on_device and kernel != "simdgroup" and (reason := metal.mpp_unavailable()):
         pytest.skip(f"needs an Apple GPU with MPP: {reason}")
 
 
 @pytest.fixture(scope="module")
 def compiled_together():
     grids = [("mpp", config) for _, config in SWEEP] + [("simdgroup", config) for config in SIMDGROUP]
+    grids += [("mpp_pieces", config) for config in PIECES]
     precompile([*(Product(kernel, config, (8, 8, 8)) for kernel, config in grids), *CORNERS.values()])
 
 
@@ -78,6 +80,15 @@ def test_mpp_sweep(compiled_together, run, operator, config):
     skip_without_mpp(run, "mpp")
     # The operators share configurations, so each cuts its last tile at another height.
     for case in ragged("mpp", config, rows={"fc2": 21, "fc1": 1}[operator]):
+        case.verify(run(case))
+
+
+@emulated_and_on_device
+@pytest.mark.parametrize("config", PIECES, ids=label)
+def test_pieces_sweep(compiled_together, run, config):
+    skip_without_mpp(run, "mpp_pieces")
+    # The last tile's lower pieces lie outside the output, or are cut.
+    for case in ragged("mpp_pieces", config, rows=37 if config.walk else 21):
         case.verify(run(case))
 
 
@@ -165,6 +176,8 @@ X, W = mx.zeros((4, 64), mx.bfloat16), mx.zeros((6, 64), mx.bfloat16)
         ("mpp", X, W, TileConfig((64, 64, 0), 4), "must be positive"),
         ("mpp", X, W, TileConfig((64, 64, 64), 33), "1 to 32 simdgroups"),
         ("mpp", mx.zeros((2**20, 8)), mx.zeros((2**20, 8)), FIRST["mpp"], "more threads"),
+        ("mpp_pieces", X, W, TileConfig((64, 128, 64), 4), "one 32 x 32 piece"),
+        ("mpp_pieces", X, W, TileConfig((64, 64, 48), 4), "multiple of 32"),
         ("simdgroup", X, W, TileConfig((64, 64, 16), 1), "two abreast"),
         ("simdgroup", X, W, TileConfig((32, 32, 8), 4), "divide evenly"),
         ("simdgroup", X, W, TileConfig((64, 64, 64), 4), "32 KiB"),
@@ -178,7 +191,7 @@ def test_refusals_give_their_reason(kernel, x, weight, config, reason):
 
 
 def test_unknown_kernel_is_an_error():
-    with pytest.raises(ValueError, match="choose 'mpp' or 'simdgroup'"):
+    with pytest.raises(ValueError, match="choose from mpp, mpp_pieces, simdgroup"):
         metal.unsupported("wgmma", X, W, FIRST["mpp"])
 
 

@@ -10,6 +10,7 @@ from tests.metal_emulation import EmulationError, emulate
 from tests.metal_emulation.cases import Prepared, Product
 
 MPP = Product("mpp", TileConfig((16, 32, 32), 2, walk=2), (37, 45, 64))
+PIECES = Product("mpp_pieces", TileConfig((64, 64, 32), 4), (69, 101, 64))
 SIMDGROUP = Product("simdgroup", TileConfig((32, 32, 16), 4), (37, 45, 37))
 QUANTISED = replace(MPP, bits=4)
 PREPARED = Prepared("qk", tokens=3, width=64, rotated=32)
@@ -51,6 +52,8 @@ ERRORS = {
     ),
     "no address space": (MPP, "thread Sums& sums", "Sums& sums", "needs an address space"),
     "reserved word": (MPP, "span", "half", "qualified-id|not allowed inside a function"),
+    "a piece outside the output": (PIECES, "if (row >= m || column >= n) return;", "", "is empty"),
+    "a barrier among cut pieces": (PIECES, "if (SIMDGROUPS > 1) ", "", "diverged"),
     "no zero padding": (SIMDGROUP, "row < rows && k + 4 <= span", "row < rows", OUT_OF_BOUNDS),
     "too much threadgroup memory": (SIMDGROUP, ": STRIPS) / 4]", ": STRIPS) * 2]", "32 KiB"),
     "too little threadgroup memory": (SIMDGROUP, ": STRIPS) / 4]", ": STRIPS) / 5]", OUT_OF_BOUNDS),
@@ -71,6 +74,7 @@ WRONG_ANSWERS = {
     "sums not cleared": (MPP, "  clear_sums(sums);", ""),
     "row for column": (replace(MPP, shape=(32, 64, 64)), "position[1]", "position[0] % 16"),
     "walk repeats tiles": (MPP, "first + within % height", "first"),
+    "pieces repeat": (PIECES, "group % (TILE_N / PIECE)", "group / (TILE_N / PIECE)"),
     "no barrier before staging": (SIMDGROUP, f"{BARRIER}  // The last", "//"),
     "no barrier after staging": (SIMDGROUP, f"{BARRIER}  // The new", "//"),
     "no barrier before the result": (SIMDGROUP, f"{BARRIER}  // The storage", "//"),
@@ -85,7 +89,7 @@ WRONG_ANSWERS = {
 }
 
 
-@pytest.mark.parametrize("case", [MPP, SIMDGROUP, QUANTISED, PREPARED, TINY])
+@pytest.mark.parametrize("case", [MPP, PIECES, SIMDGROUP, QUANTISED, PREPARED, TINY])
 def test_cases_pass_without_a_fault(case):
     case.verify(emulate(case))
 

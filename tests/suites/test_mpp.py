@@ -21,7 +21,7 @@ def test_the_metal_grid_is_the_reference_files(cli, reference):
     listed = cli.json("list", "mpp", "--set", "backend=metal", "--capture", "synthetic-h3")
     expected = configurations(trial for trial in recorded if trial["group"] == "mpp")
     assert len(expected) == 60
-    assert configurations(trial["params"] for trial in listed["trials"]) == expected
+    assert configurations(each["params"] for each in listed["trials"] if each["variant"] == "mpp") == expected
 
 
 def test_every_tile_runs_on_the_cpu(cli):

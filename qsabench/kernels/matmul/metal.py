@@ -1,7 +1,8 @@
-"""Tiled Y = X · Wᵀ on Apple GPUs: an MPP `matmul2d` kernel, and a `simdgroup_matrix` one for every Mac."""
+"""Tiled Y = X · Wᵀ on Apple GPUs: two MPP `matmul2d` kernels, and a `simdgroup_matrix` one for every Mac."""
 
 import math
 import platform
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import cast
@@ -17,10 +18,17 @@ from qsabench.kernels.source import read_source
 DTYPES = (mx.bfloat16, mx.float16, mx.float32)
 BITS = (8, 4)
 
+# Each kernel's .metal files. The last has the body, and the others lend their headers.
+_FILES = {"mpp": ["mpp"], "mpp_pieces": ["mpp", "mpp_pieces"], "simdgroup": ["simdgroup"]}
 _WALKS = (0, 8)
 # Tile M, tile N and simdgroups.
 _MPP_SHAPES = ((64, 128, 4), (64, 128, 8), (128, 128, 4), (128, 128, 8), (128, 256, 8), (64, 256, 8))
 _MPP_STEPS = (128, 256, 512)
+# The side of the piece that each simdgroup of mpp_pieces.metal multiplies.
+_PIECE = 32
+# Apple's guide starts from the first, and MLX uses the second on an M5, with these two steps of K.
+_PIECED_SHAPES = ((64, 64, 4), (64, 128, 8))
+_PIECED_STEPS = (64, 256)
 _SIMDGROUP_TILES = (((64, 64, 16), 4), ((64, 64, 32), 4), ((64, 32, 32), 4), ((32, 64, 16), 2))
 
 # matmul2d has bfloat from macOS 26.1, and MLX itself trusts it from 26.2.
@@ -41,11 +49,14 @@ def configurations(depth: int) -> dict[str, tuple[TileConfig, ...]]:
     A tile K that leaves a remainder sends every MPP tile down the slower, edge-tested path. It is left
     out, unless they all do.
     """
-    steps = [step for step in _MPP_STEPS if depth % step == 0] or _MPP_STEPS[:2]
-    mpp = [((m, n, step), simdgroups) for m, n, simdgroups in _MPP_SHAPES for step in steps]
+    grids = {
+        "mpp": _stepped(_MPP_SHAPES, _MPP_STEPS, depth),
+        "mpp_pieces": _stepped(_PIECED_SHAPES, _PIECED_STEPS, depth),
+        "simdgroup": _SIMDGROUP_TILES,
+    }
     return {
         kernel: tuple(TileConfig(tile, simdgroups, walk) for tile, simdgroups in tiles for walk in _WALKS)
-        for kernel, tiles in (("mpp", mpp), ("simdgroup", _SIMDGROUP_TILES))
+        for kernel, tiles in grids.items()
     }
 
 
@@ -115,6 +126,13 @@ def probe(kernel: str, x: mx.array, weight: Weight, config: TileConfig) -> str |
     return check(run, [expected.astype(x.dtype)])
 
 
+def _stepped(
+    shapes: Sequence[tuple[int, int, int]], steps: Sequence[int], depth: int
+) -> Sequence[tuple[tuple[int, int, int], int]]:
+    dividing = [step for step in steps if depth % step == 0] or steps[:2]
+    return [((m, n, step), simdgroups) for m, n, simdgroups in shapes for step in dividing]
+
+
 def _unsupported_operands(x: mx.array, weight: Weight) -> str | None:
     if isinstance(weight, QuantizedWeight) and weight.bits not in BITS:
         return f"the Metal kernels decode 8 and 4 bits, not {weight.bits}"
@@ -133,13 +151,17 @@ def _unsupported_operands(x: mx.array, weight: Weight) -> str | None:
 def _unsupported_config(kernel: str, config: TileConfig) -> str | None:
     tile_m, tile_n, tile_k = config.tile
     threads = _SIMD_WIDTH * config.simdgroups
-    if kernel not in ("mpp", "simdgroup"):
-        raise ValueError(f"there is no Metal matmul kernel {kernel!r}; choose 'mpp' or 'simdgroup'")
+    if kernel not in _FILES:
+        raise ValueError(f"there is no Metal matmul kernel {kernel!r}; choose from {', '.join(_FILES)}")
     if min(config.tile) < 1 or config.walk < 0:
         return "the tile must be positive, and the walk must not be negative"
     if not 0 < threads <= _MAX_THREADS:
         return f"a threadgroup has 1 to {_MAX_THREADS // _SIMD_WIDTH} simdgroups"
-    if kernel == "mpp":
+    if kernel == "mpp_pieces" and (
+        tile_m % _PIECE or tile_n % _PIECE or tile_m * tile_n != config.simdgroups * _PIECE**2
+    ):
+        return f"the tile does not divide into one {_PIECE} x {_PIECE} piece for each simdgroup"
+    if kernel != "simdgroup":
         if tile_m % 16 or tile_n % 16 or tile_k % 32:
             return "MPP needs a tile M and N that are multiples of 16, and a tile K that is a multiple of 32"
         return None
@@ -204,10 +226,12 @@ def _tiles(m: int, n: int, config: TileConfig) -> int:
 
 
 def _matmul_kernel(kernel: str) -> KernelFunction:
-    source = read_source(Path(__file__).with_name(f"{kernel}.metal"))
-    header = Path(__file__).with_name("tile.metal").read_text(encoding="utf-8") + source.header
+    sources = [read_source(Path(__file__).with_name(f"{name}.metal")) for name in _FILES[kernel]]
+    header = Path(__file__).with_name("tile.metal").read_text(encoding="utf-8")
+    header += "".join(source.header for source in sources)
     return cast(
-        KernelFunction, mx.fast.metal_kernel(f"qsabench_{kernel}", ["x", "w"], ["y"], source.body, header)
+        KernelFunction,
+        mx.fast.metal_kernel(f"qsabench_{kernel}", ["x", "w"], ["y"], sources[-1].body, header),
     )
 
 
@@ -219,15 +243,19 @@ def _decode_kernel() -> KernelFunction:
     )
 
 
-MPP = TiledKernel(
-    backend="metal",
-    name="mpp",
-    label="Metal kernel mpp",
-    configurations=lambda depth, bits: configurations(depth)["mpp"],
-    unsupported=lambda x, weight, config: mpp_unavailable() or unsupported("mpp", x, weight, config),
-    probe=partial(probe, "mpp"),
-    bind=partial(bind, "mpp"),
-)
+def _mpp_kernel(name: str) -> TiledKernel:
+    return TiledKernel(
+        backend="metal",
+        name=name,
+        label=f"Metal kernel {name}",
+        configurations=lambda depth, bits: configurations(depth)[name],
+        unsupported=lambda x, weight, config: mpp_unavailable() or unsupported(name, x, weight, config),
+        probe=partial(probe, name),
+        bind=partial(bind, name),
+    )
+
+
+MPP, MPP_PIECES = _mpp_kernel("mpp"), _mpp_kernel("mpp_pieces")
 SIMDGROUP = TiledKernel(
     backend="metal",
     name="simdgroup",
@@ -239,4 +267,4 @@ SIMDGROUP = TiledKernel(
     probe=partial(probe, "simdgroup"),
     bind=partial(bind, "simdgroup"),
 )
-KERNELS = (MPP, SIMDGROUP)
+KERNELS = (MPP, MPP_PIECES, SIMDGROUP)

@@ -71,7 +71,8 @@ METAL_FUNC void multiply_ragged(
   auto sums = product.template get_destination_cooperative_tensor<View, View, float>();
   clear_sums(sums);
   for (int k = 0; k < depth; k += TILE_K) {
-    threadgroup_barrier(mem_flags::mem_none);
+    // A simdgroup with a piece of its own cannot wait for the others, which may have none.
+    if (SIMDGROUPS > 1) threadgroup_barrier(mem_flags::mem_none);
     const int span = metal::min(TILE_K, depth - k);
     View left(x + k, metal::dextents<int32_t, 2>(span, rows), metal::array<int32_t, 2>{1, depth});
     View right(w + k, metal::dextents<int32_t, 2>(span, columns), metal::array<int32_t, 2>{1, depth});

@@ -1,4 +1,4 @@
-// Which part of Y a threadgroup computes. metal.py puts this text in front of both matmul kernels.
+// Which part of Y a threadgroup computes. metal.py puts this text in front of the matmul kernels.
 
 namespace qsabench {
 

@@ -30,7 +30,7 @@ using mpp::tensor_ops::matmul2d_descriptor;
 // backwards, begins with an invalid element, and starts as NaN.
 class Share {
  public:
-  Share(int rows, int columns) : rows(rows), columns(columns), threads(group_size()) {
+  Share(int rows, int columns, int threads) : rows(rows), columns(columns), threads(threads) {
     if (get_capacity() > MOST) fail("the tile is too large for its threads' registers");
     __builtin_memset(values, 0xff, sizeof(float) * get_capacity());
   }
@@ -52,7 +52,7 @@ class Share {
   int cell(int i) const { return rows * columns - 1 - (i - 1) * threads - member; }
 
   int rows, columns, threads;
-  int member = position().thread_index_in_threadgroup;
+  int member = position().thread_index_in_threadgroup % threads;
   float values[MOST];
 };
 
@@ -71,9 +71,11 @@ struct Operand {
 
 template <typename T>
 void multiply(const matmul2d_descriptor& d, int threads, Operand<T> left, Operand<T> right, Share& sums) {
-  if (threads != group_size()) fail("matmul2d needs exactly the simdgroups of its scope");
-  note_uniform(Scope::group, reinterpret_cast<uintptr_t>(left.data));
-  note_uniform(Scope::group, reinterpret_cast<uintptr_t>(right.data));
+  if (threads != LANES && threads != group_size()) fail("matmul2d needs exactly the simdgroups of its scope");
+  const Scope scope = threads == LANES ? Scope::simdgroup : Scope::group;
+  note_uniform(scope, reinterpret_cast<uintptr_t>(left.data));
+  note_uniform(scope, reinterpret_cast<uintptr_t>(right.data));
+  if (left.lines < 1 || right.lines < 1) fail("an operand of matmul2d is empty");
   if (d.k < 0 && left.depth != right.depth) fail("matmul2d's operands differ in depth");
   if (d.k > 0 && (left.depth < d.k || right.depth < d.k || left.lines < d.m || right.lines < d.n)) {
     fail("matmul2d with a fixed k reads past the edge of an operand");
@@ -95,7 +97,7 @@ void multiply(const matmul2d_descriptor& d, int threads, Operand<T> left, Operan
 
 template <matmul2d_descriptor D, typename Left, typename Right>
 struct Destination : Share {
-  Destination() : Share(D.m, D.n) {}
+  explicit Destination(int threads) : Share(D.m, D.n, threads) {}
 };
 
 template <typename Tensor>
@@ -118,7 +120,7 @@ struct matmul2d {
   template <typename Left, typename Right, typename Element>
     requires std::is_same_v<Element, float>
   emulation::Destination<D, Left, Right> get_destination_cooperative_tensor() const {
-    return {};
+    return emulation::Destination<D, Left, Right>(Scope::threads);
   }
 
   // The operands are non-const references, of the very types that the destination was made for.
