@@ -1,5 +1,8 @@
 # make run [ARGS="run mpp"]     make test [ARGS="tests/stats"]     make lint
-PYTHON ?= python3
+# The first that is new enough. A Mac's own python3 is 3.9, and a newer one often has only its full name.
+NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
+PYTHON ?= $(shell for each in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$each $(NEW_ENOUGH) 2>/dev/null && echo $$each && exit; done; echo python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
 
@@ -11,8 +14,11 @@ BACKEND ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo cuda || echo 
 endif
 COMMA := ,
 RUN_EXTRAS := $(if $(filter metal,$(BACKEND)),,$(BACKEND)$(COMMA))plot
-# Processes that share a GPU would wait for each other.
-JOBS ?= $(if $(filter cpu,$(BACKEND)),auto,0)
+# The tests run in a process for each core, but in at most one for each 8 GB of an NVIDIA GPU. A Mac's GPU
+# shares the machine's memory, and gets one process.
+GPU_JOBS = $(shell nvidia-smi --query-gpu=memory.total --format=csv,noheader,nounits 2>/dev/null | \
+	awk -v cores="$$(nproc)" 'NR == 1 { n = int($$1 / 8000); print (n < cores ? n : cores) }')
+JOBS ?= $(if $(filter cpu,$(BACKEND)),auto,$(or $(if $(filter cuda,$(BACKEND)),$(GPU_JOBS)),0))
 
 .PHONY: run test lint install
 
@@ -31,7 +37,7 @@ lint: install
 install: $(VENV)/.test-$(BACKEND)
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	@$(PYTHON) $(NEW_ENOUGH) || \
 		{ echo "qsabench needs Python 3.11 or later. Name one: make PYTHON=python3.12" >&2; exit 2; }
 	@$(PYTHON) -c 'import ensurepip' || \
 		{ echo "$(PYTHON) cannot make a virtual environment. Install python3-venv." >&2; exit 2; }
