@@ -42,7 +42,9 @@ class Product:
         return metal_matmul.bind(self.kernel, x, weight, self.config)(x, weight)
 
     def verify(self, y):
-        expected = plain_matmul.matmul(*self.operands(mx.float32)).astype(self.dtype)
+        # An M5 would round the float32 operands to TF32.
+        with mx.stream(mx.cpu):
+            expected = plain_matmul.matmul(*self.operands(mx.float32)).astype(self.dtype)
         assert (y.shape, y.dtype) == (expected.shape, expected.dtype)
         np.testing.assert_array_equal(floats(y), floats(expected))
 

@@ -28,6 +28,8 @@ _FLAGS = [
 # Wide red zones catch an access that is a whole row out. Without symbols, a report comes at once.
 _SANITIZER_OPTIONS = "redzone=2048:detect_leaks=0:detect_stack_use_after_return=0:symbolize=0"
 _TIMEOUT_S = 300
+# From macOS 26.4, the AddressSanitizer of older compilers deadlocks before `main`.
+_START_UP_S = 15
 
 # Each source's program, and its place among that program's entries.
 _built = {}
@@ -39,7 +41,11 @@ def compiler_missing():
     if not shutil.which(_compiler()):
         return f"emulating Metal needs a C++ compiler, and {_compiler()} was not found"
     try:
-        _run([_compile("int main() {}", "-O0")])
+        _run([_compile("int main() {}", "-O0")], _START_UP_S)
+    except subprocess.TimeoutExpired:
+        return (
+            "emulating Metal needs AddressSanitizer, which hangs at start-up here; set CXX to a newer clang"
+        )
     except EmulationError as error:
         return f"emulating Metal needs C++20 and AddressSanitizer: {str(error).strip()[-200:]}"
     return None
@@ -135,10 +141,10 @@ def _compile(text, *options):
     return output
 
 
-def _run(command):
+def _run(command, timeout=_TIMEOUT_S):
     environment = os.environ | {"ASAN_OPTIONS": _SANITIZER_OPTIONS, "LC_ALL": "C"}
     done = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, env=environment, timeout=_TIMEOUT_S
+        list(map(str, command)), capture_output=True, text=True, env=environment, timeout=timeout
     )
     if done.returncode:
         raise EmulationError(done.stderr[:6000] or f"error: exit status {done.returncode}")

@@ -1,23 +1,26 @@
 """Writes the kernels' generated sources for Apple's compiler: python -m tests.metal_emulation.sources FOLDER
 
-Compile them with MLX's include folder on the search path. The files named mpp-* need Metal 4.
+Compile them with MLX's include folder on the search path. The files named mpp* need Metal 4.
 """
 
 import re
 import sys
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import mlx.core as mx
 
 from qsabench.kernels.matmul import metal
+from qsabench.kernels.silu_mul_fp8 import metal as silu
+from qsabench.kernels.silu_mul_fp8.config import DEFAULT, SiluConfig
 from tests.metal_emulation.cases import Prepared, Product
 from tests.metal_emulation.emulator import exported
 from tests.metal_emulation.qsa_cases import Attended, Rotated, Scored, Top
 
 PREAMBLE = '#include "mlx/backend/metal/kernels/utils.h"\n'
 # MLX adds the template arguments to a kernel's name, and the first is a type or a number.
-KERNEL_NAME = re.compile(r"custom_kernel_qsabench_([a-z_]+?)_+(?:b?float|u?int|\d)")
+KERNEL_NAME = re.compile(r"custom_kernel_qsabench_([a-z0-9_]+?)_+(?:b?float|u?int|\d)")
 
 
 def calls():
@@ -38,11 +41,23 @@ def calls():
         yield Attended(heads=(24, 2), width=256, topk=24, pos=130, dtype=dtype)
         yield Attended(rows=1, width=40, topk=2, dtype=dtype)
     yield from (Top(topk=512), Top(rows=1, blocks=5))
+    for config in (DEFAULT, SiluConfig((2, 8), (True,), ((1, 0),))):
+        yield from (partial(_silu, config, dtype) for dtype in (mx.bfloat16, mx.float16))
+
+
+def _silu(config, dtype):
+    x = mx.zeros((4, 64), dtype)
+    return silu.bind(x, config)(x, 1.0)
+
+
+@cache
+def everything():
+    return list(dict.fromkeys(source for call in calls() for source in exported(call)))
 
 
 def write_sources(folder):
     folder.mkdir(parents=True, exist_ok=True)
-    for index, source in enumerate(dict.fromkeys(source for call in calls() for source in exported(call))):
+    for index, source in enumerate(everything()):
         kernel = KERNEL_NAME.match(source.name)[1]
         text = PREAMBLE + source.header + source.kernel
         (folder / f"{kernel}-{index}.metal").write_text(text, encoding="utf-8")

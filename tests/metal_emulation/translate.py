@@ -13,9 +13,9 @@ _INCLUDES = {
     "metal_tensor": "tensor.h",
     "MetalPerformancePrimitives/MetalPerformancePrimitives.h": "mpp.h",
 }
-_INSTANTIATION = re.compile(r"\ntemplate \[\[host_name.* decltype\((.*?)\) .*")
+INSTANTIATION = re.compile(r"\ntemplate \[\[host_name.* decltype\((.*?)\) .*")
 _PARAMETER = re.compile(r"^  (.*) (\w+) \[\[(buffer\(\d+\)|\w+)\]\]", re.MULTILINE)
-_GROUP_VARIABLE = re.compile(r"\bthreadgroup\s+([\w:<>, ]+?)\s+(\w+)\s*((?:\[[^\]]*\])*)\s*;")
+GROUP_VARIABLE = re.compile(r"\bthreadgroup\s+([\w:<>, ]+?)\s+(\w+)\s*((?:\[[^\]]*\])*)\s*;")
 
 
 def buffer_names(source):
@@ -26,7 +26,7 @@ def buffer_names(source):
 def translate(sources):
     """One file for kernels that share a header, with ENTRIES in their order."""
     for source in sources:
-        rules.enforce(source.header + _INSTANTIATION.sub("", source.kernel))
+        rules.enforce(source.header + INSTANTIATION.sub("", source.kernel))
     header = re.sub(r"#include <(.*)>", _include, rules.without_comments(sources[0].header))
     entries = ", ".join(f"entry_{index}" for index in range(len(sources)))
     return "\n".join(
@@ -46,10 +46,10 @@ def _include(found):
 
 
 def _kernel(source, index):
-    instance = _INSTANTIATION.search(source.kernel)
-    text = rules.without_comments(_INSTANTIATION.sub("", source.kernel))
+    instance = INSTANTIATION.search(source.kernel)
+    text = rules.without_comments(INSTANTIATION.sub("", source.kernel))
     arguments = ", ".join(_argument(*parameter) for parameter in _PARAMETER.findall(text))
-    text = _GROUP_VARIABLE.sub(
+    text = GROUP_VARIABLE.sub(
         r"using \2_type = \1\3; auto& \2 = *static_cast<\2_type*>("
         r"emulation::group_memory(__LINE__, sizeof(\2_type), alignof(\2_type)));",
         re.sub(r"\[\[.*?\]\]", "", text),
