@@ -1,6 +1,7 @@
 """What qsabench needs from an array library. The defaults suit an eager library that works like NumPy."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -58,9 +59,13 @@ class Library:
         """A function that puts the global generators back as they are now."""
         return lambda: None
 
-    def is_pending(self, array: Array) -> bool:
-        """Whether the work behind a lazy array has not even been started."""
-        return False
+    def unstarted_work(self, array: Array) -> int:
+        """A number that grows with the work behind a lazy array that has not even been started."""
+        return 0
+
+    def traced(self) -> AbstractContextManager[object]:
+        """A block for work that runs while the device clock traces the GPU."""
+        return nullcontext()
 
     def tiny_call(self, example: Array) -> Callable[[], Array]:
         """The smallest real piece of work on the device of `example`."""

@@ -3,6 +3,7 @@
 import copy
 import io
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any, cast
 
@@ -42,11 +43,17 @@ class MlxArrays(Library):
         high, low = cast(Any, mx.random).state[0].tolist()
         return partial(mx.random.seed, high << 32 | low)
 
-    def is_pending(self, array: Array) -> bool:
+    def unstarted_work(self, array: Array) -> int:
         # MLX has no other way to ask. Only an array that still has to be computed has edges in its graph.
         graph = io.StringIO()
         mx.export_to_dot(graph, array)
-        return "->" in graph.getvalue()
+        return graph.getvalue().count("->")
+
+    def traced(self) -> AbstractContextManager[object]:
+        # MLX keeps a stream's CUDA graphs by their shape alone, and updates one in place for other kernels.
+        # CUPTI crashes on some such updates, so traced work does not share its graphs with the rest.
+        on_gpu = mx.default_device().type != mx.DeviceType.cpu
+        return cast(Any, mx.stream(_traced_stream())) if on_gpu else nullcontext()
 
     def tiny_call(self, example: Array) -> Callable[[], Array]:
         ones = mx.contiguous(mx.ones(16))
@@ -155,6 +162,11 @@ def _limit(change: Callable[[int], int]) -> int:
     """These can only be read by setting them."""
     change(previous := change(0))
     return previous
+
+
+@cache
+def _traced_stream() -> mx.Stream:
+    return mx.new_stream(mx.default_device())
 
 
 @cache

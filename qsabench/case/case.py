@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
+from numbers import Real
 from typing import Any
 
 from qsabench.case.space import Config, Space
 from qsabench.case.tolerance import Tolerance
 
 Function = Callable[..., Any]
+MOST_STEPS = 100_000
 
 
 class Skip(Exception):
@@ -20,7 +22,8 @@ class Candidate:
     """A callable with more to say about itself.
 
     `params` are its own parameters, such as a tile; they join the trial's id. `implementation` says what
-    really runs. `skip` is a reason not to run it, and `warning` is shown beside its result.
+    really runs. `skip` is a reason not to run it, and `warning` is shown beside its result. `state` takes
+    the place of the case's.
     """
 
     fn: Function
@@ -29,6 +32,10 @@ class Candidate:
     implementation: str | None = None
     skip: str | None = None
     warning: str | None = None
+    state: Callable[[], Any] | None = None
+
+    def __post_init__(self) -> None:
+        _check_state(self.state)
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,10 @@ class Case:
     `tune` chooses among the configs of `space`, or else among the candidates, and files the choice under
     `shape`, which by default is the case's parameters. With a space and no candidates, each config is one.
 
+    `state()` makes what a side may change, such as a cache or an optimiser. It is each side's last argument,
+    and is made afresh, outside the clock, for every `steps` calls. `items` is the work of one call with its
+    unit, such as (1, "tok"), and is shown as a rate.
+
     The parameters named in `flat_params` also stand beside `group` in a trial's JSON.
     """
 
@@ -93,6 +104,9 @@ class Case:
     space: Space | None = None
     shape: Mapping[str, Any] | None = None
     flat_params: Sequence[str] = ()
+    state: Callable[[], Any] | None = None
+    steps: int = 1
+    items: tuple[float, str] | None = None
 
     def __post_init__(self) -> None:
         if not (callable(self.inputs) or isinstance(self.inputs, tuple | list)):
@@ -107,6 +121,20 @@ class Case:
             raise TypeError("Case.space should be a qsabench.Space.")
         if self.shape is not None and not isinstance(self.shape, Mapping):
             raise TypeError("Case.shape should be a dict of names and values.")
+        _check_state(self.state)
+        if (
+            isinstance(self.steps, bool)
+            or not isinstance(self.steps, int)
+            or not 1 <= self.steps <= MOST_STEPS
+        ):
+            raise TypeError(f"steps should be a whole number from 1 to {MOST_STEPS:,}, not {self.steps!r}.")
+        match self.items:
+            case None | (Real(), str()):
+                pass
+            case _:
+                raise TypeError(
+                    f'items should be a number and its unit, such as (1, "tok"), not {self.items!r}.'
+                )
         for name, entry in [("control", self.control), *self.entries()]:
             if entry is not self.control or not isinstance(entry, Fastest):
                 _check_entry(name, entry)
@@ -164,3 +192,9 @@ def _check_entry(name: object, entry: object) -> None:
         raise TypeError(
             f"{name!r} is of type {type(entry).__name__}. Pass the function, not what it returns."
         )
+
+
+def _check_state(state: object) -> None:
+    # An `mlx.nn` module is callable too, and is a mapping.
+    if state is not None and (not callable(state) or isinstance(state, Mapping)):
+        raise TypeError("state should be a function that makes a new state. Pass it, not what it returns.")

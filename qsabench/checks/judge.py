@@ -1,6 +1,7 @@
 """All that a case's candidates are held to: the control's outputs, the tolerance and the reference."""
 
 from contextlib import suppress
+from functools import cached_property
 
 from qsabench.arrays import is_array
 from qsabench.arrays.fingerprint import fingerprint
@@ -10,22 +11,47 @@ from qsabench.checks.failure import Failed, fail
 from qsabench.checks.inputs import GuardedInputs
 from qsabench.checks.numerics import Numerics, Probes, compare, other_structure
 from qsabench.checks.precision import coarsest, precision_of
-from qsabench.checks.side import BoundSide
+from qsabench.checks.side import BoundSide, state_part
 
 _PROBES = 3
 
 
 class Judge:
-    """`truth` is what the reference returned, if the case has one. Use it while the inputs are unchanged."""
+    """Use it while the inputs are unchanged."""
 
     def __init__(
-        self, control: BoundSide, inputs: GuardedInputs, tolerance: Tolerance | None, truth: Leaves | None
+        self,
+        control: BoundSide,
+        inputs: GuardedInputs,
+        tolerance: Tolerance | None,
+        reference: BoundSide | None,
     ) -> None:
+        self._reference, truth = reference, reference.first if reference else None
         if truth and (problem := other_structure(control.first, truth, any_precision=True)):
             raise fail("invalid", f"The reference does not fit the control: {problem}")
         self.control, self.tolerance, self._inputs, self._truth = control, tolerance, inputs, truth
         self._probes: Probes | None = None
         self._judged: dict[str, Numerics] = {}
+
+    @cached_property
+    def without_state(self) -> "Judge":
+        """For a side whose state has another structure than the control's."""
+        reference = self._reference.without_state() if self._reference else None
+        return Judge(self.control.without_state(), self._inputs, self.tolerance, reference)
+
+    def can_compare_state(self, compared: Leaves) -> bool:
+        ours, theirs = state_part(self.control.first), state_part(compared)
+        return not self.control.takes_extra_step and not other_structure(ours, theirs)
+
+    def check_control_repeats(self) -> None:
+        """Before a candidate is blamed for a difference: whether the control even agrees with itself."""
+        once, twice = self.control.again(), self.control.again()
+        if fingerprint(once) != fingerprint(twice) and self.against_control(twice).problem:
+            raise fail(
+                "invalid",
+                "The control gives other outputs in every call, so nothing can be held against it. If it "
+                "keeps a cache, an optimiser or a generator of its own, pass that through `state=`.",
+            )
 
     def against_control(self, outputs: Leaves) -> Numerics:
         # Rechecks, and the configs of a race, mostly give the same bits, which need judging once.

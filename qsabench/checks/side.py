@@ -1,63 +1,122 @@
-"""A control or a candidate, bound to its inputs."""
+"""A control or a candidate, bound to its inputs and its kind of state."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Iterator
 from typing import Any
 
-from qsabench.arrays import finish, is_array, snapshot
+from qsabench.arrays import by_library, finish, is_array, seed_generators, snapshot
+from qsabench.arrays.reach import state_leaves
 from qsabench.arrays.tree import Leaves, output_leaves
+from qsabench.case.case import Candidate, Case
 from qsabench.checks.failure import Failed, fail, users_code
 from qsabench.checks.inputs import GuardedInputs
-from qsabench.clocks.calls import timed_call
+from qsabench.clocks.calls import Workload
 from qsabench.clocks.wall import Clock
 
 
 class BoundSide:
-    """Making one makes its first call.
+    """Making one makes its first run: the case's `steps` calls, on one new state if it has any.
 
-    `example` is what that call returned, `outputs` its arrays and constants, and `first` a copy of what is
-    compared of them. `call` is for a clock to time.
+    `first` is a copy of what is compared of that run, and `outputs` are the last call's own arrays and
+    constants. `example` has an array for each library and device in use. `work` is for a clock to time.
     """
 
     def __init__(
-        self,
-        who: str,
-        fn: Callable[..., Any],
-        inputs: GuardedInputs,
-        view: Callable[[Any], Any] | None,
-        wall: Clock,
+        self, who: str, side: Candidate, case: Case, inputs: GuardedInputs, wall: Clock, seed: int = 0
     ) -> None:
-        self.who, self._fn, self._inputs, self._view = who, fn, inputs, view
-        start = wall.seconds()
-        self.example = self.run()
-        self.first_call_ms = (wall.seconds() - start) * 1e3
+        self.who, self.fn, self._inputs, self._view, self._seed = who, side.fn, inputs, case.view, seed
+        self._make_state, self._steps, self._wall = side.state or case.state, case.steps, wall
+        self.takes_extra_step = False
+        self.first_call_ms: float | None = None
+        self.first, self.outputs, state = self._observed_run()
         if inputs.are_changed():
             raise changed_inputs(who)
-        self.outputs = output_leaves(self.example)
-        self.first = self.compared(self.example)
-        self.call = timed_call(fn, inputs.values, self.example)
+        self.state_bytes = sum(array.nbytes for array in state.values())
+        self.example = [*filter(is_array, self.outputs.values()), *_one_of_each_kind(state)]
+        self.work = Workload(self.fn, inputs.values, self.example, self._make_state, self._steps)
 
-    def run(self) -> Any:
-        """One untimed call's outputs, evaluated."""
-        with users_code(self.who):
-            outputs = self._fn(*self._inputs.values)
-            finish(output_leaves(outputs).values())
+    def run(self) -> Leaves:
+        """One untimed run. Returns the last call's own outputs."""
+        state = self._new_state()
+        for _ in range(self._steps):
+            # Outputs that are still held would keep MLX from updating a buffer in place.
+            outputs: Leaves = {}
+            outputs = self._call(state)[1]
         return outputs
 
     def again(self) -> Leaves:
-        """What is compared of one more call."""
-        return self.compared(self.run())
+        """What is compared of one more run."""
+        return self._observed_run()[0]
 
-    def compared(self, outputs: Any) -> Leaves:
-        """What is compared of `outputs`. It is a copy, since a function may reuse its output buffer."""
-        with users_code("view"):
-            found = output_leaves(self._view(outputs) if self._view else outputs)
-            finish(found.values())
-        return {path: snapshot(leaf) if is_array(leaf) else leaf for path, leaf in found.items()}
+    def without_state(self) -> "BoundSide":
+        """For a state that cannot be compared. One more step then shows whether it holds what it should."""
+        side = copy.copy(self)
+        side.takes_extra_step = True
+        side.first = self.first if self.takes_extra_step else side.again()
+        return side
+
+    def _observed_run(self) -> tuple[Leaves, Leaves, Leaves]:
+        """What is compared, the last call's own outputs, and the arrays of the final state."""
+        seed_generators(self._seed)
+        state, compared = self._new_state(), Leaves()
+        # Two kinds of state may draw different amounts from the generators.
+        if state:
+            seed_generators(self._seed)
+        for step in range(1, self._steps + self.takes_extra_step + 1):
+            returned, outputs = self._call(state)
+            lead = f"step {step} " if step > 1 else ""
+            compared |= {lead + path: leaf for path, leaf in self._compared(returned)}
+        final = dict(state_leaves(state[0])) if state else {}
+        if not self.takes_extra_step:
+            compared |= {path: snapshot(array) for path, array in final.items()}
+        if not any(map(is_array, compared.values())):
+            why = "the states cannot be compared" if final else "its state has none"
+            raise fail("invalid", f"The {self.who} returned no arrays, and {why}. Return a result.")
+        return compared, outputs, final
+
+    def _new_state(self) -> tuple[Any, ...]:
+        """The arguments that follow the inputs."""
+        if self._make_state is None:
+            return ()
+        with users_code(f"{self.who}'s state function"):
+            state = self._make_state()
+            finish(array for _, array in state_leaves(state))
+        return (state,)
+
+    def _call(self, state: tuple[Any, ...]) -> tuple[Any, Leaves]:
+        """What one call returns, and its arrays and constants, evaluated together with the state."""
+        with users_code(self.who):
+            start = self._wall.seconds() if self.first_call_ms is None else None
+            returned = self.fn(*self._inputs.values, *state)
+            outputs = {} if state and returned is None else output_leaves(returned)
+            finish([*outputs.values(), *(array for _, array in state_leaves(state))])
+        if start is not None:
+            self.first_call_ms = (self._wall.seconds() - start) * 1e3
+        return returned, outputs
+
+    def _compared(self, returned: Any) -> Iterator[tuple[str, Any]]:
+        """It is a copy, since a function may reuse its output buffer."""
+        if returned is not None:
+            with users_code("view"):
+                found = output_leaves(self._view(returned) if self._view else returned)
+                finish(found.values())
+            yield from ((path, snapshot(leaf) if is_array(leaf) else leaf) for path, leaf in found.items())
+
+
+def state_part(compared: Leaves) -> Leaves:
+    return {path: leaf for path, leaf in compared.items() if path.startswith("state")}
 
 
 def changed_inputs(who: str) -> Failed:
     return fail(
         "invalid",
-        f"The {who} changed its inputs, so later calls do other work. Write to a new array, and keep "
-        "output buffers out of `inputs`.",
+        f"The {who} changed its inputs, so later calls do other work. Pass what it is meant to change, "
+        "such as a cache or an output buffer, through `state=`.",
     )
+
+
+def _one_of_each_kind(state: Leaves) -> Iterator[Any]:
+    """The smallest array of each library and device, so that the rest of the state can be freed."""
+    for arrays in by_library(state.values()).values():
+        by_size = sorted(arrays, key=lambda array: -array.nbytes)
+        yield from {str(getattr(array, "device", "")): array for array in by_size}.values()

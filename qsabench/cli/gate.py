@@ -11,7 +11,7 @@ from qsabench.cli.compare import conclude
 @o.job_flags(
     *o.SELECTING,
     *o.MEASURING,
-    without=("repeats", "one_core"),
+    without=("repeats", "one_core", "kernels"),
     blocks="Blocks in each pair. [default: 8, or more if they are quick]",
     budget="The most sampling of an arm in one pair. [default: 3]",
     threshold=o.THRESHOLD_HELP.format(3),

@@ -82,8 +82,12 @@ MEASURING = {
     "repeats": (int, "N", "Calls in a sample. [default: as the clock needs]"),
     "budget": (float, "SECONDS", "A trial's sampling time. [default: 3]"),
     "threshold": (float, "PERCENT", THRESHOLD_HELP.format(1)),
-    "clock": (str, "auto|wall|device", "device is an NVIDIA GPU's busy time. [default: auto]"),
-    "cache": (str, "warm|cold", "cold empties the caches before each call. [default: warm]"),
+    "clock": (
+        str,
+        "auto|wall|queued|device",
+        "A call and its wait, a call in a loop, or an NVIDIA GPU's busy time. [default: auto]",
+    ),
+    "cache": (str, "warm|cold", "cold gives each call inputs that are not in the caches. [default: warm]"),
     "sustain": (float, "SECONDS", "Time long slots, which show gains from power draw."),
     "one_core": (
         bool,
@@ -91,6 +95,7 @@ MEASURING = {
         "On a Linux CPU, one core is steadier but hides threading.",
         "--one-core/--all-cores",
     ),
+    "kernels": (bool, None, "List each side's GPU kernels, on an NVIDIA GPU.", "--kernels"),
     "timeout": (float, "SECONDS", "A trial's hard limit. [default: 300]"),
     "seed": (int, "N", "Seeds the inputs and the order. [default: 0]"),
 }

@@ -10,7 +10,12 @@ from qsabench.base.errors import InputError
 from qsabench.cli import options as o
 
 
-@o.job_flags(*o.SELECTING, *o.MEASURING, budget="A shape's race, and then its winner's trial. [default: 3]")
+@o.job_flags(
+    *o.SELECTING,
+    *o.MEASURING,
+    without=("kernels",),
+    budget="A shape's race, and then its winner's trial. [default: 3]",
+)
 def tune(
     target: o.Target,
     table: Annotated[Path | None, o.option("FILE", "The table to write. Its other entries are kept.")] = None,

@@ -7,6 +7,7 @@ from qsabench.clocks.wall import Clock
 # The names that --clock takes besides `auto`, and each one's class.
 CLOCKS = {
     "wall": "qsabench.clocks.wall:WallClock",
+    "queued": "qsabench.clocks.queued:QueuedClock",
     "device": "qsabench.clocks.device:DeviceClock",
 }
 

@@ -1,44 +1,104 @@
 """What a clock spans: calling a function, and waiting until its work is really done."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
+from itertools import cycle, islice, repeat
 from typing import Any
 
-from qsabench.arrays import by_library
-from qsabench.arrays.library import OnOutputs
-from qsabench.arrays.tree import collect, output_leaves
+from qsabench.arrays import Array, by_library, finish, library_of
+from qsabench.arrays.library import GPU_CACHE_BYTES, OnOutputs
+from qsabench.arrays.reach import state_arrays
+from qsabench.arrays.tree import collect
 
-# Calls the function so many times, waits for all of the work, and returns the last outputs.
+# Makes so many calls, waits for all of the work, and returns the last outputs.
 Call = Callable[[int], Any]
 
 
-def timed_call(fn: Callable[..., Any], inputs: Sequence[Any], example: Any) -> Call:
-    """`example` is an earlier output, which shows the libraries and devices to wait for."""
-    groups = by_library(output_leaves(example).values())
-    kinds = tuple(library.array_type for library in groups)
-    submit = _in_turn(library.submitter(arrays) for library, arrays in groups.items())
-    wait = _in_turn(library.waiter(arrays) for library, arrays in groups.items())
+class Workload:
+    """`fn(*inputs)`, as a clock times it. The arrays in `example` show the libraries and devices to wait for.
 
-    def call_eager(repeats: int) -> Any:
-        while repeats > 1:
-            fn(*inputs)
-            repeats -= 1
-        outputs = fn(*inputs)
-        if wait:
-            wait(outputs)
-        return outputs
+    With `make_state`, each `steps` calls share a new state as their last argument. `on_start` is told
+    whenever the work is about to run.
+    """
 
-    def call_lazy(repeats: int) -> Any:
-        assert submit and wait
-        # Each call is submitted by itself: in one graph, MLX would run the repeats side by side.
-        while repeats:
-            outputs = fn(*inputs)
-            arrays = outputs if type(outputs) in kinds else collect(outputs, kinds, [])
-            submit(arrays)
-            repeats -= 1
-        wait(arrays)
-        return outputs
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        inputs: Sequence[Any],
+        example: Iterable[Any],
+        make_state: Callable[[], Any] | None = None,
+        steps: int = 1,
+    ) -> None:
+        self.make_state, self.steps = make_state, steps
+        self.on_start: Callable[[], object] | None = None
+        self._fn, self._inputs = fn, tuple(inputs)
+        groups = by_library(example)
+        self._kinds = tuple(library.array_type for library in groups)
+        self._submit = _in_turn(library.submitter(arrays) for library, arrays in groups.items())
+        self._wait = _in_turn(library.waiter(arrays) for library, arrays in groups.items())
+        self._calls = {waits: self._looped(waits) for waits in (False, True)}
+        self._arguments: list[tuple[Any, ...]] = []
 
-    return call_lazy if submit else call_eager
+    @property
+    def is_asynchronous(self) -> bool:
+        return self._wait is not None
+
+    def ready(self, repeats: int, waits: bool = False, rotation: Sequence[tuple[Any, ...]] = ()) -> Call:
+        """Prepare for `repeats` calls, outside the clock. With `waits`, each is waited for before the next.
+
+        The calls take their inputs from `rotation` in turn, if it is given.
+        """
+        self.release()
+        if self.make_state or rotation:
+            self._arguments = list(islice(cycle(rotation or [self._inputs]), repeats))
+        if self.make_state:
+            if self.on_start:
+                self.on_start()
+            states = [self.make_state() for _ in range(0, repeats, self.steps)]
+            finish(state_arrays(states, self._kinds))
+            self._arguments = [(*each, states[at // self.steps]) for at, each in enumerate(self._arguments)]
+        return self._calls[waits]
+
+    def release(self) -> None:
+        """Free the states. It is left until after the clock has stopped."""
+        self._arguments = []
+
+    def _looped(self, waits: bool) -> Call:
+        fn, inputs, kinds, submit, wait = self._fn, self._inputs, self._kinds, self._submit, self._wait
+        stateful, wait_between = self.make_state is not None, wait if waits else None
+
+        def call(repeats: int) -> Any:
+            if self.on_start:
+                self.on_start()
+            for arguments in self._arguments or repeat(inputs, repeats):
+                # Outputs that are still held would keep MLX from updating a buffer in place.
+                outputs = arrays = None
+                outputs = arrays = fn(*arguments)
+                if submit:
+                    if stateful:
+                        arrays = collect(outputs, kinds, state_arrays(arguments[-1], kinds))
+                    elif type(outputs) not in kinds:
+                        arrays = collect(outputs, kinds, [])
+                    # Each call is submitted by itself: in one graph, MLX would run the repeats side by side.
+                    submit(arrays)
+                if wait_between:
+                    wait_between(arrays)
+            if wait and not wait_between:
+                wait(arrays)
+            return outputs
+
+        return call
+
+
+def copies_of(inputs: tuple[Any, ...], arrays: Sequence[Array], most: int) -> list[tuple[Any, ...]]:
+    """Up to `most` copies of `inputs`, each with its own `arrays`: enough to outgrow any cache."""
+    count = min(most, GPU_CACHE_BYTES // max(1, sum(array.nbytes for array in arrays)) + 1)
+    copies = [inputs]
+    while len(copies) < count:
+        duplicates = {id(array): library_of(array).duplicate(array) for array in arrays}
+        finish(duplicates.values())
+        copies.append(copy.deepcopy(inputs, duplicates))
+    return copies
 
 
 def _in_turn(functions: Iterable[OnOutputs | None]) -> OnOutputs | None:

@@ -1,22 +1,13 @@
 """The device clock: how long an NVIDIA GPU is busy, from CUPTI's activity records."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate, pairwise
-from typing import Any
 
-from qsabench.base.errors import describe
+from qsabench import arrays
 from qsabench.clocks.calls import Call
-from qsabench.clocks.wall import Clock, Reading
-
-_KINDS = ("CONCURRENT_KERNEL", "MEMCPY", "MEMCPY2", "MEMSET")
-_BUFFER_BYTES = 2**18
-_FORCED = 1
-
-Span = tuple[int, int]
-# CUPTI's callbacks are registered once a process, and add (start, end) pairs in nanoseconds here.
-_spans: list[Span] = []
+from qsabench.clocks.cupti import Span, Tracer
+from qsabench.clocks.wall import Clock, LostReading, Reading
 
 
 class DeviceClock(Clock):
@@ -28,32 +19,24 @@ class DeviceClock(Clock):
     counts_host = False
     batch_seconds = 0.03
 
-    def __init__(self, wall: Clock, cupti: Any) -> None:
+    def __init__(self, wall: Clock, tracer: Tracer) -> None:
         super().__init__(wall)
-        self._cupti = cupti
+        self._tracer = tracer
         self._record_counts: dict[tuple[Call, int], int] = {}
         self._regular = True
 
     @classmethod
     def unavailable(cls) -> str | None:
-        found = _registered()
-        return found if isinstance(found, str) else None
+        return Tracer.unavailable()
 
     @classmethod
     @contextmanager
     def running(cls, wall: Clock) -> Iterator[Clock]:
         """Tracing slows every launch, so it is on only inside this block."""
-        cupti = _registered()
-        kinds = [getattr(cupti.ActivityKind, name) for name in _KINDS]
-        for kind in kinds:
-            cupti.activity_enable(kind)
-        try:
-            yield cls(wall, cupti)
-        finally:
-            for kind in kinds:
-                cupti.activity_disable(kind)
-            cupti.activity_flush_all(_FORCED)
-            _spans.clear()
+        with ExitStack() as stack:
+            for library in arrays.loaded():
+                stack.enter_context(library.traced())
+            yield cls(wall, stack.enter_context(Tracer()))
 
     def time(self, call: Call, repeats: int) -> Reading:
         (wall,), spans = self._trace([call], repeats)
@@ -77,48 +60,36 @@ class DeviceClock(Clock):
             self._regular = False
         return [self.time(call, repeats) for call in calls]
 
-    def _trace(self, calls: Sequence[Call], repeats: int) -> tuple[list[Reading], list[Span]]:
-        self._cupti.activity_flush_all(_FORCED)
-        _spans.clear()
+    def kernels(self, call: Call, repeats: int) -> list[tuple[str, float]]:
+        spans = self._trace([call], repeats, named=True)[1]
+        return [(span.name, (span.end - span.start) / 1e6) for span in spans]
+
+    def _trace(
+        self, calls: Sequence[Call], repeats: int, named: bool = False
+    ) -> tuple[list[Reading], list[Span]]:
+        self._tracer.collect()
+        self._tracer.named = named
         walls = self.wall.time_each(calls, repeats)
-        self._cupti.activity_flush_all(_FORCED)
-        return walls, sorted(_spans)
+        spans, dropped = self._tracer.collect()
+        # A record that was flushed before it was complete has no timestamps.
+        if dropped or not all(0 < span.start <= span.end for span in spans):
+            raise LostReading("CUPTI keeps losing records or their timestamps. Use --clock queued.")
+        return walls, sorted(spans)
 
 
 def dealt_out(spans: Sequence[Span], counts: Sequence[int]) -> list[Sequence[Span]] | None:
     """Sorted `spans` in runs of these lengths, unless that leaves some over or makes two runs overlap."""
-    if len(spans) != sum(counts) or not spans[0][0]:
+    if len(spans) != sum(counts):
         return None
     shares = [spans[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
-    apart = all(max(end for _, end in first) <= second[0][0] for first, second in pairwise(shares))
+    apart = all(max(span.end for span in first) <= second[0].start for first, second in pairwise(shares))
     return shares if apart else None
 
 
 def busy_time(spans: Iterable[Span]) -> int:
     """The length of the union of `spans`: kernels that overlap count once, and gaps not at all."""
     busy = reached = 0
-    for start, end in sorted(spans):
-        # A record that was flushed before it was complete has no timestamps.
-        if start:
-            busy += max(0, end - max(start, reached))
-            reached = max(reached, end)
+    for start, end, _ in sorted(spans):
+        busy += max(0, end - max(start, reached))
+        reached = max(reached, end)
     return busy
-
-
-@cache
-def _registered() -> Any:
-    """The CUPTI module, or the reason why it cannot be used."""
-    try:
-        from cupti import cupti
-
-        cupti.activity_register_callbacks(
-            lambda: (_BUFFER_BYTES, 0),
-            lambda records: _spans.extend((record.start, record.end) for record in records),
-        )
-        cupti.activity_enable(cupti.ActivityKind.CONCURRENT_KERNEL)
-        cupti.activity_disable(cupti.ActivityKind.CONCURRENT_KERNEL)
-    except ImportError:
-        return "it needs an NVIDIA GPU and cupti-python, which the 'cuda' extra installs"
-    except Exception as error:  # A missing or mismatched library, or another profiler, each in its own way.
-        return f"CUPTI did not start ({describe(error)})"
-    return cupti

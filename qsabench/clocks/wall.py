@@ -16,6 +16,10 @@ class Reading(NamedTuple):
     wall_ms: float
 
 
+class LostReading(RuntimeError):
+    """The clock missed part of the work, so the sample has to be taken again."""
+
+
 class Clock:
     """A clock is built on the wall clock, which tests replace with a scripted one."""
 
@@ -23,6 +27,8 @@ class Clock:
     tick_ms: float
     # Whether a reading includes launching the work and waiting for it.
     counts_host = True
+    # Whether each call of a sample is waited for before the next one is made.
+    waits_for_each = False
     # How much sampling `time_each` should be given at once, if each use of it has a fixed cost.
     batch_seconds = 0.0
 
@@ -50,11 +56,16 @@ class Clock:
     def time_each(self, calls: Sequence[Call], repeats: int) -> list[Reading]:
         return [self.time(call, repeats) for call in calls]
 
+    def kernels(self, call: Call, repeats: int) -> list[tuple[str, float]]:
+        """The name and milliseconds of each GPU kernel that `call(repeats)` runs, if the clock sees them."""
+        return []
+
 
 class WallClock(Clock):
     """Tests pass a scripted `now`, in nanoseconds, and its resolution."""
 
     name = "wall"
+    waits_for_each = True
 
     def __init__(self, now: Callable[[], float] = time.perf_counter_ns, tick_ns: float | None = None) -> None:
         self._now = now

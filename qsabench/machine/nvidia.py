@@ -19,10 +19,10 @@ def state() -> dict[str, Any]:
     nvml, card = found
     readers: dict[str, Callable[[], Any]] = {
         "power_limit_w": lambda: nvml.nvmlDeviceGetEnforcedPowerLimit(card) / 1000,
-        "temperature_c": lambda: nvml.nvmlDeviceGetTemperature(card, nvml.NVML_TEMPERATURE_GPU),
+        "temperature_c": lambda: nvml.nvmlDeviceGetTemperatureV(card, nvml.NVML_TEMPERATURE_GPU),
         "max_clock_mhz": lambda: nvml.nvmlDeviceGetMaxClockInfo(card, nvml.NVML_CLOCK_SM),
-        "power_capped": lambda: bool(nvml.nvmlDeviceGetCurrentClocksThrottleReasons(card) & _POWER_CAP),
-        "throttled": lambda: bool(nvml.nvmlDeviceGetCurrentClocksThrottleReasons(card) & _HEAT),
+        "power_capped": lambda: bool(nvml.nvmlDeviceGetCurrentClocksEventReasons(card) & _POWER_CAP),
+        "throttled": lambda: bool(nvml.nvmlDeviceGetCurrentClocksEventReasons(card) & _HEAT),
         # A count, because a container's process ids are not those that the driver reports.
         "gpu_processes": lambda: len(nvml.nvmlDeviceGetComputeRunningProcesses(card)),
     }

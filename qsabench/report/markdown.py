@@ -38,6 +38,8 @@ def render(report: Report, most_rows: int | None = None) -> str:
             lines += [f"**{_text(section.title)}**", ""]
         lines += [*_table(section, most_rows), ""]
     lines += [f"<sub>{_text(report.legend)}</sub>", ""]
+    for section in report.listings[:most_rows]:
+        lines += _details(section.title, list(_table(section, most_rows)))
     for remark in report.messages()[:most_rows]:
         body = "\n".join(filter(None, (remark.message, remark.detail)))
         lines += _details(f"{remark.word}: {remark.who}", [f"<pre>{_html(printable(body))}</pre>"])

@@ -18,7 +18,7 @@ _MOST_ALIKE = 3
 _NAMES_LISTED = 3
 _FIGURE = re.compile(r"((?<![\d,])\d+(?:\.\d+)?%|\bslower\b|\bfaster\b)")
 _TONES: dict[str, Tone] = {"faster": "good", "same": "plain", "new": "plain", "slower": "bad"}
-_TONES |= dict.fromkeys(("mismatch", "invalid", "error", "failed", "missing"), "bad")
+_TONES |= dict.fromkeys(("mismatch", "invalid", "error", "failed", "missing", "unchecked"), "bad")
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,10 @@ class Remark:
 
 @dataclass(frozen=True)
 class Report:
-    """What is shown of `saved`. `subject` says what was compared: a format may hide `notes`, but not that."""
+    """What is shown of `saved`. `subject` says what was compared: a format may hide `notes`, but not that.
+
+    `listings` are further tables, whose rows are no trials.
+    """
 
     saved: Result | Comparison
     title: str
@@ -106,6 +109,7 @@ class Report:
     series_labels: tuple[str, str]
     failure: str | None = None
     subject: str = ""
+    listings: Sequence[ReportSection] = ()
 
     def rows(self) -> Iterator[ReportRow]:
         return (row for section in self.sections for row in section.rows)

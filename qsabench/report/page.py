@@ -34,6 +34,7 @@ def render(report: Report) -> str:
             if heat := plots.heat_map(shown, report.ratio_label):
                 figures["heat-map"] = heat
         sections.append((section, figures, len(timed) - len(shown)))
+    sections += [(section, {}, 0) for section in report.listings]
     sampled = [row for row in report.rows() if row.series]
     samples = [(row, plots.samples(row, report.series_labels)) for row in sampled[:MOST_SAMPLE_PLOTS]]
 

@@ -45,6 +45,8 @@ def render(report: Report, width: int = WIDTH) -> Text:
         lines += _table(section, report.threshold, width)
     if any(row.ratio for section in tables for row in section.rows):
         lines += [Text(), *wrapped(report.legend, width, style="dim")]
+    for section in report.listings:
+        lines += [Text(), *wrapped(section.title, width, style="bold"), *_table(section, 0, width)]
 
     messages = report.messages()
     for remark in messages[:_MOST_MESSAGES]:

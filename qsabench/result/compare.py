@@ -19,7 +19,7 @@ from qsabench.result.derive import stored_estimate
 from qsabench.result.runs import Runs
 from qsabench.result.sameness import Change, changes, environment_changes, same_device
 from qsabench.result.settings import Settings
-from qsabench.result.trial import SELF, SIDES, WHOLE_CASE, Caution, Trial
+from qsabench.result.trial import SELF, SIDES, WHOLE_CASE, Arm, Caution, Trial
 from qsabench.stats.estimate import Estimate
 from qsabench.stats.verdict import judge_unpaired
 
@@ -58,7 +58,7 @@ def compare(base: Runs, head: Runs, rules: Rules) -> Comparison:
         elif before and before.variant == WHOLE_CASE and not after and before.case in head_cases:
             continue
         if before and after and before.status == after.status == "ok":
-            rows.append(_matched_row(before, after, rules, absolute))
+            rows.append(_matched_row(*_on_one_clock(before, after, base.first.method), rules, absolute))
         elif row := unmatched_row(before, after, rules):
             rows.append(row)
         else:
@@ -91,6 +91,24 @@ def compare(base: Runs, head: Runs, rules: Rules) -> Comparison:
         skipped=skipped,
         rows=rows,
     )
+
+
+def _on_one_clock(base: Trial, head: Trial, base_method: str | None) -> tuple[Trial, Trial]:
+    """Where a different clock decided each, use the queued one's figures if both have them."""
+    if base.clock != head.clock and all("queued" in each.by_clock for each in (base, head)):
+        return _by_queue(base), _by_queue(head)
+    # In results that name no method, the wall clock queued its repeats.
+    if base_method is None and (base.clock, head.clock) == ("wall", "queued"):
+        return base.model_copy(update={"clock": "queued"}), head
+    return base, head
+
+
+def _by_queue(trial: Trial) -> Trial:
+    found = trial.by_clock["queued"]
+    times = {"control": found.control_ms, "candidate": found.candidate_ms}
+    arms = {side: Arm(median_ms=ms, mean_ms=ms) for side, ms in times.items()}
+    figures = {"clock": "queued", "speedup": found.speedup, "speedup_ci": found.speedup_ci}
+    return trial if trial.clock == "queued" else trial.model_copy(update={**figures, **arms})
 
 
 def _matched_row(base: Trial, head: Trial, rules: Rules, absolute: float | None) -> Row:

@@ -36,6 +36,8 @@ class Figures(Record):
     max_abs: Amount | None = None
     relative_rmse: Amount | None = None
     equal_fraction: Amount | None = None
+    kl: Amount | None = None
+    top1: Amount | None = None
 
     @classmethod
     def of(cls, trial: Trial) -> "Figures":
@@ -47,6 +49,7 @@ class ArmChange(Record):
     """One arm of the head against the same arm of the base, across pairs of processes."""
 
     verdict: Verdict
+    clock: str | None = None
     change_pct: Percent
     change_ci: tuple[Percent, Percent] | None
     base_ms: Time

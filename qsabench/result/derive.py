@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Mapping
 from typing import Any
 
 from qsabench.result.trial import Arm, Caution, Trial
@@ -39,6 +40,14 @@ def stored_estimate(trial: Trial) -> Estimate | None:
         return None
     low, high = map(math.log, trial.speedup_ci) if trial.speedup_ci else (-math.inf, math.inf)
     return Estimate(math.log(trial.speedup), low, high, trial.blocks)
+
+
+def deciding_clock(
+    device: Estimate, by_device: Verdict | None, queued: Estimate, by_queue: Verdict | None
+) -> str:
+    """The device clock is the sharper, but a loop pays queued time. So that decides wherever it differs."""
+    fits_device = by_queue == "inconclusive" and queued.low <= device.log_speedup <= queued.high
+    return "device" if by_queue == by_device or fits_device else "queued"
 
 
 def with_hidden_stalls(trial: Trial, threshold: float) -> Trial:
@@ -86,9 +95,7 @@ def _from_blocks(trial: Trial, control: Arm, candidate: Arm, threshold: float) -
     if control.wall_samples_ms and len(control.wall_samples_ms) == len(candidate.wall_samples_ms or []) > 1:
         wall = estimate(in_blocks(control.wall_samples_ms), in_blocks(candidate.wall_samples_ms or []))
         derived["wall_speedup"] = wall.speedup
-        wall_verdict = judge(wall, threshold)
-        if wall_verdict != verdict and "inconclusive" not in (wall_verdict, verdict):
-            warnings.append(_clocks_disagree(verdict, wall_verdict))
+        warnings += clocks_disagree({"device": verdict, "wall": judge(wall, threshold)}, "device")
     return derived | {"verdict": verdict, "warnings": warnings}
 
 
@@ -112,9 +119,14 @@ def _drift(change: float) -> Caution:
     )
 
 
-def _clocks_disagree(device: Verdict, wall: Verdict) -> Caution:
-    return Caution(
-        code="clocks_disagree",
-        message=f"The device clock says {device}, but wall time, which includes launching the work, says "
-        f"{wall}. If the host's share matters to you, use --clock wall.",
+def clocks_disagree(verdicts: Mapping[str, Verdict | None], deciding: str) -> list[Caution]:
+    """A warning if the device clock and a loop's, or else wall time, have opposed verdicts."""
+    host = "queued" if "queued" in verdicts else "wall"
+    both = verdicts.get("device"), verdicts.get(host)
+    if both[0] == both[1] or {None, "inconclusive"} & set(both):
+        return []
+    message = (
+        f"The GPU's own time says {both[0]}, but {host} time, which includes launching the work, says "
+        f"{both[1]}. The verdict is by the {deciding} clock, and --clock chooses another."
     )
+    return [Caution(code="clocks_disagree", message=message)]

@@ -21,4 +21,5 @@ class Settings(BaseModel):
     seed: int = Field(0, ge=0, lt=2**32)
     cache: Literal["warm", "cold"] = "warm"
     one_core: bool = False
+    kernels: bool = False
     sustain: float | None = Field(None, gt=0)

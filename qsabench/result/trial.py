@@ -39,6 +39,14 @@ class Caution(Record):
     message: str
 
 
+class KernelTime(Record):
+    """How often one call runs a GPU kernel, and for how long in all."""
+
+    name: str
+    count: Amount
+    ms: Amount
+
+
 class Arm(Record):
     """One side's times for one call, by the trial's clock."""
 
@@ -50,6 +58,8 @@ class Arm(Record):
     first_call_ms: Amount | None = None
     peak_memory_bytes: int | None = None
     output_hash: str | None = None
+    items_per_s: Amount | None = None
+    kernels: list[KernelTime] | None = None
     wall_median_ms: Time | None = None
     wall_samples_ms: Times | None = None
     reference_error: Amount | None = None
@@ -62,6 +72,21 @@ class Worst(Record):
     index: list[int]
     control: int | float | str
     candidate: int | float | str
+
+
+class ClockResult(Record):
+    """What one clock found. The times are medians."""
+
+    verdict: Verdict
+    speedup: Ratio
+    speedup_ci: tuple[Ratio, Ratio] | None
+    control_ms: Time
+    candidate_ms: Time
+
+    @classmethod
+    def of(cls, trial: "Trial") -> "ClockResult":
+        times = {f"{side}_ms": trial.median_ms(side) for side in SIDES}
+        return cls(**times, **trial.model_dump(include={"verdict", "speedup", "speedup_ci"}))
 
 
 class Trial(Record):
@@ -83,6 +108,9 @@ class Trial(Record):
     reduction_pct: float | None = None
     seconds_to_decide: Amount | None = None
     wall_speedup: Ratio | None = None
+    queued_speedup: Ratio | None = None
+    device_speedup: Ratio | None = None
+    by_clock: dict[str, ClockResult] = {}
     max_abs: Amount | None = None
     relative_rmse: Amount | None = None
     equal_fraction: Annotated[Amount, Field(le=1)] | None = None
@@ -95,9 +123,13 @@ class Trial(Record):
     clock: str = "wall"
     tick_ms: Span = 0.0
     repeats: int = 1
+    waits: bool | None = None
+    steps: int = 1
     sampling_seconds: Span | None = None
     flops: Amount | None = None
     bytes: Amount | None = None
+    items: Amount | None = None
+    item_unit: str | None = None
     input_hash: str | None = None
     input_parts: dict[str, str] = {}
     order: Annotated[list[Side], Field(fail_fast=True)] = []

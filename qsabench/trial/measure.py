@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from qsabench.arrays import generators_kept
 from qsabench.case.case import Case, Entry, Fastest, resolve
 from qsabench.case.tolerance import Tolerance
 from qsabench.checks.failure import Failed, users_code
@@ -26,13 +27,16 @@ def measure(
     view: Callable[[Any], Any] | None = None,
     flops: float | None = None,
     bytes: float | None = None,
+    state: Callable[[], Any] | None = None,
+    steps: int = 1,
+    items: tuple[float, str] | None = None,
     **options: Any,
 ) -> Trial:
     """Check and time `candidate(*inputs)` against `control(*inputs)` in this process.
 
     `options` are the measuring flags: blocks, order, warmup, budget, threshold, clock, seed, repeats,
-    cache, one_core, sustain and timeout. A side that raises or gives other outputs shows in the trial's
-    `status`.
+    cache, one_core, sustain, kernels and timeout. A side that raises or gives other outputs shows in
+    the trial's `status`.
     """
     settings = fitted_settings(options, "qsabench.measure")
     check_usable(settings)
@@ -45,11 +49,14 @@ def measure(
         view=view,
         flops=flops,
         bytes=bytes,
+        state=state,
+        steps=steps,
+        items=items,
     )
     blank = Trial(id=trial_id("measure", name, {}), group="measure", variant=name, status="skipped")
     setup = Setup(case, GuardedInputs(inputs), settings)
     try:
-        with time_limit(settings.timeout if "timeout" in options else None):
+        with generators_kept(), time_limit(settings.timeout if "timeout" in options else None):
             if isinstance(control, Fastest):
                 control.ranking = rank_options(setup, control)
             with users_code("set-up"):

@@ -1,6 +1,6 @@
 """The steps of a trial: `check`, warm up and sample, `check_again`. A gate samples between them itself."""
 
-import random
+import statistics
 from collections.abc import Mapping, Sequence
 
 from qsabench.arrays import by_library
@@ -12,15 +12,13 @@ from qsabench.checks.judge import Judge
 from qsabench.checks.pair import Pair, Speeds, require_match
 from qsabench.checks.poison import poison_free_buffers
 from qsabench.checks.side import BoundSide
+from qsabench.clocks.calls import Workload
 from qsabench.clocks.timer import Timer
 from qsabench.clocks.wall import Reading
-from qsabench.machine import conditions
-from qsabench.result.derive import with_statistics
 from qsabench.result.settings import Settings
 from qsabench.result.trial import Arm, Caution, Side, Trial
-from qsabench.trial.sampling import sample_blocks
 from qsabench.trial.setup import Setup
-from qsabench.trial.warm_up import empty_call_ms, warmed_timer
+from qsabench.trial.timing import decided, time_by_each_clock
 
 # A side that takes less than this many empty calls may do no work.
 _NEAR_EMPTY = 1.5
@@ -28,7 +26,7 @@ _NEAR_EMPTY = 1.5
 
 def run_trial(blank: Trial, setup: Setup, control: Candidate, candidate: Candidate) -> Trial:
     """Fill in `blank`, which holds the trial's names. A fault in the user's code becomes its status."""
-    trial, settings = described(blank, setup, control, candidate), setup.settings
+    trial = described(blank, setup, control, candidate)
     try:
         with users_code("trial"):
             trial = _with_rates(trial, setup)
@@ -36,45 +34,39 @@ def run_trial(blank: Trial, setup: Setup, control: Candidate, candidate: Candida
             pair = first_calls(setup, setup.judge(control), candidate)
             trial = pair.numerics.added_to(trial)
             trial = trial.warned(check(pair))
-
-            calls = {name: side.call for name, side in pair.sides.items()}
-            coin = random.Random(f"{settings.seed}/{blank.id}")
-            with (
-                users_code("control or the candidate"),
-                warmed_timer(pair.sides.values(), settings, setup.wall) as timer,
-            ):
-                samples = sample_blocks(timer, calls, settings, coin)
-                state = conditions.current_state()
-            trial = trial.warned(conditions.warnings_for(state, sustained=bool(settings.sustain)))
-
-            trial = trial.warned(check_again(pair, timer, samples.readings, settings))
+            with users_code("control or the candidate"):
+                timings = time_by_each_clock(trial, pair, setup)
+            done = decided(timings, setup)
+            # The guards reason about the host's time, which a tracer would have inflated.
+            host = timings.get("queued") or next(iter(timings.values()))
+            done = done.warned(check_again(pair, host.timer, host.readings, setup.settings))
             arms: dict[str, Arm] = {
-                name: _arm(side, timer, samples.readings[name]) for name, side in pair.sides.items()
+                name: _arm(getattr(done, name), side, done) for name, side in pair.sides.items()
             }
     except Failed as failed:
         setup.inputs.restore()
         return failed.failure.ending(trial)
-    timing = {"clock": timer.clock.name, "tick_ms": timer.tick_ms, "repeats": timer.repeats}
-    sampling = {"order": samples.order, "sampling_seconds": samples.seconds}
-    done = trial.model_copy(update={"status": "ok", **timing, **sampling, **arms})
-    return with_statistics(pair.numerics.added_to(done), settings.threshold)
+    return pair.numerics.added_to(done.model_copy(update=arms))
 
 
 def described(blank: Trial, setup: Setup, control: Candidate, candidate: Candidate) -> Trial:
     """`blank` with what is known before anything runs."""
     remarks = filter(None, dict.fromkeys((control.warning, candidate.warning)))
     labels = {"implementation": candidate.implementation, "control_implementation": control.implementation}
-    trial = blank.model_copy(
-        update={**labels, "input_hash": setup.inputs.hash, "input_parts": setup.inputs.parts}
-    )
+    inputs = {"input_hash": setup.inputs.hash, "input_parts": setup.inputs.parts, "steps": setup.case.steps}
+    trial = blank.model_copy(update={**labels, **inputs})
     return trial.warned([Caution(code="implementation", message=text) for text in remarks])
 
 
 def first_calls(setup: Setup, judge: Judge, candidate: Candidate) -> Pair:
-    """Call the candidate once. Raises `Failed` unless its outputs agree with the control's."""
+    """Run the candidate once. Raises `Failed` unless its outputs agree with the control's."""
     poison_free_buffers(judge.control.outputs.values())
     second = setup.bind("candidate", candidate)
+    if not judge.can_compare_state(second.first):
+        judge, second = judge.without_state, second.without_state()
     numerics = judge.against_control(second.first)
+    if numerics.problem:
+        judge.check_control_repeats()
     require_match(numerics)
     return Pair(judge.control, second, setup.inputs, judge, numerics, setup.wall)
 
@@ -89,36 +81,41 @@ def check_again(
 ) -> list[Caution]:
     """Run the guards that come after the timing."""
     best = {name: min(reading.wall_ms for reading in taken) for name, taken in readings.items()}
+    on_host = Timer(pair.wall, timer.repeats, timer.waits)
     near_empty = frozenset(
         name
         for name, side in pair.sides.items()
-        if timer.clock.counts_host
-        and best[name] < _NEAR_EMPTY * empty_call_ms(side, pair.wall, timer.repeats)
+        if timer.clock.counts_host and best[name] < _NEAR_EMPTY * _empty_call_ms(side, on_host)
     )
     speeds = Speeds(best, near_empty, settings.budget, settings.blocks)
     return [warning for guard in guards.AFTER_TIMING for warning in guard(pair, speeds)]
 
 
+def _empty_call_ms(side: BoundSide, timer: Timer) -> float:
+    """The time of a call that only returns arrays which `side` has already computed."""
+    empty = Workload(lambda: side.example, (), side.example)
+    return statistics.median(reading.ms for reading in timer.sample_each([empty] * 5))
+
+
 def _with_rates(trial: Trial, setup: Setup) -> Trial:
-    rates = {"flops": setup.case.flops, "bytes": setup.case.bytes}
+    case = setup.case
+    count, unit = case.items or (None, None)
     amounts = {
         name: float(rate(trial.variant) if callable(rate) else rate)
-        for name, rate in rates.items()
+        for name, rate in {"flops": case.flops, "bytes": case.bytes, "items": count}.items()
         if rate is not None
     }
-    return Trial.model_validate(trial.model_dump() | amounts)
+    return Trial.model_validate(trial.model_dump() | amounts | {"item_unit": unit})
 
 
-def _arm(side: BoundSide, timer: Timer, readings: Sequence[Reading]) -> Arm:
-    library, outputs = next(iter(by_library(side.outputs.values()).items()))
-    return Arm(
-        samples_ms=[_rounded(reading.ms) for reading in readings],
-        wall_samples_ms=None if timer.clock.counts_host else [_rounded(each.wall_ms) for each in readings],
-        first_call_ms=_rounded(side.first_call_ms),
-        output_hash=fingerprint(side.first),
-        peak_memory_bytes=library.peak_memory(side.run, outputs),
-    )
-
-
-def _rounded(ms: float) -> float:
-    return float(f"{ms:.7g}")
+def _arm(timed: Arm, side: BoundSide, trial: Trial) -> Arm:
+    library, example = next(iter(by_library(side.example).items()))
+    # The rates then stand to each other about as the speedup says.
+    ms = timed.median_ms if trial.estimator == "median" else timed.mean_ms
+    facts = {
+        "first_call_ms": float(f"{side.first_call_ms:.7g}"),
+        "output_hash": fingerprint(side.first),
+        "peak_memory_bytes": library.peak_memory(side.run, example),
+        "items_per_s": 1e3 * trial.items / ms if trial.items and ms else None,
+    }
+    return timed.model_copy(update=facts)

@@ -5,22 +5,24 @@ import random
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
 from qsabench.case.case import Candidate, Fastest, resolve
-from qsabench.checks.failure import Failed, users_code
+from qsabench.checks.failure import Failed, fail, users_code
 from qsabench.checks.side import BoundSide, changed_inputs
-from qsabench.clocks.calls import Call
+from qsabench.clocks.calls import Workload
 from qsabench.clocks.timer import Timer
-from qsabench.result.settings import Settings
 from qsabench.stats.race import Race
 from qsabench.trial.pipeline import check, first_calls
+from qsabench.trial.plan import SamplePlan, clocks_for, plan_of, warmed_timer
 from qsabench.trial.sampling import Sampler
 from qsabench.trial.setup import Setup
-from qsabench.trial.warm_up import is_gpu_work, warmed_timer
+from qsabench.trial.timing import NO_GPU_WORK
 
 # A launch costs the host many times what a short kernel costs the device, and rounds average ticks too.
 _MOST_DEVICE_REPEATS = 8
+# A function whose host time is this many times what the quickest one needs cannot be judged by the GPU alone.
+_HOST_BOUND = 1.5
 # Fewer say nothing about the noise.
 _FEWEST_ROUNDS = 3
 # The race for a control takes at most this share of a trial's budget.
@@ -31,14 +33,14 @@ _EQUAL_PCT = 0.5
 
 @dataclass(frozen=True)
 class Standings:
-    """A finished race. `repeats` is set where the winner's trial should use as few as the race did."""
+    """A finished race. `plan` says how it was sampled."""
 
     ties: list[int]
     behind_pct: dict[int, float]
     rounds: int
     samples: int
     seconds: float
-    repeats: int | None
+    plan: SamplePlan
 
 
 class CheckedRace:
@@ -52,7 +54,7 @@ class CheckedRace:
     ) -> None:
         self._setup, self._note = setup, note
         self._judge = setup.judge(control)
-        self._calls: dict[int, Call] = {}
+        self._works: dict[int, Workload] = {}
         # Only one side is kept whole: each holds its outputs.
         self._quickest: tuple[float, BoundSide] | None = None
         self._running = ExitStack()
@@ -70,16 +72,11 @@ class CheckedRace:
         return pair.candidate
 
     def admit(self, number: int, candidate: Candidate) -> None:
-        side, note = self.check(candidate), self._note
-        call = side.call
-
-        def noted(repeats: int) -> Any:
-            note(number)
-            return call(repeats)
-
+        side = self.check(candidate)
+        side.work.on_start = partial(self._note, number)
         with users_code("candidate"):
-            ms = self._setup.wall.time(noted, 1).ms
-        side.call = self._calls[number] = noted
+            ms = Timer(self._setup.wall, side.work.steps, waits=True).sample(side.work).ms
+        self._works[number] = side.work
         if self._quickest is None or ms < self._quickest[0]:
             self._quickest = ms, side
 
@@ -92,22 +89,22 @@ class CheckedRace:
             return None
         self.close()
         self._check_inputs()
-        numbers = list(self._calls)
+        numbers = list(self._works)
         return Standings(
             ties=[numbers[runner] for runner in race.ties()],
             behind_pct={numbers[at]: round(100 * math.expm1(gap.behind), 2) for at, gap in race.gaps.items()},
             rounds=race.rounds,
             samples=race.samples,
             seconds=sampler.seconds,
-            repeats=None if timer.clock.counts_host else timer.repeats,
+            plan=plan_of(timer),
         )
 
     def _start(self, budget: float, coin: random.Random) -> tuple[Race, Timer, Sampler[int]]:
-        calls, timer = list(self._calls.values()), self._warmed_timer(self._setup.settings)
-        race = Race(len(calls), self._setup.settings.threshold, timer.tick_ms, coin)
+        works, timer = list(self._works.values()), self._warmed_timer()
+        race = Race(len(works), self._setup.settings.threshold, timer.tick_ms, coin)
         sampler = Sampler(
             race,
-            lambda order: timer.sample_each([calls[at] for at in order]),
+            lambda order: timer.sample_each([works[at] for at in order]),
             timer.clock,
             budget,
             _FEWEST_ROUNDS,
@@ -121,23 +118,43 @@ class CheckedRace:
             return
         inputs.restore()
         with users_code("candidate"):
-            for call in self._calls.values() if not inputs.spoiled else ():
-                call(1)
+            for work in self._works.values() if not inputs.spoiled else ():
+                Timer(self._setup.wall, work.steps).sample(work)
                 if inputs.are_changed():
                     raise changed_inputs("candidate")
         self._note(None)
         raise changed_inputs("control or a config")
 
-    def _warmed_timer(self, settings: Settings) -> Timer:
+    def _warmed_timer(self) -> Timer:
+        """By the device clock where there is one, unless the host holds some functions back."""
         assert self._quickest
-        timer = self._running.enter_context(warmed_timer([self._quickest[1]], settings, self._setup.wall))
-        if not (timer.clock.counts_host or settings.repeats or settings.sustain):
-            timer = replace(timer, repeats=min(timer.repeats, _MOST_DEVICE_REPEATS))
-        readings = timer.sample_each(list(self._calls.values()))
-        # By the device clock, a function that does its work elsewhere would win.
-        if not timer.clock.counts_host and settings.clock == "auto" and not all(map(is_gpu_work, readings)):
+        works, on_host = list(self._works.values()), None
+        for name in clocks_for([self._quickest[1]], self._setup):
             self.close()
-            return self._warmed_timer(settings.model_copy(update={"clock": "wall"}))
+            if timer := self._timer(name):
+                times = [
+                    min(each).ms for each in zip(*(timer.sample_each(works) for _ in range(2)), strict=True)
+                ]
+                if on_host and any(
+                    host > _HOST_BOUND * max(min(on_host), ms)
+                    for host, ms in zip(on_host, times, strict=True)
+                ):
+                    timer = None
+                on_host = times
+        if not timer and self._setup.settings.clock == "auto":
+            self.close()
+            timer = self._timer("queued")
+        if not timer:
+            raise fail("invalid", NO_GPU_WORK)
+        return timer
+
+    def _timer(self, name: str) -> Timer | None:
+        assert self._quickest
+        setup = self._setup
+        timer = self._running.enter_context(warmed_timer(name, [self._quickest[1]], setup))
+        if timer and not (timer.clock.counts_host or setup.settings.repeats or setup.settings.sustain):
+            runs = math.ceil(_MOST_DEVICE_REPEATS / setup.case.steps)
+            return replace(timer, repeats=min(timer.repeats, runs * setup.case.steps))
         return timer
 
 

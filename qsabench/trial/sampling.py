@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Generic
 
-from qsabench.clocks.calls import Call
+from qsabench.clocks.calls import Workload
 from qsabench.clocks.timer import Timer
 from qsabench.clocks.wall import Clock, Reading
 from qsabench.result.settings import Settings
@@ -76,7 +76,7 @@ class Sampler(Generic[T]):
 
 
 def sample_blocks(
-    timer: Timer, calls: Mapping[Side, Call], settings: Settings, coin: random.Random
+    timer: Timer, works: Mapping[Side, Workload], settings: Settings, coin: random.Random
 ) -> Sampler[Side]:
     """Sample until the interval is narrow enough, the budget is spent, or `settings.blocks` is reached."""
     mirror = coin if settings.order == "mirrored" else None
@@ -87,7 +87,7 @@ def sample_blocks(
         blocks, budget = Blocks(SIDES, mirror, is_enough=is_narrow), settings.budget
     fewest = FEWEST_TRUSTED_BLOCKS if settings.sustain else 1
     sampler = Sampler[Side](
-        blocks, lambda order: timer.sample_each([calls[side] for side in order]), timer.clock, budget, fewest
+        blocks, lambda order: timer.sample_each([works[side] for side in order]), timer.clock, budget, fewest
     )
     sampler.run()
     return sampler

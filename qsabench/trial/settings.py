@@ -54,7 +54,14 @@ def check_usable(settings: Settings) -> None:
     """Refuse settings that exclude each other, or that this machine cannot serve."""
     if settings.clock != "auto" and (reason := clock_type(settings.clock).unavailable()):
         raise InputError(f"--clock {settings.clock} is not available: {reason}. Use --clock wall.")
+    if settings.kernels and (reason := clock_type("device").unavailable()):
+        raise InputError(f"--kernels needs the device clock, which is not available: {reason}.")
+    if settings.kernels and settings.clock not in ("auto", "device"):
+        raise InputError(f"--kernels needs the device clock, so it cannot have --clock {settings.clock}.")
     if settings.sustain and settings.cache == "cold":
         raise InputError("--sustain runs calls back to back, so it cannot have --cache cold. Choose one.")
-    if (settings.repeats or 1) > 1 and settings.cache == "cold":
-        raise InputError("Repeated calls find the caches warm, so --cache cold cannot have --repeats.")
+    if (settings.repeats or 1) > 1 and settings.cache == "cold" and settings.clock != "queued":
+        raise InputError(
+            "Repeated calls find the caches warm, so --cache cold cannot have --repeats, "
+            "except with --clock queued."
+        )

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from qsabench.case.case import Candidate, Case
 from qsabench.checks.inputs import GuardedInputs
 from qsabench.checks.judge import Judge
-from qsabench.checks.side import BoundSide
+from qsabench.checks.numerics import other_structure
+from qsabench.checks.side import BoundSide, state_part
 from qsabench.clocks.wall import Clock, WallClock
 from qsabench.result.settings import Settings
 
@@ -20,11 +21,13 @@ class Setup:
     wall: Clock = field(default_factory=WallClock)
 
     def bind(self, who: str, side: Candidate) -> BoundSide:
-        """Make the first call of `side`. `who` names it in errors."""
-        return BoundSide(who, side.fn, self.inputs, self.case.view, self.wall)
+        """Make the first run of `side`. `who` names it in errors."""
+        return BoundSide(who, side, self.case, self.inputs, self.wall, self.settings.seed)
 
     def judge(self, control: Candidate) -> Judge:
-        """Make the first call of `control`, and the only one of the reference."""
+        """Make the first run of `control` and of the reference."""
         side, reference = self.bind("control", control), self.case.reference
-        truth = self.bind("reference", Candidate(reference)).first if reference else None
+        truth = self.bind("reference", Candidate(reference, state=control.state)) if reference else None
+        if truth and other_structure(state_part(side.first), state_part(truth.first), any_precision=True):
+            side, truth = side.without_state(), truth.without_state()
         return Judge(side, self.inputs, self.case.tolerance, truth)

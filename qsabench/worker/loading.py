@@ -59,12 +59,6 @@ def prepare_child() -> None:
         _seed_now_and_at_import(seed)
 
 
-def seed_generators(seed: int) -> None:
-    random.seed(seed)
-    for library in arrays.loaded():
-        library.seed(seed)
-
-
 def _seed_now_and_at_import(seed: int) -> None:
     random.seed(seed)
     for_each_library(lambda library: library.seed(seed))

@@ -19,7 +19,7 @@ from qsabench.trial.setup import Setup
 from qsabench.worker.baseline import Baseline
 from qsabench.worker.grid import all_points
 from qsabench.worker.job import Job
-from qsabench.worker.loading import load_benchmarks, seed_generators
+from qsabench.worker.loading import load_benchmarks
 from qsabench.worker.own_tree import OwnTree
 from qsabench.worker.sources import Sources
 from qsabench.worker.tree import Tree
@@ -71,7 +71,7 @@ class Session:
         supplied = {"capture": self.capture, "backend": self._backend}
         arguments = {name: supplied[name] for name in point.benchmark.arguments if name in supplied}
         self._baseline.restore()
-        seed_generators(self.job.settings.seed)
+        arrays.seed_generators(self.job.settings.seed)
         with users_code("benchmark", (InputError,)):
             case = point.benchmark(**(arguments | point.options | point.params))
             if not isinstance(case, Case):

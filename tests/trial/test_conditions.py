@@ -43,9 +43,9 @@ def card(system, monkeypatch):
             NVML_TEMPERATURE_GPU=0,
             NVML_CLOCK_SM=1,
             nvmlDeviceGetEnforcedPowerLimit=lambda _: 700_000,
-            nvmlDeviceGetTemperature=unsupported,
+            nvmlDeviceGetTemperatureV=unsupported,
             nvmlDeviceGetMaxClockInfo=lambda *_: 1980,
-            nvmlDeviceGetCurrentClocksThrottleReasons=lambda _: reasons,
+            nvmlDeviceGetCurrentClocksEventReasons=lambda _: reasons,
             nvmlDeviceGetComputeRunningProcesses=lambda _: [object()] * processes,
         )
         monkeypatch.setattr(nvidia, "active_backend", lambda: "cuda")

@@ -5,12 +5,13 @@ A guard raises `Failed` to end the trial, or returns warnings. They run in the o
 
 from collections.abc import Callable
 
-from qsabench.checks.guards import buffers, cached, outputs, rechecks
+from qsabench.checks.guards import buffers, cached, hidden_state, outputs, rechecks
 from qsabench.checks.pair import Pair, Speeds
 from qsabench.result.trial import Caution
 
 BEFORE_TIMING: list[Callable[[Pair], list[Caution]]] = [
     outputs.show_something,
+    hidden_state.state_is_in_sight,
     buffers.shared_buffers_are_written,
 ]
 AFTER_TIMING: list[Callable[[Pair, Speeds], list[Caution]]] = [

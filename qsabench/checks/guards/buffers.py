@@ -8,7 +8,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from qsabench.arrays import Array, share_memory, snapshot
-from qsabench.arrays.tree import Leaves, output_leaves
+from qsabench.arrays.tree import Leaves
 from qsabench.checks.difference import difference
 from qsabench.checks.failure import Failed
 from qsabench.checks.inputs import GuardedInputs
@@ -45,7 +45,7 @@ def rewritten_outputs(pair: Pair) -> list[Array]:
 
 
 def shared_buffers_are_written(pair: Pair) -> list[Caution]:
-    outputs, again = pair.candidate.outputs, output_leaves(pair.candidate.run())
+    outputs, again = pair.candidate.outputs, pair.candidate.run()
     with_control = [path for path in outputs if share_memory(outputs[path], pair.control.outputs.get(path))]
     reused = {
         path: leaf

@@ -10,7 +10,6 @@ from functools import partial
 
 from qsabench.arrays import Array, is_array, is_float, share_memory
 from qsabench.arrays.fingerprint import fingerprint
-from qsabench.arrays.tree import output_leaves
 from qsabench.checks.failure import Failed, fail
 from qsabench.checks.inputs import GuardedInputs
 from qsabench.checks.numerics import compare
@@ -65,9 +64,9 @@ def is_seen_to_compute(pair: Pair, speedup: float) -> bool:
 
 def _check_writes_outputs(pair: Pair) -> None:
     """For a candidate that is suspiciously quick, where changing the inputs showed nothing."""
-    again = output_leaves(pair.candidate.run())
+    again = pair.candidate.run()
     arrays = {path: leaf for path, leaf in pair.candidate.outputs.items() if is_array(leaf)}
-    if not all(share_memory(again.get(path), leaf) for path, leaf in arrays.items()):
+    if not arrays or not all(share_memory(again.get(path), leaf) for path, leaf in arrays.items()):
         return
     # An honest candidate may write to one buffer in every call.
     with suppress(Failed), poisoned(list(arrays.values())):

@@ -14,6 +14,11 @@ _BLANKS = {
     "empty_output": ("no elements", "Look at the shapes and slices."),
     "zero_output": ("only zeros", "Look for underflow, or inputs and weights that are zero."),
 }
+STATE_UNCHECKED = Caution(
+    code="state_unchecked",
+    message="The states differ in structure, so they were not compared. The outputs of one more step were. "
+    "Make sure that the outputs depend on all that the state should hold.",
+)
 _NEAR_EMPTY = Caution(
     code="near_empty",
     message="A time is close to that of an empty call, so it may measure overhead or a free view rather "
@@ -27,13 +32,19 @@ _ONLY_VIEWS = Caution(
 
 
 def show_something(pair: Pair) -> list[Caution]:
-    return [
+    # A state often has parts that are still empty or zero.
+    blank = {
+        path: code
+        for path, code in pair.numerics.blank.items()
+        if not path.startswith("state") or code == "no_finite_output"
+    }
+    return [STATE_UNCHECKED] * pair.control.takes_extra_step + [
         Caution(
             code=code,
             message=f"Both sides have {what} in {listed(paths)}, so agreement there shows little. {advice}",
         )
         for code, (what, advice) in _BLANKS.items()
-        if (paths := [path for path, found in pair.numerics.blank.items() if found == code])
+        if (paths := [path for path, found in blank.items() if found == code])
     ]
 
 

@@ -26,7 +26,9 @@ def outputs_still_match(pair: Pair, speeds: Speeds) -> list[Caution]:
         with poisoned(reused):
             poison_free_buffers(pair.control.outputs.values())
             outputs = pair.candidate.again()
-        require_match(pair.compare(outputs), "Right at first, but wrong after the timing: ")
+        if (found := pair.compare(outputs)).problem:
+            pair.judge.check_control_repeats()
+            require_match(found, "Right at first, but wrong after the timing: ")
         if pair.wall.seconds() > end:
             break
     return []

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from qsabench.case.case import Candidate, Case
 from qsabench.checks.inputs import GuardedInputs
 from qsabench.clocks.timer import Timer
+from qsabench.trial.plan import clocks_for, warmed_timer
 from qsabench.trial.setup import Setup
-from qsabench.trial.warm_up import warmed_timer
 from qsabench.worker.protocol import Request
 from qsabench.worker.session import Session
 
@@ -27,6 +27,7 @@ class MeasureFloor(Request[ClockFloor]):
 
         setup = Setup(Case(control=mx.abs), GuardedInputs([mx.zeros(16)]), session.job.settings)
         side = setup.bind("control", Candidate(mx.abs))
-        with warmed_timer([side], setup.settings, setup.wall) as timer:
-            least = min(Timer(timer.clock).sample(side.call).ms for _ in range(50))
+        with warmed_timer(clocks_for([side], setup)[-1], [side], setup) as timer:
+            assert timer
+            least = min(Timer(timer.clock).sample(side.work).ms for _ in range(50))
         return ClockFloor(timer.clock.name, timer.clock.tick_ms, least)

@@ -8,8 +8,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from qsabench.base.errors import InputError
+from qsabench.jobs.gate.series import Series
 from qsabench.jobs.gate.sides import WorkerPair
-from qsabench.jobs.gate.trial import GatedTrial, Series, warm_up
+from qsabench.jobs.gate.trial import GatedTrial, warm_up
 from qsabench.jobs.gpu_lock import gpu_lock
 from qsabench.jobs.progress import Progress
 from qsabench.jobs.select import all_trials, check_names, is_selected
@@ -17,7 +18,7 @@ from qsabench.result.comparison import Comparison, Row, Waivers, not_compared, n
 from qsabench.result.sameness import environment_changes
 from qsabench.result.trial import SELF, WHOLE_CASE, Side, Trial
 from qsabench.stats.estimate import METHOD
-from qsabench.stats.pairs import MOST_PAIRS, Evidence
+from qsabench.stats.pairs import MOST_PAIRS
 from qsabench.worker.client import Planned, TracerCrashed, WorkerClient
 
 DEFAULT_THRESHOLD = 3.0
@@ -112,7 +113,7 @@ def _match(pair: WorkerPair, rules: GateRules) -> tuple[dict[str, Row | None], l
     every_series: list[Series] = []
 
     def series() -> Series:
-        every_series.append(Series(Evidence(pair.head.job.settings.threshold, rules.strict, rules.pairs)))
+        every_series.append(Series(pair.head.job.settings.threshold, rules.strict, rules.pairs))
         return every_series[-1]
 
     for identifier, before, after in _matched(base, head):
@@ -128,13 +129,13 @@ def _match(pair: WorkerPair, rules: GateRules) -> tuple[dict[str, Row | None], l
             alone = _alone(pair.base, before, identifier, False), _alone(pair.head, after, identifier, True)
             rows[identifier] = unmatched_row(*alone, rules)
     for each in every_series:
-        each.evidence.rivals = len(every_series)
+        each.rivals = len(every_series)
     return rows, gated
 
 
 def _alone(client: WorkerClient, planned: Planned | None, identifier: str, guard: bool) -> Trial | None:
     """Check a trial that the other side lacks."""
-    return warm_up(client, planned, guard).model_copy(update={"id": identifier}) if planned else None
+    return warm_up(client, planned, guard)[0].model_copy(update={"id": identifier}) if planned else None
 
 
 def _listed(client: WorkerClient, retry: bool) -> list[Planned]:

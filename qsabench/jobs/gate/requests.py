@@ -1,111 +1,138 @@
 """A worker as one side of a gate: it checks and warms a trial, and then takes samples when it is its turn."""
 
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from qsabench.arrays.exchange import load_leaves, save_leaves
-from qsabench.checks.failure import Failed, users_code
-from qsabench.checks.numerics import Numerics
+from qsabench.checks.failure import Failed, fail, users_code
+from qsabench.checks.numerics import Numerics, other_structure
 from qsabench.checks.pair import Pair
+from qsabench.checks.side import state_part
 from qsabench.clocks import clock_type
 from qsabench.clocks.timer import Timer
 from qsabench.clocks.wall import Reading
 from qsabench.machine.one_core import on_one_core, uses_several_cores
 from qsabench.result.trial import Side, Trial
-from qsabench.trial.pipeline import check, check_again, first_calls
+from qsabench.trial.pipeline import check, check_again, described, first_calls
+from qsabench.trial.plan import SamplePlan, clocks_for, make_timer, plan_of, warmed_timer
 from qsabench.trial.sampling import collector_paused
-from qsabench.trial.warm_up import make_timer, warmed_timer
+from qsabench.trial.setup import Setup
+from qsabench.trial.timing import NO_GPU_WORK
 from qsabench.worker.protocol import Request
 from qsabench.worker.session import Session
 
 # Both sides are warmed again in every fresh process, so each gets little time for it.
 _WARM_UP_BUDGET_S = 0.3
 
+# A trial's status and, if it is `ok`, the way to sample it by each clock that suits it.
+Warmed = tuple[Trial, list[SamplePlan]]
+
 
 @dataclass
 class _WarmTrial:
     pair: Pair
+    setup: Setup
     timer: Timer
+    running: ExitStack = field(default_factory=ExitStack)
 
 
 @dataclass(frozen=True)
-class WarmUp(Request[Trial]):
-    """Gives the trial's status, and the clock and repeats that suit it here.
-
-    With `guard`, it is also checked as a run checks it after the timing.
-    """
+class WarmUp(Request[Warmed]):
+    """With `guard`, the trial is also checked as a run checks it after the timing."""
 
     case: int
     blank: Trial
     guard: bool
 
-    def serve(self, session: Session) -> Trial:
+    def serve(self, session: Session) -> Warmed:
         session.hold(None)
         setup, control, candidate = session.sides(self.case, self.blank.id)
         setup = replace(setup, settings=setup.settings.model_copy(update={"budget": _WARM_UP_BUDGET_S}))
-        trial = self.blank.model_copy(
-            update={"input_hash": setup.inputs.hash, "input_parts": setup.inputs.parts}
-        )
+        trial, timed = described(self.blank, setup, control, candidate), []
         try:
             with users_code("control or the candidate"):
                 pair = first_calls(setup, setup.judge(control), candidate)
-                trial = pair.numerics.added_to(trial).warned(check(pair))
-                with warmed_timer(pair.sides.values(), setup.settings, setup.wall) as timer:
-                    readings = {name: timer.sample_each([side.call] * 2) for name, side in pair.sides.items()}
+                trial, sides = pair.numerics.added_to(trial).warned(check(pair)), list(pair.sides.values())
+                for clock in clocks_for(sides, setup):
+                    with warmed_timer(clock, sides, setup) as timer:
+                        if timer:
+                            readings = {
+                                name: timer.sample_each([each.work] * 2) for name, each in pair.sides.items()
+                            }
+                            timed.append((timer, readings))
+                if not timed:
+                    raise fail("invalid", NO_GPU_WORK)
                 if self.guard:
-                    trial = trial.warned(check_again(pair, timer, readings, session.job.settings))
+                    trial = trial.warned(check_again(pair, *timed[0], session.job.settings))
         except Failed as failed:
-            return failed.failure.ending(trial)
-        session.hold(_WarmTrial(pair, timer))
-        return trial.model_copy(update={"status": "ok", "clock": timer.clock.name, "repeats": timer.repeats})
+            return failed.failure.ending(trial), []
+        warm = session.hold(_WarmTrial(pair, setup, timed[0][0]))
+        session.resources.enter_context(warm.running)
+        return trial.model_copy(update={"status": "ok"}), [plan_of(timer) for timer, _ in timed]
 
 
 @dataclass(frozen=True)
 class SaveOutputs(Request[None]):
+    """Without `states`, one more step's outputs take the place of the final states."""
+
     folder: str
+    states: bool
 
     def serve(self, session: Session) -> None:
         for name, side in session.held(_WarmTrial).pair.sides.items():
-            save_leaves(side.first, Path(self.folder, name))
+            save_leaves((side if self.states else side.without_state()).first, Path(self.folder, name))
 
 
 @dataclass(frozen=True)
-class CompareOutputs(Request[dict[Side, Numerics]]):
-    """The other worker's saved outputs against this one's, by this one's tolerance and reference."""
+class CompareOutputs(Request[dict[Side, Numerics] | None]):
+    """The other worker's saved outputs against this one's, by this one's tolerance and reference.
+
+    Gives None if `states` were to be compared, and differ in structure.
+    """
 
     folder: str
+    states: bool
 
-    def serve(self, session: Session) -> dict[Side, Numerics]:
-        pair = session.held(_WarmTrial).pair
-        return {
-            name: pair.judge.compare(side.first, load_leaves(Path(self.folder, name)))
-            for name, side in pair.sides.items()
-        }
+    def serve(self, session: Session) -> dict[Side, Numerics] | None:
+        pair, found = session.held(_WarmTrial).pair, {}
+        for name, side in pair.sides.items():
+            theirs = load_leaves(Path(self.folder, name))
+            if not self.states:
+                found[name] = pair.judge.without_state.compare(side.without_state().first, theirs)
+            elif other_structure(state_part(side.first), state_part(theirs)):
+                return None
+            else:
+                found[name] = pair.judge.compare(side.first, theirs)
+        return found
 
 
 @dataclass(frozen=True)
 class UsesSeveralCores(Request[bool]):
     def serve(self, session: Session) -> bool:
         warm = session.held(_WarmTrial)
+        on_host = Timer(warm.setup.wall, warm.setup.case.steps, waits=True)
         with users_code("control or the candidate"):
-            return any(uses_several_cores(partial(side.call, 1)) for side in warm.pair.sides.values())
+            return any(
+                uses_several_cores(partial(on_host.sample, each.work)) for each in warm.pair.sides.values()
+            )
 
 
 @dataclass(frozen=True)
 class UseTimer(Request[float]):
     """Sample as the other worker does, on this `core` if one is given. Gives the tick, in milliseconds."""
 
-    clock: str
-    repeats: int
-    core: int | None = None
+    plan: SamplePlan
+    core: int | None
 
     def serve(self, session: Session) -> float:
         warm = session.held(_WarmTrial)
+        warm.running.close()
         if self.core is not None:
-            session.resources.enter_context(on_one_core(self.core))
-        clock = session.resources.enter_context(clock_type(self.clock).running(warm.pair.wall))
-        warm.timer = make_timer(clock, self.repeats, warm.pair.sides.values(), session.job.settings)
+            warm.running.enter_context(on_one_core(self.core))
+        clock = warm.running.enter_context(clock_type(self.plan.clock).running(warm.setup.wall))
+        warm.timer = make_timer(clock, self.plan, list(warm.pair.sides.values()), warm.setup)
         return warm.timer.tick_ms
 
 
@@ -121,7 +148,7 @@ class TakeSample(Request[Reading]):
 
     def serve(self, session: Session) -> Reading:
         warm = session.held(_WarmTrial)
-        call = warm.pair.sides[self.side].call
+        work = warm.pair.sides[self.side].work
         with collector_paused(), users_code(self.side):
-            call(self.lead_in)
-            return warm.timer.sample(call)
+            work.ready(self.lead_in, waits=True)(self.lead_in)
+            return warm.timer.sample(work)

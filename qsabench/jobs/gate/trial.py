@@ -2,13 +2,12 @@
 
 import math
 import random
-import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from qsabench.checks.failure import Failed
+from qsabench.checks.guards.outputs import STATE_UNCHECKED
 from qsabench.checks.numerics import Numerics
 from qsabench.clocks.wall import Reading, WallClock
 from qsabench.jobs.gate.requests import (
@@ -17,65 +16,29 @@ from qsabench.jobs.gate.requests import (
     TakeSample,
     UsesSeveralCores,
     UseTimer,
+    Warmed,
     WarmUp,
 )
+from qsabench.jobs.gate.series import REVISIONS, Revision, Series
 from qsabench.jobs.gate.sides import WorkerPair
 from qsabench.machine.one_core import shared_core
 from qsabench.result.comparison import (
-    ArmChange,
     Figures,
     Row,
     Waivers,
     changed_inputs,
     have_same_inputs,
-    percent_change,
     unmatched_row,
 )
-from qsabench.result.derive import STALLS
-from qsabench.result.trial import Side, Trial
-from qsabench.stats.estimate import in_blocks
-from qsabench.stats.pairs import Evidence
+from qsabench.result.trial import Caution, Side, Trial
 from qsabench.stats.schedule import Blocks
-from qsabench.stats.verdict import hides_stalls
+from qsabench.trial.plan import SamplePlan
 from qsabench.trial.sampling import Sampler
 from qsabench.worker.client import Planned, WorkerClient
 from qsabench.worker.protocol import Request, Value
 
 # A pair takes this many blocks of an arm, or as many as fit in this time: starting it took far longer.
 _BLOCKS_A_PAIR, _SECONDS_A_PAIR, _MOST_BLOCKS_A_PAIR = 8, 0.15, 64
-# A row shows its most telling arm. An unchanged control is often inconclusive, which must not hide a
-# candidate's gain, unless it may be a slowdown.
-_MOST_TELLING_FIRST = ("slower", "in doubt", "faster", "inconclusive", "same")
-
-Revision = Literal["base", "head"]
-REVISIONS: tuple[Revision, Revision] = ("base", "head")
-
-
-@dataclass
-class Series:
-    """One arm's samples on both sides. The trials of a case share the control's."""
-
-    evidence: Evidence
-    samples: dict[Revision, list[float]] = field(default_factory=lambda: {"base": [], "head": []})
-    last_pair: int = -1
-
-    def change(self) -> ArmChange:
-        found = self.evidence.estimate
-        change, interval = percent_change(found)
-        return ArmChange(
-            verdict=self.evidence.verdict,
-            change_pct=change,
-            change_ci=interval,
-            base_ms=statistics.median(self.samples["base"]),
-            head_ms=statistics.median(self.samples["head"]),
-            pair_changes_pct=[100 * math.expm1(-value) for value in self.evidence.values],
-            estimator=found.estimator,
-        )
-
-    def rank(self, change: ArmChange) -> tuple[int, float]:
-        suspect = self.evidence.strict or self.evidence.may_be_slower
-        word = "in doubt" if change.verdict == "inconclusive" and suspect else change.verdict
-        return _MOST_TELLING_FIRST.index(word), -abs(change.change_pct)
 
 
 class _Ended(Exception):
@@ -96,16 +59,17 @@ class GatedTrial:
         self._clients: dict[Revision, WorkerClient] = {}
         self._checked: dict[Revision, Trial] = {}
         self._numerics = Numerics(None)
-        self._timer: UseTimer | None = None
+        self._plans: list[SamplePlan] = []
+        self._warnings: list[Caution] = []
         self._retried = False
         self._ended: _Ended | None = None
 
     @property
     def is_settled(self) -> bool:
-        if self._ended or not self._timer:
+        if self._ended or not self._plans:
             return self._ended is not None
-        evidence = [series.evidence for series in self._series.values()]
-        return all(each.is_settled for each in evidence) or any(each.verdict == "slower" for each in evidence)
+        series = self._series.values()
+        return all(each.is_settled for each in series) or any(each.is_slower for each in series)
 
     def sample_in(self, pair: WorkerPair, number: int, scratch: Path, coin: random.Random) -> None:
         """Take this trial's samples in pair `number`. The first pair also compares inputs and outputs."""
@@ -123,7 +87,7 @@ class GatedTrial:
         if self._ended:
             return self._ended.row
         arms = {side: series.change() for side, series in self._series.items()}
-        side = min(arms, key=lambda side: self._series[side].rank(arms[side]))
+        side = min(arms, key=lambda side: self._series[side].rank())
         worst, reason = arms[side], None
         if worst.verdict == "slower":
             pairs = len(worst.pair_changes_pct)
@@ -133,16 +97,14 @@ class GatedTrial:
         base, head = (
             Figures(
                 status="ok",
-                clock=self._timer and self._timer.clock,
+                clock=worst.clock,
                 **{f"{name}_ms": getattr(arm, f"{revision}_ms") for name, arm in arms.items()},
                 **(self._errors() if revision == "head" else {}),
             )
             for revision in REVISIONS
         )
-        stalls = any(
-            hides_stalls(series.evidence.estimate, series.evidence.threshold)
-            for series in self._series.values()
-        )
+        warnings = [*self._checked["head"].warnings, *self._warnings]
+        warnings += [each for series in self._series.values() for each in series.warnings()]
         return self._row(
             verdict=worst.verdict,
             fails=reason is not None,
@@ -154,39 +116,37 @@ class GatedTrial:
             head=head,
             arm=side,
             arms=arms,
-            warnings=self._checked["head"].warnings + ([STALLS] if stalls else []),
+            warnings=[each for at, each in enumerate(warnings) if each not in warnings[:at]],
         )
 
     def _sample_arms(self, number: int, folder: str, coin: random.Random) -> None:
-        trials = {
-            name: warm_up(self._clients[name], self._planned[name], guard=not self._timer and name == "head")
+        warmed = {
+            name: warm_up(self._clients[name], self._planned[name], guard=not self._plans and name == "head")
             for name in coin.sample(REVISIONS, 2)
         }
-        base, head = trials["base"], trials["head"]
-        if not base.status == head.status == "ok":
+        trials = {name: trial for name, (trial, _) in warmed.items()}
+        if any(trial.status != "ok" for trial in trials.values()):
             raise self._ending(trials)
-        if not self._timer:
+        if not self._plans:
             self._checked = trials
             self._compare(folder)
-            self._timer = UseTimer(
-                base.clock if base.clock == head.clock else "wall", min(base.repeats, head.repeats)
-            )
+            self._plans = _agreed(warmed["base"][1], warmed["head"][1])
         # Cores differ in speed from moment to moment, so the sides share one, unless that would hide threads.
-        threaded = any(self._ask(name, UsesSeveralCores()) for name in REVISIONS)
-        timer = replace(self._timer, core=None if threaded else shared_core())
-        tick = max(self._ask(name, timer) for name in REVISIONS)
-        for side, series in self._series.items():
-            if series.last_pair != number and not series.evidence.is_settled:
-                self._sample(side, series, tick, coin)
-                series.last_pair = number
+        core = None if any(self._ask(name, UsesSeveralCores()) for name in REVISIONS) else shared_core()
+        for plan in self._plans:
+            wanted = {
+                side: series for side, series in self._series.items() if series.wants(plan.clock, number)
+            }
+            tick = max(self._ask(name, UseTimer(plan, core)) for name in REVISIONS) if wanted else 0
+            for side, series in wanted.items():
+                series.add(plan.clock, len(self._plans), number, self._sample(side, coin), tick)
 
     def _row(self, **fields: Any) -> Row:
         return Row(id=self.id, group=self._planned["head"].trial.group, **fields)
 
     def _errors(self) -> dict[str, Any]:
-        return {
-            name: getattr(self._numerics, name) for name in ("max_abs", "relative_rmse", "equal_fraction")
-        }
+        names = ("max_abs", "relative_rmse", "equal_fraction", "kl", "top1")
+        return {name: getattr(self._numerics, name) for name in names}
 
     def _ending(self, trials: dict[Revision, Trial]) -> _Ended:
         row = unmatched_row(trials["base"], trials["head"], self._waivers)
@@ -202,21 +162,26 @@ class GatedTrial:
     def _compare(self, folder: str) -> None:
         if not have_same_inputs(self._checked["base"], self._checked["head"]):
             raise _Ended(self._row(**changed_inputs(self._waivers)))
-        # The base judges, so that a change cannot loosen the tolerance that it is held to.
-        self._ask("head", SaveOutputs(folder))
-        try:
-            found = self._clients["base"].ask(CompareOutputs(folder))
-        except Failed as failed:
-            # Counted as the base's own failure, this would pass a head whose outputs nobody has checked.
-            reason = f"Its outputs could not be compared. {failed}"
-            raise _Ended(self._row(verdict="failed", fails=True, reason=reason), retry=True) from None
+        if (found := self._differences(folder, states=True)) is None:
+            found, self._warnings = self._differences(folder, states=False), [STATE_UNCHECKED]
+        assert found
         self._numerics = max(found.values(), key=lambda each: (bool(each.problem), each.relative_rmse or 0))
         if changed := [side for side in self._series if found[side].problem]:
             reason = f"The outputs of its {' and '.join(changed)} changed: {self._numerics.problem}"
             figures = {"base": Figures(status="ok"), "head": Figures(status="mismatch", **self._errors())}
             raise _Ended(self._row(verdict="failed", fails=True, reason=reason, **figures))
 
-    def _sample(self, side: Side, series: Series, tick: float, coin: random.Random) -> None:
+    def _differences(self, folder: str, states: bool) -> dict[Side, Numerics] | None:
+        """The base judges, so that a change cannot loosen the tolerance that it is held to."""
+        self._ask("head", SaveOutputs(folder, states))
+        try:
+            return self._clients["base"].ask(CompareOutputs(folder, states))
+        except Failed as failed:
+            # --allow-base-failure must not pass a head whose outputs may be what the base choked on.
+            reason = f"Its outputs could not be compared. {failed}"
+            raise _Ended(self._row(verdict="failed", fails=True, reason=reason), retry=True) from None
+
+    def _sample(self, side: Side, coin: random.Random) -> dict[Revision, list[float]]:
         settings = self._clients["head"].job.settings
         mirror = coin if settings.order == "mirrored" else None
 
@@ -229,21 +194,29 @@ class GatedTrial:
             sampler.run(pause_after=0)
             if not settings.blocks and blocks.rounds >= _BLOCKS_A_PAIR and sampler.seconds > _SECONDS_A_PAIR:
                 break
-        for name in REVISIONS:
-            series.samples[name] += blocks.times[name]
-        series.evidence.floor = tick / statistics.median(blocks.times["base"])
-        series.evidence.add(in_blocks(blocks.times["base"]), in_blocks(blocks.times["head"]))
+        return blocks.times
 
 
-def warm_up(client: WorkerClient, planned: Planned, guard: bool) -> Trial:
+def warm_up(client: WorkerClient, planned: Planned, guard: bool) -> Warmed:
     """Have a worker check and warm a trial. One that fails there may have spoiled the worker."""
     if planned.trial.error:
-        return planned.trial
+        return planned.trial, []
     try:
         client.settle_control(planned.case)
-        trial = client.ask(WarmUp(planned.case, planned.trial, guard))
+        trial, plans = client.ask(WarmUp(planned.case, planned.trial, guard))
     except Failed as failed:
-        trial = failed.failure.ending(planned.trial)
+        trial, plans = failed.failure.ending(planned.trial), []
     if trial.failed:
         client.stop()
-    return trial
+    return trial, plans
+
+
+def _agreed(base: list[SamplePlan], head: list[SamplePlan]) -> list[SamplePlan]:
+    """One way to sample for each clock that suits both sides."""
+    shared = [
+        SamplePlan(ours.clock, min(ours.repeats, theirs.repeats), ours.waits or theirs.waits)
+        for ours in base
+        for theirs in head
+        if ours.clock == theirs.clock
+    ]
+    return shared or [SamplePlan("wall", min(base[0].repeats, head[0].repeats), waits=True)]

@@ -15,7 +15,6 @@ from qsabench.checks.failure import fail
 from qsabench.jobs.golden.digest import exact_digest
 from qsabench.jobs.golden.records import TrialOutputs
 from qsabench.trial.setup import Setup
-from qsabench.worker.loading import seed_generators
 from qsabench.worker.protocol import Request
 from qsabench.worker.session import Session
 
@@ -57,10 +56,8 @@ class HashOutputs(Request[TrialOutputs]):
 
 def _repeatable(who: str, entry: Candidate, setup: Setup) -> _Summary | None:
     """The outputs' hashes, unless a second call gives others."""
-    seed_generators(setup.settings.seed)
     side = setup.bind(who, entry)
     first = _summary(who, side.first)
-    seed_generators(setup.settings.seed)
     return first if first == _summary(who, side.again()) else None
 
 

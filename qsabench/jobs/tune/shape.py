@@ -10,6 +10,7 @@ from qsabench.jobs.tune.requests import AdmitConfig, BeginRace, MeasureConfig, R
 from qsabench.jobs.tune.time_budget import TimeBudget
 from qsabench.result.trial import Trial
 from qsabench.result.tuning import Contest, Rejection, with_contest
+from qsabench.trial.plan import SamplePlan
 from qsabench.trial.race import Standings
 from qsabench.worker.client import Planned, WorkerClient, retried_without_graphs
 
@@ -45,23 +46,23 @@ class ShapeTuner:
                         name: asdict(standings)[name] for name in ("ties", "behind_pct", "rounds", "samples")
                     }
                     self._contest = self._contest.model_copy(update=facts)
-                    if trial := self.confirm(prefer(standings.ties), standings.repeats):
+                    if trial := self.confirm(prefer(standings.ties), standings.plan):
                         return trial
         except Failed as failed:
             self._contest = self._contest.model_copy(update={"ties": [], "behind_pct": {}})
             return self._finished(failed.failure.ending(self._shape.trial), None)
 
-    def confirm(self, number: int, repeats: int | None) -> Trial | None:
+    def confirm(self, number: int, plan: SamplePlan) -> Trial | None:
         """The trial of a config on fresh samples, with all of the guards. None if it fails them."""
         entry, entry_failure = self._contest.entry, self._entry_failure
         if entry and not entry_failure:
             try:
-                return self._finished(self._trial(number, entry.config, None), number)
+                return self._finished(self._trial(number, entry.config, plan), number)
             except Failed as failed:
                 entry_failure = failed.failure
         # Only a trial against the control can tell whether the pick or the table's entry is at fault.
         try:
-            alone = self._trial(number, None, repeats)
+            alone = self._trial(number, None, plan)
         except Failed as failed:
             self._reject(number, failed.failure)
             return None
@@ -100,10 +101,13 @@ class ShapeTuner:
             self._reject(self._running.number, failed.failure)
         return standings
 
-    def _trial(self, number: int, rival: Config | None, repeats: int | None) -> Trial:
+    def _trial(self, number: int, rival: Config | None, plan: SamplePlan) -> Trial:
         """Raises `Failed` unless the trial is `ok`."""
         client, shape = self._client, self._shape
-        allowed = {"budget": self._budget.confirming, "repeats": repeats or client.job.settings.repeats}
+        allowed: dict[str, object] = {"budget": self._budget.confirming}
+        # Configs that cost the host the same differ only on the device, however short they are.
+        if plan.clock == "device":
+            allowed |= {"clock": "device", "repeats": client.job.settings.repeats if rival else plan.repeats}
         settings = client.job.settings.model_copy(update=allowed)
 
         def attempt() -> Trial:

@@ -18,6 +18,7 @@ from qsabench.result.schema import Result
 from qsabench.result.trial import Trial
 from qsabench.result.tuning import KEY, Contest, Tuning, contest_of, tuning_of
 from qsabench.tables.write import check_table, write_table
+from qsabench.trial.plan import SamplePlan
 from qsabench.worker.client import Planned
 from qsabench.worker.job import Job
 
@@ -104,9 +105,9 @@ class Tuner:
             contest = contest_of(trial)
             if contest and picks.get(contest.key, contest.pick) != contest.pick and not self._budget.is_spent:
                 self.journal.progress.working_on(f"settling {trial.id}")
-                repeats = trial.repeats if trial.clock == "device" else None
+                plan = SamplePlan(trial.clock, trial.repeats)
                 trial = (
-                    self._shape_tuner(shapes[trial.id], contest).confirm(picks[contest.key], repeats) or trial
+                    self._shape_tuner(shapes[trial.id], contest).confirm(picks[contest.key], plan) or trial
                 )
             settled.append(trial)
         return settled
