@@ -3,7 +3,7 @@
 import pkgutil
 import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
@@ -22,8 +22,13 @@ if TYPE_CHECKING:
 LIBRARIES = {
     "mlx.core": "qsabench.arrays.mlx:MlxArrays",
     "torch": "qsabench.arrays.torch:TorchArrays",
+    "jax": "qsabench.arrays.jax:JaxArrays",
+    "cupy": "qsabench.arrays.cupy:CupyArrays",
     "numpy": "qsabench.arrays.numpy:NumpyArrays",
 }
+# Defaults for a worker's environment, which a library reads before its adapter is loaded. JAX would take
+# 75% of the GPU's memory, and starve the other libraries and a gate's second worker.
+WORKER_VARIABLES = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
 @cache
@@ -59,6 +64,12 @@ def by_library(values: Iterable[Any]) -> dict[Library, list[Array]]:
     return {library: group for library, group in groups.items() if group}
 
 
+def contents(value: object) -> Mapping[Any, Any] | None:
+    """What a library's own container holds, by name. None for any other value."""
+    found = (library.contents(value) for library in loaded())
+    return next((each for each in found if each is not None), None)
+
+
 def is_dtype(value: object) -> bool:
     return any(library.is_dtype(value) for library in loaded())
 
@@ -85,6 +96,27 @@ def is_float(array: Array) -> bool:
 
 def on_gpu(values: Iterable[Any]) -> list[Array]:
     return [value for value in values if is_array(value) and library_of(value).is_on_gpu(value)]
+
+
+def at_work(outputs: Iterable[Any], inputs: Iterable[Any]) -> list[Array]:
+    """The arrays that show which devices a call works on: its outputs, and some of its inputs on a GPU.
+
+    A lazy library computes only what is returned. A call that returns arrays on a GPU is taken to leave
+    other libraries' inputs to the other side.
+    """
+    arrays = list(filter(is_array, outputs))
+    used = by_library(on_gpu(arrays))
+    for library, given in by_library(on_gpu(inputs)).items():
+        if (library in used or not used) and not library.submitter(given):
+            arrays += given
+    return arrays
+
+
+def without_traces(fn: Callable[..., Any], inputs: Iterable[Any]) -> Callable[..., Any]:
+    """`fn`, such that no call sees what an earlier one left on the arrays among `inputs`."""
+    for library, arrays in by_library(inputs).items():
+        fn = library.without_traces(fn, arrays)
+    return fn
 
 
 def finish(values: Iterable[Any]) -> None:

@@ -72,9 +72,8 @@ def _windows(shape: tuple[int, ...], limit: int) -> Iterator[tuple[slice, ...]]:
 
 def _flat(piece: Array, library: Library) -> Any:
     if library is not HOST:
-        return (library.cast(piece, library.xp.float32) if "float" in dtype_name(piece) else piece).reshape(
-            -1
-        )
+        is_single = "float" in dtype_name(piece) and piece.itemsize <= 4
+        return (library.cast(piece, library.xp.float32) if is_single else piece).reshape(-1)
     values = np.ascontiguousarray(to_numpy(piece)).reshape(-1)
     if values.dtype.kind == "c":
         values = values.view(values.real.dtype)

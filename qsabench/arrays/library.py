@@ -1,6 +1,6 @@
 """What qsabench needs from an array library. The defaults suit an eager library that works like NumPy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,15 @@ Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 POISON = 0xFF
 # More than twice the last-level cache of any current GPU, Apple's system-level cache included.
 GPU_CACHE_BYTES = 256 * 2**20
+
+
+def without_ml_dtypes(values: NDArray[Any]) -> NDArray[Any]:
+    """`values` as `Library.read` gives them, if their dtype is one that ml_dtypes adds to NumPy."""
+    if not values.dtype.type.__module__.startswith("ml_dtypes"):
+        return values
+    if values.dtype.name == "bfloat16":
+        return values.view("V2")
+    return values.astype(np.int8 if "int" in values.dtype.name else np.float32)
 
 
 class Library:
@@ -105,6 +114,14 @@ class Library:
     def unpacked(self, array: Array) -> Any:
         """For an array that is no plain block of numbers, such as a sparse one, what stands for it."""
         return None
+
+    def contents(self, value: object) -> Mapping[Any, Any] | None:
+        """What `value` holds, by name, if it is a container of this library's own."""
+        return None
+
+    def without_traces(self, fn: Callable[..., Any], inputs: Sequence[Array]) -> Callable[..., Any]:
+        """`fn`, undoing what a call leaves on `inputs` besides their values. The clock spans it."""
+        return fn
 
     def poisoned_like(self, array: Array) -> Array:
         """A new buffer of the same size and on the same device, in which every byte is `POISON`."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qsabench.arrays.library import Array, Library, Setting
+from qsabench.arrays.library import Array, Library, Setting, without_ml_dtypes
 
 
 class NumpyArrays(Library):
@@ -40,7 +40,11 @@ class NumpyArrays(Library):
     def read(self, array: Array) -> NDArray[Any]:
         if self.dtype_name(array).startswith("float8"):
             return np.asarray(array, np.float32)
-        return np.asarray(array, array.dtype.newbyteorder("="))
+        return without_ml_dtypes(np.asarray(array, array.dtype.newbyteorder("=")))
+
+    def unpacked(self, array: Array) -> Any:
+        # JAX gives the gradient of an integer as such an array, which has a shape and no bytes.
+        return f"float0 {list(array.shape)}" if array.dtype.names == ("float0",) else None
 
     def copy(self, array: Array) -> Array:
         return array.copy(order="K")

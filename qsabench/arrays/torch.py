@@ -1,7 +1,7 @@
 """The adapter for PyTorch."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial, reduce
 from operator import attrgetter
 from typing import Any
@@ -40,8 +40,11 @@ class TorchArrays(Library):
         return bool(array.device.type != "cpu")
 
     def waiter(self, example: Sequence[Array]) -> OnOutputs | None:
-        kinds = {tensor.device.type for tensor in example} - {"cpu"}
-        waits = [getattr(torch, kind).synchronize for kind in kinds]
+        # There is one MPS device, and its `synchronize` takes no argument.
+        waits = [
+            module.synchronize if device.type == "mps" else partial(module.synchronize, device)
+            for device, module in _gpus(example).items()
+        ]
         return (lambda _: [wait() for wait in waits]) if waits else None
 
     def seed(self, seed: int) -> None:
@@ -92,7 +95,9 @@ class TorchArrays(Library):
         return array.detach().clone()
 
     def overwrite(self, array: Array, values: Array) -> None:
-        array.detach()[...] = values
+        # Autograd does not count a write through `data`, so a retained graph that saved `array` still runs.
+        with torch.inference_mode(array.is_inference()):
+            array.data[...] = values
 
     def share_memory(self, first: Array, second: Array) -> bool:
         return bool(first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr())
@@ -116,16 +121,29 @@ class TorchArrays(Library):
             "values": entries.values(),
         }
 
+    def contents(self, value: object) -> Mapping[Any, Any] | None:
+        # Buffers are left out: a batch norm changes its own in training, and still does the same work.
+        if not isinstance(value, torch.nn.Module):
+            return None
+        named = value.named_parameters()
+        return {name: each for name, each in named if not torch.nn.parameter.is_lazy(each)} or None
+
+    def without_traces(self, fn: Callable[..., Any], inputs: Sequence[Array]) -> Callable[..., Any]:
+        tensors = [each for each in inputs if each.requires_grad and (each.is_leaf or each.retains_grad)]
+        return FreshGradients(fn, tensors) if tensors else fn
+
     def poisoned_like(self, array: Array) -> Array:
         return torch.full((array.nbytes,), POISON, dtype=torch.uint8, device=array.device)
 
     def peak_memory(self, call: Callable[[], object], example: Sequence[Array]) -> int | None:
-        if not any(tensor.is_cuda for tensor in example):
+        gpus = _gpus(example).items()
+        if not gpus or not all(hasattr(module, "max_memory_allocated") for _, module in gpus):
             return None
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        for device, module in gpus:
+            module.reset_peak_memory_stats(device)
+        before = sum(module.memory_allocated(device) for device, module in gpus)
         call()
-        return int(torch.cuda.max_memory_allocated() - before)
+        return int(sum(module.max_memory_allocated(device) for device, module in gpus) - before)
 
     def evict(self, example: Array) -> None:
         _large_buffer(example.device).max().item()
@@ -137,7 +155,8 @@ class TorchArrays(Library):
     def computes_on(self, arrays: Sequence[Array]) -> bool:
         # torch has too little unsigned arithmetic to compare integers.
         floats = (torch.float32, torch.float16, torch.bfloat16)
-        return all(tensor.is_cuda and tensor.dtype in floats for tensor in arrays)
+        together = len({tensor.device for tensor in arrays}) == 1
+        return together and all(tensor.is_cuda and tensor.dtype in floats for tensor in arrays)
 
     def cast(self, array: Array, dtype: Any) -> Array:
         return array.detach().to(dtype)
@@ -160,6 +179,40 @@ class TorchArrays(Library):
 def _set_flag(flag: str, value: object) -> None:
     *owners, name = flag.split(".")
     setattr(reduce(getattr, owners, torch.backends), name, value)
+
+
+class FreshGradients:
+    """Calls `fn` as a training loop does after `zero_grad`, and then puts each `.grad` back as it was.
+
+    The first call shows which tensors get a gradient. The others cost nothing later, and keep their `.grad`
+    for a function that only reads it.
+    """
+
+    def __init__(self, fn: Callable[..., Any], tensors: Sequence[Array]) -> None:
+        self._fn, self._unseen = fn, tensors
+        self._reached: dict[Array, Array | None] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        hooks = [each.register_hook(partial(self._reach, each, each.grad)) for each in self._unseen]
+        self._unseen = ()
+        for tensor in self._reached:
+            tensor.grad = None
+        try:
+            return self._fn(*arguments)
+        finally:
+            for hook in hooks:
+                hook.remove()
+            for tensor, before in self._reached.items():
+                tensor.grad = before
+
+    def _reach(self, tensor: Array, before: Array | None, _: Array) -> None:
+        if tensor not in self._reached:
+            self._reached[tensor], tensor.grad = before, None
+
+
+def _gpus(tensors: Sequence[Array]) -> dict[Any, Any]:
+    """The devices of `tensors` other than the CPU, each with its module, such as `torch.cuda`."""
+    return {each.device: getattr(torch, each.device.type) for each in tensors if each.device.type != "cpu"}
 
 
 @cache

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from qsabench.arrays import is_array, library_of
+from qsabench.arrays import contents, is_array, library_of
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 _PYTHON_FLOAT = {"python": True}
@@ -39,6 +39,8 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     elif isinstance(value, Mapping):
         for key, item in value.items():
             yield from leaves(item, f"{path}.{key}")
+    elif (held := _held_by(value)) is not None:
+        yield from leaves(held, path)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         for field in dataclasses.fields(value):
             yield from leaves(getattr(value, field.name), f"{path}.{field.name}")
@@ -80,7 +82,13 @@ def collect(value: Any, kind: type | tuple[type, ...], into: list[Any]) -> list[
         collect(tuple(value.values()), kind, into)
     elif names := getattr(value, "__dataclass_fields__", None):
         collect([getattr(value, name, None) for name in names], kind, into)
+    elif held := _held_by(value):
+        collect(held, kind, into)
     return into
+
+
+def _held_by(value: Any) -> Mapping[Any, Any] | None:
+    return None if isinstance(value, (*CONSTANTS, float)) or is_array(value) else contents(value)
 
 
 def _with_masks(found: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from qsabench.arrays import finish, is_array, snapshot
+from qsabench.arrays import at_work, finish, is_array, snapshot, without_traces
 from qsabench.arrays.tree import Leaves, output_leaves
 from qsabench.checks.failure import Failed, fail, users_code
 from qsabench.checks.inputs import GuardedInputs
@@ -26,6 +26,7 @@ class BoundSide:
         view: Callable[[Any], Any] | None,
         wall: Clock,
     ) -> None:
+        fn = without_traces(fn, inputs.arrays)
         self.who, self._fn, self._inputs, self._view = who, fn, inputs, view
         start = wall.seconds()
         self.example = self.run()
@@ -33,6 +34,7 @@ class BoundSide:
         if inputs.are_changed():
             raise changed_inputs(who)
         self.outputs = output_leaves(self.example)
+        self.at_work = at_work(self.outputs.values(), inputs.arrays)
         self.first = self.compared(self.example)
         self.call = timed_call(fn, inputs.values, self.example)
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from qsabench.arrays import by_library
+from qsabench.arrays import at_work, by_library
 from qsabench.arrays.library import OnOutputs
-from qsabench.arrays.tree import collect, output_leaves
+from qsabench.arrays.tree import collect, leaves, output_leaves
 
 # Calls the function so many times, waits for all of the work, and returns the last outputs.
 Call = Callable[[int], Any]
@@ -13,7 +13,7 @@ Call = Callable[[int], Any]
 
 def timed_call(fn: Callable[..., Any], inputs: Sequence[Any], example: Any) -> Call:
     """`example` is an earlier output, which shows the libraries and devices to wait for."""
-    groups = by_library(output_leaves(example).values())
+    groups = by_library(at_work(output_leaves(example).values(), (leaf for _, leaf in leaves(inputs))))
     kinds = tuple(library.array_type for library in groups)
     submit = _in_turn(library.submitter(arrays) for library, arrays in groups.items())
     wait = _in_turn(library.waiter(arrays) for library, arrays in groups.items())

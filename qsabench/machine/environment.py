@@ -18,7 +18,7 @@ from qsabench.result.schema import Environment
 
 _PACKAGES = ("mlx-metal", "mlx-cuda-13", "mlx-cuda-12", "mlx-cpu", "numpy", "scipy", "cupti-python")
 # These matter only to a benchmark that imports them.
-_PEERS = ("torch", "triton", "helion")
+_PEERS = ("torch", "triton", "helion", "jax", "jaxlib", "cupy")
 _VARIABLE_PREFIXES = ("MLX_", "MTL_", "NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32")
 _PRIVATE_OR_PASSING = ("uuid", "pci_bus_id", "free_memory")
 
@@ -80,6 +80,10 @@ def _versions() -> dict[str, str]:
         "python": platform.python_version(),
         "mlx": vars(import_module("mlx.core"))["__version__"],
     }
+    # A peer's package may have another name than its module, as cupy-cuda13x has.
+    for peer in _PEERS:
+        if version := getattr(sys.modules.get(peer), "__version__", None):
+            versions[peer] = str(version)
     for package in (*_PACKAGES, *(peer for peer in _PEERS if peer in sys.modules)):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)

@@ -110,7 +110,7 @@ def _with_rates(trial: Trial, setup: Setup) -> Trial:
 
 
 def _arm(side: BoundSide, timer: Timer, readings: Sequence[Reading]) -> Arm:
-    library, outputs = next(iter(by_library(side.outputs.values()).items()))
+    library, outputs = next(iter(by_library(side.at_work).items()))
     return Arm(
         samples_ms=[_rounded(reading.ms) for reading in readings],
         wall_samples_ms=None if timer.clock.counts_host else [_rounded(each.wall_ms) for each in readings],

@@ -67,7 +67,7 @@ def warm_up(clock: Clock, calls: Sequence[Call], settings: Settings) -> list[Rea
 
 
 def make_timer(clock: Clock, repeats: int, sides: Collection[BoundSide], settings: Settings) -> Timer:
-    outputs = [leaf for side in sides for leaf in side.outputs.values()]
+    outputs = [leaf for side in sides for leaf in side.at_work]
     return Timer(clock, repeats, evictor(outputs) if settings.cache == "cold" else None, settings.sustain)
 
 

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from traceback import FrameSummary
 
+from qsabench.arrays import WORKER_VARIABLES
 from qsabench.checks.failure import Failed, fail, last_frames, users_frames
 from qsabench.result.trial import Origin
 from qsabench.worker.cleanup import CleanupShell
@@ -68,7 +69,7 @@ class WorkerProcess:
                 stderr=subprocess.STDOUT,
                 pass_fds=descriptors,
                 cwd=launch.folder,
-                env={**os.environ, "PYTHONUNBUFFERED": "1", **launch.environment},
+                env={**WORKER_VARIABLES, **os.environ, "PYTHONUNBUFFERED": "1", **launch.environment},
                 start_new_session=True,
             )
         self._cleanup = CleanupShell.of_process_group(self._process.pid)
