@@ -11,6 +11,7 @@ from qsabench.base.files import check_writable
 from qsabench.base.privacy import public_command
 from qsabench.jobs.destination import check_out
 from qsabench.jobs.gpu_lock import gpu_lock
+from qsabench.jobs.peaks import remembered_peaks
 from qsabench.jobs.progress import Progress
 from qsabench.jobs.resume import check_resumable, latest_unfinished
 from qsabench.jobs.select import in_shard
@@ -120,6 +121,7 @@ class Journal:
             shard=self.shard,
             planned=[each.trial.id for each in planned],
             environment=self.client.opened.environment,
+            peaks=remembered_peaks(self.client.opened.environment),
             warnings=self.client.opened.warnings,
         )
         return combined(result, provenance)

@@ -31,7 +31,7 @@ class Column:
 
 
 # Every kind of report draws a row's interval, and then gives its verdict.
-VERDICT_COLUMNS = (Column("slow|fast", "interval", drop_priority=2), Column("verdict", "word"))
+VERDICT_COLUMNS = (Column("slow|fast", "interval", drop_priority=3), Column("verdict", "word"))
 
 
 @dataclass(frozen=True)

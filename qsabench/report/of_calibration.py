@@ -16,6 +16,9 @@ def lines_of_calibration(found: Calibration) -> list[str]:
         "Between processes": f"identical code differs by {found.process_spread_pct:.1f}% (rms)",
         "Threshold for CI": f"qsabench gate --threshold {found.suggested_threshold_pct:g}",
     }
+    if peaks := found.peaks:
+        facts["Peak copy"] = f"{words.figure(peaks.copy_gb_per_s)} GB/s, read and written"
+        facts["Peak matmul"] = f"{words.figure(peaks.matmul_tflop_per_s)} TFLOP/s in {peaks.matmul_dtype}"
     table = [
         f"{f'+{each.change_pct:g}%':>10}{words.change(each.measured_pct):>10}"
         f"{f'{each.flagged} of {each.trials}':>11}"

@@ -16,7 +16,7 @@ from qsabench.report.model import (
 from qsabench.result.comparison import Comparison, Figures, Row
 
 _CHANGE = [Column("base"), Column("head"), Column("change"), *VERDICT_COLUMNS]
-_PAIRED = [Column("arm", "word", drop_priority=1), *_CHANGE, Column("error", drop_priority=3)]
+_PAIRED = [Column("arm", "word", drop_priority=1), *_CHANGE, Column("error", drop_priority=4)]
 _UNPAIRED = [*_CHANGE, Column("time", drop_priority=1), Column("time change"), Column("error")]
 _NOT_RUN = Figures(status="skipped")
 _MOST_CHANGES_SHOWN = 12

@@ -17,6 +17,7 @@ from qsabench.report.model import (
     ReportSection,
     warnings_once,
 )
+from qsabench.report.peaks import PEAK_COLUMN, peak_legend, with_shares
 from qsabench.result.derive import stored_estimate
 from qsabench.result.ids import bracketed, label
 from qsabench.result.schema import Result
@@ -30,7 +31,7 @@ _ACCURACY = {
     "KL": "mean divergence of the logits, in nats",
     "top-1": "rows whose top choices agree",
 }
-_SPEEDUP = [Column("speedup"), *VERDICT_COLUMNS, *map(Column, ("error", *_ACCURACY))]
+_SPEEDUP = [PEAK_COLUMN, Column("speedup"), *VERDICT_COLUMNS, *map(Column, ("error", *_ACCURACY))]
 _COLUMNS = [*map(Column, ("control", "candidate")), *(Column(r, drop_priority=1) for r in RATES), *_SPEEDUP]
 _SWEEP_COLUMNS = [Column("rank", "word"), Column("time", drop_priority=1), *map(Column, RATES), *_SPEEDUP]
 _OUTCOMES: dict[str, Outcome] = {"ok": "passed", "error": "error", "skipped": "skipped"}
@@ -43,7 +44,7 @@ _MOST_BLOCKS = 1_000_000
 
 def report_of_result(result: Result) -> Report:
     trials, timed = result.trials, [trial for trial in result.trials if trial.status == "ok"]
-    sections = _sections(trials, result.threshold)
+    sections = with_shares(_sections(trials, result.threshold), result.peaks)
     legend = (
         f"speedup = control / candidate, with its 95% interval; within {result.threshold:g}% is the same. "
         "error = relative RMSE against the control."
@@ -65,7 +66,7 @@ def report_of_result(result: Result) -> Report:
         hardware=words.hardware(result.environment, (trial.clock for trial in timed)),
         notes=_notes(result, timed),
         sections=sections,
-        legend=legend,
+        legend=legend + peak_legend(sections, result.peaks),
         conclusion=words.tally(trial.verdict or trial.status for trial in trials)
         + _advice_on_inconclusive(result),
         warnings=warnings_once(result.warnings, {trial.id: trial.warnings for trial in trials}),

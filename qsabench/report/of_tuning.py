@@ -15,7 +15,7 @@ from qsabench.result.tuning import Contest, Tuning, contest_of, entry_loses
 
 _PICK = [Column("pick"), Column("ties")]
 _GAIN = [Column("speedup"), *VERDICT_COLUMNS]
-_COLUMNS = [*_PICK, Column("time"), *(Column(rate, drop_priority=3) for rate in RATES), *_GAIN]
+_COLUMNS = [*_PICK, Column("time"), *(Column(rate, drop_priority=4) for rate in RATES), *_GAIN]
 _AUDIT_COLUMNS = [*_PICK, Column("entry"), Column("time"), *_GAIN]
 _MOST_CONFIGS_LISTED = 40
 

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from qsabench.result.schema import Environment
+from qsabench.result.schema import Environment, Peaks
 from qsabench.result.trial import Caution, Record, Trial
 
 FORMAT = "qsabench-calibration/1"
@@ -35,6 +35,7 @@ class Calibration(Record):
     suggested_threshold_pct: float
     threshold: float
     budget: float
+    peaks: Peaks | None = None
     detections: list[Detection]
     warnings: list[Caution]
     environment: Environment

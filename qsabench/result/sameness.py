@@ -48,12 +48,13 @@ def environment_changes(base: Environment, head: Environment) -> list[Change]:
     return changes(fields(base), fields(head))
 
 
-def same_device(base: Environment, head: Environment) -> bool:
-    def device(environment: Environment) -> tuple[object, ...]:
-        cores = (environment.metal or {}).get("gpu_cores")
-        return environment.backend, environment.device_name, environment.machine, cores
+def device_of(environment: Environment) -> tuple[object, ...]:
+    cores = (environment.metal or {}).get("gpu_cores")
+    return environment.backend, environment.device_name, environment.machine, cores
 
-    return device(base) == device(head)
+
+def same_device(base: Environment, head: Environment) -> bool:
+    return device_of(base) == device_of(head)
 
 
 def job_changes(first: Result, second: Result) -> list[Change]:

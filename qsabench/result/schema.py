@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from qsabench.result.settings import Settings
-from qsabench.result.trial import Amount, Caution, Record, Trial
+from qsabench.result.trial import Amount, Caution, Ratio, Record, Trial
 
 FORMAT = "qsabench/1"
 BACKENDS = ("metal", "cuda", "cpu")
@@ -33,6 +33,14 @@ class Environment(Record):
     def device_name(self) -> str:
         device = getattr(self, self.backend) if self.backend else {}
         return str(device.get("device_name") or self.machine or "unknown device")
+
+
+class Peaks(Record):
+    """The highest rates that `calibrate` measured on a device. A copy's bytes are those read and written."""
+
+    copy_gb_per_s: Ratio
+    matmul_tflop_per_s: Ratio
+    matmul_dtype: str
 
 
 class ActivationRange(Record):
@@ -74,6 +82,7 @@ class Result(Record):
     shard: tuple[int, int] | None = None
     planned: list[str] = []
     environment: Environment = Environment()
+    peaks: Peaks | None = None
     inputs: Inputs = Inputs()
     activation_ranges: dict[str, ActivationRange] = {}
     sources: dict[str, str] = {}

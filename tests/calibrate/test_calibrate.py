@@ -65,7 +65,8 @@ def test_the_workload_does_the_extra_work_that_it_claims(monkeypatch):
         assert 100 * (len(steps) - 2 * control) == candidate.params["extra"] * control
 
 
-def test_a_short_calibration(cli):
+def test_a_short_calibration(cli, monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     printed = cli("calibrate", "--seconds", 1, "--budget", 0.02, "--out", "machine.json").stdout
     found = Calibration.model_validate(json.loads((cli.folder / "machine.json").read_text()))
     assert printed.splitlines() == lines_of_calibration(found)
@@ -75,6 +76,8 @@ def test_a_short_calibration(cli):
     assert 0 < found.tick_ms <= found.floor_ms
     assert f"--threshold {suggested_threshold(others, found.process_spread_pct)}" in printed
     assert [path.name for path in cli.folder.iterdir()] == ["machine.json"]
+    later = cli.json("run", workload.__file__, "--filter", "across_processes/*", "--blocks", 2)
+    assert later["peaks"] == found.peaks.model_dump() and "Peak copy" in printed
 
 
 @pytest.mark.parametrize(("flag", "value"), [("--seconds", "nan"), ("--budget", 0), ("--out", ".")])

@@ -9,12 +9,14 @@ from typing import Any
 
 from qsabench.base.errors import InputError
 from qsabench.checks.failure import Failed
+from qsabench.jobs.calibrate.peaks import MeasurePeaks
 from qsabench.jobs.calibrate.requests import MeasureFloor
 from qsabench.jobs.flags import Flags, make_job
 from qsabench.jobs.gate import sides
 from qsabench.jobs.gate.export import scratch_folder
 from qsabench.jobs.gate.gate import GateRules, run_gate
 from qsabench.jobs.gpu_lock import gpu_lock
+from qsabench.jobs.peaks import remember_peaks
 from qsabench.jobs.progress import Progress
 from qsabench.jobs.run import measure_planned
 from qsabench.jobs.select import selected_trials
@@ -38,12 +40,15 @@ def calibrate(seconds: float, options: dict[str, Any], progress: Progress) -> Ca
     try:
         with WorkerClient(job, Launch()) as client, gpu_lock([client], progress):
             floor, trials = client.ask(MeasureFloor()), _measure_until(end, client, progress)
+            progress.working_on("peak rates")
+            peaks = client.ask(MeasurePeaks())
     except Failed as failed:
         raise InputError(f"The calibration could not run. {failed}") from None
     spread = _process_spread(options, progress)
 
     unchanged, *changed = detections(trials)
     warnings = {each.code: each for trial in trials for each in trial.warnings}
+    unsaved = remember_peaks(client.opened.environment, peaks)
     return Calibration(
         false_alarm_rate=unchanged.flagged / unchanged.trials,
         smallest_resolved_pct=smallest_resolved(changed),
@@ -51,8 +56,9 @@ def calibrate(seconds: float, options: dict[str, Any], progress: Progress) -> Ca
         suggested_threshold_pct=suggested_threshold(changed, spread),
         threshold=job.settings.threshold,
         budget=job.settings.budget,
+        peaks=peaks,
         detections=[unchanged, *changed],
-        warnings=[*client.opened.warnings, *warnings.values()],
+        warnings=[*client.opened.warnings, *warnings.values(), *unsaved],
         environment=client.opened.environment.model_copy(update={"git": None}),
         **asdict(floor),
     )

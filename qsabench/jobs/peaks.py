@@ -1,0 +1,44 @@
+"""Remembering each device's peaks from its last calibration, in the user's cache folder."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from qsabench.base.errors import InputError
+from qsabench.base.files import read_bytes, replacing
+from qsabench.result.sameness import device_of
+from qsabench.result.schema import Environment, Peaks
+from qsabench.result.trial import Caution
+
+_NOT_SAVED = Caution(
+    code="peaks_not_saved",
+    message="The peaks could not be saved in the cache folder, so runs will not show shares of them. Set "
+    "XDG_CACHE_HOME to a folder that you can write to.",
+)
+# The last is what `Path.home` raises for a user without a home.
+_UNUSABLE = (InputError, ValueError, RuntimeError)
+
+
+def remember_peaks(environment: Environment, peaks: Peaks) -> list[Caution]:
+    try:
+        with replacing(_path(environment)) as scratch:
+            scratch.write_text(peaks.model_dump_json(indent=1) + "\n", encoding="utf-8")
+    except _UNUSABLE:
+        return [_NOT_SAVED]
+    return []
+
+
+def remembered_peaks(environment: Environment) -> Peaks | None:
+    """A file that is missing or damaged never stops a run."""
+    try:
+        return Peaks.model_validate_json(read_bytes(_path(environment), limit_mib=1))
+    except _UNUSABLE:
+        return None
+
+
+def _path(environment: Environment) -> Path:
+    """Machines may share a home folder, so each kind of device has its own file."""
+    given = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    device = repr((*device_of(environment), (environment.cpu or {}).get("cores")))
+    name = f"peaks-{environment.backend}-{hashlib.sha256(device.encode()).hexdigest()[:12]}.json"
+    return (given if given.is_absolute() else Path.home() / ".cache") / "qsabench" / name
