@@ -9,8 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from qsabench.arrays.library import GPU_CACHE_BYTES, POISON, Array, Library, OnOutputs, without_ml_dtypes
+from qsabench.arrays.library import (
+    GPU_CACHE_BYTES,
+    POISON,
+    Array,
+    Library,
+    OnOutputs,
+    Setting,
+    without_ml_dtypes,
+)
 from qsabench.arrays.tree import collect
+
+_OPTIONS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_default_device", "jax_disable_jit")
 
 
 class DeletedArray:
@@ -37,6 +47,9 @@ class JaxArrays(Library):
 
     def tiny_call(self, example: Array) -> Callable[[], Array]:
         return partial(jnp.abs, jnp.ones(16, device=_device(example)))
+
+    def settings(self) -> list[Setting]:
+        return [(partial(getattr, jax.config, name), partial(jax.config.update, name)) for name in _OPTIONS]
 
     def read(self, array: Array) -> NDArray[Any]:
         return without_ml_dtypes(np.asarray(array))

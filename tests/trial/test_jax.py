@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import qsabench
-from qsabench.arrays import adapter, constant_name, dtype_like, to_numpy
+from qsabench.arrays import WORKER_VARIABLES, adapter, constant_name, dtype_like, to_numpy
 from qsabench.arrays.fingerprint import fingerprint
 from qsabench.arrays.tree import output_leaves
 from qsabench.clocks.calls import timed_call
@@ -20,9 +20,13 @@ measure = partial(qsabench.measure, blocks=4, warmup=1, budget=0.2, clock="wall"
 
 
 @pytest.fixture(autouse=True)
-def _on_the_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+def _on_the_cpu(monkeypatch):
+    # Asking for the CPU starts JAX's GPUs too.
+    for name, value in WORKER_VARIABLES.items():
+        monkeypatch.setenv(name, value)
+    jax.config.update("jax_default_device", jax.devices("cpu")[0])
+    yield
+    jax.config.update("jax_default_device", None)
 
 
 def floats(*shape, dtype="float32"):
@@ -152,6 +156,13 @@ def test_an_honest_candidate_is_not_accused_where_arrays_cannot_be_changed(monke
     monkeypatch.setattr(adapter("jax"), "overwrite", lambda array, _: array.no_such_method())
     trial = measure(unhurried, triple, floats(64))
     assert trial.status == "ok" and "cache_unchecked" in [each.code for each in trial.warnings]
+
+
+def test_each_setting_can_be_read_and_put_back():
+    for read, write in adapter("jax").settings():
+        before = read()
+        write(before)
+        assert read() == before
 
 
 def test_a_run_leaves_jax_its_settings_and_records_its_version(cli, monkeypatch):

@@ -1,4 +1,4 @@
-"""The highest rates that MLX reaches on its device, in a worker."""
+"""The highest rates that a worker's device reaches."""
 
 import math
 import time
@@ -6,10 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from qsabench.machine.backend import active_backend
 from qsabench.result.schema import Peaks
 from qsabench.worker.protocol import Request
 from qsabench.worker.session import Session
+
+# Does a piece of work so many times, and waits for it.
+Work = Callable[[int], object]
 
 # Several times any last-level cache.
 _CPU_COPY_BYTES, _GPU_COPY_BYTES = 2**28, 2**29
@@ -17,44 +22,73 @@ _CPU_COPY_BYTES, _GPU_COPY_BYTES = 2**28, 2**29
 _WIDTHS = (512, 1024, 2048, 4096, 8192)
 _LONGEST_PRODUCT_S = 0.01
 _COPY_S, _EACH_WIDTH_S = 0.5, 0.2
-# A chain of this length buries its launch and its wait.
-_CHAIN_S, _MOST_STEPS = 0.03, 256
+# A batch of this length buries its launch and its wait.
+_BATCH_S, _MOST_REPEATS = 0.03, 256
 
 
 @dataclass(frozen=True)
 class MeasurePeaks(Request[Peaks]):
-    def serve(self, session: Session) -> Peaks:
-        import mlx.core as mx
+    """A CPU is measured with NumPy. MLX's loops and BLAS on Linux reach a small part of what it can do."""
 
-        on_cpu = active_backend() == "cpu"
-        size, dtype = (_CPU_COPY_BYTES, "float32") if on_cpu else (_GPU_COPY_BYTES, "bfloat16")
-        # MLX shares a buffer where it could copy it. Negating reads and writes every byte once.
-        copy_s = _quickest_step(mx.negative, mx.arange(size // 4, dtype=mx.float32), _COPY_S)
-        flops_per_s = 0.0
+    def serve(self, session: Session) -> Peaks:
+        if active_backend() == "cpu":
+            size, copy, product, dtype = _CPU_COPY_BYTES, _cpu_copy, _cpu_product, "float32"
+        else:
+            size, copy, product, dtype = _GPU_COPY_BYTES, _gpu_copy, _gpu_product, "bfloat16"
+        bytes_per_s, flops_per_s = 2 * size / _quickest(copy(size), _COPY_S), 0.0
         for width in _WIDTHS:
-            # Random values draw the power that real ones do, and at this scale a chain's stay finite.
-            matrix = (mx.random.normal((width, width)) / math.sqrt(width)).astype(getattr(mx, dtype))
-            product_s = _quickest_step(matrix.__matmul__, matrix, _EACH_WIDTH_S)
-            flops_per_s = max(flops_per_s, 2 * width**3 / product_s)
-            if product_s > _LONGEST_PRODUCT_S:
+            seconds = _quickest(product(width), _EACH_WIDTH_S)
+            flops_per_s = max(flops_per_s, 2 * width**3 / seconds)
+            if seconds > _LONGEST_PRODUCT_S:
                 break
-        mx.clear_cache()
         return Peaks(
-            copy_gb_per_s=2 * size / copy_s / 1e9, matmul_tflop_per_s=flops_per_s / 1e12, matmul_dtype=dtype
+            copy_gb_per_s=bytes_per_s / 1e9, matmul_tflop_per_s=flops_per_s / 1e12, matmul_dtype=dtype
         )
 
 
-def _quickest_step(step: Callable[[Any], Any], start: Any, seconds: float) -> float:
-    """The seconds that `step` takes in the quickest of some chains of it."""
+def _quickest(work: Work, budget_s: float) -> float:
+    """The seconds that `work` takes each time, in the quickest of some batches."""
+    work(1)
+    best, repeats, end = math.inf, 1, time.perf_counter() + budget_s
+    while (start := time.perf_counter()) < end or math.isinf(best):
+        work(repeats)
+        best = min(best, (time.perf_counter() - start) / repeats)
+        repeats = min(math.ceil(_BATCH_S / best), _MOST_REPEATS)
+    return best
+
+
+def _cpu_copy(size: int) -> Work:
+    source, target = np.ones(size, np.uint8), np.empty(size, np.uint8)
+    return lambda repeats: [np.copyto(target, source) for _ in range(repeats)]
+
+
+def _cpu_product(width: int) -> Work:
+    a, b, out = np.random.default_rng(0).random((3, width, width), np.float32)
+    return lambda repeats: [np.matmul(a, b, out=out) for _ in range(repeats)]
+
+
+def _gpu_copy(size: int) -> Work:
     import mlx.core as mx
 
-    mx.eval(step(start))
-    best, steps, end = math.inf, 1, time.perf_counter() + seconds
-    while (began := time.perf_counter()) < end or math.isinf(best):
+    # MLX shares a buffer where it could copy it. Negating reads and writes every byte once.
+    return _chain(mx.negative, mx.arange(size // 4, dtype=mx.float32))
+
+
+def _gpu_product(width: int) -> Work:
+    import mlx.core as mx
+
+    # Random values draw the power that real ones do, and at this scale a chain's stay finite.
+    matrix = (mx.random.normal((width, width)) / math.sqrt(width)).astype(mx.bfloat16)
+    return _chain(matrix.__matmul__, matrix)
+
+
+def _chain(step: Callable[[Any], Any], start: Any) -> Work:
+    import mlx.core as mx
+
+    def work(repeats: int) -> None:
         value = start
-        for _ in range(steps):
+        for _ in range(repeats):
             value = step(value)
         mx.eval(value)
-        best = min(best, (time.perf_counter() - began) / steps)
-        steps = min(math.ceil(_CHAIN_S / best), _MOST_STEPS)
-    return best
+
+    return work
