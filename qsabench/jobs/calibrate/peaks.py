@@ -59,7 +59,12 @@ def _quickest(work: Work, budget_s: float) -> float:
 
 def _cpu_copy(size: int) -> Work:
     source, target = np.ones(size, np.uint8), np.empty(size, np.uint8)
-    return lambda repeats: [np.copyto(target, source) for _ in range(repeats)]
+
+    def work(repeats: int) -> None:
+        for _ in range(repeats):
+            target[:] = source
+
+    return work
 
 
 def _cpu_product(width: int) -> Work:
