@@ -29,6 +29,9 @@ class MlxArrays(Library):
         return mx.default_device().type != mx.DeviceType.cpu
 
     def submitter(self, example: Sequence[Array]) -> OnOutputs:
+        return mx.async_eval
+
+    def queue(self, example: Sequence[Array]) -> OnOutputs:
         # A CPU stream and a CUDA stream run their work in order by themselves.
         return InOrder() if self.is_on_gpu(example[0]) and mx.metal.is_available() else mx.async_eval
 

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from qsabench.arrays import by_library, finish, is_array, seed_generators, snapshot
+from qsabench.arrays import at_work, by_library, finish, is_array, seed_generators, snapshot, without_traces
 from qsabench.arrays.reach import state_leaves
 from qsabench.arrays.tree import Leaves, output_leaves
 from qsabench.case.case import Candidate, Case
@@ -24,7 +24,8 @@ class BoundSide:
     def __init__(
         self, who: str, side: Candidate, case: Case, inputs: GuardedInputs, wall: Clock, seed: int = 0
     ) -> None:
-        self.who, self.fn, self._inputs, self._view, self._seed = who, side.fn, inputs, case.view, seed
+        self.who, self._inputs, self._view, self._seed = who, inputs, case.view, seed
+        self.fn = without_traces(side.fn, inputs.arrays)
         self._make_state, self._steps, self._wall = side.state or case.state, case.steps, wall
         self.takes_extra_step = False
         self.first_call_ms: float | None = None
@@ -32,7 +33,7 @@ class BoundSide:
         if inputs.are_changed():
             raise changed_inputs(who)
         self.state_bytes = sum(array.nbytes for array in state.values())
-        self.example = [*filter(is_array, self.outputs.values()), *_one_of_each_kind(state)]
+        self.example = at_work([*self.outputs.values(), *_one_of_each_kind(state)], inputs.arrays)
         self.work = Workload(self.fn, inputs.values, self.example, self._make_state, self._steps)
 
     def run(self) -> Leaves:

@@ -34,9 +34,13 @@ class Workload:
         self._fn, self._inputs = fn, tuple(inputs)
         groups = by_library(example)
         self._kinds = tuple(library.array_type for library in groups)
-        self._submit = _in_turn(library.submitter(arrays) for library, arrays in groups.items())
         self._wait = _in_turn(library.waiter(arrays) for library, arrays in groups.items())
-        self._calls = {waits: self._looped(waits) for waits in (False, True)}
+        self._calls = {
+            False: self._looped(_in_turn(library.queue(arrays) for library, arrays in groups.items()), False),
+            True: self._looped(
+                _in_turn(library.submitter(arrays) for library, arrays in groups.items()), True
+            ),
+        }
         self._arguments: list[tuple[Any, ...]] = []
 
     @property
@@ -63,8 +67,8 @@ class Workload:
         """Free the states. It is left until after the clock has stopped."""
         self._arguments = []
 
-    def _looped(self, waits: bool) -> Call:
-        fn, inputs, kinds, submit, wait = self._fn, self._inputs, self._kinds, self._submit, self._wait
+    def _looped(self, submit: OnOutputs | None, waits: bool) -> Call:
+        fn, inputs, kinds, wait = self._fn, self._inputs, self._kinds, self._wait
         stateful, wait_between = self.make_state is not None, wait if waits else None
 
         def call(repeats: int) -> Any:
