@@ -31,7 +31,7 @@ def pieces(arrays: Sequence[Array], library: Library = HOST) -> Iterator[tuple[i
     """
     start = 0
     for window in _windows(tuple(arrays[0].shape), HOST_PIECE if library is HOST else DEVICE_PIECE):
-        parts = [_flat(array[window] if window else array, library) for array in arrays]
+        parts = [_flat(_cut(array, window), library) for array in arrays]
         yield start, parts
         start += len(parts[0])
 
@@ -47,7 +47,7 @@ def blocks(
     limit = DEVICE_PIECE if any_size and library is not HOST else HOST_PIECE
     for window in _windows(shape, max(limit, shape[-1]) if whole_rows else limit):
         cut = (*(each.stop - each.start for each in window), *shape[len(window) :]) or (1,)
-        parts = [_flat(array[window] if window else array, library) for array in arrays]
+        parts = [_flat(_cut(array, window), library) for array in arrays]
         if "complex" in dtype_name(arrays[0]):
             parts = [part.view(np.result_type(part, np.complex64)) for part in parts]
         if len({part.dtype for part in parts}) > 1:
@@ -68,6 +68,11 @@ def _windows(shape: tuple[int, ...], limit: int) -> Iterator[tuple[slice, ...]]:
     for outer in itertools.product(*map(range, shape[:axis])):
         for first in range(0, shape[axis], step):
             yield (*(slice(i, i + 1) for i in outer), slice(first, min(first + step, shape[axis])))
+
+
+def _cut(array: Array, window: tuple[slice, ...]) -> Array:
+    with library_of(array).working_on(array):
+        return array[window] if window else array
 
 
 def _flat(piece: Array, library: Library) -> Any:

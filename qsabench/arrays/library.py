@@ -50,6 +50,10 @@ class Library:
     def is_on_gpu(self, array: Array) -> bool:
         return False
 
+    def working_on(self, array: Array) -> AbstractContextManager[object]:
+        """A block in which operations on `array` go to a device that has its dtype."""
+        return nullcontext()
+
     def submitter(self, example: Sequence[Array]) -> OnOutputs | None:
         """For a lazy library, a function that starts the work behind outputs like `example`, and returns."""
         return None

@@ -26,7 +26,11 @@ class MlxArrays(Library):
         return isinstance(value, mx.Dtype)
 
     def is_on_gpu(self, array: Array) -> bool:
-        return mx.default_device().type != mx.DeviceType.cpu
+        return mx.default_device().type != mx.DeviceType.cpu and array.dtype != mx.float64
+
+    def working_on(self, array: Array) -> AbstractContextManager[object]:
+        # A GPU stream refuses even to slice float64.
+        return mx.stream(mx.cpu) if array.dtype == mx.float64 else nullcontext()
 
     def submitter(self, example: Sequence[Array]) -> OnOutputs:
         return mx.async_eval
@@ -92,7 +96,8 @@ class MlxArrays(Library):
 
     def duplicate(self, array: Array) -> Array:
         # Unlike a copy, a product keeps a transposed layout.
-        return array * mx.array(1, array.dtype)
+        with self.working_on(array):
+            return array * mx.array(1, array.dtype)
 
     def poisoned_like(self, array: Array) -> Array:
         # Two axes, because one cannot reach 2**31 elements.
@@ -119,7 +124,7 @@ class MlxArrays(Library):
 
     def computes_on(self, arrays: Sequence[Array]) -> bool:
         # Reading an array from the host would move it to slower, managed memory on CUDA.
-        return all(self.is_on_gpu(each) and each.dtype not in (mx.float64, mx.complex64) for each in arrays)
+        return all(self.is_on_gpu(each) and each.dtype != mx.complex64 for each in arrays)
 
     @property
     def widest_float(self) -> Any:
@@ -144,6 +149,7 @@ class InOrder:
         cast(Any, mx).async_eval(self._reader, arrays)
         listed = arrays if isinstance(arrays, list) else [arrays]
         outputs = [each for each in listed if isinstance(each, mx.array) and each.size]
+        outputs = [each for each in outputs if each.dtype != mx.float64]
         self._reader = mx.logical_not(outputs[-1][(0,) * outputs[-1].ndim]) if outputs else None
 
 

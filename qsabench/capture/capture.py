@@ -217,8 +217,8 @@ class Capture:
         mx.eval(x)
         if active_backend() == "cuda" and "float" in stored.dtype:
             # Arrays read from a file are in CUDA's managed memory, unlike a model's activations.
-            # Multiplying by one copies them to plain device memory.
-            original, x = x, x * 1
+            # Multiplying by one copies them to plain device memory. As integers, NaNs keep their bits.
+            original, x = x, (x.view(mx.uint16 if x.itemsize == 2 else mx.uint32) * 1).view(x.dtype)
             mx.eval(x, original)
         if x.size and name not in (*layout.TABLES, *layout.VECTORS) and not name.endswith(".weight"):
             peak = float(mx.abs(x if "float" in stored.dtype else x.astype(mx.float32)).max())

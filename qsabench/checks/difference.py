@@ -1,4 +1,8 @@
-"""How far one array is from another, in the precision of float64 and in bounded memory."""
+"""How far one array is from another, in bounded memory.
+
+The arithmetic is in float64 where the device has it. On MLX's GPUs it is in float32, so norms are good to
+about six digits, and of two float errors that agree to seven either may count as the worst.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -68,9 +72,9 @@ def difference(control: Array, candidate: Array, library: Library | None = None)
 def _add_piece(total: Difference, start: int, a: Any, b: Any, library: Library) -> None:
     xp, cast = library.xp, library.cast
 
-    def mark_worst(scores: Any) -> None:
+    def highest(scores: Any) -> tuple[int, tuple[Any, Any]]:
         at = int(xp.argmax(scores))
-        total.worst_at, total.worst_values = start + at, (a[at : at + 1].item(), b[at : at + 1].item())
+        return start + at, (a[at : at + 1].item(), b[at : at + 1].item())
 
     is_complex = "complex" in dtype_name(a)
     wide = xp.complex128 if is_complex else library.widest_float
@@ -84,27 +88,33 @@ def _add_piece(total: Difference, start: int, a: Any, b: Any, library: Library) 
         finite = xp.isfinite(a) & xp.isfinite(b)
         stray = ~finite & ~equal
         if (strays := int(stray.sum())) and not total.stray_non_finite:
-            mark_worst(cast(stray, xp.float32))
+            total.worst_at, total.worst_values = highest(cast(stray, xp.float32))
         total.stray_non_finite += strays
         total.finite += int(finite.sum())
         reference, other = (cast(xp.where(finite, side, 0), wide) for side in (a, b))
         error = xp.abs(reference - other)
         if math.isinf(float(error.max())):
             error, factor = xp.abs(reference / 2 - other / 2), 2.0
+        gaps = error
     else:
         # The gap between two integers always fits in 64 unsigned bits, and no float holds them all.
         reference = a.astype(wide)
         total.finite += len(a)
         high, low = (pick(a, b).astype(xp.int64).view(xp.uint64) for pick in (xp.maximum, xp.minimum))
-        error = (high - low).astype(wide)
+        gaps = high - low
+        error = gaps.astype(wide)
 
     total.count += len(a)
     total.equal += int(equal.sum())
     total.equal_bits += int(equal_bits.sum())
     worst, squares = _peak_and_squares(error, library)
-    if factor * worst > total.max_abs and not total.stray_non_finite:
-        mark_worst(error)
-    total.error.add(factor * worst, squares)
+    if worst:
+        at, (expected, found) = highest(gaps)
+        # A device without float64 has rounded the errors, so the host works out the worst one again.
+        worst = float(abs(expected - found)) if error.itemsize < 8 else factor * worst
+        if worst > total.max_abs and not total.stray_non_finite:
+            total.worst_at, total.worst_values = at, (expected, found)
+    total.error.add(worst, squares)
     total.control.add(*_peak_and_squares(xp.abs(reference), library))
 
 

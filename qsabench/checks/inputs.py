@@ -1,7 +1,7 @@
 """A trial's inputs: noticing when a function changes them, changing them on purpose, and restoring them."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,7 @@ class GuardedInputs:
         for array in filter(is_float, arrays):
             steps = np.arange(1, array.shape[-1] + 1) if array.ndim else np.array(1)
             factors = np.asarray(0.5 + 0.45 * (steps * salt * _GOLDEN_RATIO % 1), np.float32)
-            with contextlib.suppress(*CANNOT_WRITE):
+            with changing(array):
                 try_assign(array, self._originals[id(array)] * library_of(array).like(array, factors))
         finish(self.arrays)
 
@@ -70,7 +70,7 @@ class GuardedInputs:
         generator = np.random.default_rng(seed)
         for array in filter(is_float, self.arrays):
             original, library = self._originals[id(array)], library_of(array)
-            with contextlib.suppress(*CANNOT_WRITE), np.errstate(all="ignore"):
+            with changing(array):
                 if "complex" in dtype_name(array) or (library.xp.floor(original) != original).any():
                     change = library.xp.where(library.xp.isfinite(original), original * step, 0)
                     for axis, length in enumerate(array.shape):
@@ -82,7 +82,7 @@ class GuardedInputs:
     def shift(self, arrays: Iterable[Array], places: int = 1) -> None:
         """Move the inner elements of `arrays` onwards. Indices stay in range, and offsets sorted."""
         for array in arrays:
-            with contextlib.suppress(*CANNOT_WRITE):
+            with changing(array):
                 flat = self._originals[id(array)].reshape(-1)
                 if len(flat) > places + 1:
                     shifted = library_of(array).xp.concatenate(
@@ -95,7 +95,7 @@ class GuardedInputs:
         """Change even what `scale` and `shift` cannot: zeros, and a single or repeated index."""
         for array in arrays:
             original = self._originals[id(array)]
-            with contextlib.suppress(*CANNOT_WRITE):
+            with changing(array):
                 if is_float(array):
                     try_assign(array, abs(original) / 2 + 0.25)
                 elif dtype_name(array) == "bool":
@@ -105,10 +105,18 @@ class GuardedInputs:
         finish(self.arrays)
 
 
+@contextlib.contextmanager
+def changing(array: Array) -> Iterator[None]:
+    """A block that computes and assigns new values for `array`, or ends early if that cannot be done."""
+    with contextlib.suppress(*CANNOT_WRITE), np.errstate(all="ignore"), library_of(array).working_on(array):
+        yield
+
+
 def try_assign(array: Array, values: Array) -> bool:
     """Write `values` into `array`, if that can be done."""
     try:
-        library_of(array).overwrite(array, values)
+        with library_of(array).working_on(array):
+            library_of(array).overwrite(array, values)
     except CANNOT_WRITE:
         return False
     return True

@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
 from qsabench.arrays import Array, by_library, finish, is_float, snapshot
-from qsabench.checks.inputs import CANNOT_WRITE, try_assign
+from qsabench.checks.inputs import changing, try_assign
 
 _COPIES = 3
 _LARGE_BYTES = 2**28
@@ -33,7 +31,7 @@ def poisoned(arrays: Sequence[Array]) -> Iterator[None]:
     try:
         for array, values in zip(arrays, saved, strict=True):
             # Some dtypes have no arithmetic.
-            with suppress(*CANNOT_WRITE), np.errstate(invalid="ignore"):
+            with changing(array):
                 try_assign(array, values * math.nan if is_float(array) else ~values)
         finish(arrays)
         yield

@@ -72,7 +72,10 @@ def test_strided_arrays_of_each_library_are_saved(tmp_path, library, dtype):
         x = torch.tensor(x, dtype=getattr(torch, dtype), requires_grad=True)
     else:
         x = (x.view(np.uint32) >> 16).astype(np.uint16).view("V2") if dtype == "bfloat16" else x.astype(dtype)
-    save_capture(tmp_path / "c", {"Q": x.swapaxes(0, 1)[None], "k": x[None].swapaxes(1, 2)}, layout="tokens")
+    # A GPU has no float64, even for a view.
+    with mx.stream(mx.cpu):
+        views = {"Q": x.swapaxes(0, 1)[None], "k": x[None].swapaxes(1, 2)}
+    save_capture(tmp_path / "c", views, layout="tokens")
     capture = load_capture(tmp_path / "c")
     assert capture["q"].tolist() == capture["k"].tolist() == expected.tolist()
     assert dtype_name(capture["q"]) == dtype.replace("64", "32")

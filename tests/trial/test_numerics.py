@@ -1,5 +1,6 @@
 import math
 import tracemalloc
+from contextlib import nullcontext
 from dataclasses import dataclass
 from fractions import Fraction
 from unittest import mock
@@ -19,7 +20,10 @@ from qsabench.checks.numerics import compare
 
 INTEGERS = ["bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]
 FLOATS = ["bfloat16", "float16", "float32", "float64", "complex64"]
-LIBRARIES = ["mlx", "numpy", "torch"]
+# The second takes a GPU's path on any machine.
+LIBRARIES = ["mlx", "mlx as on a GPU", "numpy", "torch"]
+# A norm from a few float32 roundings of each term.
+FLOAT32_NORMS = 1e-6
 
 
 def judged(control, candidate, tolerance=None):
@@ -28,7 +32,7 @@ def judged(control, candidate, tolerance=None):
 
 def made(library, values, dtype):
     """`values` in a library. Those for bfloat16 are float32 whose low halves are zero."""
-    if library == "mlx":
+    if library.startswith("mlx"):
         target = mx.bool_ if dtype == "bool" else getattr(mx, dtype)
         return mx.array(values, dtype=target)
     if library == "torch":
@@ -51,6 +55,14 @@ def pairs(draw, dtype, **elements):
     return a, b
 
 
+def judged_in_pieces(library, a, b, dtype):
+    """The numerics, and whether they were computed in float32, as on MLX's GPUs, which have nothing wider."""
+    sides = [made(library, x, dtype) for x in (a, b)]
+    pretended = mock.patch.object(type(adapter("mlx.core")), "is_on_gpu", lambda *_: dtype != "float64")
+    with small_pieces(), pretended if library.endswith("GPU") else nullcontext():
+        return judged(*sides), library.startswith("mlx") and chunks.library_for(sides) is not chunks.HOST
+
+
 def small_pieces():
     return mock.patch.multiple(chunks, HOST_PIECE=7, DEVICE_PIECE=7)
 
@@ -61,21 +73,24 @@ def small_pieces():
 @given(data=st.data())
 def test_floats_agree_with_float64_numpy(library, dtype, data):
     bounds = {"min_value": -1e100, "max_value": 1e100} if dtype == "float64" else {}
+    if mx.metal.is_available():
+        bounds["allow_subnormal"] = False  # An Apple GPU flushes them to zero.
     a, b = data.draw(pairs(dtype, allow_nan=False, allow_infinity=False, **bounds))
-    with small_pieces():
-        found = judged(made(library, a, dtype), made(library, b, dtype))
+    found, in_float32 = judged_in_pieces(library, a, b, dtype)
     a, b = (x.astype(np.result_type(x, np.float64)) for x in (a, b))
     error = np.abs(a - b)
-    assert found.max_abs == error.max()
+    # float32 cannot rank errors that agree in 24 bits, but the one that it picks is reported exactly.
+    assert found.max_abs in error.ravel()
+    assert found.max_abs >= error.max() * (1 - 2**-23 * in_float32)
     assert found.equal_fraction == np.mean(a == b)
     if error.any():
         at_worst = error[tuple(found.worst.index)]
-        assert at_worst > 0 if "local size" in (found.problem or "") else at_worst == error.max()
+        assert at_worst > 0 if "local size" in (found.problem or "") else at_worst == found.max_abs
         norm = math.hypot(*np.abs(a).ravel())
         expected = math.hypot(*error.ravel()) / norm if norm else math.inf
         if norm == 0 or norm > 1e-300:
             assert (found.relative_rmse or 0) == pytest.approx(
-                expected if expected < math.inf else 0, rel=1e-9
+                expected if expected < math.inf else 0, rel=FLOAT32_NORMS if in_float32 else 1e-9
             )
     else:
         assert (found.problem, found.relative_rmse, found.worst) == (None, 0, None)
@@ -87,8 +102,7 @@ def test_floats_agree_with_float64_numpy(library, dtype, data):
 @given(data=st.data())
 def test_integers_agree_with_exact_arithmetic(library, dtype, data):
     a, b = data.draw(pairs(dtype))
-    with small_pieces():
-        found = judged(made(library, a, dtype), made(library, b, dtype))
+    found, in_float32 = judged_in_pieces(library, a, b, dtype)
     left, right = a.ravel().tolist(), b.ravel().tolist()
     errors = [abs(x - y) for x, y in zip(left, right, strict=True)]
     assert found.max_abs == float(max(errors))
@@ -96,7 +110,7 @@ def test_integers_agree_with_exact_arithmetic(library, dtype, data):
     assert (found.problem is None) == (left == right)
     if any(left):
         expected = math.sqrt(Fraction(sum(e * e for e in errors), sum(x * x for x in left)))
-        assert found.relative_rmse == pytest.approx(expected, rel=1e-12)
+        assert found.relative_rmse == pytest.approx(expected, rel=FLOAT32_NORMS if in_float32 else 1e-12)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "bool", "int8", "int64", "uint64"])
