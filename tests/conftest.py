@@ -1,16 +1,34 @@
+import atexit
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
+import mlx.core as mx
 import pytest
 from hypothesis import settings
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 NO_HISTORY = "needs a clone with its history"
+# Libraries that this process finds through PYTHONPATH, which processes with another one need too.
+BORROWED = [
+    str(Path(each).resolve())
+    for each in os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if each and not Path(each, "qsabench").exists()
+]
+PYTHONPATH = os.pathsep.join([str(ROOT), *BORROWED])
+ON_GPU = mx.default_device() != mx.cpu
+# The factor on a short --timeout. A worker's first operations on a GPU can take seconds.
+PATIENCE = 3 if ON_GPU else 1
+
+# Otherwise the commands of tests that run side by side would wait for each other's turn on the GPU.
+os.environ["QSABENCH_LOCK_FOLDER"] = tempfile.mkdtemp(prefix="qsabench-locks-")
+atexit.register(shutil.rmtree, os.environ["QSABENCH_LOCK_FOLDER"], ignore_errors=True)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -48,6 +66,12 @@ def _own_cache_folder(tmp_path_factory):
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(real / "huggingface")))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_warnings_from_the_real_card(monkeypatch):
+    """Other tests use the GPU too, and a trial would warn of them and of the power that they draw."""
+    monkeypatch.setattr("qsabench.machine.nvidia._card", lambda: None)
 
 
 @pytest.fixture

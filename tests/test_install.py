@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.conftest import ROOT
+from tests.conftest import BORROWED, ROOT
 
 PACKAGED = ("pyproject.toml", "README.md", "LICENSE", "NOTICE", ".gitignore", "qsabench", "scenarios")
 ENVIRONMENT = {
@@ -54,7 +54,7 @@ def installed(folder, requirement):
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
     # The .pth files of folders added this way are not read, which leaves an editable qsabench out.
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    (packages / "borrowed.pth").write_text("\n".join([*BORROWED, *site.getsitepackages()]))
     python = folder / "bin" / "python"
     offline = ("--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--no-compile")
     call(python, "-m", "pip", "install", "--ignore-installed", *offline, requirement, cwd=folder)

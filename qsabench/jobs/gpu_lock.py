@@ -10,7 +10,7 @@ from qsabench.jobs.progress import Progress
 from qsabench.worker.client import WorkerClient
 
 # Not the temporary folder, which differs between users and between jobs of a scheduler.
-LOCK_FOLDER = Path("/tmp")
+LOCK_FOLDER = Path(os.environ.get("QSABENCH_LOCK_FOLDER") or "/tmp")
 _MODE = 0o644
 
 

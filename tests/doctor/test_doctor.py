@@ -17,7 +17,7 @@ from qsabench.machine.backend import active_backend
 from qsabench.report.of_checkup import lines_of_checkup
 from qsabench.result.checkup import Checkup
 from qsabench.suites.kernel_checks import check_kernel, kernel_names
-from tests.conftest import ROOT
+from tests.conftest import PATIENCE, ROOT
 
 # Only these kernels are left, so that a GPU compiles nothing.
 PLANTED = """
@@ -67,8 +67,7 @@ def test_this_machine_passes(cli):
 
 
 def test_each_planted_fault_costs_one_row_and_is_named(cli):
-    # A GPU's first operation can be slow while other tests share it.
-    limit = 5 if active_backend() == "cpu" else 20
+    limit = 5 * PATIENCE
     table = cli("doctor", "--timeout", limit, **with_a_fault(cli, "kernels/registry.py", PLANTED)).stdout
     rows = [line.split() for line in table.splitlines() if "qsa.pool:" in line]
     assert {row[2]: row[0] for row in rows} == {

@@ -12,7 +12,7 @@ from qsabench.jobs.flags import Flags, make_job
 from qsabench.result.trial import Caution
 from qsabench.worker.client import WorkerClient
 from qsabench.worker.process import Launch
-from tests.conftest import ROOT
+from tests.conftest import PYTHONPATH
 from tests.extensions import fake_job, fake_library
 from tests.extensions.fake_clock import costing
 from tests.jobs.helpers import STEPS
@@ -59,7 +59,7 @@ def test_a_new_guard_is_heard(monkeypatch):
 
 def test_a_new_job_s_requests_are_served_and_fail_in_one_way(cli):
     job = make_job(str(cli.write("bench.py", STEPS)), Flags())
-    with WorkerClient(job, Launch(environment={"PYTHONPATH": str(ROOT)})) as client:
+    with WorkerClient(job, Launch(environment={"PYTHONPATH": PYTHONPATH})) as client:
         assert client.ask(fake_job.ListShapes(0)) == fake_job.Shapes([(64,)])
         with pytest.raises(Failed, match="qsabench itself raised KeyError") as raised:
             client.ask(fake_job.Misbehave(crash=False))

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.conftest import ROOT
+from tests.conftest import PYTHONPATH, ROOT
 from tests.gate.repository import BENCHMARK, Repository, kernel
 
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text(encoding="utf-8"))
@@ -57,7 +57,7 @@ def run_action(folder, event=None, **inputs):
         done = subprocess.run(
             ["bash", "-eo", "pipefail", "-c", step["run"]],
             cwd=folder,
-            env=os.environ | variables | {"PATH": path, "PYTHONPATH": str(ROOT)},
+            env=os.environ | variables | {"PATH": path, "PYTHONPATH": PYTHONPATH},
             capture_output=True,
             encoding="utf-8",
         )

@@ -8,6 +8,7 @@ from qsabench.jobs.flags import Flags
 from qsabench.jobs.golden.digest import exact_digest
 from qsabench.jobs.golden.source import describe_source
 from qsabench.worker.job import Job
+from tests.conftest import PATIENCE
 from tests.golden.samples import load, save
 
 BENCHMARK = """
@@ -86,7 +87,7 @@ def test_a_stored_file_of_format_1_still_passes(cli, pytestconfig):
 
 def test_a_fault_costs_one_record(cli):
     cli.write("bench.py", FAULTY)
-    shown = cli("golden", "record", "bench.py", "--out", "r.jsonl", "--timeout", 5, code=1).stdout
+    shown = cli("golden", "record", "bench.py", "--out", "r.jsonl", "--timeout", 5 * PATIENCE, code=1).stdout
     for word in ("SIGABRT", "timed out", "other bits", "needs a GPU", "Saved 1 record "):
         assert word in shown
     (record,) = load(cli.folder / "r.jsonl")

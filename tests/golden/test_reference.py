@@ -2,6 +2,7 @@
 
 import json
 
+import mlx.core as mx
 import pytest
 
 from qsabench.jobs.golden.check import check
@@ -19,7 +20,9 @@ def commit(reference):
 @pytest.mark.parametrize("name", FILES)
 def test_every_field_and_every_portable_hash_matches(reference, name):
     portable = json.loads((reference / "qsa_portable_hashes.json").read_text())
-    verdicts = check(reference / f"{name}.jsonl", Progress()).verdicts
+    # The portable hashes are those that a CPU reproduces. Another GPU has its own TF32, sine and cosine.
+    with mx.stream(mx.cpu):
+        verdicts = check(reference / f"{name}.jsonl", Progress()).verdicts
     assert [(each.kernel, each.differences) for each in verdicts if not each.fields_match] == []
     wanted = [
         (each.kernel, array, same)

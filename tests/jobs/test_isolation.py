@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.conftest import Cli
+from tests.conftest import PATIENCE, Cli
 from tests.jobs.helpers import QUICK, is_unlocked, run, wait_until
 
 
@@ -35,12 +35,12 @@ def test_a_crash_a_hang_and_an_exception_are_three_errors(cli):
             return qsabench.Case(inputs=(mx.random.normal((64,)),), control=mx.abs, candidates=candidates)
         """,
     )
-    result = cli.json("run", "bench.py", *QUICK, "--timeout", 6, code=1)
+    result = cli.json("run", "bench.py", *QUICK, "--timeout", 6 * PATIENCE, code=1)
     crash, hang, fail, good = result["trials"]
     assert [trial["status"] for trial in result["trials"]] == ["error", "error", "error", "ok"]
     assert "SIGSEGV" in crash["error"] and "last words" in crash["error"]
     assert "in crash" in crash["error_detail"]
-    assert "timed out after 6 s" in hang["error"] and "still here" in hang["error"]
+    assert f"timed out after {6 * PATIENCE} s" in hang["error"] and "still here" in hang["error"]
     assert "in hang" in hang["error_detail"]
     assert fail["error"] == "ValueError: no such tile"
     assert result["complete"] and good["verdict"] and not crash["verdict"]
@@ -184,10 +184,10 @@ def test_a_pause_past_the_timeout_is_no_hang(cli):
             return qsabench.Case(inputs=(np.random.randn(64),), control=np.abs, candidates=candidates)
         """,
     )
-    process = cli.start("run", "bench.py", *QUICK, "--timeout", 4)
+    process = cli.start("run", "bench.py", *QUICK, "--timeout", 4 * PATIENCE)
     try:
         wait_until((cli.folder / "paused").exists)
-        time.sleep(4)
+        time.sleep(4 * PATIENCE)
     finally:
         process.send_signal(signal.SIGCONT)
     assert (process.communicate(timeout=120)[0].count("timed out"), process.returncode) == (0, 0)

@@ -44,7 +44,7 @@ def test_fillers_come_last_and_hold_zero():
     assert ids[3].tolist() == [0, 1, 0]
 
 
-def test_tf32_truncates():
+def test_tf32_truncates(exact_float32):
     x = mx.full((1, 1, 1), 1 + 2**-10 + 2**-11 + 2**-12)
     assert plain.scores(x, mx.ones((1, 1)), 0, 1, tf32=True).item() == 1 + 2**-10
     assert plain.scores(x, mx.ones((1, 1)), 0, 1).item() == x.item()
@@ -53,7 +53,7 @@ def test_tf32_truncates():
 @pytest.mark.parametrize("stock", [False, True])
 @pytest.mark.parametrize("rows", [1, 8, 40])
 @pytest.mark.parametrize("bits", [4, 8])
-def test_quantised_weights_mean_what_mlx_means(bits, rows, stock):
+def test_quantised_weights_mean_what_mlx_means(exact_float32, bits, rows, stock):
     parts, x = mx.quantize(normal(0, 10, 128), bits=bits), normal(1, 1, rows, 128)
     expected = wide(x) @ wide(mx.dequantize(*parts, bits=bits)).T
     np.testing.assert_allclose(wide(qsa.Quantized(*parts, bits, stock=stock)(x)), expected, atol=1e-4)

@@ -7,6 +7,7 @@ import pytest
 
 from qsabench.kernels import qsa
 from qsabench.kernels.qsa import plain
+from tests.conftest import ON_GPU
 from tests.qsa import by_hand
 from tests.qsa.by_hand import CONFIG, HIDDEN, ROUTINGS, normal, sets_of
 
@@ -42,8 +43,8 @@ def follow_the_eager_indexer(calls, **options):
 def test_fused_graphs_select_as_the_eager_indexer_does_and_are_traced_once_a_key():
     compiled, traces = follow_the_eager_indexer(EVERY_LANE)
     assert compiled.report()["traces"] == 7
-    # With no C++ compiler, MLX calls the function itself each time.
-    assert traces == (7 if shutil.which("g++") else len(EVERY_LANE))
+    # On a CPU with no C++ compiler, MLX calls the function itself each time.
+    assert traces == (7 if ON_GPU or shutil.which("g++") else len(EVERY_LANE))
 
 
 def test_chunks_do_not_change_the_selection(unfused):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import mlx.core as mx
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from qsabench.kernels import qsa
@@ -25,7 +25,8 @@ def filled(tokens):
     return cache
 
 
-@settings(max_examples=60)
+@pytest.mark.usefixtures("exact_float32")
+@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.lists(
         st.tuples(st.sampled_from([1, 1, 2, 7, 20]), st.sampled_from(list(ROUTINGS)), st.integers(0, 5)),

@@ -54,16 +54,23 @@ def in_pieces(layer, routing):
 
 @pytest.mark.parametrize("kind", [qsa.Indexer, qsa.CompiledIndexer])
 @pytest.mark.parametrize("lane", ROUTINGS)
-def test_every_lane_gives_the_defined_output(expected, lane, kind):
+def test_every_lane_gives_the_defined_output(exact_float32, expected, lane, kind):
     with without_cpu_compiler():
         found = in_pieces(replace(LAYER, indexer=kind(CONFIG, WEIGHTS)), ROUTINGS[lane])
     np.testing.assert_allclose(found, expected, atol=5e-5)
 
 
 @pytest.mark.parametrize("lane", ["dense", "flash_prefill"])
-def test_rows_are_taken_a_few_at_a_time_when_memory_is_short(expected, monkeypatch, lane):
+def test_rows_are_taken_a_few_at_a_time_when_memory_is_short(exact_float32, expected, monkeypatch, lane):
     monkeypatch.setattr(plain, "SCRATCH_BYTES", 9000)
     np.testing.assert_allclose(in_pieces(LAYER, ROUTINGS[lane]), expected, atol=5e-5)
+
+
+@pytest.mark.parametrize("lane", ROUTINGS)
+def test_the_default_device_is_as_near_as_tf32_allows(expected, lane):
+    """TF32 keeps 11 bits, and may tip the choice between two blocks, which changes a whole row."""
+    row_errors = np.abs(in_pieces(LAYER, ROUTINGS[lane]) - expected).max(axis=1)
+    assert np.mean(row_errors < 2**-6 * np.abs(expected).max()) >= 0.9
 
 
 def test_block_lanes_go_to_the_given_kernel():
@@ -72,7 +79,7 @@ def test_block_lanes_go_to_the_given_kernel():
     assert not mx.any(layer(SEQUENCE, layer.new_cache(), ROUTINGS["flash_prefill"]))
 
 
-def test_the_ready_made_kernels_give_the_defined_output(expected):
+def test_the_ready_made_kernels_give_the_defined_output(exact_float32, expected):
     assert all(getattr(fast.KERNELS, name) is getattr(fast, name) for name in fast.OPERATIONS)
     layer = replace(LAYER, indexer=qsa.Indexer(CONFIG, WEIGHTS, fast.KERNELS), kernels=fast.KERNELS)
     np.testing.assert_allclose(in_pieces(layer, qsa.Routing(large=True, flash=True)), expected, atol=5e-5)

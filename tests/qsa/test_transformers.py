@@ -12,7 +12,7 @@ TOKENS, KEPT = 301, 8
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_selections_equal_those_of_transformers_away_from_ties(seed):
+def test_selections_equal_those_of_transformers_away_from_ties(exact_float32, seed):
     torch = pytest.importorskip("torch")
     model = pytest.importorskip("transformers.models.qwen4_exp.modeling_qwen4_exp")
     config = model.Qwen4ExpTextConfig(

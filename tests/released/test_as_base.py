@@ -10,7 +10,7 @@ from qsabench.base.errors import InputError
 from qsabench.jobs.flags import Flags, make_job
 from qsabench.worker.client import WorkerClient
 from qsabench.worker.process import Launch
-from tests.conftest import NO_HISTORY, ROOT
+from tests.conftest import NO_HISTORY, PYTHONPATH, ROOT
 from tests.gate.repository import WIDE, make_environment
 
 RELEASE = "f5b8ea0"
@@ -49,7 +49,7 @@ def test_a_built_in_scenario_is_gated_against_it(cli, released):
 def test_only_the_code_under_test_comes_from_it(cli, released):
     python, package = released
     job = make_job(str(cli.write("bench.py", ORIGINS)), Flags())
-    launch = Launch(str(python), {"PYTHONPATH": str(ROOT)})
+    launch = Launch(str(python), {"PYTHONPATH": PYTHONPATH})
     with WorkerClient(job, launch) as client, pytest.raises(InputError) as raised:
         client.start()
     theirs = [package / name for name in ("kernels/source.py", "suites/attention.py", "tables/read.py")]

@@ -12,7 +12,7 @@ import mlx.core as mx
 import pytest
 
 import qsabench
-from tests.conftest import ROOT
+from tests.conftest import PATIENCE, ROOT
 from tests.jobs.helpers import wait_until
 
 DOC = ROOT / "docs" / "tuning.md"
@@ -101,7 +101,7 @@ def test_the_best_is_written_beside_other_platforms_and_each_config_is_built_onc
 
 def test_each_fault_costs_one_config(cli, bench):
     kinds = ("crash", "late", "raise", "wrong", "spoil", "spoil later", "cheat", "hang", "good", "slow")
-    done = cli("tune", bench(kinds, rows=(5,)), "--table", "t.json", "--timeout", 6, *QUICK)
+    done = cli("tune", bench(kinds, rows=(5,)), "--table", "t.json", "--timeout", 6 * PATIENCE, *QUICK)
     assert kinds_of(cli) == {"rows_5": "good"}
     rejected = table_of(cli, "t.evidence.json")["trials"][0]["tuning"]["rejected"]
     assert {kinds[each["config"]]: (each["status"], each["crashed"]) for each in rejected} == {

@@ -34,5 +34,7 @@ class MeasureFloor(Request[ClockFloor]):
         side = setup.bind("control", Candidate(mx.abs))
         with warmed_timer(clocks_for([side], setup)[-1], [side], setup) as timer:
             assert timer
-            least = min(Timer(timer.clock).sample(side.work).ms for _ in range(50))
+            # A queue of one call would only be the wall clock.
+            sampler = timer if timer.clock.name == "queued" else Timer(timer.clock)
+            least = min(sampler.sample(side.work).ms for _ in range(50))
         return ClockFloor(timer.clock.name, timer.clock.tick_ms, least)
