@@ -25,7 +25,7 @@ from qsabench.result.comparison import Comparison
 from qsabench.result.schema import Result
 from qsabench.result.tuning import tuning_of
 
-_ASCII = str.maketrans("·µ±─│┼●", "|u~-|+o")
+_ASCII = str.maketrans("·µ±─│┼●→", "|u~-|+o>")
 _MOST_WARNINGS = 20
 _LOG_EVERY_S = 15.0
 # GitHub drops a step's summary of over 1 MiB, and a step may run several commands.

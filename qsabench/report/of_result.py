@@ -107,7 +107,7 @@ def _notes(result: Result, timed: list[Trial]) -> list[str]:
         settings = (f"{key}={_as_flag_value(value)}" for key, value in result.selection.params.items())
         notes.append(f"Set: {', '.join(settings)}.")
     if result.settings and result.settings.cache == "cold":
-        notes.append("Each call found its inputs out of the caches.")
+        notes.append("Caches were emptied of each call's inputs before it.")
     if result.settings and result.settings.sustain:
         notes.append(f"Each sample is the second half of a {result.settings.sustain:g} s slot of calls.")
     if result.shard:

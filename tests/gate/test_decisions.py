@@ -25,6 +25,7 @@ from qsabench.machine.one_core import shared_core
 from qsabench.result.schema import Environment
 from qsabench.result.settings import Settings
 from qsabench.result.trial import SIDES, Trial
+from qsabench.trial.plan import SamplePlan
 from qsabench.worker.client import Planned, WorkerClient
 from qsabench.worker.job import Job
 from qsabench.worker.process import Launch
@@ -69,7 +70,9 @@ class Scripted(WorkerClient):
             raise fail("error", "The worker aborted.")
         if isinstance(request, WarmUp):
             self.trial = request.blank.id
-            return request.blank.model_copy(update={"status": "ok", "input_hash": self.inputs})
+            return request.blank.model_copy(update={"status": "ok", "input_hash": self.inputs}), [
+                SamplePlan("wall")
+            ]
         if isinstance(request, TakeSample):
             ms = self.time(request.side, self.processes) * self.factor * self.random.lognormvariate(0, 0.002)
             return Reading(ms, ms)

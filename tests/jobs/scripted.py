@@ -1,7 +1,10 @@
 """Trials on a scripted clock, where a call takes as long as it says."""
 
 from qsabench import Candidate, Case, Trial
+from qsabench.arrays import at_work
+from qsabench.arrays.tree import leaves, output_leaves
 from qsabench.checks.inputs import GuardedInputs
+from qsabench.clocks.calls import Workload
 from qsabench.clocks.wall import WallClock
 from qsabench.result.settings import Settings
 from qsabench.trial.pipeline import run_trial
@@ -43,3 +46,9 @@ class Machine:
 
 def codes(trial):
     return [warning.code for warning in trial.warnings]
+
+
+def timed_call(fn, inputs, example):
+    """What a clock would time of `fn(*inputs)`, whose outputs are like `example`."""
+    given = [leaf for _, leaf in leaves(inputs)]
+    return Workload(fn, inputs, at_work(output_leaves(example).values(), given)).ready(1)

@@ -17,6 +17,7 @@ from qsabench.checks.numerics import Numerics
 from qsabench.checks.pair import Pair
 from qsabench.checks.side import BoundSide
 from qsabench.clocks import device
+from qsabench.clocks.cupti import Span, Tracer
 from qsabench.clocks.wall import WallClock
 from qsabench.machine import one_core
 from qsabench.stats.estimate import estimate
@@ -33,19 +34,23 @@ class Gpu:
     def call(self, kernels):
         def run(repeats):
             for length in kernels * repeats:
-                self.pending.append((self.now + 50, self.now + 50 + length))
+                self.pending.append(Span(self.now + 50, self.now + 50 + length))
                 self.now += length + 60
 
         return run
 
-    def activity_flush_all(self, _):
+    def collect(self):
         self.collections += bool(self.pending)
-        device._spans.extend(reversed(self.pending))
-        self.pending = []
+        spans, self.pending = self.pending[::-1], []
+        return spans, 0
+
+
+def spans(*pairs):
+    return [Span(*pair) for pair in pairs]
 
 
 def test_overlapping_kernels_count_once_and_gaps_not_at_all():
-    assert device.busy_time([(10, 30), (20, 25), (28, 40), (100, 110), (0, 0)]) == 40
+    assert device.busy_time(spans((10, 30), (20, 25), (28, 40), (100, 110), (0, 0))) == 40
 
 
 def test_one_collection_serves_many_samples():
@@ -67,8 +72,8 @@ def test_a_call_whose_launches_vary_is_timed_alone():
 
 
 def test_records_that_overlap_across_calls_are_not_dealt_out():
-    assert device.dealt_out([(1, 5), (4, 8)], [1, 1]) is None
-    assert device.dealt_out([(1, 5), (4, 8), (9, 10)], [2, 1]) == [[(1, 5), (4, 8)], [(9, 10)]]
+    assert device.dealt_out(spans((1, 5), (4, 8)), [1, 1]) is None
+    assert device.dealt_out(spans((1, 5), (4, 8), (9, 10)), [2, 1]) == [spans((1, 5), (4, 8)), spans((9, 10))]
 
 
 def test_a_warmer_second_call_is_no_stall_but_a_far_slower_one_is():
@@ -116,7 +121,10 @@ def test_a_run_of_interrupted_calls_does_not_convict_an_honest_candidate():
         return x + 1
 
     inputs, wall = GuardedInputs([np.arange(1.0, 9.0)]), WallClock(lambda: now, tick_ns=1)
-    arms = [BoundSide(side.__name__, side, inputs, None, wall) for side in (control, candidate)]
+    arms = [
+        BoundSide(side.__name__, qsabench.Candidate(side), qsabench.Case(control=control), inputs, wall)
+        for side in (control, candidate)
+    ]
     judge = Judge(arms[0], inputs, None, None)
     assert is_seen_to_compute(Pair(*arms, inputs, judge, Numerics(None), wall), 1.05)
     assert len(seen) > 30
@@ -130,3 +138,28 @@ def test_threads_show_as_more_processor_time_than_wall_time(monkeypatch, cores, 
     )
     monkeypatch.setattr(one_core, "time", clocks)
     assert one_core.uses_several_cores(lambda: calls.append(1)) == several
+
+
+@pytest.mark.parametrize("ticks_a_ns", [1, 2])
+def test_the_tracer_keeps_only_gpu_work_and_reads_any_unit_of_time(monkeypatch, ticks_a_ns):
+    """torch's profiler leaves other kinds of record on, and the timestamps in processor cycles."""
+    now, callbacks = itertools.count(0, 10**6), []
+    records = [SimpleNamespace(kind=kind, start=4000, end=6000, name="_Z3addi") for kind in (0, 3, 9)]
+    stand_in = SimpleNamespace(
+        ActivityKind=SimpleNamespace(CONCURRENT_KERNEL=0, MEMCPY=1, MEMCPY2=2, MEMSET=3),
+        activity_register_callbacks=lambda _, receive: callbacks.append(receive),
+        activity_flush_all=lambda _: callbacks[-1](records),
+        get_timestamp=lambda: ticks_a_ns * next(now),
+        **dict.fromkeys(
+            ("activity_enable", "activity_disable", "activity_get_num_dropped_records"), lambda *_: 0
+        ),
+    )
+    monkeypatch.setitem(sys.modules, "cupti", SimpleNamespace(cupti=stand_in))
+    monkeypatch.setattr(
+        "qsabench.clocks.cupti.time", SimpleNamespace(perf_counter_ns=lambda: next(now), sleep=id)
+    )
+    with Tracer() as tracer:
+        tracer.named = sys.platform == "linux"
+        found, dropped = tracer.collect()
+    assert ([span.end - span.start for span in found], dropped) == ([2000 // ticks_a_ns] * 2, 0)
+    assert [span.name for span in found] == (["add(int)", "(fill)"] if tracer.named else ["", ""])

@@ -12,7 +12,7 @@ import qsabench
 from qsabench.arrays import WORKER_VARIABLES, adapter, constant_name, dtype_like, to_numpy
 from qsabench.arrays.fingerprint import fingerprint
 from qsabench.arrays.tree import output_leaves
-from qsabench.clocks.calls import timed_call
+from tests.jobs.scripted import timed_call
 
 jax = pytest.importorskip("jax", reason="needs JAX")
 jnp = jax.numpy

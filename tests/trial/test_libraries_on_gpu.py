@@ -17,8 +17,8 @@ from qsabench.checks.difference import difference
 from qsabench.checks.local import local_error
 from qsabench.checks.logits import divergence
 from qsabench.checks.precision import precision_of
-from qsabench.clocks.calls import timed_call
 from qsabench.jobs.calibrate.peaks import MeasurePeaks
+from tests.jobs.scripted import timed_call
 
 pytestmark = pytest.mark.skipif(not mx.cuda.is_available(), reason="needs an NVIDIA GPU")
 measure = partial(qsabench.measure, blocks=8, warmup=2, budget=0.5, clock="wall")

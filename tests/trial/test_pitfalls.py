@@ -14,12 +14,11 @@ import qsabench
 from qsabench.checks.inputs import GuardedInputs
 from qsabench.checks.poison import poison_free_buffers
 from qsabench.clocks import cold_cache
-from qsabench.clocks.calls import timed_call
 from qsabench.clocks.wall import WallClock
 from qsabench.result.schema import Result
 from qsabench.result.write import to_bytes
-from qsabench.trial import warm_up
-from tests.jobs.scripted import Machine, codes
+from qsabench.trial import plan
+from tests.jobs.scripted import Machine, codes, timed_call
 
 X = np.linspace(1, 2, 16)
 
@@ -53,7 +52,7 @@ def test_warm_up_lasts_until_times_settle_and_the_first_call_stands_apart():
 
 def test_the_flush_and_the_view_are_outside_the_clock(monkeypatch):
     machine, events = Machine(), []
-    monkeypatch.setattr(warm_up, "evictor", lambda _: machine.taking(30, lambda: events.append("flush")))
+    monkeypatch.setattr(plan, "evictor", lambda _: machine.taking(30, lambda: events.append("flush")))
     side = machine.taking(0.01, lambda x: events.append("call") or -x)
     trial = machine.trial(side, side, X, view=machine.taking(30, abs), cache="cold", blocks=8)
     assert trial.control.max_ms < 0.011 and trial.candidate.max_ms < 0.011 and trial.repeats == 1

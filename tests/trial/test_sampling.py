@@ -10,13 +10,15 @@ import pytest
 
 from qsabench.case.case import Candidate, Case
 from qsabench.checks.inputs import GuardedInputs
-from qsabench.clocks.timer import Timer, repeats_for
+from qsabench.clocks.calls import Workload
+from qsabench.clocks.timer import Timer
 from qsabench.clocks.wall import WallClock
 from qsabench.result.settings import Settings
 from qsabench.result.trial import SIDES, Trial
 from qsabench.stats.estimate import estimate, in_blocks
 from qsabench.stats.verdict import judge
 from qsabench.trial.pipeline import run_trial
+from qsabench.trial.plan import repeats_for
 from qsabench.trial.sampling import sample_blocks
 from qsabench.trial.setup import Setup
 from qsabench.trial.warm_up import warm_up
@@ -41,18 +43,16 @@ class Machine:
 
     def arms(self, speedup=1.0):
         def arm(ms):
-            def call(repeats):
-                for _ in range(repeats):
-                    self.work(ms)
-
-            return call
+            return Workload(lambda: self.work(ms), (), [])
 
         return {"control": arm(1.0), "candidate": arm(1 / speedup)}
 
     def sample(self, speedup=1.0, repeat=True, **options):
         calls, settings = self.arms(speedup), Settings(**options)
-        single = warm_up(self.clock, list(calls.values()), settings)
-        timer = Timer(self.clock, repeats_for(self.clock, single, 0) if repeat else 1)
+        single = warm_up(Timer(self.clock), list(calls.values()), settings)
+        timer = Timer(
+            self.clock, repeats_for(self.clock, min(single).ms, max(single).wall_ms, 0, 3) if repeat else 1
+        )
         return sample_blocks(timer, calls, settings, random.Random(self.random.random())), timer
 
     def estimate(self, speedup, **options):
@@ -138,13 +138,13 @@ def test_the_reference_schedule():
 
 def test_warm_up_outlasts_a_slow_start():
     machine = Machine(lambda m: 1 + 2 * math.exp(-m.calls / 40), jitter=0)
-    assert warm_up(machine.clock, list(machine.arms().values()), Settings())[0].ms < 1.03
+    assert warm_up(Timer(machine.clock), list(machine.arms().values()), Settings())[0].ms < 1.03
 
 
 @pytest.mark.parametrize("calls", [0, 7])
 def test_a_given_warm_up_is_exact(calls):
     machine = Machine()
-    warm_up(machine.clock, list(machine.arms().values()), Settings(warmup=calls))
+    warm_up(Timer(machine.clock), list(machine.arms().values()), Settings(warmup=calls))
     assert machine.calls == 2 * calls
 
 

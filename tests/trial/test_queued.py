@@ -1,0 +1,208 @@
+"""The queued clock, and its place beside the device clock, on a scripted GPU."""
+
+import random
+from contextlib import ExitStack
+from functools import partial
+from types import SimpleNamespace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from qsabench import Candidate, Result, measure
+from qsabench.arrays.mlx import InOrder
+from qsabench.clocks.cupti import Span
+from qsabench.jobs.gate.gate import GateRules, run_gate
+from qsabench.jobs.gate.requests import UsesSeveralCores
+from qsabench.jobs.gate.sides import WorkerPair
+from qsabench.jobs.progress import Progress
+from qsabench.report import markdown, terminal
+from qsabench.report.of_result import report_of_result
+from qsabench.trial.race import CheckedRace
+from qsabench.worker.session import Session
+from tests.gate.test_decisions import Scripted
+from tests.jobs.scripted import codes
+from tests.trial.scripted_gpu import Card
+
+
+@pytest.fixture
+def mac(monkeypatch):
+    return Card(monkeypatch, wait=200.0)
+
+
+@pytest.fixture
+def nvidia(monkeypatch):
+    return Card(monkeypatch, wait=20.0, tracing=400.0)
+
+
+def shown(trial):
+    return terminal.render(report_of_result(Result(trials=[trial]))).plain
+
+
+def test_a_short_kernel_is_not_hidden_by_a_long_wait(mac):
+    trial = mac.trial(mac.function(60), mac.function(20))
+    assert (trial.clock, trial.verdict, trial.device_speedup) == ("queued", "faster", None)
+    assert trial.speedup == trial.queued_speedup == pytest.approx(3, rel=0.1)
+    assert mac.trial(mac.function(60), mac.function(20), clock="wall").wall_speedup == pytest.approx(
+        1.18, abs=0.01
+    )
+
+
+@pytest.mark.parametrize(("kernel", "host", "ms"), [(100, 30, 0.1), (30, 100, 0.1), (1000, 900, 1.0)])
+def test_queued_time_is_the_larger_of_host_and_device_work(nvidia, kernel, host, ms):
+    side = nvidia.function(kernel, host=host)
+    assert nvidia.trial(side, side, clock="queued").control.median_ms == pytest.approx(ms, rel=0.12)
+
+
+def test_the_device_clock_decides_where_the_queue_agrees(nvidia):
+    trial = nvidia.trial(nvidia.function(600), nvidia.function(200))
+    assert (trial.clock, trial.speedup, trial.warnings) == ("device", pytest.approx(3), [])
+    assert trial.queued_speedup == pytest.approx(3, rel=0.03) and "host-bound" not in shown(trial)
+    # Neither host time has the tracer's 400 µs in it.
+    assert (trial.by_clock["queued"].candidate_ms, trial.candidate.wall_median_ms) == pytest.approx(
+        (0.2, 0.22), rel=0.03
+    )
+
+
+@pytest.mark.parametrize(
+    ("control", "candidate", "verdict", "speedup", "on_device", "bound"),
+    [
+        (((60,), 10), ((60,), 2000), "slower", 0.03, 1, "candidate"),
+        (((2,) * 20, 8), ((39,), 4), "faster", 4, 1.026, "control"),
+        (((20,), 100), ((18,), 110), "slower", 0.91, 1.11, "both"),
+    ],
+    ids=["a wait on the host", "a replayed graph", "a quicker kernel that is dearer to launch"],
+)
+def test_the_queue_decides_where_the_host_matters(
+    nvidia, control, candidate, verdict, speedup, on_device, bound
+):
+    trial = nvidia.trial(
+        *(nvidia.function(*kernels, host=host) for kernels, host in (control, candidate)), threshold=3
+    )
+    assert (trial.clock, trial.verdict, codes(trial)) == ("queued", verdict, ["clocks_disagree"])
+    assert (trial.speedup, trial.device_speedup) == pytest.approx((speedup, on_device), rel=0.1)
+    row = next(line for line in shown(trial).splitlines() if line.startswith("c "))
+    assert f"{trial.device_speedup:.3f}x" in row and bound in row
+
+
+def test_a_side_with_no_gpu_work_is_timed_by_the_queue_or_refused(nvidia):
+    assert nvidia.trial(nvidia.function(50), nvidia.function()).by_clock.keys() == {"wall", "queued"}
+    assert "no work on the GPU" in nvidia.trial(nvidia.function(50), nvidia.function(), clock="device").error
+
+
+@pytest.mark.parametrize("fault", [([Span(0, 0)], 0), ([], 1)], ids=["no timestamps", "dropped"])
+def test_a_sample_with_lost_records_is_taken_again(nvidia, monkeypatch, fault):
+    collect, dice = nvidia.collect, random.Random(0)
+    monkeypatch.setattr(
+        nvidia, "collect", lambda: (found, fault)[dice.random() < 0.1] if (found := collect()) else 0
+    )
+    trial = nvidia.trial(nvidia.function(600), nvidia.function(200), clock="device")
+    assert (trial.candidate.min_ms, trial.candidate.max_ms) == pytest.approx((0.2, 0.2))
+    monkeypatch.setattr(nvidia, "collect", lambda: fault)
+    assert (
+        "keeps losing records" in nvidia.trial(nvidia.function(6), nvidia.function(2), clock="device").error
+    )
+
+
+def test_kernels_are_listed_for_one_call(nvidia):
+    trial = nvidia.trial(nvidia.function(10, 50, 10), nvidia.function(30), kernels=True)
+    listed = [(each.name, each.count, each.ms) for each in trial.control.kernels]
+    assert listed == [("kernel 1", 1, pytest.approx(0.05)), ("kernel 0", 2, pytest.approx(0.02))]
+    assert "kernel 0      2  20.0 µs    29%" in shown(trial)
+    assert "Kernels in one call of b/c" in markdown.render(report_of_result(Result(trials=[trial])))
+
+
+def test_a_cold_queue_gives_each_call_other_memory(mac):
+    seen, function = [], mac.function(20)
+    trial = mac.trial(function, lambda x: seen.append(x.ctypes.data) or function(x), cache="cold")
+    assert trial.clock == "queued" and 50 < trial.repeats == len(set(seen))
+
+
+def test_a_cold_side_with_weights_of_its_own_is_not_queued(mac):
+    packed, function = np.ones(1000), mac.function(20)
+    assert mac.trial(function, lambda x: function(x) * packed[0], cache="cold").repeats == 1
+
+
+def test_a_side_that_copies_while_work_is_in_flight_is_waited_for(nvidia):
+    def in_place(x):
+        nvidia.launch(2000 if nvidia.busy_until > nvidia.host else 10)
+        return x * 2
+
+    for repeats in (None, 1, 4, 50):
+        trial = nvidia.trial(nvidia.function(300), in_place, repeats=repeats)
+        assert trial.verdict == "faster" and trial.queued_speedup == pytest.approx(10, rel=0.05)
+
+
+@pytest.mark.parametrize(("host", "winner", "clock"), [(20, 1, "device"), (2000, 0, "queued")])
+def test_a_race_goes_by_the_device_unless_the_host_holds_a_runner_back(nvidia, host, winner, clock):
+    first, second = nvidia.function(3, host=20), nvidia.function(2, host=host)
+    race = CheckedRace(nvidia.setup(first, warmup=2), Candidate(first))
+    race.admit(0, Candidate(first))
+    race.admit(1, Candidate(second))
+    standings = race.run(1.0, random.Random(0))
+    assert (standings.ties, standings.plan.clock) == ([winner], clock)
+
+
+class InProcess(Scripted):
+    """Serves a gate's requests here, for one trial of `function` against itself."""
+
+    def __init__(self, card, function, case=None):
+        super().__init__(variants=("self",))
+        self.session, side = Session(), Candidate(function)
+        self.session.job = self.job
+        self.session.sides = lambda *_: (card.setup(function, case, warmup=1), side, side)
+
+    def ask(self, request):
+        return False if isinstance(request, UsesSeveralCores) else request.serve(self.session)
+
+
+def gated(base, head, folder):
+    with ExitStack() as stack:
+        for client in (base, head):
+            stack.enter_context(client.session.resources)
+        return run_gate(WorkerPair(base, head), GateRules(), folder, Progress()).rows[0]
+
+
+@pytest.mark.parametrize(("kernel", "verdict"), [(20, "same"), (22, "slower")])
+def test_a_gate_sees_a_tenth_of_a_short_kernel_behind_a_long_wait(mac, tmp_path, kernel, verdict):
+    row = gated(InProcess(mac, mac.function(20)), InProcess(mac, mac.function(kernel)), tmp_path)
+    assert (row.verdict, row.head.clock, row.fails) == (verdict, "queued", verdict == "slower")
+
+
+@pytest.mark.parametrize(("kernel", "host", "clock"), [(600, 2000, "queued"), (660, 2, "device")])
+def test_a_gate_on_nvidia_fails_on_either_cost(monkeypatch, tmp_path, kernel, host, clock):
+    card = Card(monkeypatch, wait=20.0, tracing=0.0)
+    row = gated(
+        InProcess(card, card.function(600)), InProcess(card, card.function(kernel, host=host)), tmp_path
+    )
+    assert (row.verdict, row.head.clock) == ("slower", clock)
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "same"), (2, "failed")])
+def test_a_gate_takes_one_more_step_where_the_head_has_another_kind_of_state(mac, tmp_path, factor, verdict):
+    def step(factor, x, state):
+        before, state.total = state.total, state.total + factor * x
+        return mac.function(50)(x) + before
+
+    def side(factor, **more):
+        return InProcess(
+            mac, partial(step, factor), {"state": lambda: SimpleNamespace(total=np.zeros(8), **more)}
+        )
+
+    row = gated(side(1), side(factor, spare=np.ones(2)), tmp_path)
+    assert row.verdict == verdict
+    assert codes(row) == ["state_unchecked"] if factor == 1 else "step 2 output" in row.reason
+
+
+def test_each_call_for_metal_goes_out_with_a_reader_of_the_last(monkeypatch):
+    submitted, submit = [], InOrder()
+    monkeypatch.setattr(mx, "async_eval", lambda reader, arrays: submitted.append(reader))
+    for outputs in (mx.array([[0.0, 1.0]]), [mx.array(3), mx.zeros(0)], [], mx.ones(2)):
+        submit(outputs)
+    assert [None if reader is None else reader.item() for reader in submitted] == [None, True, False, None]
+
+
+def test_the_default_clock_waits_only_for_what_needs_it():
+    quick = {"blocks": 1, "warmup": 0}
+    assert measure(np.abs, np.abs, np.ones(4), **quick).by_clock.keys() == {"wall"}
+    assert "queued" in measure(mx.abs, mx.abs, mx.ones(64), **quick).by_clock

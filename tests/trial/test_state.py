@@ -1,0 +1,276 @@
+"""Functions with state: in `state=`, where it is timed and compared, or elsewhere, where it is refused."""
+
+import json
+import random
+from dataclasses import dataclass
+from functools import partial
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx.optimizers as optimizers
+import numpy as np
+import pytest
+
+import qsabench
+from qsabench import Candidate, Case, Result
+from qsabench.arrays import library_of
+from qsabench.arrays.reach import arrays_behind, state_arrays, state_leaves
+from qsabench.checks.guards import hidden_state
+from qsabench.checks.inputs import GuardedInputs
+from qsabench.clocks.calls import Workload
+from qsabench.report import terminal
+from qsabench.report.of_result import report_of_result
+from qsabench.result.settings import Settings
+from qsabench.trial.pipeline import run_trial
+from qsabench.trial.setup import Setup
+from tests.jobs.helpers import QUICK
+from tests.jobs.scripted import Machine, codes
+
+measure = partial(qsabench.measure, blocks=1, warmup=0, budget=0.05)
+X = mx.arange(1.0, 9.0)
+
+
+class Cache:
+    keys = None
+
+
+def append(x, cache):
+    cache.keys = x[None] if cache.keys is None else mx.concatenate([cache.keys, x[None]])
+    return cache.keys.sum(0)
+
+
+def scripted(machine, control, candidate, *inputs, repeats=None, **case):
+    blank = qsabench.Trial(id="b/c", group="b", variant="c", status="skipped")
+    settings = Settings(blocks=8, warmup=1, repeats=repeats)
+    setup = Setup(Case(control=control, **case), GuardedInputs(inputs), settings, machine.clock)
+    return run_trial(blank, setup, Candidate(control), Candidate(candidate))
+
+
+def test_a_decode_step_equals_itself_and_has_a_rate():
+    trial = measure(append, append, X, state=Cache, steps=4, items=(2, "tok"))
+    assert (trial.status, trial.steps, trial.repeats % 4, trial.equal_fraction) == ("ok", 4, 0, 1)
+    assert trial.candidate.items_per_s == pytest.approx(2e3 / trial.candidate.mean_ms)
+    assert "tok/s" in terminal.render(report_of_result(Result(trials=[trial]))).plain
+
+
+@pytest.mark.parametrize(("rate", "status"), [(0.01, "ok"), (0.02, "mismatch")])
+def test_an_adam_step_is_compared_through_its_module_and_optimiser(rate, status):
+    def step(rate, x, state):
+        model, optimiser = state
+        optimiser.learning_rate = rate
+        loss, gradients = nn.value_and_grad(model, lambda: model(x).square().sum())()
+        optimiser.update(model, gradients)
+        optimiser.learning_rate = 1
+        return loss
+
+    trial = measure(
+        partial(step, 0.01), partial(step, rate), X, state=lambda: (nn.Linear(8, 4), optimizers.Adam(1))
+    )
+    assert trial.status == status and (status == "ok" or trial.worst.output.startswith("state[0]."))
+
+
+def test_a_torch_training_step_equals_itself():
+    torch = pytest.importorskip("torch")
+
+    def make():
+        model = torch.nn.Linear(8, 4)
+        return model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+    def step(scale, x, state):
+        state[1].zero_grad()
+        (scale * state[0](x).sum()).backward()
+        state[1].step()
+
+    x = torch.arange(8.0)
+    assert measure(partial(step, 1), partial(step, 1), x, state=make, steps=2).status == "ok"
+    assert measure(partial(step, 1), partial(step, 2), x, state=make, steps=2).status == "mismatch"
+
+
+def test_each_step_is_compared():
+    def wrong_at_the_third(x, cache):
+        return append(x, cache) * (2 if len(cache.keys) == 3 else 1)
+
+    assert "step 3 output" in measure(append, wrong_at_the_third, X, state=Cache, steps=4).error
+
+
+def test_an_operation_in_place_may_return_nothing():
+    def add(times, x, total):
+        total += times * x
+
+    inputs, state = np.arange(8.0), partial(np.zeros, 8)
+    assert measure(partial(add, 1), partial(add, 1), inputs, state=state, steps=3).status == "ok"
+    assert measure(partial(add, 1), partial(add, 2), inputs, state=state).error.startswith("state has")
+    other_kind = Candidate(lambda x, totals: add(1, x, totals[0]), state=lambda: [state()])
+    assert "Return a result" in measure(partial(add, 1), other_kind, inputs, state=state).error
+
+
+@pytest.mark.parametrize(("kept", "status"), [(1, "ok"), (0, "mismatch")])
+def test_another_kind_of_state_is_held_to_one_more_step(kept, status):
+    def running_sum(x, state):
+        total = state["total"] + x
+        state["total"] = kept * total
+        return total
+
+    trial = measure(append, Candidate(running_sum, state=lambda: {"total": mx.zeros(8)}), X, state=Cache)
+    assert trial.status == status
+    assert "state_unchecked" in codes(trial) if kept else "step 2 output" in trial.error
+
+
+def test_a_prefill_that_stores_nothing_is_wrong():
+    assert measure(append, lambda x, cache: x * 1, X, state=Cache).status == "mismatch"
+
+
+def test_the_state_is_built_outside_the_clock_and_evaluated_inside_it():
+    def lazily(x, cache):
+        cache.keys = x * 2
+        return x + 1
+
+    made = []
+    call = Workload(lazily, [X], [X], lambda: made.append(Cache()) or made[-1], steps=2).ready(4)
+    assert len(made) == 2
+    call(4)
+    assert len(made) == 2 and not any(library_of(X).unstarted_work(cache.keys) for cache in made)
+
+
+@pytest.mark.parametrize("repeats", [None, 1, 3, 20])
+def test_the_verdict_does_not_depend_on_repeats(repeats):
+    """The control's cost grows with its state, and the candidate's does not."""
+    machine = Machine()
+
+    def step(cost, x, seen):
+        seen.append(1)
+        machine.spend(cost(len(seen)))
+        return x + len(seen)
+
+    sides = partial(step, lambda length: length), partial(step, lambda _: 1.5)
+    trial = scripted(machine, *sides, np.ones(4), state=machine.taking(50, list), steps=5, repeats=repeats)
+    assert (trial.control.median_ms, trial.speedup) == pytest.approx((3, 2), rel=0.001)
+
+
+def test_peak_memory_includes_the_state():
+    trial = measure(lambda x, _: x + 1, lambda x, _: x + 1, X, state=lambda: mx.arange(2.0**20))
+    assert trial.control.peak_memory_bytes >= 2**22
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [mx.random.categorical, lambda x: np.random.rand(8) + random.random()],
+    ids=["MLX", "NumPy and Python"],
+)
+def test_a_sampler_equals_itself_and_the_generators_are_left_as_they_were(sample):
+    def drawn(between):
+        qsabench.arrays.seed_generators(7)
+        between()
+        return mx.random.uniform().item(), np.random.rand(), random.random()
+
+    logits = mx.zeros((64, 100))
+    assert measure(sample, sample, logits).status == "ok"
+    assert drawn(lambda: measure(sample, sample, logits)) == drawn(lambda: None)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_state_in_a_closure_is_refused_and_not_called_wrong(shared):
+    caches = [Cache(), Cache()]
+    trial = measure(lambda x: append(x, caches[0]), lambda x: append(x, caches[not shared]), X)
+    assert trial.status == "invalid" and "`state=`" in trial.error
+
+
+def test_changing_an_input_points_to_state():
+    assert "`state=`" in measure(np.abs, lambda x: np.add(x, 1, out=x), np.ones(4)).error
+
+
+def test_a_control_that_fills_an_input_object_is_refused():
+    def storing(x, cache):
+        mx.eval(keys := x * 2)
+        cache.keys = keys
+        return x + 1
+
+    trial = measure(storing, lambda x, cache: x + 1, X, Cache())
+    assert trial.status == "invalid" and "`state=`" in trial.error
+    cache = Cache()
+    assert "hidden_state" in codes(measure(lambda x: storing(x, cache), lambda x: x + 1, X))
+
+
+def test_an_input_object_may_cache_something_once():
+    def scaled(x, tables):
+        tables.keys = mx.arange(8.0) if tables.keys is None else tables.keys
+        return x * tables.keys
+
+    trial = measure(scaled, scaled, X, Cache())
+    assert trial.status == "ok" and "hidden_state" not in codes(trial)
+
+
+@pytest.mark.parametrize(("ms", "status"), [(5, "invalid"), (0.01, "ok")])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_work_left_unevaluated_in_a_closure_is_refused_if_it_matters(monkeypatch, in_place, ms, status):
+    machine, cache = Machine(), Cache()
+    cache.keys = mx.zeros(8)
+    monkeypatch.setattr(hidden_state, "finish", machine.taking(ms, mx.eval))
+
+    def lazily(x):
+        if in_place:
+            cache.keys[:] = x * 2
+        else:
+            cache.keys = x * 2
+        return x + 1
+
+    trial = scripted(machine, machine.taking(1, lambda x: x + 1), machine.taking(1, lazily), X)
+    assert trial.status == status and (status == "ok" or "unevaluated" in trial.error)
+
+
+def test_arrays_are_reached_through_attributes_slots_modules_and_cycles():
+    @dataclass(slots=True)
+    class Slotted:
+        keys: object
+        parent: object = None
+
+    state = [Slotted(X), {"layer": nn.RMSNorm(4), object(): 3}]
+    state[0].parent = state
+    paths = [path for path, _ in state_leaves(state)]
+    assert {"state[0].keys", "state[1].layer.weight", "state[1][1]"} <= set(paths)
+    assert len(state_arrays(state, (mx.array,))) == len(arrays_behind(lambda: state)) == 2
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"state": Cache()},
+        {"state": nn.Identity()},
+        {"steps": 0},
+        {"steps": 1.5},
+        {"items": 5},
+        {"items": ("a", 1)},
+    ],
+)
+def test_slips_in_the_fields_are_named(fields):
+    with pytest.raises(TypeError, match=next(iter(fields))):
+        Case(control=append, **fields)
+
+
+def test_state_serves_run_tune_and_golden(cli):
+    cli.write(
+        "bench.py",
+        """
+        import os
+        import numpy as np, qsabench
+
+        def build(config):
+            def add(x, total):
+                total += x * config["times"] * int(os.environ.get("FACTOR", 1))
+            return add
+
+        @qsabench.benchmark(n=[8])
+        def add(n):
+            space = qsabench.Space(build, times=[2, 1])
+            options = {"state": lambda: np.zeros(n), "steps": 3, "space": space}
+            return qsabench.Case(inputs=(np.ones(n),), control=build({"times": 1}), **options)
+        """,
+    )
+    assert [each["status"] for each in cli.json("run", "bench.py", *QUICK, code=1)["trials"]] == [
+        "mismatch",
+        "ok",
+    ]
+    cli("tune", "bench.py", "--table", "t.json", *QUICK)
+    assert '"times": 1' in json.dumps(json.loads((cli.folder / "t.json").read_text()))
+    cli("golden", "record", "bench.py", "--out", "g.jsonl")
+    assert "DIFFER: state" in cli("golden", "check", "g.jsonl", env={"FACTOR": "2"}, code=1).stdout
