@@ -102,6 +102,10 @@ class Library:
         """The same values in other memory, and if possible in the same layout."""
         return self.copy(array)
 
+    def can_duplicate(self, array: Array) -> bool:
+        """Whether a duplicate can stand in for `array` as an input."""
+        return True
+
     def overwrite(self, array: Array, values: Array) -> None:
         """Write in place. Raises `ValueError`, `TypeError` or `RuntimeError` where that cannot be done."""
         array[...] = values

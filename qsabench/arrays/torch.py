@@ -94,6 +94,10 @@ class TorchArrays(Library):
     def copy(self, array: Array) -> Array:
         return array.detach().clone()
 
+    def can_duplicate(self, array: Array) -> bool:
+        # Autograd knows a tensor by its identity.
+        return not array.requires_grad
+
     def overwrite(self, array: Array, values: Array) -> None:
         # Autograd does not count a write through `data`, so a retained graph that saved `array` still runs.
         with torch.inference_mode(array.is_inference()):

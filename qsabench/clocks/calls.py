@@ -70,6 +70,8 @@ class Workload:
     def _looped(self, submit: OnOutputs | None, waits: bool) -> Call:
         fn, inputs, kinds, wait = self._fn, self._inputs, self._kinds, self._wait
         stateful, wait_between = self.make_state is not None, wait if waits else None
+        # JAX needs no submitting, but waits only for the arrays that it is shown.
+        unseen_state = stateful and not submit
 
         def call(repeats: int) -> Any:
             if self.on_start:
@@ -86,9 +88,9 @@ class Workload:
                     # Each call is submitted by itself: in one graph, MLX would run the repeats side by side.
                     submit(arrays)
                 if wait_between:
-                    wait_between(arrays)
+                    wait_between([arrays, state_arrays(arguments[-1], kinds)] if unseen_state else arrays)
             if wait and not wait_between:
-                wait(arrays)
+                wait([arrays, state_arrays(arguments[-1], kinds)] if unseen_state else arrays)
             return outputs
 
         return call

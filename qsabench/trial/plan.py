@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
-from qsabench.arrays import on_gpu
+from qsabench.arrays import library_of, on_gpu
 from qsabench.arrays.reach import arrays_behind
 from qsabench.checks.inputs import GuardedInputs
 from qsabench.checks.side import BoundSide
@@ -144,6 +144,8 @@ def _best_times(timer: Timer, sides: Sequence[BoundSide], setup: Setup) -> list[
 
 def _can_rotate(sides: Sequence[BoundSide], inputs: GuardedInputs) -> bool:
     """Only the inputs are copied. Much data of a side's own, such as packed weights, would stay warm."""
+    if not all(library_of(array).can_duplicate(array) for array in inputs.arrays):
+        return False
     given = {id(array): array.nbytes for array in inputs.arrays}
     own = [
         sum(each.nbytes for each in arrays_behind((side.fn, inputs.values)) if id(each) not in given)

@@ -7,6 +7,7 @@ import mlx.nn as nn
 import pytest
 
 import qsabench
+from qsabench.arrays import adapter
 
 torch = pytest.importorskip("torch")
 measure = partial(qsabench.measure, blocks=4, warmup=1, budget=0.2, clock="wall")
@@ -86,6 +87,13 @@ def test_a_retained_graph_survives_the_guards():
     for _ in range(2):
         trial = measure(*sides, x, upstream)
         assert trial.status == "ok", trial.error
+
+
+def test_a_queue_with_cold_caches_keeps_the_tensors_that_need_gradients(monkeypatch):
+    monkeypatch.setattr(adapter("torch"), "waiter", lambda _: lambda outputs: None)
+    x = torch.randn(16, requires_grad=True)
+    trial = measure(by_backward, by_grad, x, clock="queued", cache="cold", repeats=4, blocks=2)
+    assert trial.status == "ok", trial.error
 
 
 def test_a_torch_module_among_the_inputs():

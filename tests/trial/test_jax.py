@@ -12,7 +12,7 @@ import qsabench
 from qsabench.arrays import WORKER_VARIABLES, adapter, constant_name, dtype_like, to_numpy
 from qsabench.arrays.fingerprint import fingerprint
 from qsabench.arrays.tree import output_leaves
-from qsabench.clocks.calls import timed_call
+from qsabench.clocks.calls import Workload
 
 jax = pytest.importorskip("jax", reason="needs JAX")
 jnp = jax.numpy
@@ -85,9 +85,16 @@ def test_every_call_is_waited_for_in_any_container(wrap):
         made.append(slow(x))
         return wrap(made[-1])
 
-    timed_call(fn, [x], fn(x))(3)
+    Workload(fn, [x], output_leaves(fn(x)).values()).ready(3)(3)
     assert all(each.is_ready() for each in made)
     assert measure(lambda x: wrap(x * 3), lambda x: wrap(x * 3.01), floats(8)).status == "mismatch"
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_state_is_waited_for(waits):
+    x, state = floats(256, 256), {}
+    Workload(lambda x, state: state.update(y=slow(x)), [x], [x], lambda: state).ready(2, waits)(2)
+    assert state["y"].is_ready()
 
 
 def test_a_pytrees_fields_are_named():

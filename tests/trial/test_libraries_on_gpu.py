@@ -10,14 +10,22 @@ import numpy as np
 import pytest
 
 import qsabench
-from qsabench.arrays import WORKER_VARIABLES, adapter, generators_kept, library_of, seed_generators, to_numpy
+from qsabench.arrays import (
+    WORKER_VARIABLES,
+    adapter,
+    at_work,
+    generators_kept,
+    library_of,
+    seed_generators,
+    to_numpy,
+)
 from qsabench.arrays.chunks import HOST, library_for
 from qsabench.arrays.fingerprint import checksum, fingerprint
 from qsabench.checks.difference import difference
 from qsabench.checks.local import local_error
 from qsabench.checks.logits import divergence
 from qsabench.checks.precision import precision_of
-from qsabench.clocks.calls import timed_call
+from qsabench.clocks.calls import Workload
 from qsabench.jobs.calibrate.peaks import MeasurePeaks
 
 pytestmark = pytest.mark.skipif(not mx.cuda.is_available(), reason="needs an NVIDIA GPU")
@@ -50,9 +58,9 @@ def products(x):
     return x @ x @ x @ x @ x
 
 
-def ms_left_after(call, wait):
-    """How long the GPU stays busy after `call` has returned."""
-    left = []
+def ms_left_after(fn, x, wait):
+    """How long the GPU stays busy after the timed calls of `fn` have returned."""
+    call, left = Workload(fn, [x], at_work([fn(x)], [x])).ready(3), []
     for _ in range(4):
         outputs = call(3)
         start = time.perf_counter()
@@ -74,7 +82,7 @@ def test_checks_and_guards(library):
 def test_the_work_is_waited_for(library):
     x = library.put(floats(4096, 4096) / 64)
     wait = library_of(x).waiter([x])
-    assert ms_left_after(timed_call(products, [x], products(x)), lambda y: (wait(y), float(y[0, 0]))) < 1
+    assert ms_left_after(products, x, lambda y: (wait(y), float(y[0, 0]))) < 1
     trial = measure(products, lambda x: (products(x), products(x))[1], x)
     assert trial.speedup == pytest.approx(0.5, rel=0.15), trial
 
@@ -108,7 +116,7 @@ def test_another_stream_is_waited_for_also_behind_a_python_number(name):
             products(x)
         return 1.0
 
-    assert ms_left_after(timed_call(fn, [x], fn(x)), lambda _: stream.synchronize()) < 1
+    assert ms_left_after(fn, x, lambda _: stream.synchronize()) < 1
 
 
 def test_torch_backward():

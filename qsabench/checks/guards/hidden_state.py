@@ -5,6 +5,7 @@ That is in a closure, a global, or an object among the inputs. `state=` is the p
 
 from qsabench.arrays import Array, finish, library_of
 from qsabench.arrays.reach import arrays_behind
+from qsabench.arrays.tree import leaves
 from qsabench.checks.failure import fail
 from qsabench.checks.pair import Pair
 from qsabench.checks.side import BoundSide, changed_inputs
@@ -23,6 +24,9 @@ _UNCOMPARED = Caution(
 
 def state_is_in_sight(pair: Pair) -> list[Caution]:
     stored = _check_finishes(pair, pair.control)
+    # These are checked by value. `nn.value_and_grad` gives a module new arrays with the same values.
+    checked = {id(leaf) for _, leaf in leaves(pair.inputs.values)}
+    stored = [array for array in stored if id(array) not in checked]
     # A candidate that left the same object alone would look quick, and as right.
     if {id(array) for array in stored} & {id(array) for array in arrays_behind(pair.inputs.values)}:
         raise changed_inputs("control")
