@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from typing import Any, cast
 
 import mlx.core as mx
 
@@ -23,7 +24,7 @@ def _chain(steps: int, backend: str) -> Callable[[mx.array], mx.array]:
             # Left to itself, MLX sends a GPU 40 to 100 steps at a time, so one more step could cost a whole
             # submission. With one for each, every step costs the same, on the host as on the device.
             if backend != "cpu":
-                mx.async_eval(x)
+                cast(Any, mx).async_eval(x)
         return x
 
     return run
