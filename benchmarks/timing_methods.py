@@ -19,12 +19,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 from machine_load import busy_processes
-from workloads import chain, chain_input, torch_matmuls
+from workloads import chain, chain_input, torch_matmuls, torch_softmaxes
 
 import qsabench
 from qsabench.machine.environment import describe_environment
@@ -112,16 +113,30 @@ def with_pyperf(extra: int, seconds: float, _: int) -> Answer:
     return Answer(sides[1].mean() / sides[0].mean(), is_significant_benchs(*sides)[0])
 
 
-def gpu_qsabench(extra: int, seconds: float, seed: int) -> Answer:
-    return with_qsabench(*torch_matmuls(extra), (), seconds, seed)
+# Two functions, the second with so many percent more work.
+Sides = Callable[[int], tuple[Callable[[], Any], Callable[[], Any]]]
 
 
-def do_bench(extra: int, seconds: float, _: int) -> Answer:
+def gpu_qsabench(sides: Sides, extra: int, seconds: float, seed: int) -> Answer:
+    return with_qsabench(*sides(extra), (), seconds, seed)
+
+
+def do_bench(sides: Sides, extra: int, seconds: float, _: int) -> Answer:
     """One side and then the other, with its default of one part warm-up to four of timing."""
     import triton.testing
 
     ms = 1e3 * seconds / 2
-    control, candidate = (triton.testing.do_bench(side, ms / 5, ms * 4 / 5) for side in torch_matmuls(extra))
+    control, candidate = (triton.testing.do_bench(side, ms / 5, ms * 4 / 5) for side in sides(extra))
+    return Answer(candidate / control)
+
+
+def do_bench_cudagraph(sides: Sides, extra: int, seconds: float, _: int) -> Answer:
+    """One side and then the other. It replays a graph of `rep` milliseconds ten times."""
+    import triton.testing
+
+    control, candidate = (
+        triton.testing.do_bench_cudagraph(side, 1e3 * seconds / 20) for side in sides(extra)
+    )
     return Answer(candidate / control)
 
 
@@ -132,29 +147,43 @@ class Plan(NamedTuple):
     busy_processes: tuple[int, ...]
     # Comparisons are made after an edit, so a GPU has had time to go idle.
     idle_seconds: float
+    extras: tuple[int, ...] = (0, TRUE_CHANGE_PCT)
+
+
+def gpu_plan(sides: Sides, extras: tuple[int, ...]) -> Plan:
+    methods = {"qsabench": gpu_qsabench, "do_bench": do_bench, "do_bench_cudagraph": do_bench_cudagraph}
+    return Plan(
+        {name: partial(method, sides) for name, method in methods.items()}, 0.25, 12, (0,), 0.25, extras
+    )
 
 
 PLANS = {
-    "cpu": Plan(
-        {
-            "qsabench": cpu_qsabench,
-            "plain MLX loop": plain_loop,
-            "pytest-benchmark": pytest_benchmark,
-            "pyperf": with_pyperf,
-        },
-        seconds=0.6,
-        rounds=20,
-        busy_processes=(0, 2),
-        idle_seconds=0,
-    ),
-    "gpu": Plan({"qsabench": gpu_qsabench, "do_bench": do_bench}, 0.25, 12, (0,), 0.25),
+    "cpu": {
+        "1 ms chain": Plan(
+            {
+                "qsabench": cpu_qsabench,
+                "plain MLX loop": plain_loop,
+                "pytest-benchmark": pytest_benchmark,
+                "pyperf": with_pyperf,
+            },
+            seconds=0.6,
+            rounds=20,
+            busy_processes=(0, 2),
+            idle_seconds=0,
+        )
+    },
+    "gpu": {
+        "1 ms matmul": gpu_plan(torch_matmuls, (0, TRUE_CHANGE_PCT)),
+        "100 us softmax": gpu_plan(lambda _: torch_softmaxes(16384), (0,)),
+        "2 us softmax": gpu_plan(lambda _: torch_softmaxes(1), (0,)),
+    },
 }
 
 
 def compare_methods(plan: Plan, rounds: int) -> list[dict[str, Any]]:
     answers: dict[tuple[str, int], list[Answer]] = {}
     elapsed = dict.fromkeys(plan.methods, 0.0)
-    turns, coin = [(name, extra) for name in plan.methods for extra in (0, TRUE_CHANGE_PCT)], random.Random(0)
+    turns, coin = [(name, extra) for name in plan.methods for extra in plan.extras], random.Random(0)
     for seed in range(rounds):
         for name, extra in coin.sample(turns, len(turns)):
             time.sleep(plan.idle_seconds)
@@ -163,15 +192,15 @@ def compare_methods(plan: Plan, rounds: int) -> list[dict[str, Any]]:
             elapsed[name] += time.monotonic() - start
     rows = []
     for name in plan.methods:
-        same, changed = answers[name, 0], answers[name, TRUE_CHANGE_PCT]
+        same, changed = answers[name, 0], answers.get((name, TRUE_CHANGE_PCT), [])
         rows.append(
             {
                 "method": name,
                 "pairs": rounds,
                 "false_alarms": sum(answer.flagged for answer in same),
                 "rms_error_pct": 100 * math.sqrt(sum(math.log(each.ratio) ** 2 for each in same) / rounds),
-                "found": sum(answer.flagged and answer.ratio > 1 for answer in changed),
-                "seconds_with_overheads": elapsed[name] / (2 * rounds),
+                "found": sum(answer.flagged and answer.ratio > 1 for answer in changed) if changed else None,
+                "seconds_with_overheads": elapsed[name] / (len(plan.extras) * rounds),
                 "identical_ratios": [answer.ratio for answer in same],
                 "changed_ratios": [answer.ratio for answer in changed],
             }
@@ -187,16 +216,16 @@ def main() -> None:
     parser.add_argument("--rounds", type=int)
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
-    plan = PLANS[arguments.device]
-    for method in plan.methods.values():
-        method(0, plan.seconds, 0)
 
     rows = []
-    for busy in plan.busy_processes:
-        with busy_processes(busy):
-            for row in compare_methods(plan, arguments.rounds or plan.rounds):
-                rows.append({"busy_processes": busy, **row})
-                print({key: value for key, value in rows[-1].items() if "ratios" not in key}, flush=True)
+    for work, plan in PLANS[arguments.device].items():
+        for method in plan.methods.values():
+            method(0, plan.seconds, 0)
+        for busy in plan.busy_processes:
+            with busy_processes(busy):
+                for row in compare_methods(plan, arguments.rounds or plan.rounds):
+                    rows.append({"work": work, "busy_processes": busy, **row})
+                    print({key: value for key, value in rows[-1].items() if "ratios" not in key}, flush=True)
     record = {"seconds_a_comparison": plan.seconds, "true_change_pct": TRUE_CHANGE_PCT, "rows": rows}
     environment = describe_environment(None).model_dump(exclude_none=True)
     arguments.out.write_text(json.dumps({"environment": environment, **record}, indent=1) + "\n")

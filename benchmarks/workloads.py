@@ -39,6 +39,21 @@ def torch_matmuls(extra_pct: int) -> tuple[Callable[[], Any], Callable[[], Any]]
     return lambda: x[:, :DEPTH] @ w[:, :DEPTH].T, lambda: x[:, :deeper] @ w[:, :deeper].T
 
 
+def torch_softmaxes(rows: int) -> tuple[Callable[[], Any], Callable[[], Any]]:
+    """One softmax twice. On an H100, 16,384 rows take about 100 µs, and one row 2 µs."""
+    x = _softmax_input(rows)
+    return lambda: x.softmax(-1), lambda: x.softmax(-1)
+
+
+@cache
+def _softmax_input(rows: int) -> Any:
+    import torch
+
+    return torch.randn(
+        rows, 1024 if rows == 1 else 2048, device="cuda", generator=torch.Generator("cuda").manual_seed(0)
+    )
+
+
 @cache
 def _torch_operands() -> tuple[Any, Any]:
     import torch

@@ -26,10 +26,10 @@ def fingerprint(value: Any) -> str:
     return digest_of(summaries(value))
 
 
-def summaries(value: Any) -> list[tuple[str, object]]:
+def summaries(value: Any, sealed: bool = False) -> list[tuple[str, object]]:
     """The path of each leaf of `value`, and what a fingerprint sees of it."""
     found = []
-    for path, leaf in leaves(value):
+    for path, leaf in leaves(value, sealed=sealed):
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "biufc" and dtype_name(leaf) != "bfloat16":
             summary: object = leaf.tolist() if leaf.dtype.kind != "O" else leaf.shape
         elif is_array(leaf):

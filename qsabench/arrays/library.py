@@ -69,9 +69,9 @@ class Library:
         """A function that puts the global generators back as they are now."""
         return lambda: None
 
-    def unstarted_work(self, array: Array) -> int:
-        """A number that grows with the work behind a lazy array that has not even been started."""
-        return 0
+    def unstarted_work(self, array: Array) -> str:
+        """Text that identifies the work behind a lazy array, if that has not even been started."""
+        return ""
 
     def traced(self) -> AbstractContextManager[object]:
         """A block for work that runs while the device clock traces the GPU."""

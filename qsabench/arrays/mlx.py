@@ -46,11 +46,11 @@ class MlxArrays(Library):
         high, low = cast(Any, mx.random).state[0].tolist()
         return partial(mx.random.seed, high << 32 | low)
 
-    def unstarted_work(self, array: Array) -> int:
+    def unstarted_work(self, array: Array) -> str:
         # MLX has no other way to ask. Only an array that still has to be computed has edges in its graph.
         graph = io.StringIO()
         mx.export_to_dot(graph, array)
-        return graph.getvalue().count("->")
+        return graph.getvalue() if "->" in graph.getvalue() else ""
 
     def traced(self) -> AbstractContextManager[object]:
         # MLX keeps a stream's CUDA graphs by their shape alone, and updates one in place for other kernels.

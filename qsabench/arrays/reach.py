@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from qsabench.arrays import Array, is_array
+from qsabench.arrays.tree import leaves
 
 _PLAIN = (str, bytes, int, float, bool, type(None))
 _CODE = (type, ModuleType, FunctionType, MethodType, partial)
@@ -24,7 +25,7 @@ def state_leaves(
     """The arrays and numbers in `state`, by paths such as `state[0].keys`. Numbers become arrays."""
     seen = set() if seen is None else seen
     if is_array(state):
-        yield path, state
+        yield from ((place, leaf) for place, leaf in leaves(state, path) if is_array(leaf))
     elif isinstance(state, int | float | np.number):
         with suppress(OverflowError):
             yield path, np.asarray(state, np.int64 if isinstance(state, int) else None)

@@ -24,8 +24,11 @@ class NothingToEvaluate(Exception):
     """A function's outputs are not arrays."""
 
 
-def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Everything in `value` that is no container, by path. Numbers and lists of them become arrays."""
+def leaves(value: Any, path: str = "", sealed: bool = False) -> Iterator[tuple[str, Any]]:
+    """Everything in `value` that is no container, by path. Numbers and lists of them become arrays.
+
+    With `sealed`, a library's own container, such as a torch module, counts as one object.
+    """
     if isinstance(value, _NUMBERS) or (isinstance(value, tuple | list) and _is_numbers(value)):
         array = np.asarray(value)
         if array.dtype.kind in "fc" and any(
@@ -35,15 +38,15 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, repr(value) if array.dtype.hasobject else array
     elif isinstance(value, tuple | list):
         for index, item in enumerate(value):
-            yield from leaves(item, f"{path}[{index}]")
+            yield from leaves(item, f"{path}[{index}]", sealed)
     elif isinstance(value, Mapping):
         for key, item in value.items():
-            yield from leaves(item, f"{path}.{key}")
-    elif (held := _held_by(value)) is not None:
+            yield from leaves(item, f"{path}.{key}", sealed)
+    elif not sealed and (held := _held_by(value)) is not None:
         yield from leaves(held, path)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         for field in dataclasses.fields(value):
-            yield from leaves(getattr(value, field.name), f"{path}.{field.name}")
+            yield from leaves(getattr(value, field.name), f"{path}.{field.name}", sealed)
     elif is_array(value) and (parts := library_of(value).unpacked(value)) is not None:
         yield from leaves(parts, path)
     else:

@@ -29,7 +29,10 @@ class GuardedInputs:
         self.arrays = list({id(leaf): leaf for _, leaf in leaves(self.values) if is_array(leaf)}.values())
         finish(self.arrays)
         found = summaries(self.values)
-        self.hash = digest_of(found)
+        self.hash = self._whole_hash = digest_of(found)
+        # Golden records hold `hash`, in which a torch module counts by its type alone.
+        if [path for path, _ in leaves(self.values, sealed=True)] != [path for path, _ in found]:
+            self.hash = digest_of(summaries(self.values, sealed=True))
         # A digest for each value tells a changed value from a change in how the values are arranged.
         values = [(path, each) for path, each in found if not isinstance(each, TypeName)]
         self.parts = {
@@ -41,7 +44,7 @@ class GuardedInputs:
         self.spoiled = False
 
     def are_changed(self) -> bool:
-        return fingerprint(self.values) != self.hash
+        return fingerprint(self.values) != self._whole_hash
 
     def are_writable(self) -> bool:
         """Whether every array can be changed. Call it only when they hold their own values."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from qsabench.case.case import Candidate, Fastest, resolve
-from qsabench.checks.failure import Failed, fail, users_code
+from qsabench.checks.failure import Failed, users_code
 from qsabench.checks.side import BoundSide, changed_inputs
 from qsabench.clocks.calls import Workload
 from qsabench.clocks.timer import Timer
@@ -17,7 +17,7 @@ from qsabench.trial.pipeline import check, first_calls
 from qsabench.trial.plan import SamplePlan, clocks_for, plan_of, warmed_timer
 from qsabench.trial.sampling import Sampler
 from qsabench.trial.setup import Setup
-from qsabench.trial.timing import NO_GPU_WORK
+from qsabench.trial.timing import unseen
 
 # A launch costs the host many times what a short kernel costs the device, and rounds average ticks too.
 _MOST_DEVICE_REPEATS = 8
@@ -145,7 +145,7 @@ class CheckedRace:
             self.close()
             timer = self._timer("queued")
         if not timer:
-            raise fail("invalid", NO_GPU_WORK)
+            raise unseen(self._setup.settings.clock)
         return timer
 
     def _timer(self, name: str) -> Timer | None:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
-from qsabench.checks.failure import fail
+from qsabench.checks.failure import Failed, fail
 from qsabench.checks.pair import Pair
 from qsabench.checks.side import BoundSide
 from qsabench.clocks.timer import Timer
@@ -17,10 +17,11 @@ from qsabench.trial.plan import clocks_for, warmed_timer
 from qsabench.trial.sampling import sample_blocks
 from qsabench.trial.setup import Setup
 
-# Beside the device clock, wall time is taken for the record: in this share of the budget, or so many blocks.
-_WALL_SHARE, _WALL_BLOCKS = 0.05, 8
+# The shares of the budget for the clocks that come before the device clock, which gets the rest. Wall time is
+# then taken only for the record, in few blocks.
+_SHARES = {"wall": 0.05, "queued": 0.35}
+_WALL_BLOCKS = 8
 _RUNS_FOR_KERNELS = 3
-NO_GPU_WORK = "One side does no work on the GPU, so --clock device cannot time it."
 
 
 @dataclass(frozen=True)
@@ -33,25 +34,26 @@ class Timing:
 
 
 def time_by_each_clock(trial: Trial, pair: Pair, setup: Setup) -> dict[str, Timing]:
-    """The clocks that can decide share the budget."""
+    """All of the clocks share the budget."""
     settings, sides = setup.settings, list(pair.sides.values())
     names = clocks_for(sides, setup)
     if settings.kernels and "device" not in names:
         raise fail("invalid", "--kernels needs the device clock, and both sides' outputs on an NVIDIA GPU.")
-    for_record = "device" in names and not settings.sustain
-    shared: dict[str, Any] = {"budget": settings.budget * (1 - _WALL_SHARE * for_record) / len(names)}
-    brief: dict[str, Any] = {
-        "budget": _WALL_SHARE * settings.budget,
-        "blocks": settings.blocks and min(settings.blocks, _WALL_BLOCKS),
-    }
-    timings = {}
-    for name, changes in [*[("wall", brief)] * for_record, *((name, shared) for name in names)]:
+    timings, left = {}, settings.budget
+    if "device" in names and not settings.sustain:
+        names = ["wall", *names]
+    for name in names:
+        is_last = name == names[-1]
+        changes: dict[str, Any] = {"budget": max(left, 1e-9) if is_last else _SHARES[name] * settings.budget}
+        if name == "wall" and not is_last and settings.blocks:
+            changes["blocks"] = min(settings.blocks, _WALL_BLOCKS)
         own = replace(setup, settings=settings.model_copy(update=changes))
         with warmed_timer(name, sides, own) as timer:
             if timer:
                 timings[name] = _timing(trial, pair, own, timer)
-    if names[0] not in timings:
-        raise fail("invalid", NO_GPU_WORK)
+                left -= min(timings[name].trial.sampling_seconds or 0, own.settings.budget)
+    if settings.clock not in ("auto", *timings):
+        raise unseen(settings.clock)
     return timings
 
 
@@ -74,10 +76,14 @@ def decided(timings: dict[str, Timing], setup: Setup) -> Trial:
     update["by_clock"] = {clock: ClockResult.of(each) for clock, each in trials.items()}
     update["sampling_seconds"] = sum(each.sampling_seconds or 0 for each in trials.values())
     if trial.seconds_to_decide and len(trials) > 1:
-        update["seconds_to_decide"] = trial.seconds_to_decide * 2
+        update["seconds_to_decide"] = trial.seconds_to_decide / _SHARES["queued"]
     return trial.model_copy(update=update).warned(
         clocks_disagree({clock: each.verdict for clock, each in trials.items()}, name)
     )
+
+
+def unseen(clock: str) -> Failed:
+    return fail("invalid", f"One side does no work on the GPU, so --clock {clock} cannot time it.")
 
 
 def _auto_choice(trials: dict[str, Trial]) -> str:

@@ -45,7 +45,7 @@ def test_a_new_library_is_waited_for_compared_and_guarded():
     trial = measure(lazily(4, np.sqrt), lazily(2, np.sqrt), x)
     assert (trial.control.median_ms, trial.candidate.median_ms) == pytest.approx((4, 2))
     assert measure(lazily(4, np.sqrt), lazily(2, np.cbrt), x).status == "mismatch"
-    remembered = measure(lazily(4, np.sqrt), lambda _: fake_library.array(np.sqrt(X)), x)
+    remembered = measure(lazily(4, np.sqrt), costing(1, lambda _: fake_library.array(np.sqrt(X))), x)
     assert remembered.status == "invalid" and "cached answer" in remembered.error
 
 

@@ -274,3 +274,11 @@ def test_state_serves_run_tune_and_golden(cli):
     assert '"times": 1' in json.dumps(json.loads((cli.folder / "t.json").read_text()))
     cli("golden", "record", "bench.py", "--out", "g.jsonl")
     assert "DIFFER: state" in cli("golden", "check", "g.jsonl", env={"FACTOR": "2"}, code=1).stdout
+
+
+def test_a_torch_module_among_the_inputs_is_guarded_and_keeps_its_recorded_hash():
+    torch = pytest.importorskip("torch")
+    inputs = GuardedInputs([layer := torch.nn.Linear(2, 2)])
+    assert inputs.hash == GuardedInputs([type("Linear", (), {})()]).hash
+    layer.weight.data += 1
+    assert inputs.are_changed()

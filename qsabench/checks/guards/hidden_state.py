@@ -3,7 +3,7 @@
 That is in a closure, a global, or an object among the inputs. `state=` is the place for it.
 """
 
-from qsabench.arrays import Array, finish, library_of
+from qsabench.arrays import Array, finish, library_of, snapshot
 from qsabench.arrays.reach import arrays_behind
 from qsabench.arrays.tree import leaves
 from qsabench.checks.failure import fail
@@ -56,14 +56,17 @@ def _check_finishes(pair: Pair, side: BoundSide) -> list[Array]:
 def _left_by_a_run(pair: Pair, side: BoundSide) -> tuple[list[Array], list[Array], float]:
     """The new arrays that the side can reach afterwards, those to which it added work, and the run's time."""
     roots = side.fn, pair.inputs.values
-    # Holding these keeps their ids from being reused.
     before = arrays_behind(roots)
     pending = {id(array): library_of(array).unstarted_work(array) for array in before}
+    # Holding the arrays and their work keeps the addresses that identify them from being used again.
+    before += [snapshot(array) for array in before if pending[id(array)]]
     start = pair.wall.seconds()
     outputs = side.run()
     run_ms = (pair.wall.seconds() - start) * 1e3
     returned = set(map(id, outputs.values()))
     after = [array for array in arrays_behind(roots) if id(array) not in returned]
     stored = [array for array in after if id(array) not in pending]
-    unfinished = [each for each in after if library_of(each).unstarted_work(each) > pending.get(id(each), 0)]
+    unfinished = [
+        each for each in after if library_of(each).unstarted_work(each) not in ("", pending.get(id(each)))
+    ]
     return stored, unfinished, run_ms

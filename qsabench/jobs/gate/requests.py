@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from qsabench.arrays.exchange import load_leaves, save_leaves
-from qsabench.checks.failure import Failed, fail, users_code
+from qsabench.checks.failure import Failed, users_code
 from qsabench.checks.numerics import Numerics, other_structure
 from qsabench.checks.pair import Pair
 from qsabench.checks.side import state_part
@@ -19,7 +19,7 @@ from qsabench.trial.pipeline import check, check_again, described, first_calls
 from qsabench.trial.plan import SamplePlan, clocks_for, make_timer, plan_of, warmed_timer
 from qsabench.trial.sampling import collector_paused
 from qsabench.trial.setup import Setup
-from qsabench.trial.timing import NO_GPU_WORK
+from qsabench.trial.timing import unseen
 from qsabench.worker.protocol import Request
 from qsabench.worker.session import Session
 
@@ -63,7 +63,7 @@ class WarmUp(Request[Warmed]):
                             }
                             timed.append((timer, readings))
                 if not timed:
-                    raise fail("invalid", NO_GPU_WORK)
+                    raise unseen(setup.settings.clock)
                 if self.guard:
                     trial = trial.warned(check_again(pair, *timed[0], session.job.settings))
         except Failed as failed:
