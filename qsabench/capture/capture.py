@@ -50,6 +50,10 @@ class Capture:
         self._stored = dict(tensors)
         self._loaded: dict[str, mx.array] = {}
         self._resized: dict[int, Capture] = {}
+        if recipe.gaps:
+            self.usage.warnings["partial_capture"] = f"The capture is not the whole block. {recipe.gaps}"
+        if recipe.remarks:
+            self.note(recipe.remarks)
 
     def __contains__(self, name: object) -> bool:
         return name in self._stored
@@ -175,7 +179,8 @@ class Capture:
         if not any(name in self for name in layout.TABLES):
             return None
         self.require(*layout.TABLES)
-        cos, sin = (self[name].astype(mx.float32) for name in layout.TABLES)
+        dtype = getattr(mx, self.dtype("q")) if recipe.rope_precision == "operands" else mx.float32
+        cos, sin = (self[name].astype(dtype) for name in layout.TABLES)
         return rope.from_tables(cos, sin, recipe, shape, self.name)
 
     def _checked(self, name: str) -> LazyTensor:

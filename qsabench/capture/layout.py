@@ -1,5 +1,6 @@
 """The standard tensors: their names, and bringing each to its standard shape."""
 
+import re
 from collections.abc import Mapping
 
 import mlx.core as mx
@@ -17,6 +18,7 @@ STANDARD = (*LINEARS, *WEIGHTS, *OPERANDS, *VECTORS, *TABLES)
 # RoPE's angles need float32, whatever the activations have.
 CASTABLE = tuple(name for name in STANDARD if not name.startswith("rope_"))
 PER_TOKEN = (*LINEARS, *OPERANDS, *TABLES)
+RANDOM = "random"
 ADVICE = "If tokens and heads are swapped, use --set layout=tokens or --set layout=heads."
 
 
@@ -35,10 +37,42 @@ def renamed(tensors: Mapping[str, LazyTensor], names: Mapping[str, str], where: 
     for ours, theirs in names.items():
         if ours not in STANDARD:
             raise unknown("standard tensor name", ours, STANDARD, f"--map {ours}={theirs}")
-        if theirs not in tensors:
+        if theirs in tensors:
+            result[ours] = tensors[theirs]
+        elif ours in WEIGHTS and theirs == RANDOM:
+            result.pop(ours, None)
+        else:
             raise unknown("tensor", theirs, tensors, where)
-        result[ours] = tensors[theirs]
+    for linear in LINEARS:
+        if linear in names and f"{linear}.weight" not in names:
+            result |= _weight_of_mapped(linear, tensors, names, f"{linear}.weight" in result, where)
     return result
+
+
+def _weight_of_mapped(
+    linear: str, tensors: Mapping[str, LazyTensor], names: Mapping[str, str], has_one: bool, where: str
+) -> dict[str, LazyTensor]:
+    """A layer's weight follows its input to the new name, so that random values do not take its place."""
+    theirs, spelled = names[linear], {key.lower(): key for key in tensors}
+    for stem in (theirs.lower(), re.sub(r"[._/](x|in|inputs?)$", "", theirs.lower())):
+        for key in (stem + separator + "weight" for separator in "._/"):
+            if key in spelled:
+                return {f"{linear}.weight": tensors[spelled[key]]}
+    fitting = [
+        key
+        for key, tensor in tensors.items()
+        if re.search(r"weight|(^|[._/])w($|[._/\d])", key.lower())
+        and tensor.shape[1:] == tensors[theirs].shape[-1:]
+        and key not in names.values()
+        and key.lower().removesuffix(".weight") not in spelled.keys() - {key.lower()}
+    ]
+    if fitting and not has_one:
+        raise InputError(
+            f"{where}: --map {linear}={theirs} leaves {linear} without a weight, and the file has some that "
+            f"fit: {', '.join(fitting[:12])}. Add --map {linear}.weight={fitting[0]}, or "
+            f"--map {linear}.weight={RANDOM} for seeded random values."
+        )
+    return {}
 
 
 def standard_form(name: str, x: mx.array, recipe: Recipe, where: str) -> mx.array:

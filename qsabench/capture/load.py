@@ -52,4 +52,6 @@ def _digest(files: list[Path], recipe: Recipe) -> str:
             digests.append(hashlib.file_digest(file, "sha256").hexdigest())
     if len(digests) == 1:
         return digests[0]
-    return hashlib.sha256(("".join(digests) or recipe.model_dump_json()).encode()).hexdigest()
+    # Saved results and golden records hold this digest, so settings that generate nothing stay out of it.
+    settings = recipe.model_dump_json(exclude={"rope_precision", "gaps", "remarks"})
+    return hashlib.sha256(("".join(digests) or settings).encode()).hexdigest()

@@ -22,13 +22,15 @@ class Angles:
 class Rope:
     """A rotation of each head's first `width` channels. The tables are float32 [tokens, width / 2].
 
-    Channel i pairs with i + width / 2, or 2i with 2i + 1 when `interleaved`.
+    Channel i pairs with i + width / 2, or 2i with 2i + 1 when `interleaved`. Without `angles`, each product
+    and sum is rounded to `dtype`. A fused kernel may keep float32 throughout.
     """
 
     cos: mx.array
     sin: mx.array
     interleaved: bool = False
     angles: Angles | None = None
+    dtype: mx.Dtype = mx.float32
 
     @property
     def width(self) -> int:
@@ -38,6 +40,11 @@ class Rope:
     def signed_sin(self) -> mx.array:
         """-sin for each pair's first channel and sin for its second."""
         return mx.stack([-self.sin, self.sin], axis=2 if self.interleaved else 1)
+
+    @cached_property
+    def factors(self) -> tuple[mx.array, mx.array]:
+        """`cos` and `signed_sin` in `dtype`."""
+        return self.cos.astype(self.dtype), self.signed_sin.astype(self.dtype)
 
     @classmethod
     def from_angles(cls, angles: Angles, tokens: int, width: int, interleaved: bool = False) -> "Rope":
@@ -62,8 +69,17 @@ class Preparation:
 
     def arrays(self) -> list[mx.array]:
         """The constants that a kernel reads, to be evaluated before any timing."""
-        tables = [self.rope.cos, self.rope.sin, self.rope.signed_sin] if self.rope else []
+        tables = [self.rope.cos, self.rope.sin, self.rope.signed_sin, *self.rope.factors] if self.rope else []
         return [*self.norms.values(), *tables]
+
+    def summary(self) -> str:
+        """The steps in words, for a user to hold against their block."""
+        norm = f"RMSNorm of {' and '.join(self.norms)} (eps {self.eps:g})" if self.norms else "no norm"
+        if not (rope := self.rope):
+            return f"{norm}, and no RoPE"
+        pairing = "interleaved" if rope.interleaved else "half"
+        how = "by mx.fast.rope" if rope.angles else f"from tables in {str(rope.dtype).rpartition('.')[2]}"
+        return f"{norm}, and RoPE on {rope.width} channels ({pairing} pairing) {how}"
 
 
 def prepare(name: str, x: mx.array, preparation: Preparation) -> mx.array:
@@ -96,12 +112,12 @@ def _stock_rope(x: mx.array, angles: Angles, width: int, interleaved: bool) -> m
 def _table_rope(x: mx.array, rope: Rope) -> mx.array:
     # Each pair lies along an axis of length 2, so that a reversed view holds every channel's partner and
     # the rotation is one elementwise expression, which `mx.compile` makes one kernel.
-    turned = x[..., : rope.width]
+    turned, (cos, signed_sin) = x[..., : rope.width], rope.factors
     if rope.interleaved:
         pairs = turned.reshape(*x.shape[:2], -1, 2)
-        partners, cos = pairs[..., ::-1], rope.cos[:, None, :, None]
+        partners, cos = pairs[..., ::-1], cos[:, None, :, None]
     else:
         pairs = turned.reshape(*x.shape[:2], 2, -1)
-        partners, cos = pairs[..., ::-1, :], rope.cos[:, None, None]
-    turned = (pairs * cos + partners * rope.signed_sin[:, None]).astype(x.dtype).reshape(turned.shape)
+        partners, cos = pairs[..., ::-1, :], cos[:, None, None]
+    turned = (pairs * cos + partners * signed_sin[:, None]).astype(x.dtype).reshape(turned.shape)
     return turned if rope.width == x.shape[-1] else mx.concatenate([turned, x[..., rope.width :]], axis=-1)

@@ -30,10 +30,15 @@ class Recipe(BaseModel):
     rope_pairing: Literal["half", "interleaved"] = "half"
     rope_scale: float = 1.0
     rope_offset: int = Field(0, ge=0, lt=2**30)
+    rope_precision: Literal["float32", "operands"] = "float32"
     qkv_layout: Literal["thirds", "interleaved"] = "thirds"
     layout: Literal["tokens", "heads"] | None = None
     tokens: int | None = Field(None, ge=1, le=MOST_TOKENS)
     dtype: Literal["bfloat16", "float16", "float32"] | None = None
+    # What the block does and the capture does not, which every result repeats: `gaps` change the work that
+    # is timed and give a warning, and `remarks` are smaller and give a note.
+    gaps: str | None = None
+    remarks: str | None = None
 
     def changed(self, settings: Mapping[str, Any], where: str = "") -> "Recipe":
         with explaining(where, Recipe.model_fields):

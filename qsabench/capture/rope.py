@@ -20,6 +20,7 @@ def from_frequencies(freqs: mx.array | None, recipe: Recipe, shape: tuple[int, .
 
 
 def from_tables(cos: mx.array, sin: mx.array, recipe: Recipe, shape: tuple[int, ...], where: str) -> Rope:
+    """The rotation is computed in the dtype of `cos` and `sin`."""
     tokens, _, head_width = shape
     interleaved = recipe.rope_pairing == "interleaved"
     if cos.shape != sin.shape or cos.shape[0] < tokens:
@@ -33,7 +34,8 @@ def from_tables(cos: mx.array, sin: mx.array, recipe: Recipe, shape: tuple[int, 
             f"{where}: rope_cos has {cos.shape[1]} columns, too many or too few for a RoPE width of "
             f"{recipe.rope_width or head_width}. Check rope_width and rope_pairing (half or interleaved)."
         )
-    return Rope(mx.contiguous(cos), mx.contiguous(sin), interleaved)
+    wide = mx.contiguous(cos.astype(mx.float32)), mx.contiguous(sin.astype(mx.float32))
+    return Rope(*wide, interleaved, dtype=cos.dtype)
 
 
 def _without_repeats(tables: mx.array, width: int | None, interleaved: bool) -> mx.array:

@@ -4,17 +4,27 @@ import shlex
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from qsabench.base.errors import InputError
 
+if TYPE_CHECKING:
+    from qsabench.capture.capture import Capture
+
 _LARGEST_TEXT_MIB = 64
 
 
 def capture(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name, or a local folder.")],
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A Hugging Face name, a local folder, or FILE.py:FUNCTION, where the function returns an "
+            "mlx.nn module and a tuple of its inputs.",
+        ),
+    ],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The safetensors file to write.")],
     tokens: Annotated[
         int | None, typer.Option(metavar="N", min=1, max=2**20, help="Cut or repeat the text to this length.")
@@ -23,20 +33,58 @@ def capture(
     text_file: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A file that holds the prompt.")
     ] = None,
-    layer: Annotated[int, typer.Option(metavar="N", help="The block to record, from 0.")] = 0,
+    layer: Annotated[
+        int | None, typer.Option(metavar="N", help="A language model's block to record. [default: 0]")
+    ] = None,
     weights: Annotated[bool, typer.Option(help="Save the linear layers' weights too.")] = True,
+    block: Annotated[
+        str | None, typer.Option(metavar="PATH", help="The module to record, such as blocks.3.")
+    ] = None,
 ) -> None:
-    """Save a model's first-block activations and weights."""
-    from qsabench.base.files import check_writable, read_text
+    """Save the activations and weights of one block of a model."""
+    from qsabench.base.files import check_writable
     from qsabench.base.install import require_backend
     from qsabench.cli.output import warn
-    from qsabench.report.text import one_line
+    from qsabench.worker.model_function import names_a_function
 
     if text is not None and text_file is not None:
         raise InputError("Give --text or --text-file, not both.")
+    if layer is not None and block is not None:
+        raise InputError("Give --layer or --block, not both.")
+    for flag, value in {
+        "--tokens": tokens,
+        "--text": text,
+        "--text-file": text_file,
+        "--layer": layer,
+    }.items():
+        if value is not None and names_a_function(model):
+            raise InputError(
+                f"{flag} is for language models. The function gives the inputs of {model}, and --block PATH "
+                "chooses a block inside it."
+            )
     require_backend()
-    from qsabench.capture.model import DEFAULT_TEXT_FILE, capture_model
     from qsabench.capture.save import save_capture
+
+    check_writable(out)
+    destination = out.absolute()  # The user's file may change the working folder.
+    with warnings.catch_warnings(record=True) as raised:
+        if names_a_function(model):
+            recorded = _from_function(model, block)
+        else:
+            recorded = _from_language_model(model, _prompt(text, text_file), tokens, layer or 0, block)
+    names = [name for name in recorded if weights or not name.endswith(".weight")]
+    save_capture(destination, {name: recorded[name] for name in names}, **recorded.recipe.model_dump())
+    # The gaps come from the recipe, because the user's file may have silenced Python's warnings.
+    gaps = recorded.recipe.gaps or ""
+    for message in dict.fromkeys([*(str(w.message) for w in raised if str(w.message) not in gaps), gaps]):
+        if message:
+            warn(message)
+    _print_summary(recorded, names, out, destination.stat().st_size)
+
+
+def _prompt(text: str | None, text_file: Path | None) -> str:
+    from qsabench.base.files import read_text
+    from qsabench.capture.model import DEFAULT_TEXT_FILE
 
     if text is None:
         text = read_text(text_file or DEFAULT_TEXT_FILE, _LARGEST_TEXT_MIB).replace("\r\n", "\n")
@@ -44,22 +92,44 @@ def capture(
         raise InputError(
             f"{text_file or '--text'} holds no text. Give some, or leave it out for the default."
         )
-    check_writable(out)
-    print(one_line(f"Running block {layer} of {model}..."), file=sys.stderr)
-    with warnings.catch_warnings(record=True) as raised:
-        recorded = capture_model(model, text, tokens, layer)
-    for message in dict.fromkeys(str(each.message) for each in raised):
-        warn(message)
-    names = [name for name in recorded if weights or not name.endswith(".weight")]
-    save_capture(out, {name: recorded[name] for name in names}, **recorded.recipe.model_dump())
+    return text
+
+
+def _from_language_model(
+    model: str, text: str, tokens: int | None, layer: int, path: str | None
+) -> "Capture":
+    from qsabench.capture.model import capture_model
+    from qsabench.report.text import one_line
+
+    print(one_line(f"Running {path or f'block {layer}'} of {model}..."), file=sys.stderr)
+    return capture_model(model, text, tokens, layer, path)
+
+
+def _from_function(target: str, path: str | None) -> "Capture":
+    from qsabench.capture.block import find_block, record_inside
+    from qsabench.worker.loading import seed_now_and_at_import
+    from qsabench.worker.model_function import blaming, load_module_and_inputs
+
+    seed_now_and_at_import(0)
+    model, inputs = load_module_and_inputs(target)
+    block = model if path is None else find_block(model, path)
+    with blaming(f"The module from {target} failed on its inputs"):
+        recorded = record_inside(model, inputs, block)
+    name = Path(target).name + (f", {path}" if path else "")
+    return recorded.changed(model=name)
+
+
+def _print_summary(recorded: "Capture", names: list[str], out: Path, size: int) -> None:
+    from qsabench.report.text import one_line
 
     width = max(map(len, names))
     for name in names:
         print(one_line(f"{name:<{width}}  {recorded.dtype(name):<8}  {list(recorded.shape(name))}"))
+    if "q" in recorded:
+        print(f"Before the attention: {recorded.preparation().summary()}.")
+        print("A replay of q, k and v gives the block's own attention output.")
     for note in recorded.usage.notes:
         print(note)
-    if "q" in recorded:
-        print("A replay of q, k and v gives the block's own attention output.")
-    print(one_line(f"Saved {out} ({out.stat().st_size / 1e6:.1f} MB)."))
+    print(one_line(f"Saved {out} ({size / 1e6:.1f} MB)."))
     if "q" in recorded:
         print(one_line(f"Next: qsabench run attention --capture {shlex.quote(str(out))}"))

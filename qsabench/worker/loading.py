@@ -29,7 +29,7 @@ _INHERITANCE = TypeAdapter(tuple[BenchmarkModule, Tree | None, int])
 
 
 def load_benchmarks(job: Job, tree: Tree | None = None) -> list[Benchmark]:
-    _seed_now_and_at_import(job.settings.seed)
+    seed_now_and_at_import(job.settings.seed)
     if job.file is None:
         module, name = SUITES[job.suite]
         return [getattr(importlib.import_module(f"qsabench.suites.{module}"), name)]
@@ -56,7 +56,7 @@ def prepare_child() -> None:
         if tree:
             OwnTree(tree)
         module.install()
-        _seed_now_and_at_import(seed)
+        seed_now_and_at_import(seed)
 
 
 def seed_generators(seed: int) -> None:
@@ -65,7 +65,7 @@ def seed_generators(seed: int) -> None:
         library.seed(seed)
 
 
-def _seed_now_and_at_import(seed: int) -> None:
+def seed_now_and_at_import(seed: int) -> None:
     random.seed(seed)
     for_each_library(lambda library: library.seed(seed))
 

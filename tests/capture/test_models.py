@@ -160,6 +160,14 @@ def test_a_text_file_from_powershell_gives_what_the_text_does(qwen, tmp_path):
     assert all(mx.array_equal(a[name], b[name]) for name in a)
 
 
+def test_a_path_chooses_a_block_or_a_part_of_one(qwen, tmp_path):
+    command(qwen, tmp_path / "a", text=TEXT, layer=1)
+    command(qwen, tmp_path / "b", text=TEXT, block="layers.1.self_attn")
+    whole, part = (load_capture(tmp_path / name) for name in "ab")
+    assert set(whole) - set(part) == {"fc1", "fc1.weight", "fc2", "fc2.weight"}
+    assert all(mx.array_equal(whole[name], part[name]) for name in part)
+
+
 @pytest.mark.parametrize("tokens", [1, 4, 21])
 def test_the_text_is_cut_or_repeated(qwen, tmp_path, capsys, tokens):
     command(qwen, tmp_path / "c", tokens, TEXT, weights=False)
