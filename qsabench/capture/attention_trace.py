@@ -81,7 +81,7 @@ def _adopt(proof: Proof, found: RecordedAttention) -> None:
         )
     if proof.error:
         found.remarks.append(
-            f"The control rounds differently from the block: q and k differ by {proof.error:.1e} of their rms."
+            f"The control rounds differently from the block, by {proof.error:.1e} of the rms of q and k."
         )
 
 

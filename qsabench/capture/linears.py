@@ -16,12 +16,12 @@ LinearGroup = list[TracedCall]
 
 
 def named_groups(
-    block: Any, calls: list[TracedCall], split: int | None, v: Source | None
+    block: Any, calls: list[TracedCall], split: int | None, sources: Mapping[str, Source]
 ) -> dict[str, LinearGroup]:
-    """`split` is the index of the attention among `calls`, and `v` the source of its values."""
+    """`split` is the index of the attention among `calls`, and `sources` are those of its operands."""
     before, after = _groups(calls[: split or 0]), _groups(calls[split or 0 :])
     named = {}
-    feeding = [group for group in before if v and v.call in group] or before
+    feeding = [group for group in before if any(s.call in group for s in sources.values())] or before
     if len(feeding) == 1:
         named["qkv"] = before.pop(before.index(feeding[0]))
     if split is not None and after:

@@ -24,13 +24,13 @@ def record(block: Any, /, *args: Any, **kwargs: Any) -> Capture:
     Linear layers are named by their place around the attention: qkv, out, fc1 and fc2. Any others keep
     their names in the block. What a capture cannot describe gives a warning, now and in every result.
     """
-    inputs = [copy.copy(x) for _, x in tree_flatten([args, kwargs]) if isinstance(x, mx.array)]
+    inputs = [copy.copy(x) for x in dict(tree_flatten([args, kwargs])).values() if isinstance(x, mx.array)]
     calls = trace(lambda: block(*args, **kwargs))
     split = next((i for i, call in enumerate(calls) if call.kind == ATTENTION), None)
     found = _attention(calls, split, inputs)
 
     tensors, settings = dict(found.tensors), dict(found.settings)
-    groups = linears.named_groups(block, calls, split, found.sources.get("v"))
+    groups = linears.named_groups(block, calls, split, found.sources)
     for name, group in groups.items():
         x = group[0].arguments["x"]
         tensors[name] = x.reshape(-1, x.shape[-1])

@@ -1,4 +1,4 @@
-"""Finding the norms and RoPE that led to an attention's q and k: guess from what was seen, prove by replay."""
+"""Finding the norms and RoPE that gave q and k: guessed from what was seen, and proved by replay."""
 
 import itertools
 from collections.abc import Iterator, Mapping

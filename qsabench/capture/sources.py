@@ -1,7 +1,7 @@
 """Where q, k or v may have come from: parts of the arrays that a block was seen to compute, and norms."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,7 +39,7 @@ class Source:
 
 def sources(
     name: str, operands: Mapping[str, mx.array], calls: list[TracedCall], inputs: list[mx.array]
-) -> Iterator[tuple[Source, list[Norm | None]]]:
+) -> Iterator[tuple[Source, Sequence[Norm | None]]]:
     """Each possible source of operand `name`, with the norms that may have followed it."""
     tokens, heads, width = operands[name].shape
     norms: list[Norm | None] = [None, *_norms(calls, tokens * heads, width)]

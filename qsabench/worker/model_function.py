@@ -1,7 +1,6 @@
 """Loading `FILE.py:FUNCTION`, where the function returns an `mlx.nn` module and a tuple of its inputs."""
 
 import ast
-import importlib
 import inspect
 import sys
 from collections.abc import Iterator
@@ -31,7 +30,8 @@ def load_module_and_inputs(target: str) -> tuple[Any, tuple[Any, ...]]:
         module = BenchmarkModule.of(path, ast.parse(source, path), project_folders(path, None))
         module.install()
         sys.argv[:] = [file]
-        names = vars(importlib.import_module(module.name))
+        __import__(module.name)  # Unlike importlib, it adds no frame of its own to an error.
+    names = vars(sys.modules[module.name])
     if not callable(function := names.get(name)):
         own = [key for key, x in names.items() if inspect.isfunction(x) and x.__module__ == module.name]
         if not own:
