@@ -17,6 +17,9 @@ from qsabench.report.model import (
     ReportSection,
     warnings_once,
 )
+from qsabench.report.of_kernels import kernel_listings
+from qsabench.report.peaks import PEAK_COLUMN, peak_legend, with_shares
+from qsabench.report.text import one_line
 from qsabench.result.derive import stored_estimate
 from qsabench.result.ids import bracketed, label
 from qsabench.result.schema import Result
@@ -30,8 +33,22 @@ _ACCURACY = {
     "KL": "mean divergence of the logits, in nats",
     "top-1": "rows whose top choices agree",
 }
-_SPEEDUP = [Column("speedup"), *VERDICT_COLUMNS, *map(Column, ("error", *_ACCURACY))]
-_COLUMNS = [*map(Column, ("control", "candidate")), *(Column(r, drop_priority=1) for r in RATES), *_SPEEDUP]
+_CLOCKS = {
+    "GPU only": "the speedup by the device clock, where queued time says otherwise and decides",
+    "host-bound": "the sides whose launching takes longer than their GPU work",
+}
+_CLOCK_COLUMNS = [Column("GPU only"), Column("host-bound", "word")]
+_SPEEDUP = [
+    PEAK_COLUMN,
+    Column("speedup"),
+    *VERDICT_COLUMNS,
+    *_CLOCK_COLUMNS,
+    Column("error", drop_priority=1),
+    *map(Column, _ACCURACY),
+]
+# A call is bound by the host when it takes this many times its GPU time in a queue.
+_HOST_BOUND = 1.5
+_COLUMNS = [*map(Column, ("control", "candidate")), *(Column(r, drop_priority=2) for r in RATES), *_SPEEDUP]
 _SWEEP_COLUMNS = [Column("rank", "word"), Column("time", drop_priority=1), *map(Column, RATES), *_SPEEDUP]
 _OUTCOMES: dict[str, Outcome] = {"ok": "passed", "error": "error", "skipped": "skipped"}
 _CSV_FIELDS = (
@@ -43,14 +60,14 @@ _MOST_BLOCKS = 1_000_000
 
 def report_of_result(result: Result) -> Report:
     trials, timed = result.trials, [trial for trial in result.trials if trial.status == "ok"]
-    sections = _sections(trials, result.threshold)
+    sections = with_shares(_sections(trials, result.threshold), result.peaks)
     legend = (
         f"speedup = control / candidate, with its 95% interval; within {result.threshold:g}% is the same. "
         "error = relative RMSE against the control."
     )
     if any(row.cells["rank"] for section in sections for row in section.rows):
         legend += " * = tied with the best."
-    for title, meaning in _ACCURACY.items():
+    for title, meaning in (_CLOCKS | _ACCURACY).items():
         if any(row.cells[title] for section in sections for row in section.rows):
             legend += f" {title} = {meaning}."
     unfinished = "This run is incomplete. The same command with --resume finishes it."
@@ -62,16 +79,17 @@ def report_of_result(result: Result) -> Report:
         title=result.selection.target
         or ", ".join(dict.fromkeys(trial.group for trial in trials))
         or "No trials",
-        hardware=words.hardware(result.environment, (trial.clock for trial in timed)),
+        hardware=words.hardware(result.environment, (name for trial in timed for name in _clocks_of(trial))),
         notes=_notes(result, timed),
         sections=sections,
-        legend=legend,
+        legend=legend + peak_legend(sections, result.peaks),
         conclusion=words.tally(trial.verdict or trial.status for trial in trials)
         + _advice_on_inconclusive(result),
         warnings=warnings_once(result.warnings, {trial.id: trial.warnings for trial in trials}),
         environment={key: str(value) for key, value in facts.items() if value not in (None, "")}
         | words.listing(result.environment),
         threshold=result.threshold,
+        listings=kernel_listings(trials),
         ratio_label="speedup: control / candidate",
         series_labels=("sample, in run order", "ms"),
         failure=None if result.complete else unfinished,
@@ -89,7 +107,7 @@ def _notes(result: Result, timed: list[Trial]) -> list[str]:
         settings = (f"{key}={_as_flag_value(value)}" for key, value in result.selection.params.items())
         notes.append(f"Set: {', '.join(settings)}.")
     if result.settings and result.settings.cache == "cold":
-        notes.append("Caches were emptied before each call.")
+        notes.append("Each call found its inputs out of the caches.")
     if result.settings and result.settings.sustain:
         notes.append(f"Each sample is the second half of a {result.settings.sustain:g} s slot of calls.")
     if result.shard:
@@ -135,7 +153,9 @@ def _sections(trials: Sequence[Trial], threshold: float) -> list[ReportSection]:
         else:
             unit = _rate_unit(each)
             rows = [_row(trial, trial.variant + bracketed(trial.params), unit) for trial in each]
-            sections.append(ReportSection(name if len(members) > 1 else "", "variant", _COLUMNS, rows))
+            sections.append(
+                ReportSection(name if len(members) > 1 else "", "variant", _with_items(_COLUMNS, each), rows)
+            )
     return sections
 
 
@@ -157,7 +177,32 @@ def _sweep(case: str, trials: list[Trial], threshold: float) -> ReportSection:
         case += f": the control takes {words.duration(ms)}" + (
             f" ({words.figure(rate)} {unit})" if rate else ""
         )
-    return ReportSection(case, " ".join(["variant", *keys]), _SWEEP_COLUMNS, rows)
+    return ReportSection(case, " ".join(["variant", *keys]), _with_items(_SWEEP_COLUMNS, trials), rows)
+
+
+def _with_items(columns: list[Column], trials: Sequence[Trial]) -> list[Column]:
+    """With a column for each unit of `items`, before the speedup."""
+    at, titles = columns.index(PEAK_COLUMN) + 1, dict.fromkeys(map(_items_title, trials))
+    return [*columns[:at], *(Column(title) for title in titles if title not in RATES), *columns[at:]]
+
+
+def _items_title(trial: Trial) -> str:
+    return f"{one_line(trial.item_unit or '')}/s"
+
+
+def _clocks_of(trial: Trial) -> set[str]:
+    """Those that had a say in the verdict."""
+    return {"queued", "device"} if {"queued", "device"} <= trial.by_clock.keys() else {trial.clock}
+
+
+def _host_bound(trial: Trial) -> str:
+    if len(_clocks_of(trial)) == 1:
+        return ""
+    queued, device = trial.by_clock["queued"], trial.by_clock["device"]
+    bound = [
+        each for each in SIDES if getattr(queued, f"{each}_ms") > _HOST_BOUND * getattr(device, f"{each}_ms")
+    ]
+    return "both" if len(bound) == len(SIDES) else "".join(bound)
 
 
 def _rate_unit(trials: list[Trial]) -> str:
@@ -177,6 +222,8 @@ def _row(trial: Trial, name: str, unit: str, rank: str = "") -> ReportRow:
     word, rate = trial.verdict or trial.status, _rate(trial, candidate_ms, unit)
     low, high = trial.speedup_ci or (None, None)
     from_truth = [arm.reference_error if arm else None for arm in (trial.control, trial.candidate)]
+    items = [arm.items_per_s if arm else None for arm in (trial.control, trial.candidate)]
+    overruled = trial.device_speedup if trial.clock == "queued" else None
     values = {
         "id": trial.id,
         "group": trial.group,
@@ -194,6 +241,8 @@ def _row(trial: Trial, name: str, unit: str, rank: str = "") -> ReportRow:
         **{f"{side}_reference_error": error for side, error in zip(SIDES, from_truth, strict=True)},
         "kl": trial.kl,
         "top1": trial.top1,
+        **{f"{name}_speedup": getattr(trial, f"{name}_speedup") for name in ("wall", "queued", "device")},
+        **{f"{side}_items_per_s": rate for side, rate in zip(SIDES, items, strict=True)},
     }
     return ReportRow(
         id=trial.id,
@@ -208,6 +257,13 @@ def _row(trial: Trial, name: str, unit: str, rank: str = "") -> ReportRow:
             unit: words.figure(rate) if rate else "",
             "speedup": words.speedup(trial.speedup, trial.speedup_ci),
             "verdict": word,
+            "GPU only": words.speedup(overruled, None),
+            "host-bound": _host_bound(trial),
+            **(
+                {_items_title(trial): " → ".join(words.figure(each) for each in items if each)}
+                if trial.items
+                else {}
+            ),
             "error": words.error(trial.relative_rmse, trial.equal_fraction),
             "ref error": " → ".join(map(words.small, from_truth)) if from_truth != [None, None] else "",
             "KL": "" if trial.top1 is None else words.small(trial.kl),
