@@ -8,7 +8,7 @@ import mlx.core as mx
 from qsabench.arrays import dtype_name
 from qsabench.capture.preparation import OPERANDS, attend, head_major
 from qsabench.capture.recovery import Proof, Recovery, rounding_limit
-from qsabench.capture.sources import Source
+from qsabench.capture.sources import OperandSource
 from qsabench.capture.trace import TracedCall
 
 _AS_RECEIVED = (
@@ -27,7 +27,7 @@ class RecordedAttention:
 
     tensors: dict[str, mx.array] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
-    sources: dict[str, Source] = field(default_factory=dict)
+    sources: dict[str, OperandSource] = field(default_factory=dict)
     gaps: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
 
@@ -79,6 +79,8 @@ def _adopt(proof: Proof, found: RecordedAttention) -> None:
             f"The block projects q and k in {theirs} and attends in {ours}. A capture has one dtype, so they "
             f"are saved in {ours} and benchmarks leave out the cast."
         )
+    if proof.fitted:
+        found.remarks.append("The block's RoPE tables were not seen, so they are fitted to its q and k.")
     if proof.error:
         found.remarks.append(
             f"The control rounds differently from the block, by {proof.error:.1e} of the rms of q and k."

@@ -8,7 +8,7 @@ import numpy as np
 
 from qsabench.capture.attention_trace import RecordedAttention
 from qsabench.capture.preparation import OPERANDS
-from qsabench.capture.sources import Source
+from qsabench.capture.sources import OperandSource
 from qsabench.capture.trace import TracedCall
 
 # Consecutive linear layers that read the same input, such as q, k and v's, or a gate and its value.
@@ -16,7 +16,7 @@ LinearGroup = list[TracedCall]
 
 
 def named_groups(
-    block: Any, calls: list[TracedCall], split: int | None, sources: Mapping[str, Source]
+    block: Any, calls: list[TracedCall], split: int | None, sources: Mapping[str, OperandSource]
 ) -> dict[str, LinearGroup]:
     """`split` is the index of the attention among `calls`, and `sources` are those of its operands."""
     before, after = _groups(calls[: split or 0]), _groups(calls[split or 0 :])
@@ -57,7 +57,7 @@ def qkv_weight(group: LinearGroup, attention: RecordedAttention) -> tuple[mx.arr
     return whole, "thirds"
 
 
-def _rows(group: LinearGroup, sources: Mapping[str, Source]) -> dict[str, Any]:
+def _rows(group: LinearGroup, sources: Mapping[str, OperandSource]) -> dict[str, Any]:
     """The rows of the group's joined weight that gave each operand, where that is known."""
     rows, start = {}, 0
     for call in group:

@@ -11,6 +11,7 @@ from qsabench.base.errors import InputError
 from qsabench.capture import linears
 from qsabench.capture.attention_trace import NotReplayable, RecordedAttention, replayable
 from qsabench.capture.capture import Capture
+from qsabench.capture.layout import LINEARS
 from qsabench.capture.recipe import Recipe
 from qsabench.capture.stored import LazyTensor
 from qsabench.capture.trace import ATTENTION, TracedCall, trace
@@ -40,9 +41,13 @@ def record(block: Any, /, *args: Any, **kwargs: Any) -> Capture:
             tensors[f"{name}.weight"] = linears.weight(group)
     if not tensors:
         reason = " ".join(found.gaps) or "The block called no linear layer and no attention."
-        raise InputError(f"{reason} So there is nothing to record.")
-    if any("bias" in call.arguments["layer"] for group in groups.values() for call in group):
-        found.remarks.append("The linear layers' biases are not saved, so matmul benchmarks leave them out.")
+        raise InputError(f"{type(block).__name__} has nothing to record. {reason}")
+    if biased := [
+        name for name in LINEARS if any("bias" in c.arguments["layer"] for c in groups.get(name, []))
+    ]:
+        found.remarks.append(
+            f"Matmul benchmarks leave out the biases of {', '.join(biased)}, which are not saved."
+        )
     for gap in found.gaps:
         warnings.warn(gap, stacklevel=2)
     settings |= {"gaps": " ".join(found.gaps) or None, "remarks": " ".join(found.remarks) or None}

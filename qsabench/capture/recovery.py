@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from qsabench.capture.capture import Capture
 from qsabench.capture.preparation import prepare
 from qsabench.capture.recipe import Recipe
 from qsabench.capture.rotation import Pairing, Values, as_values
-from qsabench.capture.sources import Norm, Source, factors, sources
+from qsabench.capture.sources import Norm, OperandSource, factors, sources
 from qsabench.capture.stored import LazyTensor
 from qsabench.capture.trace import TracedCall
 
@@ -33,15 +33,16 @@ class Proof:
 
     tensors: dict[str, mx.array]
     settings: dict[str, Any]
-    sources: dict[str, Source]
+    sources: dict[str, OperandSource]
     error: float
+    fitted: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class _Guess:
     """That an operand is `source` after `norm`, of which `sample` is a part, and then perhaps turned."""
 
-    source: Source
+    source: OperandSource
     norm: Norm | None
     sample: Values
     limit: float
@@ -67,7 +68,7 @@ class Recovery:
         self._rows = np.linspace(0, self._tokens - 1, min(self._tokens, _TOKENS)).astype(int)
         self._after = np.concatenate([self._sample(operands[name]) for name in "qk"], axis=1)
 
-    def source_of_v(self) -> Source | None:
+    def source_of_v(self) -> OperandSource | None:
         v = self._operands["v"]
         found = (source for source, _ in sources("v", self._operands, self._calls, self._inputs))
         return next((s for s in found if s.original and mx.array_equal(s.values().astype(v.dtype), v)), None)
@@ -90,7 +91,9 @@ class Recovery:
                             return proof
                         proofs.append(proof)
                 if proofs:
-                    return min(proofs, key=lambda proof: proof.error)
+                    return replace(
+                        min(proofs, key=lambda proof: proof.error), fitted=ropes == self._fitted_ropes
+                    )
         return None
 
     def _sample(self, x: mx.array) -> Values:
@@ -138,8 +141,10 @@ class Recovery:
     def _fitted_ropes(self, q: _Guess, k: _Guess) -> Iterator[Description]:
         """For a rotation whose tables were never seen, such as one inside a custom kernel."""
         sample = np.concatenate([q.sample, k.sample], axis=1)
-        # The limit allows for every kind of rounding, and half of it keeps slow pairs inside the width.
-        for pairing in rotation.pairings(sample, self._after, q.limit / 2)[-1:]:
+        # Half the limit, because this fit has no table to confirm it.
+        possible = rotation.pairings(sample, self._after, q.limit / 2)
+        untouched = [each for each in possible if (sample == self._after)[..., each.width :].all()]
+        for pairing in untouched[:1] or possible[-1:]:
             before = [_normed(guess.source.values()[:, :_HEADS], guess.norm) for guess in (q, k)]
             after = [self._operands[name][:, :_HEADS] for name in "qk"]
             fitted, _ = pairing.fit(*(as_values(mx.concatenate(x, axis=1)) for x in (before, after)))

@@ -22,7 +22,7 @@ class Norm:
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class OperandSource:
     """The `columns`, [heads, head width], of an `array` that is [tokens, any width].
 
     A source is `original` if it is a projection's output or the block's input, so that no step precedes it.
@@ -39,20 +39,20 @@ class Source:
 
 def sources(
     name: str, operands: Mapping[str, mx.array], calls: list[TracedCall], inputs: list[mx.array]
-) -> Iterator[tuple[Source, Sequence[Norm | None]]]:
+) -> Iterator[tuple[OperandSource, Sequence[Norm | None]]]:
     """Each possible source of operand `name`, with the norms that may have followed it."""
     tokens, heads, width = operands[name].shape
     norms: list[Norm | None] = [None, *_norms(calls, tokens * heads, width)]
 
-    def parts(array: mx.array, original: bool, call: TracedCall | None) -> Iterator[Source]:
+    def parts(array: mx.array, original: bool, call: TracedCall | None) -> Iterator[OperandSource]:
         if array.size % tokens or not mx.issubdtype(array.dtype, mx.floating) or not has_values(array):
             return
         for columns in cuts(array.size // tokens, name, operands):
-            yield Source(array.reshape(tokens, -1), columns, original, call)
+            yield OperandSource(array.reshape(tokens, -1), columns, original, call)
         if array.shape[-2:] == (tokens, width) and array.size > tokens * width:
             by_token = array.reshape(-1, tokens, width).swapaxes(0, 1).reshape(tokens, -1)
             for columns in cuts(by_token.shape[1], name, operands):
-                yield Source(by_token, columns, original, None)
+                yield OperandSource(by_token, columns, original, None)
 
     for call in reversed(calls):
         if call.kind in PROJECTIONS:

@@ -97,8 +97,15 @@ def _fusion_case(
         run = _joined([(choice.function, list(names)), (stock(control.ranking[0]), rest)], finish)
         return qsabench.Candidate(run, implementation=choice.implementation, warning=fallback_warning(choice))
 
+    def turned_in_float32(*operands: mx.array) -> object:
+        """The kernels round less than such a block, and a sharp softmax magnifies the difference."""
+        plain = preparation()
+        plain = replace(plain, rope=plain.rope and replace(plain.rope, dtype=mx.float32))
+        return finish(*(prepare(name, x, plain) for name, x in zip(OPERANDS, operands, strict=True)))
+
     return qsabench.Case(
         inputs=lambda: [capture[name] for name in OPERANDS],
+        reference=turned_in_float32 if capture.recipe.rope_precision == "operands" else None,
         control=control,
         candidates={names: qsabench.Deferred(partial(variant, names)) for names in VARIANTS},
         flops=flops,

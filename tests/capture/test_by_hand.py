@@ -10,6 +10,7 @@ import pytest
 from qsabench import InputError, load_capture, measure, record, save_capture
 from qsabench.capture.preparation import OPERANDS, attend, prepare
 from qsabench.case.case import resolve
+from qsabench.suites.attention import attention, attention_prepare
 from qsabench.suites.projection import projection
 from tests.capture import blocks
 from tests.capture.blocks import Block
@@ -88,19 +89,21 @@ def test_each_arrangement(saved, form):
 def test_each_way_to_write_the_norm(saved, norm):
     block, rounds_otherwise = Block(norm=norm), norm in ("by hand in bfloat16", "in float32")
     capture = saved(block)
-    # A GPU's own norm adds up in another order than `mx.mean` does.
-    assert_replays(capture, block, 2**-5 if rounds_otherwise or norm == "by hand" else None)
+    # A GPU's norm is one kernel, which adds up and rounds in its own way.
+    on_cpu = mx.default_device() == mx.cpu
+    assert_replays(capture, block, None if on_cpu and not rounds_otherwise else 2**-5)
     assert ("q_norm" in capture) == ("k_norm" in capture) == (norm != "none")
     assert norm == "none" or capture.recipe.norm_eps == blocks.EPS
-    assert norm == "by hand" or ("rounds differently" in str(capture.usage.notes)) == rounds_otherwise
+    assert not on_cpu or ("rounds differently" in str(capture.usage.notes)) == rounds_otherwise
 
 
-@pytest.mark.parametrize("turn", [blocks.as_complex, blocks.hidden_tables])
+@pytest.mark.parametrize("turn", [blocks.as_complex, blocks.hidden_tables, mx.vmap(blocks.neighbours)])
 def test_rope_in_other_arithmetic_is_recovered_up_to_rounding(saved, turn):
     block = Block(turn, precision=mx.float32)
     capture = saved(block)
     assert_replays(capture, block, 2**-5)
     assert capture.recipe.rope_width == 24
+    assert ("fitted" in str(capture.usage.notes)) == (turn is not blocks.as_complex)
     assert mx.abs(capture["rope_sin"] - block.sin).max() < 2**-6
 
 
@@ -115,7 +118,7 @@ def test_the_projection_is_found_by_what_it_feeds(saved, layout, heads, bias):
     assert layout == "apart" or mx.array_equal(capture["qkv.weight"], block.mix.weight)
     for name, layer in {"out": block.back, "fc1": block.up, "fc2": block.down, "gate": block.gate}.items():
         assert mx.array_equal(capture[f"{name}.weight"], layer.weight)
-    assert ("biases are not saved" in str(capture.usage.notes)) == bias
+    assert ("biases of qkv, out" in str(capture.usage.notes)) == bias
     if not bias:
         case = projection(capture, "cpu")
         inputs = case.make_inputs()
@@ -172,19 +175,24 @@ def test_a_result_repeats_the_gap(saved, cli):
     assert "biases" in str(result["inputs"]["notes"])
 
 
-@pytest.mark.parametrize("attention", [False, True])
-def test_float32_arithmetic_passes_against_a_control_that_turns_in_bfloat16(saved, attention):
-    capture = saved(Block())
-    narrow = capture.preparation()
+@pytest.mark.parametrize(("suite", "gain"), [(attention_prepare, 1), (attention, 1), (attention, 5)])
+def test_float32_arithmetic_passes_against_a_control_that_turns_in_bfloat16(saved, suite, gain):
+    block = Block()
+    block.gains = [gain * each for each in block.gains]
+    capture = saved(block)
+    case, narrow = suite(capture, "cpu"), capture.preparation()
     wide = replace(narrow, rope=replace(narrow.rope, dtype=mx.float32))
 
-    def run(preparation, q):
-        q = prepare("q", q, preparation)
-        k, v = (prepare(name, capture[name], preparation) for name in "kv")
-        return attend(q, k, v, capture.scale, False) if attention else (q, k)
+    def run(turns, *operands):
+        ready = [prepare(*each) for each in zip(OPERANDS, operands, turns, strict=True)]
+        return attend(*ready, capture.scale, False) if suite is attention else tuple(ready)
 
-    trial = measure(partial(run, narrow), partial(run, wide), capture["q"], blocks=1, warmup=0)
-    assert (trial.status, trial.max_abs > 0) == ("ok", True)
+    for fused in ([wide, wide, wide], [wide, narrow, narrow]):
+        sides = partial(run, [narrow] * 3), partial(run, fused)
+        # Only a sharp softmax needs more than the default tolerance.
+        reference = case.reference if gain > 1 else None
+        trial = measure(*sides, *case.make_inputs(), reference=reference, blocks=1, warmup=0)
+        assert (trial.status, trial.max_abs > 0) == ("ok", True)
 
 
 def test_every_watched_name_is_put_back():
