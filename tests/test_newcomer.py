@@ -80,7 +80,7 @@ def test_a_mistake_gets_one_message_and_leaves_no_result(cli, arguments, words):
 
 @pytest.mark.parametrize("page", ["benchmarks.md", "captures.md"])
 def test_the_examples_in_the_docs_work(cli, monkeypatch, page):
-    """A block that starts with a file's name is that file. Other Python runs, and so do `run` and `list`."""
+    """A block that starts with a file's name is that file. Other Python runs, and so do the commands."""
     monkeypatch.chdir(cli.folder)
     blocks = re.findall(r"^```(\w+)\n(.*?)^```", (DOCS / page).read_text(encoding="utf-8"), re.M | re.S)
     unused, scope = set(), {}
@@ -91,8 +91,8 @@ def test_the_examples_in_the_docs_work(cli, monkeypatch, page):
             scope = runpy.run_path(str(cli.write("example.py", code)), scope)
         elif language == "sh":
             for words in (shlex.split(line, comments=True) for line in code.splitlines()):
-                unused -= set(words)
-                if words[:2] == ["qsabench", "list"]:
+                unused -= {word.partition(":")[0] for word in words}
+                if words[:2] in (["qsabench", "list"], ["qsabench", "capture"]):
                     assert cli(*words[1:]).stdout
                 elif words[:2] == ["qsabench", "run"]:
                     trials = cli.json(*words[1:], "--blocks", 1, "--warmup", 0)["trials"]
