@@ -134,7 +134,7 @@ def launch_bound_chain(gpu: bool) -> LoopPair:
 
 
 def memory_bound(gpu: bool) -> LoopPair:
-    return LoopPair(lambda x: -(-mx.abs(x)), mx.abs, (mx.random.normal((2**26 if gpu else 2**22,)),))
+    return LoopPair(lambda x: mx.abs(-mx.abs(x)), mx.abs, (mx.random.normal((2**26 if gpu else 2**22,)),))
 
 
 def our_attention(variant: str, gpu: bool) -> LoopPair:

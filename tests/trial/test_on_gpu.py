@@ -50,15 +50,43 @@ def test_a_view_on_the_gpu_is_warned_of():
 
 
 @needs_cuda
-def test_auto_takes_the_device_clock_for_gpu_work_alone():
+def test_auto_takes_both_clocks_for_gpu_work_alone():
     x = mx.random.normal((2048, 2048), key=mx.random.key(0))
     for _ in range(2):
         trial = qsabench.measure(mx.exp, mx.exp, x, **QUICK)
-        assert (trial.status, trial.clock) == ("ok", "device")
-        assert len(trial.control.wall_samples_ms) == len(trial.control.samples_ms)
+        assert (trial.status, set(trial.by_clock)) == ("ok", {"wall", "queued", "device"})
+        assert trial.device_speedup and trial.queued_speedup and trial.wall_speedup
         assert qsabench.measure(np.exp, np.exp, np.ones(10_000), **QUICK).clock == "wall"
-    assert qsabench.measure(lambda x: mx.contiguous(x.T), lambda x: x.T, x, **QUICK).clock == "wall"
-    assert qsabench.measure(mx.exp, mx.exp, x, cache="cold", **QUICK).repeats == 1
+    assert qsabench.measure(lambda x: mx.contiguous(x.T), lambda x: x.T, x, **QUICK).clock == "queued"
+    assert qsabench.measure(mx.exp, mx.exp, x, cache="cold", clock="device", **QUICK).repeats == 1
+    assert qsabench.measure(mx.exp, mx.exp, x, cache="cold", **QUICK).status == "ok"
+
+
+@needs_cuda
+def test_kernels_are_listed_with_their_counts():
+    x = mx.random.normal((2048, 2048), key=mx.random.key(0))
+    trial = qsabench.measure(lambda x: mx.abs(-mx.abs(x)), mx.abs, x, kernels=True, **QUICK)
+    counts = {
+        each.name.partition("cu::unary")[2].partition("cu::")[2][:3]: each.count
+        for each in trial.control.kernels
+    }
+    assert counts == {"Abs": 2, "Neg": 1} and [each.count for each in trial.candidate.kernels] == [1]
+
+
+@needs_cuda
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+def test_the_device_clock_keeps_its_unit_after_torch_has_profiled():
+    torch = pytest.importorskip("torch", reason="needs torch for the GPU")
+    x = torch.randn(2**24, device="cuda")
+
+    def quickest():
+        return qsabench.measure(torch.tanh, torch.tanh, x, clock="device", **QUICK).control.min_ms
+
+    before = quickest()
+    with torch.profiler.profile():
+        torch.tanh(x).sum().item()
+    # The processor's cycles, which it leaves CUPTI counting, are two or three to a nanosecond.
+    assert quickest() == pytest.approx(before, rel=0.3)
 
 
 @needs_cuda
@@ -69,7 +97,7 @@ def test_torch_on_the_gpu_beside_mlx():
     x = mx.random.normal((512, 512), key=mx.random.key(0))
     t = torch.tensor(x.tolist(), device="cuda")
     trial = qsabench.measure(lambda x, _: x * 2, lambda _, t: t * 2, x, t, **QUICK)
-    assert (trial.status, trial.clock, trial.equal_fraction) == ("ok", "device", 1)
+    assert (trial.status, "device" in trial.by_clock, trial.equal_fraction) == ("ok", True, 1)
     assert trial.candidate.peak_memory_bytes == t.nbytes
     assert qsabench.measure(torch.exp, lambda t: torch.exp(t) * 1.01, t, **QUICK).status == "mismatch"
     assert checksum(t, adapter("torch")) == checksum(x, adapter("mlx.core"))
