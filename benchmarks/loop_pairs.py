@@ -19,7 +19,8 @@ from qsabench.suites.attention import attention
 
 
 def mlx_wait(arrays: Any) -> None:
-    mx.eval(arrays)
+    """`mx.eval` alone can return while MLX still holds a buffer, which the next update then copies."""
+    mx.async_eval(arrays)
     mx.synchronize()
 
 
@@ -56,7 +57,7 @@ def cache_append(gpu: bool) -> LoopPair:
         return {"keys": mx.contiguous(mx.zeros((8, length, width))), "length": past}
 
     candidate = Candidate(in_place, state=partial(filled, 2 * past))
-    return LoopPair(concatenating, candidate, (mx.ones((8, 1, width)),), partial(filled, past), 16, mx.eval)
+    return LoopPair(concatenating, candidate, (mx.ones((8, 1, width)),), partial(filled, past), 16, mlx_wait)
 
 
 def cache_in_a_closure(gpu: bool) -> LoopPair:
@@ -68,7 +69,7 @@ def cache_in_a_closure(gpu: bool) -> LoopPair:
         return buffer[:, : length + 1]
 
     return LoopPair(
-        lambda new: mx.concatenate([past, new], 1), in_place, (mx.ones((8, 1, width)),), submit=mx.eval
+        lambda new: mx.concatenate([past, new], 1), in_place, (mx.ones((8, 1, width)),), submit=mlx_wait
     )
 
 

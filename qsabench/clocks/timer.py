@@ -1,8 +1,8 @@
 """What one sample is: its clock, its number of calls, and what happens just before it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from qsabench.clocks.calls import Workload
@@ -13,7 +13,7 @@ _TRIES = 5
 
 @dataclass(frozen=True)
 class Timer:
-    """A sample is `repeats` calls. With `waits`, each is waited for before the next.
+    """A sample is `repeats` calls, times the side's factor. With `waits`, each is waited for.
 
     For cold caches, `evict` runs before a sample, whose calls take their inputs from `rotation` in turn.
     With `sustain`, a sample is a slot of that many seconds of calls, whose second half is timed.
@@ -22,6 +22,7 @@ class Timer:
     clock: Clock
     repeats: int = 1
     waits: bool = False
+    factors: Mapping[Workload, int] = field(default_factory=dict)
     evict: Callable[[], object] | None = None
     rotation: Sequence[tuple[Any, ...]] = ()
     sustain: float | None = None
@@ -38,7 +39,11 @@ class Timer:
         return self._sample(work)
 
     def sample_each(self, works: Sequence[Workload]) -> list[Reading]:
-        if self.evict or self.sustain or any(work.make_state for work in works):
+        if (
+            self.evict
+            or self.sustain
+            or any(work.make_state or self.factors.get(work, 1) > 1 for work in works)
+        ):
             return [self.sample(work) for work in works]
         calls = [work.ready(self.repeats, self.waits) for work in works]
         try:
@@ -50,11 +55,12 @@ class Timer:
         if self.sustain:
             self._slot(work, self.sustain / 2)
             return self._slot(work, self.sustain / 2)
-        call = work.ready(self.repeats, self.waits, self.rotation)
+        repeats = self.repeats * self.factors.get(work, 1)
+        call = work.ready(repeats, self.waits, self.rotation)
         try:
             if self.evict:
                 self.evict()
-            return self._per_call(self.clock.time(call, self.repeats), self.repeats)
+            return self._per_call(self.clock.time(call, repeats), repeats)
         finally:
             work.release()
 

@@ -34,10 +34,10 @@ _ACCURACY = {
     "top-1": "rows whose top choices agree",
 }
 _CLOCKS = {
-    "GPU only": "the speedup by the device clock, where queued time says otherwise and decides",
-    "host-bound": "the sides whose launching takes longer than their GPU work",
+    "other clock": "the speedup by the clock that does not decide",
+    "host": "the sides that are bound by launching their work, not by the GPU",
 }
-_CLOCK_COLUMNS = [Column("GPU only"), Column("host-bound", "word")]
+_CLOCK_COLUMNS = [Column("other clock"), Column("host", "word")]
 _SPEEDUP = [
     PEAK_COLUMN,
     Column("speedup"),
@@ -195,6 +195,14 @@ def _clocks_of(trial: Trial) -> set[str]:
     return {"queued", "device"} if {"queued", "device"} <= trial.by_clock.keys() else {trial.clock}
 
 
+def _other_clock(trial: Trial) -> str:
+    """Shown where the queue overruled the device clock, or a side is bound by the host."""
+    if len(_clocks_of(trial)) == 1 or (trial.clock == "device" and not _host_bound(trial)):
+        return ""
+    (other,) = _clocks_of(trial) - {trial.clock}
+    return f"{words.figure(trial.by_clock[other].speedup)}x {other}"
+
+
 def _host_bound(trial: Trial) -> str:
     if len(_clocks_of(trial)) == 1:
         return ""
@@ -223,7 +231,6 @@ def _row(trial: Trial, name: str, unit: str, rank: str = "") -> ReportRow:
     low, high = trial.speedup_ci or (None, None)
     from_truth = [arm.reference_error if arm else None for arm in (trial.control, trial.candidate)]
     items = [arm.items_per_s if arm else None for arm in (trial.control, trial.candidate)]
-    overruled = trial.device_speedup if trial.clock == "queued" else None
     values = {
         "id": trial.id,
         "group": trial.group,
@@ -257,8 +264,8 @@ def _row(trial: Trial, name: str, unit: str, rank: str = "") -> ReportRow:
             unit: words.figure(rate) if rate else "",
             "speedup": words.speedup(trial.speedup, trial.speedup_ci),
             "verdict": word,
-            "GPU only": words.speedup(overruled, None),
-            "host-bound": _host_bound(trial),
+            "other clock": _other_clock(trial),
+            "host": _host_bound(trial),
             **(
                 {_items_title(trial): " → ".join(words.figure(each) for each in items if each)}
                 if trial.items

@@ -58,6 +58,7 @@ class Arm(Record):
     first_call_ms: Amount | None = None
     peak_memory_bytes: int | None = None
     output_hash: str | None = None
+    repeats: int | None = None
     items_per_s: Amount | None = None
     kernels: list[KernelTime] | None = None
     wall_median_ms: Time | None = None

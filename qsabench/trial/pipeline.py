@@ -14,7 +14,7 @@ from qsabench.checks.poison import poison_free_buffers
 from qsabench.checks.side import BoundSide
 from qsabench.clocks.calls import Workload
 from qsabench.clocks.timer import Timer
-from qsabench.clocks.wall import Reading
+from qsabench.clocks.wall import Clock, Reading
 from qsabench.result.settings import Settings
 from qsabench.result.trial import Arm, Caution, Side, Trial
 from qsabench.trial.setup import Setup
@@ -81,20 +81,20 @@ def check_again(
 ) -> list[Caution]:
     """Run the guards that come after the timing."""
     best = {name: min(reading.wall_ms for reading in taken) for name, taken in readings.items()}
-    on_host = Timer(pair.wall, timer.repeats, timer.waits)
     near_empty = frozenset(
         name
         for name, side in pair.sides.items()
-        if timer.clock.counts_host and best[name] < _NEAR_EMPTY * _empty_call_ms(side, on_host)
+        if timer.clock.counts_host and best[name] < _NEAR_EMPTY * _empty_call_ms(side, timer, pair.wall)
     )
     speeds = Speeds(best, near_empty, settings.budget, settings.blocks)
     return [warning for guard in guards.AFTER_TIMING for warning in guard(pair, speeds)]
 
 
-def _empty_call_ms(side: BoundSide, timer: Timer) -> float:
+def _empty_call_ms(side: BoundSide, timer: Timer, wall: Clock) -> float:
     """The time of a call that only returns arrays which `side` has already computed."""
     empty = Workload(lambda: side.example, (), side.example)
-    return statistics.median(reading.ms for reading in timer.sample_each([empty] * 5))
+    alike = Timer(wall, timer.repeats * timer.factors.get(side.work, 1), timer.waits)
+    return statistics.median(reading.ms for reading in alike.sample_each([empty] * 5))
 
 
 def _with_rates(trial: Trial, setup: Setup) -> Trial:

@@ -34,17 +34,20 @@ _QUEUE = 8
 _MOST_SUSTAINED = 32
 # A sample's states are all built before it.
 _MOST_STATE_BYTES = 2**28
-# A side that takes this many times as long in a queue as with waits is not one that a loop would queue.
-_HURT_BY_QUEUE = 1.5
+# A side whose work takes this many times as long in a queue is not one that a loop would queue. MLX copies
+# a buffer, in place of updating it, while an earlier call still reads it.
+_HURT_BY_QUEUE = 1.25
+_FAR_SLOWER = 4
 
 
 @dataclass(frozen=True)
 class SamplePlan:
-    """A `Timer` in plain values, which two processes can agree on."""
+    """A `Timer` in plain values, which two processes can agree on. `factors` are by side."""
 
     clock: str
     repeats: int = 1
     waits: bool = False
+    factors: tuple[int, ...] = ()
 
 
 def clocks_for(sides: Sequence[BoundSide], setup: Setup) -> list[str]:
@@ -75,19 +78,21 @@ def warmed_timer(name: str, sides: Sequence[BoundSide], setup: Setup) -> Iterato
 
 
 def make_timer(clock: Clock, plan: SamplePlan, sides: Sequence[BoundSide], setup: Setup) -> Timer:
+    factors = {side.work: factor for side, factor in zip(sides, plan.factors, strict=False)}
     if setup.settings.cache != "cold":
-        return Timer(clock, plan.repeats, plan.waits, sustain=setup.settings.sustain)
+        return Timer(clock, plan.repeats, plan.waits, factors, sustain=setup.settings.sustain)
+    most = plan.repeats * max(plan.factors, default=1)
     evict = evictor([array for side in sides for array in side.example])
-    rotation = copies_of(setup.inputs.values, setup.inputs.arrays, plan.repeats) if plan.repeats > 1 else ()
-    return Timer(clock, plan.repeats, plan.waits, evict, rotation)
+    rotation = copies_of(setup.inputs.values, setup.inputs.arrays, most) if most > setup.case.steps else ()
+    return Timer(clock, plan.repeats, plan.waits, factors, evict, rotation)
 
 
 def plan_of(timer: Timer) -> SamplePlan:
-    return SamplePlan(timer.clock.name, timer.repeats, timer.waits)
+    return SamplePlan(timer.clock.name, timer.repeats, timer.waits, tuple(timer.factors.values()))
 
 
 def repeats_for(clock: Clock, quickest_ms: float, slowest_ms: float, wait_ms: float, budget: float) -> int:
-    """How many calls make a sample, from the time of each side's call. Both sides get the same number."""
+    """How many calls make a sample, from the time of each side's call."""
     quickest = max(quickest_ms, clock.tick_ms / 10, 1e-5)
     wanted = max(_TICKS * clock.tick_ms, _FLOORS * wait_ms, _SHORTEST_HOST_MS * clock.counts_host)
     longest = min(max(_LONGEST_MS, 100 * clock.tick_ms), budget * 1e3 / _SAMPLES_A_BUDGET)
@@ -97,41 +102,49 @@ def repeats_for(clock: Clock, quickest_ms: float, slowest_ms: float, wait_ms: fl
 def _plan(clock: Clock, sides: Sequence[BoundSide], single: list[Reading], setup: Setup) -> SamplePlan:
     settings, steps = setup.settings, setup.case.steps
     example = [array for side in sides for array in side.example]
-    quickest, slowest = min(each.ms for each in single), max(each.wall_ms for each in single)
-    most_runs = max(1, _MOST_STATE_BYTES // max(1, *(side.state_bytes for side in sides)))
+    queues = not clock.waits_for_each and any(side.work.is_asynchronous for side in sides)
+    floor = floor_ms(example, setup.wall) if queues else 0.0
+    # Each side's time for one more call: by the clock at best, and by the wall on average.
+    costs = [(each.ms, each.wall_ms) for each in single]
+    waits = clock.waits_for_each
 
-    def in_whole_runs(repeats: int) -> int:
-        return steps * math.ceil(repeats / steps)
+    def fitting(costs: Sequence[tuple[float, float]]) -> int:
+        quickest, slowest = min(best for best, _ in costs), max(mean for _, mean in costs)
+        wait_ms = 0.0
+        if queues and clock.counts_host and not waits:
+            wait_ms = max(floor, _QUEUE * quickest / _FLOORS * bool(on_gpu(example)))
+        runs = math.ceil(repeats_for(clock, quickest, slowest, wait_ms, settings.budget) / steps)
+        return steps * min(runs, max(1, _MOST_STATE_BYTES // max(1, *(side.state_bytes for side in sides))))
 
-    def fitting(wait_ms: float, at_least: int = 1) -> int:
-        wanted_ms = max(wait_ms, at_least * quickest / _FLOORS)
-        return min(
-            in_whole_runs(repeats_for(clock, quickest, slowest, wanted_ms, settings.budget)),
-            steps * most_runs,
-        )
-
-    waits, floor = clock.waits_for_each, 0.0
-    queues = not waits and any(side.work.is_asynchronous for side in sides)
-    if queues and clock.counts_host:
-        floor = floor_ms(example, setup.wall)
-    queue = _QUEUE if queues and clock.counts_host and on_gpu(example) else 1
-    repeats = in_whole_runs(settings.repeats) if settings.repeats else fitting(floor, queue)
-    if queues and repeats > 1:
+    asked = steps * math.ceil((settings.repeats or 0) / steps)
+    if queues and (depth := asked or max(fitting([cost]) for cost in costs)) > 1:
         # A single call is mostly its wait, so only a short queue shows what one more call adds.
-        depth = in_whole_runs(min(repeats, _QUEUE))
+        depth = steps * math.ceil(min(depth, _QUEUE) / steps)
         queued, waited = (_best_times(Timer(clock, depth, each), sides, setup) for each in (False, True))
-        waits = any(ours > _HURT_BY_QUEUE * theirs for ours, theirs in zip(queued, waited, strict=True))
+        wait_ms = floor * clock.counts_host
+        waits = any(
+            ours > _HURT_BY_QUEUE * max(theirs - wait_ms, 0) + wait_ms / 2
+            for ours, theirs in zip(queued, waited, strict=True)
+        )
         if not waits:
-            quickest = max(min(queued) - floor / depth, min(queued) / 4)
-            slowest = max(slowest - floor, max(queued))
-        repeats = repeats if settings.repeats else fitting(0.0 if waits else floor, 1 if waits else queue)
+            means = [max(mean - floor, ms) for (_, mean), ms in zip(costs, queued, strict=True)]
+            costs = [
+                (max(ms - wait_ms / depth, ms / 4), mean) for ms, mean in zip(queued, means, strict=True)
+            ]
 
-    if settings.sustain and not settings.repeats:
-        sustained = int(min(_LONGEST_MS, settings.sustain * 1e3 / 10) / max(slowest, 1e-3))
-        repeats = in_whole_runs(max(1, min(sustained, _MOST_SUSTAINED, steps * most_runs)))
+    repeats = asked or fitting(costs)
     if settings.cache == "cold" and not (queues and clock.counts_host and _can_rotate(sides, setup.inputs)):
-        repeats = steps
-    return SamplePlan(clock.name, repeats, waits)
+        return SamplePlan(clock.name, steps, waits)
+    if settings.sustain and not asked:
+        slot_ms = min(_LONGEST_MS, settings.sustain * 1e3 / 10)
+        fit = int(slot_ms / max(1e-3, *(mean for _, mean in costs)))
+        return SamplePlan(clock.name, steps * max(1, min(fit, _MOST_SUSTAINED) // steps), waits)
+    if asked or waits or not (queues and clock.counts_host):
+        return SamplePlan(clock.name, repeats, waits)
+    # Beside a far slower side, a quick one would get too few calls to bury its wait.
+    slowest = max(best for best, _ in costs)
+    factors = [max(1, fitting([cost]) // repeats) if _FAR_SLOWER * cost[0] < slowest else 1 for cost in costs]
+    return SamplePlan(clock.name, repeats, waits, tuple(factors))
 
 
 def _best_times(timer: Timer, sides: Sequence[BoundSide], setup: Setup) -> list[float]:

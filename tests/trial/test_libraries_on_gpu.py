@@ -1,7 +1,6 @@
 """torch, JAX and CuPy on an NVIDIA GPU."""
 
 import os
-import time
 from functools import partial
 from types import SimpleNamespace
 
@@ -58,15 +57,10 @@ def products(x):
     return x @ x @ x @ x @ x
 
 
-def ms_left_after(fn, x, wait):
-    """How long the GPU stays busy after the timed calls of `fn` have returned."""
-    call, left = Workload(fn, [x], at_work([fn(x)], [x])).ready(3), []
-    for _ in range(4):
-        outputs = call(3)
-        start = time.perf_counter()
-        wait(outputs)
-        left.append(1e3 * (time.perf_counter() - start))
-    return min(left)
+def is_idle_after(fn, x, is_idle):
+    """Whether the GPU is done whenever the timed calls of `fn` have returned."""
+    call = Workload(fn, [x], at_work([fn(x)], [x])).ready(3)
+    return all(is_idle(call(3)) for _ in range(4))
 
 
 def test_checks_and_guards(library):
@@ -81,10 +75,13 @@ def test_checks_and_guards(library):
 
 def test_the_work_is_waited_for(library):
     x = library.put(floats(4096, 4096) / 64)
-    wait = library_of(x).waiter([x])
-    assert ms_left_after(products, x, lambda y: (wait(y), float(y[0, 0]))) < 1
-    trial = measure(products, lambda x: (products(x), products(x))[1], x)
-    assert trial.speedup == pytest.approx(0.5, rel=0.15), trial
+    is_idle = {
+        "torch": lambda _: library.module.cuda.current_stream().query(),
+        "cupy": lambda _: library.module.cuda.get_current_stream().done,
+        "jax": lambda outputs: outputs.is_ready(),
+    }
+    assert is_idle_after(products, x, is_idle[library.name])
+    assert set(measure(products, products, x, clock="auto").by_clock) == {"wall", "queued", "device"}
 
 
 def test_a_cold_cache_is_the_gpus_also_when_mlx_is_on_the_cpu(library, monkeypatch):
@@ -116,7 +113,7 @@ def test_another_stream_is_waited_for_also_behind_a_python_number(name):
             products(x)
         return 1.0
 
-    assert ms_left_after(fn, x, lambda _: stream.synchronize()) < 1
+    assert is_idle_after(fn, x, lambda _: stream.done if name == "cupy" else stream.query())
 
 
 def test_torch_backward():

@@ -54,10 +54,16 @@ def test_queued_time_is_the_larger_of_host_and_device_work(nvidia, kernel, host,
     assert nvidia.trial(side, side, clock="queued").control.median_ms == pytest.approx(ms, rel=0.12)
 
 
+def test_a_quick_side_buries_its_wait_also_beside_a_far_slower_one(mac):
+    trial = mac.trial(mac.function(10_000), mac.function(20))
+    assert trial.speedup == pytest.approx(500, rel=0.12)
+    assert trial.control.repeats == trial.repeats < 3 and trial.candidate.repeats > 80
+
+
 def test_the_device_clock_decides_where_the_queue_agrees(nvidia):
     trial = nvidia.trial(nvidia.function(600), nvidia.function(200))
     assert (trial.clock, trial.speedup, trial.warnings) == ("device", pytest.approx(3), [])
-    assert trial.queued_speedup == pytest.approx(3, rel=0.03) and "host-bound" not in shown(trial)
+    assert trial.queued_speedup == pytest.approx(3, rel=0.03) and "host" not in shown(trial)
     # Neither host time has the tracer's 400 µs in it.
     assert (trial.by_clock["queued"].candidate_ms, trial.candidate.wall_median_ms) == pytest.approx(
         (0.2, 0.22), rel=0.03
@@ -82,7 +88,7 @@ def test_the_queue_decides_where_the_host_matters(
     assert (trial.clock, trial.verdict, codes(trial)) == ("queued", verdict, ["clocks_disagree"])
     assert (trial.speedup, trial.device_speedup) == pytest.approx((speedup, on_device), rel=0.1)
     row = next(line for line in shown(trial).splitlines() if line.startswith("c "))
-    assert f"{trial.device_speedup:.3f}x" in row and bound in row
+    assert f"{trial.device_speedup:.2f}x device" in row and bound in row
 
 
 def test_a_side_with_no_gpu_work_is_timed_by_the_queue_or_refused(nvidia):
@@ -123,9 +129,10 @@ def test_a_cold_side_with_weights_of_its_own_is_not_queued(mac):
     assert mac.trial(function, lambda x: function(x) * packed[0], cache="cold").repeats == 1
 
 
-def test_a_side_that_copies_while_work_is_in_flight_is_waited_for(nvidia):
+@pytest.mark.parametrize("copy", [40, 2000])
+def test_a_side_that_copies_while_work_is_in_flight_is_waited_for(nvidia, copy):
     def in_place(x):
-        nvidia.launch(2000 if nvidia.busy_until > nvidia.host else 10)
+        nvidia.launch(copy if nvidia.busy_until > nvidia.host else 10)
         return x * 2
 
     for repeats in (None, 1, 4, 50):

@@ -214,7 +214,12 @@ def warm_up(client: WorkerClient, planned: Planned, guard: bool) -> Warmed:
 def _agreed(base: list[SamplePlan], head: list[SamplePlan]) -> list[SamplePlan]:
     """One way to sample for each clock that suits both sides."""
     shared = [
-        SamplePlan(ours.clock, min(ours.repeats, theirs.repeats), ours.waits or theirs.waits)
+        SamplePlan(
+            ours.clock,
+            min(ours.repeats, theirs.repeats),
+            ours.waits or theirs.waits,
+            tuple(map(min, ours.factors, theirs.factors)),
+        )
         for ours in base
         for theirs in head
         if ours.clock == theirs.clock
