@@ -78,12 +78,12 @@ def test_a_mistake_gets_one_message_and_leaves_no_result(cli, arguments, words):
     assert not list(cli.folder.glob("results/*"))
 
 
-@pytest.mark.parametrize("page", ["benchmarks.md", "captures.md"])
+@pytest.mark.parametrize("page", ["benchmarks.md", "captures.md", "state.md"])
 def test_the_examples_in_the_docs_work(cli, monkeypatch, page):
     """A block that starts with a file's name is that file. Other Python runs, and so do the commands."""
     monkeypatch.chdir(cli.folder)
     blocks = re.findall(r"^```(\w+)\n(.*?)^```", (DOCS / page).read_text(encoding="utf-8"), re.M | re.S)
-    unused, scope = set(), {}
+    unused, scope, ran = set(), {}, False
     for language, code in blocks:
         if named := re.match(r"# (\w+\.(py|toml))\n", code):
             unused.add(cli.write(named[1], code).name)
@@ -97,7 +97,9 @@ def test_the_examples_in_the_docs_work(cli, monkeypatch, page):
                 elif words[:2] == ["qsabench", "run"]:
                     trials = cli.json(*words[1:], "--blocks", 1, "--warmup", 0)["trials"]
                     assert "ok" in {trial["status"] for trial in trials}
-    assert scope and not unused
+                    ran = True
+    assert ran and not unused
+    assert bool(scope) == (page != "state.md")
 
 
 def test_every_public_name_can_be_imported():

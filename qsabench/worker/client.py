@@ -23,12 +23,12 @@ _GRAPHS = "MLX_USE_CUDA_GRAPHS"
 _GRAPHS_OFF = Caution(
     code="cuda_graphs_off",
     message=f"CUPTI crashed on one of MLX's CUDA graphs, so this was measured with {_GRAPHS}=0 on both "
-    "sides, where independent kernels do not overlap. --clock wall keeps the graphs.",
+    "sides, where independent kernels do not overlap. --clock queued keeps the graphs.",
 )
 
 
 class TracerCrashed(Exception):
-    """CUPTI 13.0 can crash in the launch of a CUDA graph that MLX has updated, through no fault of the
+    """CUPTI can crash in the launch of a CUDA graph that MLX has updated, through no fault of the
     kernels. The next worker will use no graphs, so the work is worth one more try."""
 
 

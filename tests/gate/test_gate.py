@@ -117,7 +117,7 @@ class TestEveryKindOfChange:
             ("other_inputs/self", "changed", False, "inputs differ"),
             ("broken/raises", "failed", True, "ZeroDivisionError"),
             ("broken/crashes", "failed", True, "SIGABRT"),
-            ("broken/mended", "new", False, "did not run at the base"),
+            ("broken/mended", "unchecked", True, "--allow-base-failure"),
             ("unbuilt/self", "failed", True, "no case"),
         ],
     )
@@ -129,7 +129,7 @@ class TestEveryKindOfChange:
 
     def test_a_slowdown_is_confirmed_and_spares_its_neighbour(self, gated):
         rows = rows_of(gated[2])
-        assert rows["speed/slowed"]["arms"]["candidate"]["confirming_pairs"] >= 3
+        assert len(rows["speed/slowed"]["arms"]["candidate"]["pair_changes_pct"]) >= 4
         assert rows["speed/slowed"]["change_pct"] > 100
         assert not rows["speed/kept"]["fails"]
 
@@ -168,7 +168,9 @@ def test_nothing_matched_is_no_answer_even_when_missing_is_allowed(tmp_path):
 def test_strict_does_not_pass_when_every_input_changed(tmp_path):
     repository = Repository(tmp_path, PROJECT)
     repository.write("bench.py", BENCHMARK.replace("8.0", "9.0"))
-    assert "No trial was timed" in repository("gate", "bench.py", "--base", "HEAD", "--strict", code=1).stdout
+    done = repository("gate", "bench.py", "--base", "HEAD", "--strict", code=1)
+    assert "Its inputs differ" in done.stdout
+    assert "says nothing about speed" in done.stderr
 
 
 def test_two_settings_need_no_git(tmp_path):
