@@ -21,7 +21,7 @@ from qsabench.trial.setup import Setup
 from qsabench.trial.warm_up import SHORTEST_ON_METAL_S, SHORTEST_S, warm_up
 
 # A sample should span this many ticks and, where it ends with one wait, this many floors.
-_TICKS, _FLOORS = 1000, 10
+_TICKS, _FLOORS = 1000, 25
 _SHORTEST_HOST_MS = 0.1
 # Repeats stop short of making the slower side's sample longer than this, unless the ticks need it.
 _LONGEST_MS = 20.0
