@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from qsabench.capture.preparation import OPERANDS, Angles, Preparation, Rope, prepare
 from qsabench.kernels.dispatch import Choice, Operator
-from qsabench.kernels.prepare import cuda, metal
+from qsabench.kernels.prepare import cpu, cuda, metal
 from qsabench.kernels.prepare.launch import Fused, Operands
 from qsabench.kernels.probe import noise
 from qsabench.machine.backend import active_backend
@@ -48,3 +48,4 @@ def _example(_: object) -> tuple[Operands, Preparation]:
 PREPARE: Operator[[Operands, Preparation], Fused] = Operator("prepare", _compiled, _example)
 PREPARE.register(cuda.KERNEL)
 PREPARE.register(metal.KERNEL)
+PREPARE.register(cpu.KERNEL)

@@ -1,4 +1,4 @@
-"""What the CUDA and Metal preparation kernels share: their arguments and their division of the work.
+"""What the preparation kernels share: their arguments, their probe, and on a GPU the division of the work.
 
 A thread owns two vectors of one token's head, chosen so that it holds both halves of every RoPE pair,
 and repeats that for a few neighbouring heads, which share the token's cosines and sines. The `LANES`
@@ -8,12 +8,14 @@ threads of one head are neighbours in a warp or simdgroup, and add up the norm b
 import math
 import struct
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 
-from qsabench.capture.preparation import OPERANDS, Preparation
+from qsabench.capture.preparation import OPERANDS, Preparation, prepare
 from qsabench.kernels.dispatch import Kernel
+from qsabench.kernels.probe import check, noise
 
 INPUT_NAMES = ["q", "k", "v", "q_norm", "k_norm", "cos_table", "sin_table"]
 OUTPUT_NAMES = ["q_out", "k_out", "v_out"]
@@ -23,6 +25,8 @@ THREADS = 128
 HEADS_PER_THREAD = 2
 WARP = 32
 VECTOR_BYTES = 16
+# Odd, so that the last group of tokens is partly empty whatever the head width.
+_PROBE_TOKENS = 19
 
 Operands = Mapping[str, mx.array]
 Fused = Callable[[Operands], dict[str, mx.array]]
@@ -30,15 +34,38 @@ PrepareKernel = Kernel[[Operands, Preparation], Fused]
 
 
 def unsupported(operands: Operands, preparation: Preparation) -> str | None:
-    """Why the kernels cannot prepare these operands, if they cannot."""
+    """Why the GPU kernels cannot prepare these operands, if they cannot."""
+    odd = next(iter(operands.values())).shape[2] % 2
+    return unsupported_operands(operands) or ("the head width is odd" if odd else None)
+
+
+def unsupported_operands(operands: Operands) -> str | None:
+    """Why no kernel can prepare these operands, if none can."""
     first, *others = operands.values()
     if first.dtype not in DTYPES:
         return f"the kernel does not take {first.dtype}"
     if any(x.dtype != first.dtype or x.shape[::2] != first.shape[::2] for x in others):
         return "the operands differ in dtype, token count or head width"
-    if first.shape[2] % 2:
-        return "the head width is odd"
     return None
+
+
+def probe(
+    fuse: Callable[[Operands, Preparation], Fused], operands: Operands, preparation: Preparation
+) -> str | None:
+    """Why `fuse` fails on a few tokens of operands like these, if it does. It should prefill its outputs."""
+    tokens = min(next(iter(operands.values())).shape[0], _PROBE_TOKENS)
+    few = {
+        name: noise((tokens, *x.shape[1:]), x.dtype, seed) for seed, (name, x) in enumerate(operands.items())
+    }
+    if rope := preparation.rope:
+        tables = replace(rope, cos=rope.cos[:tokens], sin=rope.sin[:tokens], angles=None)
+        preparation = replace(preparation, rope=tables)
+
+    def run() -> list[mx.array]:
+        outputs = fuse(few, preparation)(few)
+        return [outputs[name] for name in few]
+
+    return check(run, [prepare(name, x, preparation) for name, x in few.items()])
 
 
 def bind(kernel: Callable[..., Any], operands: Operands, preparation: Preparation) -> Fused:

@@ -1,18 +1,14 @@
 """The fused preparation on Apple GPUs."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
 import mlx.core as mx
 
-from qsabench.capture.preparation import Preparation, Rope, prepare
+from qsabench.capture.preparation import Preparation
 from qsabench.kernels.prepare import launch
-from qsabench.kernels.probe import KernelFunction, check, noise, prefilled
+from qsabench.kernels.probe import KernelFunction, prefilled
 from qsabench.kernels.source import read_source
-
-# Odd, so that the last threadgroup is partly empty whatever the head width.
-_PROBE_TOKENS = 19
 
 
 def fuse(operands: launch.Operands, preparation: Preparation) -> launch.Fused:
@@ -22,21 +18,11 @@ def fuse(operands: launch.Operands, preparation: Preparation) -> launch.Fused:
 
 def probe(operands: launch.Operands, preparation: Preparation) -> str | None:
     """Why the kernel for operands like these fails on a few tokens, if it does."""
-    if reason := launch.unsupported(operands, preparation):
-        return reason
-    few = {
-        name: noise((min(x.shape[0], _PROBE_TOKENS), *x.shape[1:]), x.dtype, seed)
-        for seed, (name, x) in enumerate(operands.items())
-    }
-    if rope := preparation.rope:
-        tables = Rope(rope.cos[:_PROBE_TOKENS], rope.sin[:_PROBE_TOKENS], rope.interleaved)
-        preparation = replace(preparation, rope=tables)
 
-    def run() -> list[mx.array]:
-        outputs = launch.bind(prefilled(_kernel()), few, preparation)(few)
-        return [outputs[name] for name in few]
+    def fuse_prefilled(few: launch.Operands, cut: Preparation) -> launch.Fused:
+        return launch.bind(prefilled(_kernel()), few, cut)
 
-    return check(run, [prepare(name, x, preparation) for name, x in few.items()])
+    return launch.unsupported(operands, preparation) or launch.probe(fuse_prefilled, operands, preparation)
 
 
 def _kernel() -> KernelFunction:

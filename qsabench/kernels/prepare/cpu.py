@@ -1,0 +1,114 @@
+"""The fused preparation on x86-64 and arm64 processors.
+
+prepare.cpp is the kernel, built for each dtype and form of head. primitive.cpp puts it in MLX's graph. That
+one reads MLX's headers, which takes seconds, so it is built apart and only once.
+"""
+
+import copy
+import ctypes
+from functools import partial
+from pathlib import Path
+
+import mlx.core as mx
+
+from qsabench.capture.preparation import OPERANDS, Preparation
+from qsabench.kernels import native
+from qsabench.kernels.prepare import launch
+
+SOURCE = Path(__file__).with_name("prepare.cpp")
+_PRIMITIVE = Path(__file__).with_name("primitive.cpp")
+_ABSENT = -1
+# The kernel may keep one head on the stack.
+_WIDEST = 2**14
+
+
+class _NativePlan(ctypes.Structure):
+    """`Plan` in primitive.cpp."""
+
+    _fields_ = (
+        ("kernel", ctypes.c_void_p),
+        ("operands", ctypes.c_int),
+        ("constants", ctypes.c_int),
+        ("weight", ctypes.c_int * len(OPERANDS)),
+        ("tables", ctypes.c_int * len(OPERANDS)),
+        ("eps", ctypes.c_float),
+        ("prefill", ctypes.c_bool),
+    )
+
+
+def unsupported(operands: launch.Operands, preparation: Preparation) -> str | None:
+    """Why the kernel cannot prepare these operands on this machine, if it cannot."""
+    if reason := launch.unsupported_operands(operands):
+        return reason
+    first, rope = next(iter(operands.values())), preparation.rope
+    tokens, _, width = first.shape
+    if width > _WIDEST or not all(x.size for x in operands.values()):
+        return f"an operand is empty, or its heads are wider than {_WIDEST:,}"
+    if any((x.shape, x.dtype) != ((width,), first.dtype) for x in preparation.norms.values()):
+        return "a norm's weight differs from a head in width or dtype"
+    if rope and (rope.cos.shape != rope.sin.shape or rope.cos.shape[0] < tokens or rope.width > width):
+        return "RoPE's tables do not fit the operands"
+    return native.unavailable()
+
+
+def macros(x: mx.array, preparation: Preparation) -> list[str]:
+    """The compiler's flags that fit prepare.cpp to operands like `x`."""
+    rope = preparation.rope
+    return [
+        f"-DELEMENT={str(x.dtype).rpartition('.')[2]}",
+        f"-DWIDTH={x.shape[2]}",
+        f"-DROTATED={rope.width if rope else 0}",
+        f"-DINTERLEAVED={int(bool(rope and rope.interleaved))}",
+    ]
+
+
+def fuse(operands: launch.Operands, preparation: Preparation, prefill: bool = False) -> launch.Fused:
+    """One operation that prepares operands like these, at any strides. `prefill` first writes NaN."""
+    if reason := unsupported(operands, preparation):
+        raise ValueError(f"The CPU kernel cannot be used: {reason}.")
+    names, forms = list(operands), [(x.shape, x.dtype) for x in operands.values()]
+    plan, constants = _plan(operands, preparation, prefill)
+    add_to_graph = native.load(_PRIMITIVE, *native.with_mlx()).add_to_graph
+    add_to_graph.restype = ctypes.c_char_p
+    offset, pointers = native.array_offset() or 0, ctypes.c_void_p * (len(names) + len(constants))
+
+    def fused(given: launch.Operands) -> dict[str, mx.array]:
+        # New handles, since each is turned into its operand's output.
+        handles = [mx.array.__copy__(given[name]) for name in names]
+        # The kernel would read past the end of anything smaller.
+        if (found := [(x.shape, x.dtype) for x in handles]) != forms:
+            raise ValueError(f"This kernel was bound to {forms}, not {found}. Choose one for these operands.")
+        if error := add_to_graph(ctypes.byref(plan), pointers(*[id(x) + offset for x in handles + constants])):
+            raise RuntimeError(error.decode(errors="replace"))
+        return dict(zip(names, handles, strict=True))
+
+    return fused
+
+
+def _plan(
+    operands: launch.Operands, preparation: Preparation, prefill: bool
+) -> tuple[_NativePlan, list[mx.array]]:
+    """The plan, and handles of the constants that it refers to."""
+    flags = macros(next(iter(operands.values())), preparation)
+    kernel = native.load(SOURCE, *native.for_this_processor(), *flags).prepare_operand
+    plan = _NativePlan(ctypes.cast(kernel, ctypes.c_void_p), len(operands), eps=preparation.eps, prefill=prefill)
+    rope = preparation.rope
+    constants = [table.astype(mx.float32) for table in (rope.cos, rope.sin)] if rope else []
+    for place, name in enumerate(operands):
+        plan.tables[place] = len(operands) if rope and name != "v" else _ABSENT
+        plan.weight[place] = len(operands) + len(constants) if name in preparation.norms else _ABSENT
+        if name in preparation.norms:
+            constants.append(preparation.norms[name])
+    plan.constants = len(constants)
+    constants = [copy.copy(mx.contiguous(x)) for x in constants]
+    mx.eval(constants)
+    return plan, constants
+
+
+KERNEL = launch.PrepareKernel(
+    backend="cpu",
+    label="C++ kernel",
+    unsupported=unsupported,
+    probe=partial(launch.probe, partial(fuse, prefill=True)),
+    bind=fuse,
+)
