@@ -11,15 +11,16 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from qsabench.capture.preparation import OPERANDS, Preparation
+from qsabench.capture.preparation import OPERANDS, Preparation, Rope
 from qsabench.kernels import native
 from qsabench.kernels.prepare import launch
 
 SOURCE = Path(__file__).with_name("prepare.cpp")
 _PRIMITIVE = Path(__file__).with_name("primitive.cpp")
+MOST_TOKENS_ROUNDED_AS_MLX = 1024
 _ABSENT = -1
-# The kernel may keep one head on the stack.
-_WIDEST = 2**14
+# The kernel keeps the angles of a few tokens on the stack.
+_WIDEST_ROPE = 2048
 
 
 class _NativePlan(ctypes.Structure):
@@ -42,32 +43,62 @@ def unsupported(operands: launch.Operands, preparation: Preparation) -> str | No
         return reason
     first, rope = next(iter(operands.values())), preparation.rope
     tokens, _, width = first.shape
-    if width > _WIDEST or not all(x.size for x in operands.values()):
-        return f"an operand is empty, or its heads are wider than {_WIDEST:,}"
+    if not all(x.size for x in operands.values()):
+        return "an operand is empty"
     if any((x.shape, x.dtype) != ((width,), first.dtype) for x in preparation.norms.values()):
         return "a norm's weight differs from a head in width or dtype"
     if rope and (rope.cos.shape != rope.sin.shape or rope.cos.shape[0] < tokens or rope.width > width):
         return "RoPE's tables do not fit the operands"
+    if rope and rope.width > _WIDEST_ROPE:
+        return f"RoPE turns more than {_WIDEST_ROPE:,} channels"
     return native.unavailable()
 
 
-def macros(x: mx.array, preparation: Preparation) -> list[str]:
+def rounds_products(tokens: int, rope: Rope | None) -> bool:
+    """Whether to round RoPE's tables and each product to the operand's dtype, as `mx.fast.rope` does on a CPU.
+
+    That keeps the bits of a model that calls it, and so its golden records. It makes the loop about half
+    as long again, so long inputs are rounded only once, which is also nearer to the truth.
+    """
+    return bool(rope and rope.angles) and tokens <= MOST_TOKENS_ROUNDED_AS_MLX
+
+
+def macros(x: mx.array, rope: Rope | None, rounding: bool) -> list[str]:
     """The compiler's flags that fit prepare.cpp to operands like `x`."""
-    rope = preparation.rope
     return [
         f"-DELEMENT={str(x.dtype).rpartition('.')[2]}",
         f"-DWIDTH={x.shape[2]}",
         f"-DROTATED={rope.width if rope else 0}",
         f"-DINTERLEAVED={int(bool(rope and rope.interleaved))}",
+        f"-DROUND_PRODUCTS={int(rounding)}",
     ]
 
 
-def fuse(operands: launch.Operands, preparation: Preparation, prefill: bool = False) -> launch.Fused:
-    """One operation that prepares operands like these, at any strides. `prefill` first writes NaN."""
+def tables(rope: Rope, dtype: mx.Dtype, rounding: bool) -> list[mx.array]:
+    """The cosines and sines as the kernel reads them."""
+    return [(table.astype(dtype) if rounding else table).astype(mx.float32) for table in (rope.cos, rope.sin)]
+
+
+def fuse(operands: launch.Operands, preparation: Preparation) -> launch.Fused:
+    """One operation that prepares operands like these, at any strides."""
+    return _bind(operands, preparation, rounding=_rounding(operands, preparation), prefill=False)
+
+
+def probe(operands: launch.Operands, preparation: Preparation) -> str | None:
+    """Why the very build that `fuse` would use fails on a few tokens, if it does."""
+    prefilled = partial(_bind, rounding=_rounding(operands, preparation), prefill=True)
+    return launch.probe(prefilled, operands, preparation)
+
+
+def _rounding(operands: launch.Operands, preparation: Preparation) -> bool:
+    return rounds_products(next(iter(operands.values())).shape[0], preparation.rope)
+
+
+def _bind(operands: launch.Operands, preparation: Preparation, rounding: bool, prefill: bool) -> launch.Fused:
     if reason := unsupported(operands, preparation):
         raise ValueError(f"The CPU kernel cannot be used: {reason}.")
     names, forms = list(operands), [(x.shape, x.dtype) for x in operands.values()]
-    plan, constants = _plan(operands, preparation, prefill)
+    plan, constants = _plan(operands, preparation, rounding, prefill)
     add_to_graph = native.load(_PRIMITIVE, *native.with_mlx()).add_to_graph
     add_to_graph.restype = ctypes.c_char_p
     offset, pointers = native.array_offset() or 0, ctypes.c_void_p * (len(names) + len(constants))
@@ -86,14 +117,15 @@ def fuse(operands: launch.Operands, preparation: Preparation, prefill: bool = Fa
 
 
 def _plan(
-    operands: launch.Operands, preparation: Preparation, prefill: bool
+    operands: launch.Operands, preparation: Preparation, rounding: bool, prefill: bool
 ) -> tuple[_NativePlan, list[mx.array]]:
     """The plan, and handles of the constants that it refers to."""
-    flags = macros(next(iter(operands.values())), preparation)
+    first = next(iter(operands.values()))
+    flags = macros(first, preparation.rope, rounding)
     kernel = native.load(SOURCE, *native.for_this_processor(), *flags).prepare_operand
     plan = _NativePlan(ctypes.cast(kernel, ctypes.c_void_p), len(operands), eps=preparation.eps, prefill=prefill)
     rope = preparation.rope
-    constants = [table.astype(mx.float32) for table in (rope.cos, rope.sin)] if rope else []
+    constants = tables(rope, first.dtype, rounding) if rope else []
     for place, name in enumerate(operands):
         plan.tables[place] = len(operands) if rope and name != "v" else _ABSENT
         plan.weight[place] = len(operands) + len(constants) if name in preparation.norms else _ABSENT
@@ -105,10 +137,4 @@ def _plan(
     return plan, constants
 
 
-KERNEL = launch.PrepareKernel(
-    backend="cpu",
-    label="C++ kernel",
-    unsupported=unsupported,
-    probe=partial(launch.probe, partial(fuse, prefill=True)),
-    bind=fuse,
-)
+KERNEL = launch.PrepareKernel(backend="cpu", label="C++ kernel", unsupported=unsupported, probe=probe, bind=fuse)

@@ -1,5 +1,5 @@
 // RMSNorm, RoPE and the head-major layout of one operand in one pass. cpu.py supplies ELEMENT, WIDTH,
-// ROTATED and INTERLEAVED as macros. It needs nothing from MLX, so it can be built for any processor.
+// ROTATED, INTERLEAVED and ROUND_PRODUCTS as macros. It needs nothing from MLX, so it builds anywhere.
 
 #include "operand.h"
 #include "vectors.h"
@@ -11,96 +11,131 @@ constexpr int PAIRS = ROTATED / 2;
 // Tokens that are taken together. Their rows and angles stay in the cache while each head's run is written.
 constexpr int64_t TOKEN_BLOCK = 16;
 
-// One token's head, as RoPE should see it.
-template <bool NORM>
-struct Head {
-  const T* row;
-  const T* weight;
-  float scale = 1.0f;
-
-  INLINE Head(const T* row, const T* weight, float eps) : row(row), weight(weight) {
-    if constexpr (NORM) {
-      Floats<LANES> whole = {};
-      float rest = 0.0f;
-      for_vectors<0, WIDTH>([&]<int N>(int at) ALWAYS {
-        const Floats<N> x = load<N>(row + at);
-        if constexpr (N == LANES) whole += x * x;
-        else rest += sum<N>(x * x);
-      });
-      scale = 1.0f / __builtin_sqrtf((sum<LANES>(whole) + rest) / WIDTH + eps);
-    }
-  }
-
-  // Rounds where MLX does: after the scaling, and again after the weight.
-  template <int N>
-  INLINE Floats<N> channels(int at) const {
-    const Floats<N> x = load<N>(row + at);
-    if constexpr (NORM) return rounded<N, T>(rounded<N, T>(x * scale) * load<N>(weight + at));
-    else return x;
-  }
+// A block's cosines and sines, aligned and in the order of `Channels`, so that all heads share that work.
+struct Angles {
+  alignas(64) float cos[TOKEN_BLOCK][PAIRS + !PAIRS];
+  alignas(64) float sin[TOKEN_BLOCK][PAIRS + !PAIRS];
 };
 
-template <bool NORM>
-INLINE void rotate_halves(const Head<NORM>& head, const float* cos, const float* sin, T* out) {
-  for_vectors<0, PAIRS>([&]<int N>(int at) ALWAYS {
-    const Floats<N> a = head.template channels<N>(at), b = head.template channels<N>(PAIRS + at);
-    const Floats<N> c = load<N>(cos + at), s = load<N>(sin + at);
-    store<N>(out + at, a * c - b * s);
-    store<N>(out + PAIRS + at, a * s + b * c);
-  });
-}
-
-// A pair is one 64-bit lane, so shifts swap its channels and repeat its angle on any processor.
-template <bool NORM>
-INLINE void rotate_neighbours(const Head<NORM>& head, const float* cos, const float* sin, T* out) {
-  for_vectors<0, PAIRS, LANES / 2>([&]<int N>(int at) ALWAYS {
-    using Pairs = Vector<uint64_t, N>;
-    constexpr uint64_t FIRST_SIGN = 0x80000000;
-    const Pairs c = __builtin_convertvector(read<Words<N>>(cos + at), Pairs);
-    const Pairs s = __builtin_convertvector(read<Words<N>>(sin + at), Pairs);
-    const Floats<2 * N> x = head.template channels<2 * N>(2 * at);
-    const auto partners = as<Floats<2 * N>>(as<Pairs>(x) << 32 | as<Pairs>(x) >> 32);
-    const auto signed_sin = as<Floats<2 * N>>((s << 32 | s) ^ FIRST_SIGN);
-    store<2 * N>(out + 2 * at, x * as<Floats<2 * N>>(c << 32 | c) + partners * signed_sin);
-  });
-}
-
-template <bool NORM, bool ROPE>
-INLINE void prepare_head(const Operand& x, const T* row, int64_t token, T* out) {
-  const Head<NORM> head(row, static_cast<const T*>(x.weight), x.eps);
-  if constexpr (ROPE) {
-    const float *cos = x.cos + token * PAIRS, *sin = x.sin + token * PAIRS;
-    if constexpr (INTERLEAVED) rotate_neighbours(head, cos, sin, out);
-    else rotate_halves(head, cos, sin, out);
-  }
-  for_vectors<(ROPE ? ROTATED : 0), WIDTH>([&]<int N>(int at) ALWAYS {
-    if constexpr (NORM) store<N>(out + at, head.template channels<N>(at));
-    else __builtin_memcpy(out + at, row + at, N * sizeof(T));
-  });
-}
-
-// `x` is a copy, so that the compiler knows that no store changes it.
-template <bool NORM, bool ROPE>
-void prepare_all(const Operand x) {
-  for (int64_t first = 0; first < x.tokens; first += TOKEN_BLOCK) {
-    const int64_t end = first + TOKEN_BLOCK < x.tokens ? first + TOKEN_BLOCK : x.tokens;
-    for (int64_t head = 0; head < x.heads; ++head) {
-      for (int64_t token = first; token < end; ++token) {
-        const T* row = static_cast<const T*>(x.in) + token * x.token_stride + head * x.head_stride;
-        T gathered[WIDTH];
-        if (__builtin_expect(x.channel_stride != 1, 0)) {
-          for (int at = 0; at < WIDTH; ++at) gathered[at] = row[at * x.channel_stride];
-          row = gathered;
-        }
-        prepare_head<NORM, ROPE>(x, row, token, static_cast<T*>(x.out) + (head * x.tokens + token) * WIDTH);
-      }
+// Interleaved channels come apart into pairs by themselves, so their angles stay in order.
+INLINE void arrange(const float* table, float* to) {
+  for_steps<0, PAIRS>([&]<int COUNT>(int at) ALWAYS {
+    if constexpr (INTERLEAVED || COUNT == 1) {
+      __builtin_memcpy(to + at, table + at, COUNT * sizeof(float));
+    } else {
+      const Channels<COUNT> x = load<COUNT>(table + at);
+      write(to + at, x.even), write(to + at + COUNT / 2, x.odd);
     }
+  });
+}
+
+template <int COUNT>
+INLINE Channels<COUNT> arranged(const float* from) {
+  using Half = Floats<Channels<COUNT>::N>;
+  return {read<Half>(from), read<Half>(from + COUNT / 2)};
+}
+
+INLINE float mean_square(const T* row) {
+  Floats<LANES> whole = {};
+  float rest = 0.0f;
+  for_steps<0, WIDTH>([&]<int COUNT>(int at) ALWAYS {
+    const Channels<COUNT> x = load<COUNT>(row + at), squares = x * x;
+    if constexpr (COUNT == 2 * LANES) whole += squares.even + squares.odd;
+    else rest += sum<Channels<COUNT>::N>(squares.even + squares.odd);
+  });
+  return (sum<LANES>(whole) + rest) / WIDTH;
+}
+
+// Rounds where MLX does: after the scaling, and again after the weight.
+INLINE void normalise(const T* row, float scale, const T* weight, T* out) {
+  for_steps<0, WIDTH>([&]<int COUNT>(int at) ALWAYS {
+    store(out + at, rounded<T>(load<COUNT>(row + at) * scale) * load<COUNT>(weight + at));
+  });
+}
+
+template <int COUNT>
+INLINE Channels<COUNT> product(Channels<COUNT> x, Channels<COUNT> factor) {
+  if constexpr (ROUND_PRODUCTS) return rounded<T>(x * factor);
+  else return x * factor;
+}
+
+INLINE void rotate_halves(const T* row, const float* cos, const float* sin, T* out) {
+  for_steps<0, PAIRS>([&]<int COUNT>(int at) ALWAYS {
+    const Channels<COUNT> a = load<COUNT>(row + at), b = load<COUNT>(row + PAIRS + at);
+    const Channels<COUNT> c = arranged<COUNT>(cos + at), s = arranged<COUNT>(sin + at);
+    store(out + at, product(a, c) - product(b, s));
+    store(out + PAIRS + at, product(a, s) + product(b, c));
+  });
+}
+
+INLINE void rotate_neighbours(const T* row, const float* cos, const float* sin, T* out) {
+  for_steps<0, PAIRS, LANES>([&]<int N>(int at) ALWAYS {
+    const Channels<2 * N> x = load<2 * N>(row + 2 * at), partners = {x.odd, x.even};
+    const auto c = read<Floats<N>>(cos + at), s = read<Floats<N>>(sin + at);
+    store(out + 2 * at, product(x, {c, c}) + product(partners, {-s, s}));
+  });
+}
+
+template <int BEGIN>
+INLINE void copy_from(const T* row, T* out) {
+  for_steps<BEGIN, WIDTH, LANES * sizeof(float) / sizeof(T)>(
+      [&]<int N>(int at) ALWAYS { __builtin_memcpy(out + at, row + at, N * sizeof(T)); });
+}
+
+// The processor's own prefetcher does not follow rows that lie a token apart.
+INLINE void prefetch(const T* row) {
+  constexpr int CACHE_LINE = 64;
+  for (int at = 0; at < WIDTH; at += CACHE_LINE / sizeof(T)) __builtin_prefetch(row + at);
+}
+
+// One head of `count` tokens from `first` on. Each step is a loop of its own over these rows, which are in
+// the cache by then: as one chain, every head would wait for its own square root.
+INLINE void prepare_run(const Operand& x, const Angles& angles, int64_t head, int64_t first, int count) {
+  const T* const given = static_cast<const T*>(x.in) + first * x.token_stride + head * x.head_stride;
+  T* const out = static_cast<T*>(x.out) + (head * x.tokens + first) * WIDTH;
+  const T* rows = given;
+  int64_t stride = x.token_stride;
+  // Once a step has written the rows to `out`, the later ones work there in place.
+  if (x.channel_stride != 1) {
+    for (int i = 0; i < count; ++i) {
+      for (int at = 0; at < WIDTH; ++at) out[i * WIDTH + at] = rows[i * stride + at * x.channel_stride];
+    }
+    rows = out, stride = WIDTH;
+  }
+  if (x.weight) {
+    float scales[TOKEN_BLOCK] = {};
+    for (int i = 0; i < count; ++i) scales[i] = mean_square(rows + i * stride);
+    for (float& scale : scales) scale = 1.0f / __builtin_sqrtf(scale + x.eps);
+    for (int i = 0; i < count; ++i) {
+      normalise(rows + i * stride, scales[i], static_cast<const T*>(x.weight), out + i * WIDTH);
+    }
+    rows = out, stride = WIDTH;
+  }
+  if (x.cos) {
+    for (int i = 0; i < count; ++i) {
+      if (head + 1 < x.heads) prefetch(given + i * x.token_stride + x.head_stride);
+      const float *cos = angles.cos[i], *sin = angles.sin[i];
+      if constexpr (INTERLEAVED) rotate_neighbours(rows + i * stride, cos, sin, out + i * WIDTH);
+      else rotate_halves(rows + i * stride, cos, sin, out + i * WIDTH);
+      if (rows != out) copy_from<ROTATED>(rows + i * stride, out + i * WIDTH);
+    }
+  } else if (rows != out) {
+    for (int i = 0; i < count; ++i) copy_from<0>(rows + i * stride, out + i * WIDTH);
   }
 }
 
 }  // namespace
 
-extern "C" void prepare_operand(const Operand* x) {
-  if (x->weight) x->cos ? prepare_all<true, true>(*x) : prepare_all<true, false>(*x);
-  else x->cos ? prepare_all<false, true>(*x) : prepare_all<false, false>(*x);
+extern "C" void prepare_operand(const Operand* given) {
+  // A copy, so that the compiler knows that no store changes it.
+  const Operand x = *given;
+  for (int64_t first = 0; first < x.tokens; first += TOKEN_BLOCK) {
+    const int count = first + TOKEN_BLOCK < x.tokens ? TOKEN_BLOCK : x.tokens - first;
+    Angles angles;
+    for (int i = 0; x.cos && i < count; ++i) {
+      arrange(x.cos + (first + i) * PAIRS, angles.cos[i]);
+      arrange(x.sin + (first + i) * PAIRS, angles.sin[i]);
+    }
+    for (int64_t head = 0; head < x.heads; ++head) prepare_run(x, angles, head, first, count);
+  }
 }
