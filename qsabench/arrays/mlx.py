@@ -3,6 +3,7 @@
 import copy
 import io
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any, cast
 
@@ -10,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from qsabench.arrays.library import GPU_CACHE_BYTES, POISON, Array, Library, OnOutputs
+from qsabench.arrays.library import GPU_CACHE_BYTES, POISON, Array, Library, OnOutputs, Setting
 
 # A float32 sum stops growing at 2**24 terms, so the device adds short rows and the host adds those.
 _ROW = 256
@@ -19,6 +20,7 @@ _ROW = 256
 class MlxArrays(Library):
     xp = mx
     array_type = mx.array
+    native_readers = ("load", "import_function")
 
     def is_dtype(self, value: object) -> bool:
         return isinstance(value, mx.Dtype)
@@ -27,6 +29,9 @@ class MlxArrays(Library):
         return mx.default_device().type != mx.DeviceType.cpu
 
     def submitter(self, example: Sequence[Array]) -> OnOutputs:
+        return mx.async_eval
+
+    def queue(self, example: Sequence[Array]) -> OnOutputs:
         # A CPU stream and a CUDA stream run their work in order by themselves.
         return InOrder() if self.is_on_gpu(example[0]) and mx.metal.is_available() else mx.async_eval
 
@@ -41,15 +46,31 @@ class MlxArrays(Library):
         high, low = cast(Any, mx.random).state[0].tolist()
         return partial(mx.random.seed, high << 32 | low)
 
-    def is_pending(self, array: Array) -> bool:
+    def unstarted_work(self, array: Array) -> int:
         # MLX has no other way to ask. Only an array that still has to be computed has edges in its graph.
         graph = io.StringIO()
         mx.export_to_dot(graph, array)
-        return "->" in graph.getvalue()
+        return graph.getvalue().count("->")
+
+    def traced(self) -> AbstractContextManager[object]:
+        # MLX keeps a stream's CUDA graphs by their shape alone, and updates one in place for other kernels.
+        # CUPTI crashes on some such updates, so traced work does not share its graphs with the rest.
+        on_gpu = mx.default_device().type != mx.DeviceType.cpu
+        return cast(Any, mx.stream(_traced_stream())) if on_gpu else nullcontext()
 
     def tiny_call(self, example: Array) -> Callable[[], Array]:
         ones = mx.contiguous(mx.ones(16))
         return lambda: mx.abs(ones)
+
+    def settings(self) -> list[Setting]:
+        devices = [mx.default_device(), mx.Device(mx.cpu)]
+        return [
+            (mx.default_device, mx.set_default_device),
+            *((partial(mx.default_stream, device), mx.set_default_stream) for device in devices),
+            (_compiles, lambda enabled: mx.enable_compile() if enabled else mx.disable_compile()),
+            (mx.get_memory_limit, mx.set_memory_limit),
+            *((partial(_limit, change), change) for change in (mx.set_cache_limit, mx.set_wired_limit)),
+        ]
 
     def read(self, array: Array) -> NDArray[Any]:
         if array.dtype == mx.bfloat16:
@@ -120,7 +141,7 @@ class InOrder:
         self._reader: mx.array | None = None
 
     def __call__(self, arrays: Any) -> None:
-        mx.async_eval(self._reader, arrays)
+        cast(Any, mx).async_eval(self._reader, arrays)
         listed = arrays if isinstance(arrays, list) else [arrays]
         outputs = [each for each in listed if isinstance(each, mx.array) and each.size]
         self._reader = mx.logical_not(outputs[-1][(0,) * outputs[-1].ndim]) if outputs else None
@@ -130,6 +151,25 @@ def _wait(arrays: Any) -> None:
     # `synchronize` is the steadier wait, but covers one stream. `eval` covers the others.
     mx.synchronize()
     mx.eval(arrays)
+
+
+def _compiles() -> bool:
+    """MLX does not say, but a compiled function's Python runs only once."""
+    calls: list[None] = []
+    function = mx.compile(lambda: calls.append(None))
+    function(), function()
+    return len(calls) == 1
+
+
+def _limit(change: Callable[[int], int]) -> int:
+    """These can only be read by setting them."""
+    change(previous := change(0))
+    return previous
+
+
+@cache
+def _traced_stream() -> mx.Stream:
+    return mx.new_stream(mx.default_device())
 
 
 @cache

@@ -11,6 +11,7 @@ import os
 import resource
 import signal
 import sys
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 
@@ -22,11 +23,8 @@ def main() -> None:
     faulthandler.enable(stacks, all_threads=False)
     faulthandler.register(signal.SIGUSR1, stacks, all_threads=False)
 
-    installed = importlib.util.find_spec("qsabench") if sys.argv[1] == "theirs" else None
-    spec = importlib.util.spec_from_file_location("qsabench", Path(__file__).parents[1] / "__init__.py")
-    assert spec and spec.loader
-    sys.modules["qsabench"] = package = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(package)
+    installed = _installed_copy() if sys.argv[1] == "theirs" else None
+    _import_harness()
     try:
         from qsabench.worker.own_tree import use_kernels_of
         from qsabench.worker.service import serve
@@ -41,5 +39,25 @@ def main() -> None:
     serve(channel)
 
 
+def _import_harness() -> None:
+    spec = importlib.util.spec_from_file_location("qsabench", Path(__file__).parents[1] / "__init__.py")
+    assert spec and spec.loader
+    sys.modules["qsabench"] = package = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+
+
+def _installed_copy() -> ModuleSpec | None:
+    """This interpreter's own qsabench, also where the PYTHONPATH that found the harness would hide it."""
+    inherited, ours = os.environ.get("PYTHONPATH", "").split(os.pathsep), Path(__file__).parents[2]
+    hiding = [
+        Path(each).resolve() for each in inherited if Path(each).is_dir() and ours.samefile(each or ".")
+    ]
+    path = [entry for entry in sys.path if Path(entry).resolve() not in hiding]
+    return PathFinder.find_spec("qsabench", path) or importlib.util.find_spec("qsabench")
+
+
 if __name__ == "__main__":
     main()
+elif __name__ == "__mp_main__":  # `multiprocessing` runs this file again in each process that it spawns.
+    _import_harness()
+    importlib.import_module("qsabench.worker.loading").prepare_child()

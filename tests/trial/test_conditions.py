@@ -43,9 +43,9 @@ def card(system, monkeypatch):
             NVML_TEMPERATURE_GPU=0,
             NVML_CLOCK_SM=1,
             nvmlDeviceGetEnforcedPowerLimit=lambda _: 700_000,
-            nvmlDeviceGetTemperature=unsupported,
+            nvmlDeviceGetTemperatureV=unsupported,
             nvmlDeviceGetMaxClockInfo=lambda *_: 1980,
-            nvmlDeviceGetCurrentClocksThrottleReasons=lambda _: reasons,
+            nvmlDeviceGetCurrentClocksEventReasons=lambda _: reasons,
             nvmlDeviceGetComputeRunningProcesses=lambda _: [object()] * processes,
         )
         monkeypatch.setattr(nvidia, "active_backend", lambda: "cuda")
@@ -106,7 +106,7 @@ def test_a_linux_laptop(system):
 
 def test_a_run_opens_with_the_lasting_warnings(system, monkeypatch):
     system("BAT0/status", "Discharging")
-    monkeypatch.setattr(session, "load_benchmarks", lambda _: [])
+    monkeypatch.setattr(session, "load_benchmarks", lambda *_: [])
     job = Job(target="attention", suite="attention", settings={"clock": "wall"})
     try:
         opened = Open(job, None, True).serve(session.Session())
