@@ -12,6 +12,7 @@ import importlib
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import mlx.core as mx
@@ -60,8 +61,8 @@ def torch_compile(capture: qsabench.Capture, backend: str, block: str, threads: 
         raise qsabench.Skip("This peer needs torch, which is not installed.") from None
 
     def peer(*_: mx.array) -> qsabench.Candidate:
-        _DEFAULT_THREADS.append(torch.get_num_threads())
-        torch.set_num_threads(1 if threads == "one" else _DEFAULT_THREADS[0])
+        usual = _usual_threads(torch)
+        torch.set_num_threads(1 if threads == "one" else usual)
         torch.compiler.reset()
         compiled = torch.compile(_in_torch(torch, preparation), dynamic=False, fullgraph=True)
         label = f"torch.compile {torch.__version__}, static shapes, threads: {torch.get_num_threads()}"
@@ -74,7 +75,10 @@ def torch_compile(capture: qsabench.Capture, backend: str, block: str, threads: 
     return _case([*operands, *(_tensor(torch, x) for x in operands)], preparation, peer, comparable)
 
 
-_DEFAULT_THREADS: list[int] = []
+@cache
+def _usual_threads(torch: Any) -> int:
+    """Remembered, since the cases change it."""
+    return torch.get_num_threads()
 
 
 def _work(capture: qsabench.Capture, backend: str, block: str) -> tuple[list[mx.array], Preparation]:

@@ -23,7 +23,8 @@ class Candidate:
 
     `params` are its own parameters, such as a tile; they join the trial's id. `implementation` says what
     really runs. `skip` is a reason not to run it, and `warning` is shown beside its result. `state` takes
-    the place of the case's.
+    the place of the case's. `same_as_control` marks one that runs the control's own code, such as a
+    fallback, and the table then says so.
     """
 
     fn: Function
@@ -33,6 +34,7 @@ class Candidate:
     skip: str | None = None
     warning: str | None = None
     state: Callable[[], Any] | None = None
+    same_as_control: bool = False
 
     def __post_init__(self) -> None:
         _check_state(self.state)

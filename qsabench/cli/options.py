@@ -68,7 +68,7 @@ PlainOutput = Annotated[PlainFormat, typer.Option("--format", help="What goes to
 THRESHOLD_HELP = "The smallest change that matters. [default: {}]"
 # The flags that describe a job. Each has its type, then the arguments of `option`.
 SELECTING = {
-    "capture": (str, "NAME|FILE", "sample (the default), synthetic-h3 or a file."),
+    "capture": (str, "NAME|FILE", "sample, sample-large, synthetic-h3 or a file."),
     "variant": (list[str], "NAME", "Only this candidate. Repeatable."),
     "filter": (list[str], "GLOB", "Only ids that match; * and ? are special. Repeatable."),
     "set": (list[str], "KEY=VALUE", "A parameter or capture setting, read as TOML or else as text."),

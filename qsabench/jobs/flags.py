@@ -11,7 +11,7 @@ from qsabench.suites import SUITES
 from qsabench.trial.settings import fitted_settings
 from qsabench.worker.job import Job
 
-BUILTIN_CAPTURES = ("sample", "synthetic-h3")
+BUILTIN_CAPTURES = ("sample", "sample-large", "synthetic-h3")
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ def make_job(target: str, flags: Flags) -> Job:
         suite=suite,
         description=scenario.description,
         capture=flags.capture or capture,
+        gpu_capture=None if flags.capture else scenario.gpu_capture,
         variants=flags.variants or scenario.variants,
         filters=flags.filters,
         params=scenario.params | flags.params,

@@ -3,7 +3,7 @@
 import re
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -28,6 +28,7 @@ class Scenario(BaseModel):
     suite: str
     description: str = ""
     capture: str | None = None
+    gpu_capture: Literal["sample", "sample-large", "synthetic-h3"] | None = None
     variants: list[str] = []
     params: dict[str, Any] = {}
     tolerance: dict[str, Any] | None = None

@@ -19,6 +19,7 @@ _COMPILERS = ("g++", "clang++", "c++")
 # A fused multiply-add would round otherwise than MLX's operations do, and only on some processors.
 FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-ffp-contract=off", "-fno-math-errno")
 _MLX = Path(mx.__file__).parent
+_MLX_VERSION = vars(mx)["__version__"]
 # An `mlx::core::array` is one shared pointer.
 _ARRAY_BYTES = 2 * ctypes.sizeof(ctypes.c_void_p)
 
@@ -34,7 +35,7 @@ def unavailable() -> str | None:
     if not (_MLX / "include" / "mlx" / "primitives.h").exists():
         return "this build of MLX has no C++ headers"
     if array_offset() is None:
-        return f"MLX {mx.__version__} lays out its Python arrays in a way that is not known"
+        return "this version of MLX lays out its Python arrays in a way that is not known"
     return None
 
 
@@ -87,7 +88,7 @@ def _load(compiler: tuple[str, ...], source: Path, flags: tuple[str, ...]) -> ct
     command = (*compiler, *FLAGS, "-shared", "-fPIC", str(source), *flags)
     try:
         texts = [path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h")))]
-        key = repr((texts, FLAGS, flags, _target(compiler), mx.__version__))
+        key = repr((texts, FLAGS, flags, _target(compiler), _MLX_VERSION))
         path = _cache_folder() / f"{source.stem}-{hashlib.sha256(key.encode()).hexdigest()[:20]}.so"
         with suppress(OSError):
             return ctypes.PyDLL(str(path))

@@ -55,6 +55,7 @@ _CSV_FIELDS = (
     "status", "verdict", "speedup", "reduction_pct", "max_abs", "relative_rmse", "equal_fraction", "clock",
 )  # fmt: skip
 _MOST_IMPLEMENTATIONS = 4
+_MOST_NAMED = 4
 _MOST_BLOCKS = 1_000_000
 
 
@@ -116,7 +117,21 @@ def _notes(result: Result, timed: list[Trial]) -> list[str]:
         names = [name for name in dict.fromkeys(getattr(trial, field) for trial in timed) if name]
         if 0 < len(names) <= _MOST_IMPLEMENTATIONS:
             notes.append(f"{title}: {'; '.join(names)}.")
-    return notes
+    return notes + _on_the_controls_own_code(timed)
+
+
+def _on_the_controls_own_code(timed: list[Trial]) -> list[str]:
+    """Rows of `same` would otherwise read as a kernel that gains nothing."""
+    own = [trial for trial in timed if trial.same_as_control]
+    if not own:
+        return []
+    if len(own) == len(timed):
+        return ["Every candidate runs the control's own code, so expect no gain."]
+    # A variant stands for its trials only if it is true of them all.
+    others = {trial.variant for trial in timed if not trial.same_as_control}
+    names = list(dict.fromkeys(trial.id if trial.variant in others else trial.variant for trial in own))
+    more = f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
+    return [f"These run the control's own code, so expect no gain: {', '.join(names[:_MOST_NAMED])}{more}."]
 
 
 def _advice_on_inconclusive(result: Result) -> str:

@@ -119,6 +119,7 @@ class Trial(Record):
     top1: Annotated[Amount, Field(le=1)] | None = None
     implementation: str | None = None
     control_implementation: str | None = None
+    same_as_control: bool = False
     warnings: list[Caution] = []
     clock: str = "wall"
     tick_ms: Span = 0.0

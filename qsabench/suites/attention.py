@@ -95,7 +95,12 @@ def _fusion_case(
         choice = PREPARE.choose({name: operands[OPERANDS.index(name)] for name in names}, preparation())
         rest = [name for name in OPERANDS if name not in names]
         run = _joined([(choice.function, list(names)), (stock(control.ranking[0]), rest)], finish)
-        return qsabench.Candidate(run, implementation=choice.implementation, warning=fallback_warning(choice))
+        return qsabench.Candidate(
+            run,
+            implementation=choice.implementation,
+            warning=fallback_warning(choice),
+            same_as_control=choice.reason is not None,
+        )
 
     return qsabench.Case(
         inputs=lambda: [capture[name] for name in OPERANDS],

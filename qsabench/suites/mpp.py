@@ -1,5 +1,7 @@
 """A sweep of tiled matmul kernels against MLX's own matmul."""
 
+import re
+from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
@@ -9,7 +11,7 @@ from qsabench.kernels.matmul import fast, plain
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.plain import QuantizedWeight, Weight
 from qsabench.kernels.matmul.tiled import TiledKernel
-from qsabench.machine.backend import may_use_tf32
+from qsabench.machine.backend import device_info, may_use_tf32
 
 OPERATORS = ("qkv", "out", "fc1", "fc2")
 BITS = (8, 4)
@@ -17,6 +19,8 @@ GROUP_SIZES = (32, 64, 128)
 
 # Outputs of `sample` that the CPU computes: several tiles and a ragged one, at a few GFLOP/s.
 _CPU_OUTPUTS = 72
+# The number in an M5's architecture, such as applegpu_g17s.
+_M5_GENERATION = 17
 # TF32 keeps 10 bits of each float32 operand. MLX uses it where the GPU has it, and the kernels do not.
 _TF32 = qsabench.Tolerance(relative_rmse=2**-9)
 
@@ -67,6 +71,8 @@ def mpp(
             plain.matmul, implementation="mx.quantized_matmul" if bits else "mx.matmul"
         ),
         candidates=candidates,
+        # Kernels round the decoded weights at different points, and so may differ by more than either errs.
+        reference=_in_float32 if bits else None,
         # Scripts that read the reference result look for these there.
         flat_params=("operator", "tile", "simdgroups", "walk"),
         tolerance=_TF32 if may_use_tf32(backend, capture.dtype(operator)) else None,
@@ -89,9 +95,17 @@ def _choose(key: str, value: object, choices: tuple[object, ...]) -> None:
 
 def _swept(kernels: dict[str, TiledKernel], named: str | None) -> list[TiledKernel]:
     if named is None:
-        return [kernel for kernel in kernels.values() if not kernel.superseded()]
+        # MPP also runs on an M1 to M4, but no faster than the kernel that it otherwise supersedes.
+        keep_all = _lacks_matrix_units()
+        return [kernel for kernel in kernels.values() if keep_all or not kernel.superseded()]
     _choose("kernel", named, tuple(kernels))
     return [kernels[named]]
+
+
+def _lacks_matrix_units() -> bool:
+    """Whether this is an Apple GPU from before the M5."""
+    generation = re.match(r"applegpu_g(\d+)", str(device_info().get("architecture")))
+    return generation is not None and int(generation[1]) < _M5_GENERATION
 
 
 def _params(config: TileConfig) -> dict[str, object]:
@@ -100,6 +114,12 @@ def _params(config: TileConfig) -> dict[str, object]:
 
 def _decoded(x: mx.array, weight: QuantizedWeight) -> mx.array:
     return x @ weight.decode().T
+
+
+def _in_float32(x: mx.array, weight: QuantizedWeight) -> mx.array:
+    """Even as TF32, this keeps three more bits of each weight than bfloat16 does."""
+    wide = replace(weight, scales=weight.scales.astype(mx.float32), biases=weight.biases.astype(mx.float32))
+    return _decoded(x.astype(mx.float32), wide)
 
 
 def _bound(kernel: TiledKernel, config: TileConfig, x: mx.array, weight: Weight) -> qsabench.Candidate:

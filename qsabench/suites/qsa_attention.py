@@ -1,6 +1,7 @@
 """QSA's attention over given selections, beside dense attention over the whole context."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, cast
 
@@ -9,7 +10,8 @@ import numpy as np
 
 import qsabench
 from qsabench.kernels.qsa import fast, plain, stock
-from qsabench.suites.qsa_shapes import RATIO, Shape, as_candidate, grid, working_dtype
+from qsabench.machine.memory import shortage
+from qsabench.suites.qsa_shapes import RATIO, Shape, as_candidate, grid, require_memory, working_dtype
 
 HEADS, KEY_HEADS, WIDTH = 24, 2, 256
 SCALE = WIDTH**-0.5
@@ -53,32 +55,56 @@ def qsa_attention(
     ends = np.arange(shape.pos, context) + 1
     tokens = ends if selection == "all" else np.minimum(ends // RATIO, shape.kept) * RATIO + ends % RATIO
     case = partial(qsabench.Case, inputs=inputs, flops=4 * HEADS * WIDTH * int(tokens.sum()))
+    needs = peak_bytes(shape, dtype)
     if selection == "all":
         causal = cache(lambda: plain.causal_mask(rows, context, shape.pos) if rows > 1 else None)
-        return case(control=qsabench.Fastest(_forms("dense causal attention", stock.attend_masked, causal)))
+        dense = _forms("dense causal attention", stock.attend_masked, causal, needs["dense_mask"])
+        return case(control=qsabench.Fastest(dense))
 
     blocks = cache(partial(draw_blocks, shape, selection == "overlapping"))
     gathered = cache(lambda: stock.Tokens.of(*blocks(), shape.pos, RATIO))
     mask = cache(lambda: stock.mask_of(*blocks(), shape.pos, RATIO))
-    eager = _forms(_LANES["gather_rows"], stock.attend_gathered, gathered)
-    eager |= _forms(_LANES["dense_mask"], stock.attend_masked, mask)
+    eager = _forms(_LANES["gather_rows"], stock.attend_gathered, gathered, needs["gather_rows"])
+    eager |= _forms(_LANES["dense_mask"], stock.attend_masked, mask, needs["dense_mask"])
     compiled = {name + _COMPILED: qsabench.Deferred(partial(_compiled, path)) for name, path in eager.items()}
     control = qsabench.Fastest(eager | compiled)
 
-    def best(paths: dict[str, qsabench.Deferred], start: str, *inputs: mx.array) -> qsabench.Candidate:
-        name = next(name for name in control.ranking if name in paths and name.startswith(start))
-        return qsabench.Candidate(cast(Attend, paths[name].build(*inputs)), implementation=name)
+    def best(paths: dict[str, qsabench.Deferred], lanes: list[str], *inputs: mx.array) -> qsabench.Candidate:
+        require_memory(min(needs[lane] for lane in lanes))
+        starts = tuple(_LANES[lane] for lane in lanes if not shortage(needs[lane]))
+        name = next(name for name in control.ranking if name in paths and name.startswith(starts))
+        attend = cast(Attend, paths[name].build(*inputs))
+        return qsabench.Candidate(attend, implementation=name, same_as_control=name == control.ranking[0])
 
     def fused(*inputs: mx.array) -> qsabench.Candidate:
         rest = (*blocks(), shape.pos, RATIO, SCALE)
         choice = fast.choose("attend", *inputs, *rest)
-        return as_candidate(lambda q, keys, values: choice.function(q, keys, values, *rest), choice)
+        candidate = as_candidate(lambda q, keys, values: choice.function(q, keys, values, *rest), choice)
+        # A control that could not try every form may be slower than stock MLX on a larger GPU.
+        untried = [
+            f"The control did not try the {name}, for lack of memory."
+            for lane, name in _LANES.items()
+            if shortage(needs[lane])
+        ]
+        return replace(candidate, warning=" ".join(filter(None, [candidate.warning, *untried])) or None)
 
-    builds = {variant: partial(best, eager, start) for variant, start in _LANES.items()}
-    builds |= {"compiled": partial(best, compiled, ""), "fused": partial(fused)}
+    builds = {lane: partial(best, eager, [lane]) for lane in _LANES}
+    builds |= {"compiled": partial(best, compiled, list(_LANES)), "fused": partial(fused)}
     return case(
         control=control, candidates={name: qsabench.Deferred(build) for name, build in builds.items()}
     )
+
+
+def peak_bytes(shape: Shape, dtype: mx.Dtype) -> dict[str, float]:
+    """What each stock lane may hold at once. MLX can have all of a call's tiles in flight together.
+
+    On an H100 the peaks are 2.04 times the gathered keys and values, and up to 1.1 times the logits.
+    """
+    vector = WIDTH * dtype.size
+    operands = 2 * (shape.rows * HEADS + KEY_HEADS * shape.context) * vector
+    gathered = 2 * shape.rows * KEY_HEADS * (shape.kept + 1) * RATIO * vector
+    logits = shape.rows * HEADS * shape.context * dtype.size
+    return {"gather_rows": operands + 2.1 * gathered, "dense_mask": operands + 1.25 * logits}
 
 
 def draw_blocks(shape: Shape, overlapping: bool) -> fast.Blocks:
@@ -103,11 +129,12 @@ def draw_blocks(shape: Shape, overlapping: bool) -> fast.Blocks:
 
 
 def _forms(
-    lane: str, attend: Callable[..., mx.array], layout: Callable[[], Any]
+    lane: str, attend: Callable[..., mx.array], layout: Callable[[], Any], needed: float
 ) -> dict[str, qsabench.Deferred]:
     """`attend` in each of the stock forms. Its first, untimed call evaluates the layout of the selection."""
 
     def build(form: stock.AttentionForm, *_: mx.array) -> Attend:
+        require_memory(needed)
         selected = layout()
         return lambda q, keys, values: attend(form, q, keys, values, selected, SCALE)
 

@@ -1,5 +1,6 @@
 """The indexer's kernels one at a time, each against its plain definition."""
 
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -44,7 +45,8 @@ def qsa_kernels(backend: str, kernel: str, rows: int, context: int, topk: int | 
 
     def fused(*inputs: mx.array) -> qsabench.Candidate:
         choice = fast.choose(kernel, *inputs, *rest)
-        return as_candidate(lambda *arrays: choice.function(*arrays, *rest), choice)
+        candidate = as_candidate(lambda *arrays: choice.function(*arrays, *rest), choice)
+        return replace(candidate, same_as_control=choice.reason is not None)
 
     definition = getattr(plain, kernel)
     return qsabench.Case(

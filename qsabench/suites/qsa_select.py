@@ -10,10 +10,12 @@ import numpy as np
 
 import qsabench
 from qsabench.kernels.qsa import Config, Lane, Routing, Selection, fast, plain, select, stock
-from qsabench.suites.qsa_shapes import RATIO, Shape, as_candidate, grid, working_dtype
+from qsabench.suites.qsa_shapes import RATIO, Shape, as_candidate, grid, require_memory, working_dtype
 from qsabench.suites.qsa_view import near_the_cut, settled_blocks
 
 HEADS, WIDTH = Config().heads, Config().head_dim
+# On an H100 the hungriest side holds 47 bytes for each row and block.
+_PEAK_BYTES_PER_SCORE = 50
 _ONE_ROW: tuple[Lane, ...] = ("flash", "decode_tokens", "dense")
 _MANY_ROWS: tuple[Lane, ...] = ("flash_prefill", "gather_rows", "dense")
 
@@ -40,6 +42,7 @@ def qsa_select(
         return queries, pooled
 
     def inputs() -> list[Any]:
+        require_memory(_PEAK_BYTES_PER_SCORE * rows * shape.blocks)
         return [*operands(), operands()[1].astype(mx.float32), *(map(_tensor, operands()) if peer else ())]
 
     undecided = cache(lambda: near_the_cut(*operands(), shape))

@@ -7,6 +7,7 @@ import mlx.core as mx
 
 import qsabench
 from qsabench.kernels.qsa import Config, fast
+from qsabench.machine.memory import shortage
 
 RATIO = Config().ratio
 _CPU_TOPK = 16
@@ -55,6 +56,12 @@ class Shape:
 def working_dtype(backend: str) -> mx.Dtype:
     """MLX's 16-bit matmul on the CPU is too slow to be worth timing."""
     return mx.float32 if backend == "cpu" else mx.bfloat16
+
+
+def require_memory(needed: float) -> None:
+    """Skip work that would hold more bytes than the GPU has to spare."""
+    if reason := shortage(needed):
+        raise qsabench.Skip(reason)
 
 
 def as_candidate(run: Callable[..., object], choice: fast.Choice[fast.Operation]) -> qsabench.Candidate:

@@ -54,7 +54,10 @@ def described(blank: Trial, setup: Setup, control: Candidate, candidate: Candida
     remarks = filter(None, dict.fromkeys((control.warning, candidate.warning)))
     labels = {"implementation": candidate.implementation, "control_implementation": control.implementation}
     inputs = {"input_hash": setup.inputs.hash, "input_parts": setup.inputs.parts, "steps": setup.case.steps}
-    trial = blank.model_copy(update={**labels, **inputs})
+    same = bool(candidate.same_as_control) or (
+        candidate.fn is control.fn and candidate.state is control.state
+    )
+    trial = blank.model_copy(update={**labels, **inputs, "same_as_control": same})
     return trial.warned([Caution(code="implementation", message=text) for text in remarks])
 
 

@@ -25,6 +25,8 @@ class Job(BaseModel):
     suite: str
     description: str = ""
     capture: str | None = None
+    # The built-in capture that takes the place of `capture` on a GPU.
+    gpu_capture: str | None = None
     variants: list[str] = []
     filters: list[str] = []
     params: dict[str, Any] = {}

@@ -170,7 +170,8 @@ class Session:
         keys = Recipe.model_fields.keys() - self.keys
         self.keys |= keys
         settings = {key: value for key, value in job.params.items() if key in keys}
-        return load_capture(job.capture or "sample", job.tensor_names, **settings)
+        on_gpu = None if self._backend == "cpu" else job.gpu_capture
+        return load_capture(on_gpu or job.capture or "sample", job.tensor_names, **settings)
 
 
 def _chosen_backend(wanted: object) -> str:

@@ -81,7 +81,8 @@ def test_a_metal_kernel_that_fails_its_probe_falls_back_with_the_message(monkeyp
     assert compare(expected, fusion.function(operands), None).problem is None
 
 
-def test_a_back_end_without_a_kernel_falls_back_without_a_warning():
+def test_a_back_end_without_a_kernel_falls_back_without_a_warning(monkeypatch):
+    monkeypatch.setattr(fused.PREPARE, "kernels", (cuda.KERNEL, metal.KERNEL))
     with mx.stream(mx.cpu):
         choice = fused.PREPARE.choose(*make(*CASES[5]))
         assert choice.implementation.startswith("mx.compile")

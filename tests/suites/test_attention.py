@@ -92,7 +92,19 @@ def test_rates_count_the_work_that_must_be_done(tmp_path):
 
 @pytest.mark.parametrize("name", ["attention-prepare", "attention-layout"])
 def test_the_scenarios_run_on_the_sample(cli, name):
-    result = cli.json("run", name, "--blocks", 1, "--warmup", 0)
+    result = cli.json("run", name, "--capture", "sample", "--blocks", 1, "--warmup", 0)
     assert [(t["id"], t["status"]) for t in result["trials"]] == [(f"{name}/{v}", "ok") for v in VARIANTS]
     assert set(result["activation_ranges"]) == set("qkv")
     assert "Sized for" in result["inputs"]["notes"][0]
+
+
+@pytest.mark.usefixtures("unfused")
+def test_on_the_cpu_the_sample_keeps_the_bits_that_golden_records_hold():
+    with mx.stream(mx.cpu):
+        case = attention_prepare(qsabench.load_capture(), "cpu")
+        inputs = case.make_inputs()
+        control, kernel = (
+            resolve(side, inputs).fn(*inputs) for side in (case.control, case.candidates["qkv"])
+        )
+        for ours, theirs in zip(kernel, control, strict=True):
+            assert mx.array_equal(ours.view(mx.uint16), theirs.view(mx.uint16))

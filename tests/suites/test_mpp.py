@@ -1,11 +1,13 @@
 import json
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 import qsabench
 from qsabench.case.case import resolve
-from qsabench.kernels.matmul import metal
+from qsabench.kernels.matmul.plain import QuantizedWeight
+from qsabench.machine.backend import active_backend
 from qsabench.suites.mpp import mpp
 
 ON_CPU = ("run", "mpp", "--set", "backend=cpu", "--set", "tokens=19", "--blocks", 1, "--warmup", 0)
@@ -16,7 +18,7 @@ def test_the_metal_grid_is_the_reference_files(cli, reference):
         return sorted((each["operator"], each["tile"], each["simdgroups"], each["walk"]) for each in entries)
 
     recorded = json.loads((reference / "m5pro_first_block.json").read_text())["trials"]
-    if mx.metal.is_available() and metal.mpp_unavailable():
+    if mx.metal.is_available() and "simdgroup" in mpp(qsabench.load_capture(), "metal", "fc1").candidates:
         pytest.skip("on this GPU the listing has the fallback kernel's tiles too")
     listed = cli.json("list", "mpp", "--set", "backend=metal", "--capture", "synthetic-h3")
     expected = configurations(trial for trial in recorded if trial["group"] == "mpp")
@@ -32,14 +34,58 @@ def test_every_tile_runs_on_the_cpu(cli):
     assert {trial["params"]["walk"] for trial in trials} == {0, 8}
 
 
+def judged(case, entry, inputs):
+    checks = {"tolerance": case.tolerance, "reference": case.reference}
+    return qsabench.measure(case.control, entry, *inputs, **checks, blocks=1, warmup=0)
+
+
 @pytest.mark.parametrize("bits", [8, 4])
 def test_quantised_weights(bits):
-    case = mpp(qsabench.load_capture(tokens=19), "cpu", "out", bits=bits, group_size=32)
+    # The CPU's case is in float32, which a GPU would multiply as TF32.
+    with mx.stream(mx.cpu):
+        case = mpp(qsabench.load_capture(tokens=19), "cpu", "out", bits=bits, group_size=32)
+        inputs = case.make_inputs()
+        assert resolve(case.control, inputs).implementation == "mx.quantized_matmul"
+        for _, entry in case.entries():
+            trial = judged(case, entry, inputs)
+            assert (trial.status, trial.error) == ("ok", None)
+            assert trial.candidate.reference_error < 1e-5
+
+
+@pytest.mark.skipif(active_backend() == "cpu", reason="needs a GPU")
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantised_weights_with_this_gpus_kernels(bits):
+    case = mpp(qsabench.load_capture(tokens=256), active_backend(), "fc2", bits=bits)
     inputs = case.make_inputs()
-    assert resolve(case.control, inputs).implementation == "mx.quantized_matmul"
-    for _, entry in case.entries():
-        trial = qsabench.measure(case.control, entry, *inputs, tolerance=case.tolerance, blocks=1, warmup=0)
-        assert (trial.status, trial.error) == ("ok", None)
+    for name, entries in case.candidates.items():
+        trial = judged(case, entries[0], inputs)
+        # A card may lack what a kernel needs, but every one can decode and multiply.
+        assert trial.status in (("ok",) if name == "dequantize" else ("ok", "skipped")), trial.error
+
+
+def test_the_reference_decodes_and_multiplies_without_rounding_to_bfloat16():
+    with mx.stream(mx.cpu):
+        capture = qsabench.load_capture(tokens=5)
+        assert mpp(capture, "cuda", "out").reference is None
+        case = mpp(capture, "cuda", "out", bits=8)
+        x, weight = case.make_inputs()
+        assert isinstance(weight, QuantizedWeight) and x.dtype == mx.bfloat16
+        found = np.array(case.reference(x, weight))
+        x, scales, biases = (
+            np.array(each.astype(mx.float32), float) for each in (x, weight.scales, weight.biases)
+        )
+    decoded = np.array(weight.packed).view(np.uint8) * scales.repeat(64, axis=1) + biases.repeat(64, axis=1)
+    np.testing.assert_allclose(found, x @ decoded.T, atol=1e-5 * np.abs(found).max())
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kept"), [("applegpu_g13g", True), ("applegpu_g16s", True), ("applegpu_g17s", False)]
+)
+def test_a_mac_without_matrix_units_keeps_the_simdgroup_grid_beside_mpp(monkeypatch, architecture, kept):
+    monkeypatch.setattr(mx, "device_info", lambda: {"architecture": architecture})
+    monkeypatch.setattr("qsabench.kernels.matmul.metal.mpp_unavailable", lambda: None)
+    candidates = mpp(qsabench.load_capture(), "metal", "fc1").candidates
+    assert ("mpp" in candidates, "simdgroup" in candidates) == (True, kept)
 
 
 @pytest.mark.parametrize(

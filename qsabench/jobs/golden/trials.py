@@ -20,6 +20,8 @@ def problem_of(trial: Trial) -> str:
 
 class TrialHasher(WorkerClient):
     def __init__(self, job: Job, progress: Progress) -> None:
+        # Records name no capture unless --capture did, and must mean the same inputs on every machine.
+        job = job.model_copy(update={"gpu_capture": None})
         super().__init__(job, Launch(environment=UNTIMED, show_output=progress.say), measuring=False)
         self._by_case: dict[int, TrialOutputs] = {}
 

@@ -55,7 +55,7 @@ def unsupported(operands: launch.Operands, preparation: Preparation) -> str | No
 
 
 def rounds_products(tokens: int, rope: Rope | None) -> bool:
-    """Whether to round RoPE's tables and each product to the operand's dtype, as `mx.fast.rope` does on a CPU.
+    """Whether to round the tables and each product to the operand's dtype, as the CPU's `mx.fast.rope` does.
 
     That keeps the bits of a model that calls it, and so its golden records. It makes the loop about half
     as long again, so long inputs are rounded only once, which is also nearer to the truth.
@@ -109,7 +109,9 @@ def _bind(operands: launch.Operands, preparation: Preparation, rounding: bool, p
         # The kernel would read past the end of anything smaller.
         if (found := [(x.shape, x.dtype) for x in handles]) != forms:
             raise ValueError(f"This kernel was bound to {forms}, not {found}. Choose one for these operands.")
-        if error := add_to_graph(ctypes.byref(plan), pointers(*[id(x) + offset for x in handles + constants])):
+        if error := add_to_graph(
+            ctypes.byref(plan), pointers(*[id(x) + offset for x in handles + constants])
+        ):
             raise RuntimeError(error.decode(errors="replace"))
         return dict(zip(names, handles, strict=True))
 
@@ -123,7 +125,9 @@ def _plan(
     first = next(iter(operands.values()))
     flags = macros(first, preparation.rope, rounding)
     kernel = native.load(SOURCE, *native.for_this_processor(), *flags).prepare_operand
-    plan = _NativePlan(ctypes.cast(kernel, ctypes.c_void_p), len(operands), eps=preparation.eps, prefill=prefill)
+    plan = _NativePlan(
+        ctypes.cast(kernel, ctypes.c_void_p), len(operands), eps=preparation.eps, prefill=prefill
+    )
     rope = preparation.rope
     constants = tables(rope, first.dtype, rounding) if rope else []
     for place, name in enumerate(operands):
@@ -137,4 +141,6 @@ def _plan(
     return plan, constants
 
 
-KERNEL = launch.PrepareKernel(backend="cpu", label="C++ kernel", unsupported=unsupported, probe=probe, bind=fuse)
+KERNEL = launch.PrepareKernel(
+    backend="cpu", label="C++ kernel", unsupported=unsupported, probe=probe, bind=fuse
+)

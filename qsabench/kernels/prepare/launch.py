@@ -58,7 +58,7 @@ def probe(
         name: noise((tokens, *x.shape[1:]), x.dtype, seed) for seed, (name, x) in enumerate(operands.items())
     }
     if rope := preparation.rope:
-        tables = replace(rope, cos=rope.cos[:tokens], sin=rope.sin[:tokens])
+        tables = replace(rope, cos=rope.cos[:tokens], sin=rope.sin[:tokens], angles=None)
         preparation = replace(preparation, rope=tables)
 
     def run() -> list[mx.array]:
