@@ -50,6 +50,10 @@ class Library:
     def is_on_gpu(self, array: Array) -> bool:
         return False
 
+    def working_on(self, array: Array) -> AbstractContextManager[object]:
+        """A block in which operations on `array` go to a device that has its dtype."""
+        return nullcontext()
+
     def submitter(self, example: Sequence[Array]) -> OnOutputs | None:
         """For a lazy library, a function that starts the work behind outputs like `example`, and returns."""
         return None
@@ -69,9 +73,9 @@ class Library:
         """A function that puts the global generators back as they are now."""
         return lambda: None
 
-    def unstarted_work(self, array: Array) -> int:
-        """A number that grows with the work behind a lazy array that has not even been started."""
-        return 0
+    def unstarted_work(self, array: Array) -> str:
+        """Text that identifies the work behind a lazy array, if that has not even been started."""
+        return ""
 
     def traced(self) -> AbstractContextManager[object]:
         """A block for work that runs while the device clock traces the GPU."""
@@ -101,6 +105,10 @@ class Library:
     def duplicate(self, array: Array) -> Array:
         """The same values in other memory, and if possible in the same layout."""
         return self.copy(array)
+
+    def can_duplicate(self, array: Array) -> bool:
+        """Whether a duplicate can stand in for `array` as an input."""
+        return True
 
     def overwrite(self, array: Array, values: Array) -> None:
         """Write in place. Raises `ValueError`, `TypeError` or `RuntimeError` where that cannot be done."""

@@ -50,6 +50,10 @@ class Capture:
         self._stored = dict(tensors)
         self._loaded: dict[str, mx.array] = {}
         self._resized: dict[int, Capture] = {}
+        if recipe.gaps:
+            self.usage.warnings["partial_capture"] = f"The capture is not the whole block. {recipe.gaps}"
+        if recipe.remarks:
+            self.note(recipe.remarks)
 
     def __contains__(self, name: object) -> bool:
         return name in self._stored
@@ -175,7 +179,8 @@ class Capture:
         if not any(name in self for name in layout.TABLES):
             return None
         self.require(*layout.TABLES)
-        cos, sin = (self[name].astype(mx.float32) for name in layout.TABLES)
+        dtype = getattr(mx, self.dtype("q")) if recipe.rope_precision == "operands" else mx.float32
+        cos, sin = (self[name].astype(dtype) for name in layout.TABLES)
         return rope.from_tables(cos, sin, recipe, shape, self.name)
 
     def _checked(self, name: str) -> LazyTensor:
@@ -217,8 +222,8 @@ class Capture:
         mx.eval(x)
         if active_backend() == "cuda" and "float" in stored.dtype:
             # Arrays read from a file are in CUDA's managed memory, unlike a model's activations.
-            # Multiplying by one copies them to plain device memory.
-            original, x = x, x * 1
+            # Multiplying by one copies them to plain device memory. As integers, NaNs keep their bits.
+            original, x = x, (x.view(mx.uint16 if x.itemsize == 2 else mx.uint32) * 1).view(x.dtype)
             mx.eval(x, original)
         if x.size and name not in (*layout.TABLES, *layout.VECTORS) and not name.endswith(".weight"):
             peak = float(mx.abs(x if "float" in stored.dtype else x.astype(mx.float32)).max())

@@ -15,6 +15,8 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from qsabench.kernels.probe import Defect
+
 _COMPILERS = ("g++", "clang++", "c++")
 # A fused multiply-add would round otherwise than MLX's operations do, and only on some processors.
 FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-ffp-contract=off", "-fno-math-errno")
@@ -35,7 +37,7 @@ def unavailable() -> str | None:
     if not (_MLX / "include" / "mlx" / "primitives.h").exists():
         return "this build of MLX has no C++ headers"
     if array_offset() is None:
-        return "this version of MLX lays out its Python arrays in a way that is not known"
+        return Defect("this version of MLX lays out its Python arrays in a way that is not known")
     return None
 
 

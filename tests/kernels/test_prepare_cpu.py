@@ -21,7 +21,7 @@ from qsabench.kernels.prepare.fused import PREPARE, fallback_warning
 from tests.conftest import ROOT
 from tests.kernels.test_prepare import CASES, HEADS, TOKENS, make
 
-pytestmark = pytest.mark.skipif(bool(native.unavailable()), reason="needs a C++ compiler")
+pytestmark = pytest.mark.skipif(bool(native.unavailable()), reason=str(native.unavailable()))
 
 USUAL = CASES[5]
 # Widths that leave every narrower step something to do, down to a single channel.

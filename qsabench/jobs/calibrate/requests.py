@@ -22,12 +22,19 @@ class ClockFloor:
 
 @dataclass(frozen=True)
 class MeasureFloor(Request[ClockFloor]):
+    """By the clock of this name, or else by the job's."""
+
+    clock: str | None = None
+
     def serve(self, session: Session) -> ClockFloor:
         import mlx.core as mx
 
-        setup = Setup(Case(control=mx.abs), GuardedInputs([mx.zeros(16)]), session.job.settings)
+        settings = session.job.settings.model_copy(update={"clock": self.clock} if self.clock else {})
+        setup = Setup(Case(control=mx.abs), GuardedInputs([mx.zeros(16)]), settings)
         side = setup.bind("control", Candidate(mx.abs))
         with warmed_timer(clocks_for([side], setup)[-1], [side], setup) as timer:
             assert timer
-            least = min(Timer(timer.clock).sample(side.work).ms for _ in range(50))
+            # A queue of one call would only be the wall clock.
+            sampler = timer if timer.clock.name == "queued" else Timer(timer.clock)
+            least = min(sampler.sample(side.work).ms for _ in range(50))
         return ClockFloor(timer.clock.name, timer.clock.tick_ms, least)
