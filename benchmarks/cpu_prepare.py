@@ -5,6 +5,9 @@
 It takes the flags of `qsabench run`, and the second peer needs torch. The peer is the control, so a speedup
 above 1 is ours. Against the copy, which moves the same bytes, the speedup is our share of its GB/s.
 
+The clock is `wall` unless --clock names another. The peers outside MLX finish each call before the next, and
+reuse memory that is in the cache, while each queued call of MLX holds outputs of its own.
+
 `block=sample` is the built-in capture. `block=normed` gives it a q/k norm, and RoPE from tables.
 """
 
@@ -26,29 +29,37 @@ TOKENS = 2048
 BLOCKS = ("sample", "normed")
 
 
-@qsabench.benchmark(block=BLOCKS)
-def copy(capture: qsabench.Capture, backend: str, block: str) -> qsabench.Case:
-    """The copy is `memcpy` into buffers that are already there, with none of MLX's cost for a call."""
+@qsabench.benchmark(block=BLOCKS, by=("mlx", "memcpy"))
+def copy(capture: qsabench.Capture, backend: str, block: str, by: str) -> qsabench.Case:
+    """MLX's copy pays for its call and its new outputs, as our kernel does. `memcpy` pays for neither."""
     operands, preparation = _work(capture, backend, block)
-
-    def peer(*given: mx.array) -> qsabench.Candidate:
-        targets = [np.empty(x.nbytes, np.uint8) for x in given]
-
-        def run(*arrays: mx.array) -> list[np.ndarray]:
-            for target, x in zip(targets, arrays, strict=True):
-                np.copyto(target, np.frombuffer(x, np.uint8))
-            return targets
-
-        return qsabench.Candidate(run, implementation="memcpy")
 
     def comparable(outputs: Any) -> np.ndarray:
         """Only v is the same on both sides. The other peer, and `attention-prepare`, check q and k."""
         v = outputs[2]
-        if isinstance(v, mx.array):
-            return np.frombuffer(mx.contiguous(v[0].swapaxes(0, 1)), np.uint8).copy()
-        return v.copy()
+        return np.frombuffer(mx.contiguous(v[0].swapaxes(0, 1)) if v.ndim == 4 else v, np.uint8).copy()
 
-    return _case(operands, preparation, peer, comparable)
+    return _case(operands, preparation, _copy_by_mlx if by == "mlx" else _memcpy, comparable)
+
+
+def _copy_by_mlx(*given: mx.array) -> qsabench.Candidate:
+    """MLX has no plain copy of its own, but makes one to update an array that is still in use."""
+    start = mx.array([0])
+    return qsabench.Candidate(
+        lambda *arrays: [mx.slice_update(x, x[:1, :1, :1], start, axes=(0,)) for x in arrays],
+        implementation="a copy by MLX",
+    )
+
+
+def _memcpy(*given: mx.array) -> qsabench.Candidate:
+    targets = [np.empty(x.nbytes, np.uint8) for x in given]
+
+    def run(*arrays: mx.array) -> list[np.ndarray]:
+        for target, x in zip(targets, arrays, strict=True):
+            np.copyto(target, np.frombuffer(x, np.uint8))
+        return targets
+
+    return qsabench.Candidate(run, implementation="memcpy into the same buffers")
 
 
 @qsabench.benchmark(block=BLOCKS, threads=("one", "all"))
@@ -145,5 +156,5 @@ def _in_torch(torch: Any, preparation: Preparation) -> Callable[..., list[Any]]:
 if __name__ == "__main__":
     from qsabench.cli import main
 
-    sys.argv[1:1] = ["run", __file__]
+    sys.argv[1:1] = ["run", __file__, "--clock", "wall"]
     main()
