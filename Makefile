@@ -14,10 +14,10 @@ BACKEND ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo cuda || echo 
 endif
 COMMA := ,
 RUN_EXTRAS := $(if $(filter metal,$(BACKEND)),,$(BACKEND)$(COMMA))plot
-# The tests run in a process for each core, but in at most one for each 8 GB of an NVIDIA GPU. A Mac's GPU
+# The tests run in a process for each core, but in at most one for each 6 GB of an NVIDIA GPU. A Mac's GPU
 # shares the machine's memory, and gets one process.
 GPU_JOBS = $(shell nvidia-smi --query-gpu=memory.total --format=csv,noheader,nounits 2>/dev/null | \
-	awk -v cores="$$(nproc)" 'NR == 1 { n = int($$1 / 8000); print (n < cores ? n : cores) }')
+	awk -v cores="$$(nproc)" 'NR == 1 { n = int($$1 / 6000); print (n < cores ? n : cores) }')
 JOBS ?= $(if $(filter cpu,$(BACKEND)),auto,$(or $(if $(filter cuda,$(BACKEND)),$(GPU_JOBS)),0))
 
 .PHONY: run test lint install
@@ -25,8 +25,10 @@ JOBS ?= $(if $(filter cpu,$(BACKEND)),auto,$(or $(if $(filter cuda,$(BACKEND)),$
 run: $(VENV)/.run-$(BACKEND)
 	@$(BIN)/qsabench $(or $(ARGS),run attention)
 
+# The tests start hundreds of processes, which would each compile the package where PYTHONDONTWRITEBYTECODE is set.
 test: install
-	$(BIN)/pytest -n $(JOBS) --dist loadfile $(ARGS)
+	@$(BIN)/python -m compileall -q qsabench
+	$(BIN)/pytest -n $(JOBS) --dist worksteal $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

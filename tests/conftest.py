@@ -29,6 +29,8 @@ PATIENCE = 3 if ON_GPU else 1
 # Otherwise the commands of tests that run side by side would wait for each other's turn on the GPU.
 os.environ["QSABENCH_LOCK_FOLDER"] = tempfile.mkdtemp(prefix="qsabench-locks-")
 atexit.register(shutil.rmtree, os.environ["QSABENCH_LOCK_FOLDER"], ignore_errors=True)
+# Otherwise the first process that uses JAX would take most of the GPU's memory from the others.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

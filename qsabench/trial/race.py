@@ -67,8 +67,7 @@ class CheckedRace:
         """Raises `Failed` unless the candidate's outputs are right, by the checks that start a trial."""
         pair = first_calls(self._setup, self._judge, candidate)
         check(pair)
-        if self._setup.inputs.are_changed():
-            raise changed_inputs("candidate")
+        self._refuse_changed_inputs()
         return pair.candidate
 
     def admit(self, number: int, candidate: Candidate) -> None:
@@ -76,6 +75,7 @@ class CheckedRace:
         side.work.on_start = partial(self._note, number)
         with users_code("candidate"):
             ms = Timer(self._setup.wall, side.work.steps, waits=True).sample(side.work).ms
+        self._refuse_changed_inputs()
         self._works[number] = side.work
         if self._quickest is None or ms < self._quickest[0]:
             self._quickest = ms, side
@@ -111,6 +111,11 @@ class CheckedRace:
         )
         return race, timer, sampler
 
+    def _refuse_changed_inputs(self) -> None:
+        """Called after each function's turn, so that the next one is not blamed."""
+        if self._setup.inputs.are_changed():
+            raise changed_inputs("candidate")
+
     def _check_inputs(self) -> None:
         """If the race changed them, find the function that does so, which leaves its number noted."""
         inputs = self._setup.inputs
@@ -120,8 +125,7 @@ class CheckedRace:
         with users_code("candidate"):
             for work in self._works.values() if not inputs.spoiled else ():
                 Timer(self._setup.wall, work.steps).sample(work)
-                if inputs.are_changed():
-                    raise changed_inputs("candidate")
+                self._refuse_changed_inputs()
         self._note(None)
         raise changed_inputs("control or a config")
 

@@ -6,7 +6,7 @@ import sysconfig
 import venv
 from pathlib import Path
 
-from tests.conftest import Cli
+from tests.conftest import BORROWED, Cli
 
 # Wide enough that no machine's noise reaches it. The slowdowns in these tests are far larger.
 WIDE = ("--threshold", "100", "--blocks", "2", "--warmup", "1")
@@ -69,9 +69,8 @@ def make_environment(folder):
     """A virtual environment that also sees this one's libraries. Returns its Python and site-packages."""
     venv.create(folder, symlinks=True)
     packages = next(folder.glob("lib/python*/site-packages"))
-    (packages / "libraries.pth").write_text(
-        f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n"
-    )
+    own = f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})"
+    (packages / "libraries.pth").write_text("\n".join([*BORROWED, own]))
     return Path(folder, "bin", "python"), packages
 
 

@@ -170,7 +170,7 @@ def test_strict_does_not_pass_when_every_input_changed(tmp_path):
     repository.write("bench.py", BENCHMARK.replace("8.0", "9.0"))
     done = repository("gate", "bench.py", "--base", "HEAD", "--strict", code=1)
     assert "Its inputs differ" in done.stdout
-    assert "says nothing about speed" in done.stderr
+    assert "says nothing about speed" in " ".join(done.stderr.split())
 
 
 def test_two_settings_need_no_git(tmp_path):
