@@ -4,7 +4,9 @@
 
 The loop knows nothing of the harness. It calls one side over and over, submits each result, and waits at the
 end. Where a cache is updated in place it waits after every step, as a decoding loop does for its token. The
-sides take turns in stretches, so that the machine's drift cancels, and the median ratio is the truth.
+sides take turns in stretches, so that the machine's drift cancels, and the median ratio is the truth. The
+loop and qsabench take turns too, since a machine's load changes what a wait costs. Each figure is a median
+over the turns.
 """
 
 import argparse
@@ -20,7 +22,7 @@ import qsabench
 from qsabench.machine.backend import active_backend
 from qsabench.machine.environment import describe_environment
 
-ROUNDS, STRETCH_S = 9, 0.06
+ROUNDS, STRETCH_S = 3, 0.05
 # A loop's ratio within this share of 1 has no sign: that is about its own noise.
 NO_CHANGE = 0.03
 
@@ -54,27 +56,36 @@ def loop_times(pair: LoopPair) -> tuple[float, float, float]:
     return control, candidate, speedup
 
 
-def row_of(name: str, pair: LoopPair, budget: float) -> dict[str, Any]:
-    control_ms, candidate_ms, truth = loop_times(pair)
+def row_of(name: str, pair: LoopPair, budget: float, turns: int) -> dict[str, Any]:
     options = {"state": pair.state, "steps": pair.steps, "budget": budget}
-    trial = qsabench.measure(pair.control, pair.candidate, *pair.inputs, **options)
+    loops, trials = [], []
+    for seed in range(turns):
+        loops.append(loop_times(pair))
+        trials.append(qsabench.measure(pair.control, pair.candidate, *pair.inputs, seed=seed, **options))
+        assert trials[-1].verdict, trials[-1].error
+    control_ms, candidate_ms, truth = map(statistics.median, zip(*loops, strict=True))
     # Where nothing is asynchronous, the wall clock is the queued one.
-    queued = trial.queued_speedup or trial.wall_speedup
+    speedups = [trial.queued_speedup or trial.wall_speedup for trial in trials]
     sign = "faster" if truth > 1 else "slower"
     allowed = [sign] if abs(truth - 1) > NO_CHANGE else [sign, "same", "inconclusive"]
     return {
         "pair": name,
         "loop_speedup": truth,
-        "queued_speedup": queued,
-        "device_speedup": trial.device_speedup,
-        "verdict": trial.verdict or f"{trial.status}: {trial.error}",
-        "clock": trial.clock,
-        "has_the_loops_sign": trial.verdict in allowed,
-        "off_by_pct": queued and 100 * (queued / truth - 1),
+        "queued_speedup": statistics.median(speedups),
+        "device_speedup": statistics.median(trial.device_speedup or 0 for trial in trials) or None,
+        "off_by_pct": 100 * (statistics.median(speedups) / truth - 1),
+        "verdicts": [trial.verdict for trial in trials],
+        "has_the_loops_sign": all(trial.verdict in allowed for trial in trials),
         "loop_ms": [control_ms, candidate_ms],
-        "by_clock": {clock: each.model_dump() for clock, each in trial.by_clock.items()},
-        "repeats": trial.repeats,
-        "waits": trial.waits,
+        "queued_ms": [
+            statistics.median(
+                getattr(trial.by_clock.get("queued") or trial.by_clock["wall"], side) for trial in trials
+            )
+            for side in ("control_ms", "candidate_ms")
+        ],
+        "loop_speedups": [speedup for *_, speedup in loops],
+        "queued_speedups": speedups,
+        "waits": [trial.waits for trial in trials],
     }
 
 
@@ -82,15 +93,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--budget", type=float, default=3.0, help="qsabench's, for each pair")
+    parser.add_argument("--budget", type=float, default=0.5, help="qsabench's, for each turn")
+    parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
 
     rows = []
     for name, make in pairs_for(active_backend()).items():
-        rows.append(row := row_of(name, make(), arguments.budget))
+        rows.append(row := row_of(name, make(), arguments.budget, arguments.turns))
         figures = [f"{row[key] or 0:.3f}" for key in ("loop_speedup", "queued_speedup", "device_speedup")]
-        print(f"{name:<34} loop, queued, device: {' '.join(figures)}  {row['verdict']}", flush=True)
+        print(f"{name:<34} loop, queued, device: {' '.join(figures)}  {row['verdicts']}", flush=True)
         environment = describe_environment(None).model_dump(exclude_none=True)
         record = {"environment": environment, "budget": arguments.budget, "rows": rows}
         arguments.out.write_text(json.dumps(record, indent=1) + "\n")

@@ -135,7 +135,12 @@ def launch_bound_chain(gpu: bool) -> LoopPair:
 
 
 def memory_bound(gpu: bool) -> LoopPair:
-    return LoopPair(lambda x: mx.abs(-mx.abs(x)), mx.abs, (mx.random.normal((2**26 if gpu else 2**22,)),))
+    """The outputs are small. A deep queue of large ones would time the system's page faults on a CPU."""
+
+    def three_passes(x: mx.array) -> mx.array:
+        return mx.maximum(mx.maximum(x.max(), x.max()), x.max())
+
+    return LoopPair(three_passes, mx.max, (mx.random.normal((2**26 if gpu else 2**23,)),))
 
 
 def our_attention(variant: str, gpu: bool) -> LoopPair:

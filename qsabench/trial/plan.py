@@ -17,6 +17,7 @@ from qsabench.clocks.timer import Timer
 from qsabench.clocks.wall import Clock, Reading
 from qsabench.machine.backend import active_backend
 from qsabench.machine.one_core import on_one_core
+from qsabench.trial.queueing import queued_times
 from qsabench.trial.setup import Setup
 from qsabench.trial.warm_up import SHORTEST_ON_METAL_S, SHORTEST_S, warm_up
 
@@ -34,10 +35,9 @@ _QUEUE = 8
 _MOST_SUSTAINED = 32
 # A sample's states are all built before it.
 _MOST_STATE_BYTES = 2**28
-# A side whose work takes this many times as long in a queue is not one that a loop would queue. MLX copies
-# a buffer, in place of updating it, while an earlier call still reads it.
-_HURT_BY_QUEUE = 1.25
-_FAR_SLOWER = 4
+# A side's first calls after the other's find cold caches and sleeping threads. Between like sides that
+# cancels. Sides so many times apart each get a sample of so many milliseconds, and can afford its noise.
+_FAR_APART, _FAR_APART_MS = 2, 5.0
 
 
 @dataclass(frozen=True)
@@ -108,11 +108,11 @@ def _plan(clock: Clock, sides: Sequence[BoundSide], single: list[Reading], setup
     costs = [(each.ms, each.wall_ms) for each in single]
     waits = clock.waits_for_each
 
-    def fitting(costs: Sequence[tuple[float, float]]) -> int:
+    def fitting(costs: Sequence[tuple[float, float]], shortest_ms: float = 0.0) -> int:
         quickest, slowest = min(best for best, _ in costs), max(mean for _, mean in costs)
-        wait_ms = 0.0
+        wait_ms = shortest_ms / _FLOORS
         if queues and clock.counts_host and not waits:
-            wait_ms = max(floor, _QUEUE * quickest / _FLOORS * bool(on_gpu(example)))
+            wait_ms = max(wait_ms, floor, _QUEUE * quickest / _FLOORS * bool(on_gpu(example)))
         runs = math.ceil(repeats_for(clock, quickest, slowest, wait_ms, settings.budget) / steps)
         return steps * min(runs, max(1, _MOST_STATE_BYTES // max(1, *(side.state_bytes for side in sides))))
 
@@ -120,13 +120,10 @@ def _plan(clock: Clock, sides: Sequence[BoundSide], single: list[Reading], setup
     if queues and (depth := asked or max(fitting([cost]) for cost in costs)) > 1:
         # A single call is mostly its wait, so only a short queue shows what one more call adds.
         depth = steps * math.ceil(min(depth, _QUEUE) / steps)
-        queued, waited = (_best_times(Timer(clock, depth, each), sides, setup) for each in (False, True))
         wait_ms = floor * clock.counts_host
-        waits = any(
-            ours > _HURT_BY_QUEUE * max(theirs - wait_ms, 0) + wait_ms / 2
-            for ours, theirs in zip(queued, waited, strict=True)
-        )
-        if not waits:
+        queued = queued_times(clock, depth, wait_ms, sides, setup)
+        waits = not queued
+        if queued:
             means = [max(mean - floor, ms) for (_, mean), ms in zip(costs, queued, strict=True)]
             costs = [
                 (max(ms - wait_ms / depth, ms / 4), mean) for ms, mean in zip(queued, means, strict=True)
@@ -139,20 +136,11 @@ def _plan(clock: Clock, sides: Sequence[BoundSide], single: list[Reading], setup
         slot_ms = min(_LONGEST_MS, settings.sustain * 1e3 / 10)
         fit = int(slot_ms / max(1e-3, *(mean for _, mean in costs)))
         return SamplePlan(clock.name, steps * max(1, min(fit, _MOST_SUSTAINED) // steps), waits)
-    if asked or waits or not (queues and clock.counts_host):
+    is_far = max(costs)[0] > _FAR_APART * min(costs)[0]
+    if asked or not (queues and clock.counts_host and is_far):
         return SamplePlan(clock.name, repeats, waits)
-    # Beside a far slower side, a quick one would get too few calls to bury its wait.
-    slowest = max(best for best, _ in costs)
-    factors = [max(1, fitting([cost]) // repeats) if _FAR_SLOWER * cost[0] < slowest else 1 for cost in costs]
-    return SamplePlan(clock.name, repeats, waits, tuple(factors))
-
-
-def _best_times(timer: Timer, sides: Sequence[BoundSide], setup: Setup) -> list[float]:
-    """Each side's best of three samples, or of fewer if they are long."""
-    end, rounds = timer.clock.seconds() + setup.settings.budget / 30, list[list[Reading]]()
-    while not rounds or (len(rounds) < 3 and timer.clock.seconds() < end):
-        rounds.append(timer.sample_each([side.work for side in sides]))
-    return [min(readings).ms for readings in zip(*rounds, strict=True)]
+    counts = [fitting([cost], _FAR_APART_MS) for cost in costs]
+    return SamplePlan(clock.name, min(counts), waits, tuple(count // min(counts) for count in counts))
 
 
 def _can_rotate(sides: Sequence[BoundSide], inputs: GuardedInputs) -> bool:
