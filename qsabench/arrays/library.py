@@ -144,6 +144,9 @@ class Library:
     def release_cache(self) -> None:
         """Give back the freed buffers that the allocator keeps."""
 
+    def hold_up(self, example: Array) -> None:
+        """Queue a moment's work, if the next calls might otherwise each end before another begins."""
+
     def peak_memory(self, call: Callable[[], object], example: Sequence[Array]) -> int | None:
         """The most bytes that `call` holds at a time, beyond what was live before it, where that is known."""
         return None

@@ -107,6 +107,11 @@ class MlxArrays(Library):
         mx.synchronize()
         mx.clear_cache()
 
+    def hold_up(self, example: Array) -> None:
+        if not self.is_on_gpu(example):
+            with self.working_on(example):
+                self.submitter([example])(mx.broadcast_to(mx.array(1.0), (2**19,)).sum())
+
     def peak_memory(self, call: Callable[[], object], example: Sequence[Array]) -> int:
         mx.synchronize()
         mx.reset_peak_memory()

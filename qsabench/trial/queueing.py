@@ -5,7 +5,6 @@ run in between, so it never pays for that copy, and neither should a sample.
 """
 
 from collections.abc import Sequence
-from functools import partial
 
 from qsabench.arrays import by_library
 from qsabench.checks.side import BoundSide
@@ -43,16 +42,23 @@ def queued_times(
 
 
 def _allocates_more_in_a_queue(side: BoundSide, depth: int) -> bool:
-    """Calls in flight should each need no more than one does alone. A copy is a matter of chance."""
+    """Calls in flight should each need no more than one does alone."""
     library, example = next(iter(by_library(side.example).items()))
 
     def peak(calls: int, waits: bool) -> int:
-        found = library.peak_memory(partial(side.work.ready(calls, waits), calls), example)
+        call = side.work.ready(calls, waits)
+
+        def run() -> None:
+            if not waits:
+                library.hold_up(example[0])
+            call(calls)
+
+        found = library.peak_memory(run, example)
         side.work.release()
         return found or 0
 
     alone = min(peak(2, waits=True) for _ in range(2))
-    return any(peak(calls, waits=False) > calls * _HURT * alone + _SMALL_BYTES for calls in (2, 2, depth))
+    return any(peak(calls, waits=False) > calls * _HURT * alone + _SMALL_BYTES for calls in (2, depth))
 
 
 def _best_times(timer: Timer, sides: Sequence[BoundSide], setup: Setup) -> list[float]:

@@ -282,3 +282,16 @@ def test_a_torch_module_among_the_inputs_is_guarded_and_keeps_its_recorded_hash(
     assert inputs.hash == GuardedInputs([type("Linear", (), {})()]).hash
     layer.weight.data += 1
     assert inputs.are_changed()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_cache_that_a_queue_would_copy_is_always_timed_with_waits(seed):
+    def write(new, cache):
+        cache["keys"][:, 7:8] = new
+        return cache["keys"][:, 4:8]
+
+    def state():
+        return {"keys": mx.contiguous(mx.zeros((8, 2048, 64)))}
+
+    options = {"state": state, "steps": 8, "clock": "queued", "blocks": 1, "warmup": 1, "seed": seed}
+    assert qsabench.measure(write, write, mx.ones((8, 1, 64)), **options).waits
