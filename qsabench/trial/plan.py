@@ -17,7 +17,7 @@ from qsabench.clocks.timer import Timer
 from qsabench.clocks.wall import Clock, Reading
 from qsabench.machine.backend import active_backend
 from qsabench.machine.one_core import on_one_core
-from qsabench.trial.queueing import queued_times
+from qsabench.trial.queueing import few_rounds, queued_ms
 from qsabench.trial.setup import Setup
 from qsabench.trial.warm_up import SHORTEST_ON_METAL_S, SHORTEST_S, warm_up
 
@@ -37,7 +37,7 @@ _MOST_SUSTAINED = 32
 _MOST_STATE_BYTES = 2**28
 # A side's first calls after the other's find cold caches and sleeping threads. Between like sides that
 # cancels. Sides so many times apart each get a sample of so many milliseconds, and can afford its noise.
-_FAR_APART, _FAR_APART_MS = 2, 5.0
+_FAR_APART, _STILL_APART, _FAR_APART_MS = 2, 1.7, 5.0
 
 
 @dataclass(frozen=True)
@@ -117,17 +117,17 @@ def _plan(clock: Clock, sides: Sequence[BoundSide], single: list[Reading], setup
         return steps * min(runs, max(1, _MOST_STATE_BYTES // max(1, *(side.state_bytes for side in sides))))
 
     asked = steps * math.ceil((settings.repeats or 0) / steps)
-    if queues and (depth := asked or max(fitting([cost]) for cost in costs)) > 1:
-        # A single call is mostly its wait, so only a short queue shows what one more call adds.
-        depth = steps * math.ceil(min(depth, _QUEUE) / steps)
+    # A single call is mostly its wait, so only a short queue shows what one more call adds.
+    for at, side in enumerate(sides if queues else ()):
+        most = asked or fitting([costs[at], min(costs)], _FAR_APART_MS * clock.counts_host)
+        depth = steps * math.ceil(min(most, _QUEUE) / steps)
+        if depth == 1 or waits:
+            continue
         wait_ms = floor * clock.counts_host
-        queued = queued_times(clock, depth, wait_ms, sides, setup)
-        waits = not queued
-        if queued:
-            means = [max(mean - floor, ms) for (_, mean), ms in zip(costs, queued, strict=True)]
-            costs = [
-                (max(ms - wait_ms / depth, ms / 4), mean) for ms, mean in zip(queued, means, strict=True)
-            ]
+        if ms := queued_ms(side, Timer(clock, depth), wait_ms, settings.budget):
+            costs[at] = max(ms - wait_ms / depth, ms / 4), max(costs[at][1] - floor, ms)
+        else:
+            costs, waits = [(each.ms, each.wall_ms) for each in single], True
 
     repeats = asked or fitting(costs)
     if settings.cache == "cold" and not (queues and clock.counts_host and _can_rotate(sides, setup.inputs)):
@@ -136,11 +136,17 @@ def _plan(clock: Clock, sides: Sequence[BoundSide], single: list[Reading], setup
         slot_ms = min(_LONGEST_MS, settings.sustain * 1e3 / 10)
         fit = int(slot_ms / max(1e-3, *(mean for _, mean in costs)))
         return SamplePlan(clock.name, steps * max(1, min(fit, _MOST_SUSTAINED) // steps), waits)
-    is_far = max(costs)[0] > _FAR_APART * min(costs)[0]
-    if asked or not (queues and clock.counts_host and is_far):
-        return SamplePlan(clock.name, repeats, waits)
+    alike = SamplePlan(clock.name, repeats, waits)
+    if asked or not (queues and clock.counts_host) or max(costs)[0] < _FAR_APART * min(costs)[0]:
+        return alike
     counts = [fitting([cost], _FAR_APART_MS) for cost in costs]
-    return SamplePlan(clock.name, min(counts), waits, tuple(count // min(counts) for count in counts))
+    apart = SamplePlan(clock.name, min(counts), waits, tuple(count // min(counts) for count in counts))
+    if max(costs)[0] > _LONGEST_MS:
+        return apart
+    # Noise can make like sides look apart, and samples of unequal length would then be interrupted unequally.
+    slow, quick = (sides[costs.index(pick(costs))].work for pick in (max, min))
+    rounds = few_rounds(make_timer(clock, apart, sides, setup), [slow, quick], settings.budget)
+    return apart if all(first > _STILL_APART * second for first, second in rounds) else alike
 
 
 def _can_rotate(sides: Sequence[BoundSide], inputs: GuardedInputs) -> bool:

@@ -5,12 +5,12 @@ run in between, so it never pays for that copy, and neither should a sample.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from qsabench.arrays import by_library
 from qsabench.checks.side import BoundSide
+from qsabench.clocks.calls import Workload
 from qsabench.clocks.timer import Timer
-from qsabench.clocks.wall import Clock, Reading
-from qsabench.trial.setup import Setup
 
 # How many times as much time or memory a call may take in a queue.
 _HURT = 1.25
@@ -19,26 +19,31 @@ _LOOKS = 4
 _SMALL_BYTES = 2**16
 
 
-def queued_times(
-    clock: Clock, depth: int, wait_ms: float, sides: Sequence[BoundSide], setup: Setup
-) -> list[float]:
-    """Each side's time for a call in a queue of `depth`. None at all if the queue hurts a side.
+def queued_ms(side: BoundSide, queue: Timer, wait_ms: float, budget: float) -> float | None:
+    """The side's best time for a call in `queue`, or None if the queue hurts it.
 
     A copy shows in the memory, unless the call allocates more besides. It then has to show in the time,
     and in each of several looks, because noise can pass for it.
     """
-    if any(_allocates_more_in_a_queue(side, depth) for side in sides):
-        return []
+    if _allocates_more_in_a_queue(side, queue.repeats):
+        return None
     for _ in range(_LOOKS):
-        queued, waited = (_best_times(Timer(clock, depth, each), sides, setup) for each in (False, True))
+        (queued,), (waited,) = (
+            min(few_rounds(replace(queue, waits=each), [side.work], budget / 2)) for each in (False, True)
+        )
         # A wait's cost varies, and it cannot have been more than the whole of a call that paid it.
-        least_wait = min(wait_ms, *waited)
-        if all(
-            ours - wait_ms / depth <= _HURT * (theirs - least_wait) + least_wait / 2
-            for ours, theirs in zip(queued, waited, strict=True)
-        ):
+        least_wait = min(wait_ms, waited)
+        if queued - wait_ms / queue.repeats <= _HURT * (waited - least_wait) + least_wait / 2:
             return queued
-    return []
+    return None
+
+
+def few_rounds(timer: Timer, works: Sequence[Workload], budget: float) -> list[list[float]]:
+    """Three rounds of samples to plan by, or fewer if they are long."""
+    end, rounds = timer.clock.seconds() + budget / 30, list[list[float]]()
+    while not rounds or (len(rounds) < 3 and timer.clock.seconds() < end):
+        rounds.append([reading.ms for reading in timer.sample_each(works)])
+    return rounds
 
 
 def _allocates_more_in_a_queue(side: BoundSide, depth: int) -> bool:
@@ -59,11 +64,3 @@ def _allocates_more_in_a_queue(side: BoundSide, depth: int) -> bool:
 
     alone = min(peak(2, waits=True) for _ in range(2))
     return any(peak(calls, waits=False) > calls * _HURT * alone + _SMALL_BYTES for calls in (2, depth))
-
-
-def _best_times(timer: Timer, sides: Sequence[BoundSide], setup: Setup) -> list[float]:
-    """Each side's best of three samples, or of fewer if they are long."""
-    end, rounds = timer.clock.seconds() + setup.settings.budget / 30, list[list[Reading]]()
-    while not rounds or (len(rounds) < 3 and timer.clock.seconds() < end):
-        rounds.append(timer.sample_each([side.work for side in sides]))
-    return [min(readings).ms for readings in zip(*rounds, strict=True)]

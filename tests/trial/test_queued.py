@@ -60,6 +60,21 @@ def test_a_quick_side_buries_its_wait_also_beside_a_far_slower_one(mac):
     assert trial.control.repeats == trial.repeats < 3 and trial.candidate.repeats > 80
 
 
+def test_a_slow_side_is_not_queued_to_plan_for_a_quick_one(mac):
+    slow, calls = mac.function(200_000), []
+    trial = mac.trial(
+        lambda *inputs: (calls.append(1), slow(*inputs))[1], mac.function(20), blocks=1, warmup=1
+    )
+    assert trial.control.repeats == 1 and len(calls) < 12
+
+
+def test_like_sides_get_samples_of_one_length_though_noise_set_them_apart(mac, monkeypatch):
+    seen = iter([3.0, 1.0])
+    monkeypatch.setattr("qsabench.trial.plan.queued_ms", lambda *_: next(seen))
+    trial = mac.trial(mac.function(1000), mac.function(1000))
+    assert trial.control.repeats == trial.candidate.repeats
+
+
 def test_the_device_clock_decides_where_the_queue_agrees(nvidia):
     trial = nvidia.trial(nvidia.function(600), nvidia.function(200))
     assert (trial.clock, trial.speedup, trial.warnings) == ("device", pytest.approx(3), [])
