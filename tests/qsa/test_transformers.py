@@ -47,7 +47,9 @@ def test_selections_equal_those_of_transformers_away_from_ties(exact_float32, se
         # Its norms multiply by 1 + weight.
         indexer.q_layernorm.weight.copy_(tensor(weights.query_norm - 1))
         indexer.k_layernorm.weight.copy_(tensor(weights.key_norm - 1))
-        angles = model.Qwen4ExpTextRotaryEmbedding(config)(tensor(hidden), torch.arange(TOKENS)[None])
+        angles = model.Qwen4ExpTextRotaryEmbedding(config)(
+            tensor(hidden), torch.arange(TOKENS).expand(3, 1, -1)
+        )
         theirs = indexer(tensor(hidden), angles, torch.arange(TOKENS + 1)[None])[0].tolist()
 
     ranked = np.sort(np.array(scores[0]), axis=1)

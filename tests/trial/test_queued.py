@@ -69,7 +69,7 @@ def test_a_slow_side_is_not_queued_to_plan_for_a_quick_one(mac):
 
 
 def test_like_sides_get_samples_of_one_length_though_noise_set_them_apart(mac, monkeypatch):
-    seen = iter([3.0, 1.0])
+    seen = iter([6.0, 1.0])
     monkeypatch.setattr("qsabench.trial.plan.queued_ms", lambda *_: next(seen))
     trial = mac.trial(mac.function(1000), mac.function(1000))
     assert trial.control.repeats == trial.candidate.repeats
