@@ -2,8 +2,8 @@
 
     python benchmarks/graph_stress.py --out results/h100-graph-stress.json
 
-It starts 20 default runs of `attention` at once, and meanwhile calls `qsabench.measure` 20 times in this
-process. They share the GPU, so their times mean nothing and are not kept.
+It makes 20 default runs of `attention`, ten at a time, and meanwhile calls `qsabench.measure` 20 times in
+this process. They share the GPU, so their times mean nothing and are not kept.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -21,15 +22,15 @@ from qsabench.machine.environment import describe_environment
 from qsabench.result.trial import Trial
 from qsabench.suites.attention import attention
 
-COUNT = 20
+COUNT, AT_A_TIME = 20, 10
 
 
-def start_run(folder: Path) -> subprocess.Popen[bytes]:
+def run_attention(folder: Path) -> int:
     """With a lock folder of its own, so that it does not wait for its turn on the GPU."""
     folder.mkdir()
     command = [sys.executable, "-m", "qsabench", "run", "attention", "--out", str(folder / "result.json")]
     environment = os.environ | {"QSABENCH_LOCK_FOLDER": str(folder)}
-    return subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    return subprocess.run(command, env=environment, capture_output=True, check=False).returncode
 
 
 def measured_here() -> list[Trial]:
@@ -55,11 +56,11 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as scratch:
-        runs = [start_run(Path(scratch, str(number))) for number in range(COUNT)]
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(AT_A_TIME) as pool:
+        runs = pool.map(run_attention, [Path(scratch, str(number)) for number in range(COUNT)])
         record = {"measure": summary(measured_here())}
         print(record, flush=True)
-        exit_codes = Counter(run.wait() for run in runs)
+        exit_codes = Counter(runs)
         results = map(qsabench.read_result, Path(scratch).glob("*/result.json"))
         trials = [trial for result in results for trial in result.trials]
     record["run"] = {"exit_codes": exit_codes, **summary(trials)}
