@@ -14,24 +14,13 @@ import pytest
 import qsabench
 from qsabench.result.calibration import Calibration
 from tests.conftest import ROOT
+from tests.result.contains import assert_contains
 
 FILES = Path(__file__).with_name("files")
 
 
 def stored(name):
     return json.loads((FILES / name).read_bytes())
-
-
-def assert_contains(found, wanted):
-    """Later versions may add keys, and must keep every value."""
-    if isinstance(wanted, dict):
-        for key, value in wanted.items():
-            assert_contains(found[key], value)
-    elif isinstance(wanted, list):
-        for pair in zip(found, wanted, strict=True):
-            assert_contains(*pair)
-    else:
-        assert found == wanted
 
 
 @pytest.mark.parametrize(

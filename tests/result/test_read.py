@@ -13,6 +13,7 @@ from qsabench.result.settings import Settings
 from qsabench.result.trial import Arm, Trial, Worst
 from qsabench.result.write import to_bytes
 from tests.conftest import ROOT
+from tests.result.contains import assert_contains
 from tests.result.made import result, save, trial, untimed
 
 STORED = Path(__file__).with_name("stored")
@@ -35,17 +36,6 @@ def test_released_formats_open_whole(name):
     assert_contains(json.loads(to_bytes(saved)), stored)
     assert not saved.model_extra
     assert not any(each.model_extra for each in (saved.trials if "trials" in stored else saved.rows))
-
-
-def assert_contains(found, wanted):
-    if isinstance(wanted, dict):
-        for key, value in wanted.items():
-            assert_contains(found[key], value)
-    elif isinstance(wanted, list):
-        for pair in zip(found, wanted, strict=True):
-            assert_contains(*pair)
-    else:
-        assert found == wanted
 
 
 def test_missing_statistics_are_derived_and_unknown_keys_kept(tmp_path):
