@@ -2,7 +2,7 @@
 
     python benchmarks/graph_stress.py --out results/h100-graph-stress.json
 
-It makes 20 default runs of `attention`, ten at a time, and meanwhile calls `qsabench.measure` 20 times in
+It makes 20 default runs of `attention`, all at once, and meanwhile calls `qsabench.measure` 20 times in
 this process. They share the GPU, so their times mean nothing and are not kept.
 """
 
@@ -22,7 +22,7 @@ from qsabench.machine.environment import describe_environment
 from qsabench.result.trial import Trial
 from qsabench.suites.attention import attention
 
-COUNT, AT_A_TIME = 20, 10
+COUNT = 20
 
 
 def run_attention(folder: Path) -> int:
@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(AT_A_TIME) as pool:
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(COUNT) as pool:
         runs = pool.map(run_attention, [Path(scratch, str(number)) for number in range(COUNT)])
         record = {"measure": summary(measured_here())}
         print(record, flush=True)

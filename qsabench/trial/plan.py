@@ -1,9 +1,8 @@
 """Choosing a trial's clocks, and what a sample by each of them consists of."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qsabench.arrays import library_of, on_gpu
 from qsabench.arrays.reach import arrays_behind
@@ -19,25 +18,13 @@ from qsabench.machine.backend import active_backend
 from qsabench.machine.one_core import on_one_core
 from qsabench.trial.queueing import few_rounds, queued_ms
 from qsabench.trial.setup import Setup
+from qsabench.trial.sizing import APART_MS, LONGEST_MS, QUEUE, Cost, Sizing
 from qsabench.trial.warm_up import SHORTEST_ON_METAL_S, SHORTEST_S, warm_up
 
-# A sample should span this many ticks and, where it ends with one wait, this many floors.
-_TICKS, _FLOORS = 1000, 25
-_SHORTEST_HOST_MS = 0.1
-# Repeats stop short of making the slower side's sample longer than this, unless the ticks need it.
-_LONGEST_MS = 20.0
-# Nor may they leave room for fewer than eight blocks.
-_SAMPLES_A_BUDGET = 32
-_MOST_REPEATS = 10_000
-# A GPU works on one call while the host launches the next, which a queue of this many shows.
-_QUEUE = 8
 # Queued calls hold their outputs, so a sustained slot waits after this many.
 _MOST_SUSTAINED = 32
-# A sample's states are all built before it.
-_MOST_STATE_BYTES = 2**28
-# A side's first calls after the other's find cold caches and sleeping threads. Between like sides that
-# cancels. Sides so many times apart each get a sample of so many milliseconds, and can afford its noise.
-_FAR_APART, _STILL_APART, _FAR_APART_MS = 2, 1.7, 5.0
+# Sides are far apart from the first factor on, if a look at their own samples confirms the second.
+_FAR_APART, _STILL_APART = 2, 1.7
 
 
 @dataclass(frozen=True)
@@ -91,62 +78,52 @@ def plan_of(timer: Timer) -> SamplePlan:
     return SamplePlan(timer.clock.name, timer.repeats, timer.waits, tuple(timer.factors.values()))
 
 
-def repeats_for(clock: Clock, quickest_ms: float, slowest_ms: float, wait_ms: float, budget: float) -> int:
-    """How many calls make a sample, from the time of each side's call."""
-    quickest = max(quickest_ms, clock.tick_ms / 10, 1e-5)
-    wanted = max(_TICKS * clock.tick_ms, _FLOORS * wait_ms, _SHORTEST_HOST_MS * clock.counts_host)
-    longest = min(max(_LONGEST_MS, 100 * clock.tick_ms), budget * 1e3 / _SAMPLES_A_BUDGET)
-    return max(1, min(math.ceil(wanted / quickest), int(longest / max(slowest_ms, quickest)), _MOST_REPEATS))
-
-
 def _plan(clock: Clock, sides: Sequence[BoundSide], single: list[Reading], setup: Setup) -> SamplePlan:
     settings, steps = setup.settings, setup.case.steps
     example = [array for side in sides for array in side.example]
     queues = not clock.waits_for_each and any(side.work.is_asynchronous for side in sides)
-    floor = floor_ms(example, setup.wall) if queues else 0.0
-    # Each side's time for one more call: by the clock at best, and by the wall on average.
-    costs = [(each.ms, each.wall_ms) for each in single]
-    waits = clock.waits_for_each
+    by_host, floor = queues and clock.counts_host, floor_ms(example, setup.wall) if queues else 0.0
+    waited = Sizing(clock, settings.budget, steps, max(side.state_bytes for side in sides))
+    sizing = replace(waited, floor_ms=floor, fills_gpu_queue=bool(on_gpu(example))) if by_host else waited
+    costs, asked = [Cost(*each) for each in single], sizing.whole(settings.repeats or 0)
+    queued = _queued_costs(sides, costs, sizing, asked, floor) if queues else costs
+    waits = clock.waits_for_each or queued is None
+    sizing, costs = (waited, costs) if queued is None else (sizing, queued)
 
-    def fitting(costs: Sequence[tuple[float, float]], shortest_ms: float = 0.0) -> int:
-        quickest, slowest = min(best for best, _ in costs), max(mean for _, mean in costs)
-        wait_ms = shortest_ms / _FLOORS
-        if queues and clock.counts_host and not waits:
-            wait_ms = max(wait_ms, floor, _QUEUE * quickest / _FLOORS * bool(on_gpu(example)))
-        runs = math.ceil(repeats_for(clock, quickest, slowest, wait_ms, settings.budget) / steps)
-        return steps * min(runs, max(1, _MOST_STATE_BYTES // max(1, *(side.state_bytes for side in sides))))
-
-    asked = steps * math.ceil((settings.repeats or 0) / steps)
-    # A single call is mostly its wait, so only a short queue shows what one more call adds.
-    for at, side in enumerate(sides if queues else ()):
-        most = asked or fitting([costs[at], min(costs)], _FAR_APART_MS * clock.counts_host)
-        depth = steps * math.ceil(min(most, _QUEUE) / steps)
-        if depth == 1 or waits:
-            continue
-        wait_ms = floor * clock.counts_host
-        if ms := queued_ms(side, Timer(clock, depth), wait_ms, settings.budget):
-            costs[at] = max(ms - wait_ms / depth, ms / 4), max(costs[at][1] - floor, ms)
-        else:
-            costs, waits = [(each.ms, each.wall_ms) for each in single], True
-
-    repeats = asked or fitting(costs)
-    if settings.cache == "cold" and not (queues and clock.counts_host and _can_rotate(sides, setup.inputs)):
+    if settings.cache == "cold" and not (by_host and _can_rotate(sides, setup.inputs)):
         return SamplePlan(clock.name, steps, waits)
     if settings.sustain and not asked:
-        slot_ms = min(_LONGEST_MS, settings.sustain * 1e3 / 10)
-        fit = int(slot_ms / max(1e-3, *(mean for _, mean in costs)))
+        slot_ms = min(LONGEST_MS, settings.sustain * 1e3 / 10)
+        fit = int(slot_ms / max(1e-3, *(cost.mean for cost in costs)))
         return SamplePlan(clock.name, steps * max(1, min(fit, _MOST_SUSTAINED) // steps), waits)
-    alike = SamplePlan(clock.name, repeats, waits)
-    if asked or not (queues and clock.counts_host) or max(costs)[0] < _FAR_APART * min(costs)[0]:
+    alike = SamplePlan(clock.name, asked or sizing.calls(costs), waits)
+    if asked or not by_host or max(costs).best < _FAR_APART * min(costs).best:
         return alike
-    counts = [fitting([cost], _FAR_APART_MS) for cost in costs]
+    counts = sizing.calls_apart(costs)
     apart = SamplePlan(clock.name, min(counts), waits, tuple(count // min(counts) for count in counts))
-    if max(costs)[0] > _LONGEST_MS:
+    if max(costs).best > LONGEST_MS:
         return apart
     # Noise can make like sides look apart, and samples of unequal length would then be interrupted unequally.
     slow, quick = (sides[costs.index(pick(costs))].work for pick in (max, min))
     rounds = few_rounds(make_timer(clock, apart, sides, setup), [slow, quick], settings.budget)
     return apart if all(first > _STILL_APART * second for first, second in rounds) else alike
+
+
+def _queued_costs(
+    sides: Sequence[BoundSide], single: list[Cost], sizing: Sizing, asked: int, floor: float
+) -> list[Cost] | None:
+    """A single call is mostly its wait, so only a short queue shows what one more adds.
+
+    None if a queue hurts a side, so that each call has to be waited for.
+    """
+    clock, costs = sizing.clock, list(single)
+    for at, side in enumerate(sides):
+        most = asked or sizing.calls([costs[at], min(costs)], APART_MS * clock.counts_host)
+        if (depth := sizing.whole(min(most, QUEUE))) > 1:
+            if not (ms := queued_ms(side, Timer(clock, depth), sizing.floor_ms, sizing.budget)):
+                return None
+            costs[at] = Cost(max(ms - sizing.floor_ms / depth, ms / 4), max(costs[at].mean - floor, ms))
+    return costs
 
 
 def _can_rotate(sides: Sequence[BoundSide], inputs: GuardedInputs) -> bool:

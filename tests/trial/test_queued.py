@@ -60,6 +60,12 @@ def test_a_quick_side_buries_its_wait_also_beside_a_far_slower_one(mac):
     assert trial.control.repeats == trial.repeats < 3 and trial.candidate.repeats > 80
 
 
+def test_sides_that_are_far_apart_get_samples_of_one_length(mac):
+    trial = mac.trial(mac.function(18_000), mac.function(6_000))
+    assert (trial.control.repeats, trial.candidate.repeats) == (1, 3)
+    assert trial.speedup == pytest.approx(3, rel=0.002)
+
+
 def test_a_slow_side_is_not_queued_to_plan_for_a_quick_one(mac):
     slow, calls = mac.function(200_000), []
     trial = mac.trial(

@@ -18,9 +18,9 @@ from qsabench.result.trial import SIDES, Trial
 from qsabench.stats.estimate import estimate, in_blocks
 from qsabench.stats.verdict import judge
 from qsabench.trial.pipeline import run_trial
-from qsabench.trial.plan import repeats_for
 from qsabench.trial.sampling import sample_blocks
 from qsabench.trial.setup import Setup
+from qsabench.trial.sizing import repeats_for
 from qsabench.trial.warm_up import warm_up
 
 MS = 1e6
