@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from qsabench.case.space import Space as Space
     from qsabench.case.tolerance import Tolerance as Tolerance
     from qsabench.checks.selection import picked_scores as picked_scores
+    from qsabench.models.one_module import module_case as module_case
+    from qsabench.models.variant import replace_modules as replace_modules
     from qsabench.result.read import read_result as read_result
     from qsabench.result.schema import Result as Result
     from qsabench.result.trial import Trial as Trial

@@ -106,11 +106,12 @@ def _captured(value: Any) -> Iterator[Any]:
                 yield cell.cell_contents
         yield from (value.__defaults__, value.__kwdefaults__)
         if "site-packages" not in value.__code__.co_filename:
-            yield from map(value.__globals__.get, _names(value.__code__))
+            yield from map(value.__globals__.get, names_in(value.__code__))
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
+    """The globals and attributes that `code` mentions."""
     yield from code.co_names
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _names(inner)
+            yield from names_in(inner)

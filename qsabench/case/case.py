@@ -25,6 +25,10 @@ class Candidate:
     really runs. `skip` is a reason not to run it, and `warning` is shown beside its result. `state` takes
     the place of the case's. `same_as_control` marks one that runs the control's own code, such as a
     fallback, and the table then says so.
+
+    `tolerance` applies where the case has none, and a control's where the candidate has none either. After
+    a mismatch, `explain()` may return a sentence to add to the message. `weight_bytes` is memory that the
+    side holds between calls. It counts towards its peak, which the table then shows.
     """
 
     fn: Function
@@ -35,6 +39,9 @@ class Candidate:
     warning: str | None = None
     state: Callable[[], Any] | None = None
     same_as_control: bool = False
+    tolerance: Tolerance | None = None
+    explain: Callable[[], str | None] | None = None
+    weight_bytes: int | None = None
 
     def __post_init__(self) -> None:
         _check_state(self.state)
@@ -90,7 +97,9 @@ class Case:
 
     `state()` makes what a side may change, such as a cache or an optimiser. It is each side's last argument,
     and is made afresh, outside the clock, for every `steps` calls. `items` is the work of one call with its
-    unit, such as (1, "tok"), and is shown as a rate.
+    unit, such as (1, "tok"), and is shown as a rate. Without `compare_state`, only the outputs are compared.
+
+    With `fresh_process`, `run` starts a new worker after each trial, for candidates that leave traces.
 
     The parameters named in `flat_params` also stand beside `group` in a trial's JSON.
     """
@@ -109,6 +118,8 @@ class Case:
     state: Callable[[], Any] | None = None
     steps: int = 1
     items: tuple[float, str] | None = None
+    compare_state: bool = True
+    fresh_process: bool = False
 
     def __post_init__(self) -> None:
         if not (callable(self.inputs) or isinstance(self.inputs, tuple | list)):

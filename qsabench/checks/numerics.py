@@ -1,6 +1,9 @@
 """Judging a candidate's outputs against the control's."""
 
 import math
+import re
+import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -76,6 +79,8 @@ def compare(
     ]
     count = sum(each.found.count for each in outputs)
     equal_fraction = sum(each.found.equal for each in outputs) / count if count else 1.0
+    if tolerance.kl is not None or tolerance.top1 is not None:
+        _add_logits(outputs)
     for output in outputs:
         output.problem = output.judged(tolerance, has_floats, probe)
     if equal_fraction < (least := tolerance.equal_fraction or 0):
@@ -146,8 +151,7 @@ class _Output:
             return f"is NaN or infinite on one side alone in {found.stray_non_finite:,} {of_all}"
         if tolerance.bits and found.equal_bits < found.count:
             return f"has other bits in {found.count - found.equal_bits:,} {of_all}"
-        if (tolerance.kl is not None or tolerance.top1 is not None) and may_be_logits(self._control):
-            self.logits = divergence(self._control, self._candidate, self._precision.rms)
+        if self.logits:
             if tolerance.kl is not None and self.logits.kl > tolerance.kl:
                 return f"has a kl of {self.logits.kl:.3g}, over the limit of {tolerance.kl:.3g}"
             if self.logits.top1 < (tolerance.top1 or 0):
@@ -162,6 +166,10 @@ class _Output:
         if not is_float(self._control):
             return f"differs in {found.count - found.equal:,} {of_all}"
         return self._over(self._precision.rms, self._precision.worst * found.largest) or self._locally(probe)
+
+    def own_divergence(self) -> Divergence | None:
+        is_judged = may_be_logits(self._control) and not self.found.stray_non_finite
+        return divergence(self._control, self._candidate, self._precision.rms) if is_judged else None
 
     def appeal_to(self, truth: Array) -> None:
         further = further_from_truth(truth, self._control, self._candidate, self._precision)
@@ -204,6 +212,18 @@ class _Output:
                 self._pointer = error
                 return f"has {name} error of {value:.3g} times the local size, over the limit of {limit:.3g}"
         return None
+
+
+def _add_logits(outputs: Sequence[_Output]) -> None:
+    """The steps of a run count as rows of one output, since a decode step has only one."""
+    runs = defaultdict(list)
+    for output in outputs:
+        if found := output.own_divergence():
+            runs[re.sub(r"^step \d+ ", "", output.path)].append((output, found))
+    for steps in runs.values():
+        mean = Divergence(*map(statistics.fmean, zip(*(found for _, found in steps), strict=True)))
+        for output, _ in steps:
+            output.logits = mean
 
 
 def _reference_error(truth: Mapping[str, Any], outputs: Mapping[str, Any]) -> float | None:

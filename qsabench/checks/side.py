@@ -27,7 +27,7 @@ class BoundSide:
         self.who, self._inputs, self._view, self._seed = who, inputs, case.view, seed
         self.fn = without_traces(side.fn, inputs.arrays)
         self._make_state, self._steps, self._wall = side.state or case.state, case.steps, wall
-        self.takes_extra_step = False
+        self._compares_state, self.takes_extra_step = case.compare_state, False
         self.first_call_ms: float | None = None
         self.first, self.outputs, state = self._observed_run()
         if inputs.are_changed():
@@ -68,7 +68,7 @@ class BoundSide:
             lead = f"step {step} " if step > 1 else ""
             compared |= {lead + path: leaf for path, leaf in self._compared(returned)}
         final = dict(state_leaves(state[0])) if state else {}
-        if not self.takes_extra_step:
+        if self._compares_state and not self.takes_extra_step:
             compared |= {path: snapshot(array) for path, array in final.items()}
         if not any(map(is_array, compared.values())):
             why = "the states cannot be compared" if final else "its state has none"

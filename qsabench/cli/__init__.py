@@ -19,6 +19,8 @@ from qsabench.cli import (
     golden,
     list_trials,
     merge,
+    model,
+    profile,
     report,
     run,
     tune,
@@ -32,6 +34,8 @@ app = typer.Typer(
 app.command()(run.run)
 app.command("list")(list_trials.list_trials)
 app.command()(report.report)
+app.command()(model.model)
+app.command()(profile.profile)
 app.command()(capture.capture)
 app.command()(compare.compare)
 app.command()(gate.gate)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from qsabench.base.errors import InputError
+from qsabench.cli.model import Model
 
 if TYPE_CHECKING:
     from qsabench.capture.capture import Capture
@@ -17,14 +18,7 @@ _LARGEST_TEXT_MIB = 64
 
 
 def capture(
-    model: Annotated[
-        str,
-        typer.Argument(
-            metavar="MODEL",
-            help="A Hugging Face name, a local folder, or FILE.py:FUNCTION, where the function returns an "
-            "mlx.nn module and a tuple of its inputs.",
-        ),
-    ],
+    model: Model,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The safetensors file to write.")],
     tokens: Annotated[
         int | None, typer.Option(metavar="N", min=1, max=2**20, help="Cut or repeat the text to this length.")
@@ -45,7 +39,10 @@ def capture(
     from qsabench.base.files import check_writable
     from qsabench.base.install import require_backend
     from qsabench.cli.output import warn
-    from qsabench.worker.model_function import names_a_function
+
+    require_backend()
+    from qsabench.capture.save import save_capture
+    from qsabench.models.load import names_a_function
 
     if text is not None and text_file is not None:
         raise InputError("Give --text or --text-file, not both.")
@@ -62,9 +59,6 @@ def capture(
                 f"{flag} is for language models. The function gives the inputs of {model}, and --block PATH "
                 "chooses a block inside it."
             )
-    require_backend()
-    from qsabench.capture.save import save_capture
-
     check_writable(out)
     destination = out.absolute()  # The user's file may change the working folder.
     with warnings.catch_warnings(record=True) as raised:
@@ -84,7 +78,7 @@ def capture(
 
 def _prompt(text: str | None, text_file: Path | None) -> str:
     from qsabench.base.files import read_text
-    from qsabench.capture.model import DEFAULT_TEXT_FILE
+    from qsabench.models.load import DEFAULT_TEXT_FILE
 
     if text is None:
         text = read_text(text_file or DEFAULT_TEXT_FILE, _LARGEST_TEXT_MIB).replace("\r\n", "\n")
@@ -98,7 +92,7 @@ def _prompt(text: str | None, text_file: Path | None) -> str:
 def _from_language_model(
     model: str, text: str, tokens: int | None, layer: int, path: str | None
 ) -> "Capture":
-    from qsabench.capture.model import capture_model
+    from qsabench.models.capture import capture_model
     from qsabench.report.text import one_line
 
     print(one_line(f"Running {path or f'block {layer}'} of {model}..."), file=sys.stderr)
@@ -106,17 +100,17 @@ def _from_language_model(
 
 
 def _from_function(target: str, path: str | None) -> "Capture":
-    from qsabench.capture.block import find_block, record_inside
+    from qsabench.importing.file import blaming
+    from qsabench.models.block import find_block, record_inside
+    from qsabench.models.load import load_function
     from qsabench.worker.loading import seed_now_and_at_import
-    from qsabench.worker.model_function import blaming, load_module_and_inputs
 
     seed_now_and_at_import(0)
-    model, inputs = load_module_and_inputs(target)
-    block = model if path is None else find_block(model, path)
+    loaded = load_function(target)
+    block = loaded.model if path is None else find_block(loaded.model, path)
     with blaming(f"The module from {target} failed on its inputs"):
-        recorded = record_inside(model, inputs, block)
-    name = Path(target).name + (f", {path}" if path else "")
-    return recorded.changed(model=name)
+        recorded = record_inside(loaded.model, loaded.inputs, block)
+    return recorded.changed(model=loaded.name + (f", {path}" if path else ""))
 
 
 def _print_summary(recorded: "Capture", names: list[str], out: Path, size: int) -> None:

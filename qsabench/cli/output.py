@@ -17,22 +17,24 @@ from qsabench.report import markdown, terminal
 from qsabench.report.formats import ReportFormat
 from qsabench.report.model import Report
 from qsabench.report.of_comparison import report_of_comparison
+from qsabench.report.of_profile import report_of_profile
 from qsabench.report.of_result import report_of_result
 from qsabench.report.of_tuning import report_of_tuning
 from qsabench.report.terminal import width_of as width_of
 from qsabench.report.text import one_line
-from qsabench.result.comparison import Comparison
+from qsabench.result.profile import Profile
 from qsabench.result.schema import Result
 from qsabench.result.tuning import tuning_of
+from qsabench.result.write import Saved
 
-_ASCII = str.maketrans("·µ±─│┼●→", "|u~-|+o>")
+_ASCII = str.maketrans("·µ±─│┼●→█", "|u~-|+o>#")
 _MOST_WARNINGS = 20
 _LOG_EVERY_S = 15.0
 # GitHub drops a step's summary of over 1 MiB, and a step may run several commands.
 _SUMMARY_BYTES = 2**18
 
 
-def show(saved: Result | Comparison, output: ReportFormat, warned: Collection[str] = ()) -> None:
+def show(saved: Saved, output: ReportFormat, warned: Collection[str] = ()) -> None:
     """Print the report, and then its warnings, except for those in `warned`, which were printed already."""
     report = _report_of(saved)
     if isinstance(rendered := output.renderer()(report), Text):
@@ -124,7 +126,9 @@ class ShownProgress(Progress):
             warn(text)
 
 
-def _report_of(saved: Result | Comparison) -> Report:
+def _report_of(saved: Saved) -> Report:
+    if isinstance(saved, Profile):
+        return report_of_profile(saved)
     if not isinstance(saved, Result):
         return report_of_comparison(saved)
     report, tuning = report_of_result(saved), tuning_of(saved)

@@ -2,31 +2,39 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from qsabench.cli import options as o
+
+if TYPE_CHECKING:
+    from qsabench.worker.job import Job
+
+Out = Annotated[Path | None, o.option("FILE", "The result. [default: a new file under ./results/]")]
 
 
 @o.job_flags(*o.SELECTING, *o.MEASURING)
 def run(
     target: o.Target,
     given: o.Given,
-    out: Annotated[
-        Path | None, o.option("FILE", "The result. [default: a new file under ./results/]")
-    ] = None,
+    out: Out = None,
     resume: o.Resume = False,
     shard: o.Shard = None,
     output: o.Output = o.Format.TABLE,
 ) -> None:
     """Check and time candidates against their control."""
-    from qsabench.cli.output import ShownProgress, show
     from qsabench.jobs.flags import make_job
+
+    run_and_show(make_job(target, o.make_flags(given)), out, shard, resume, output)
+
+
+def run_and_show(job: "Job", out: Path | None, shard: str | None, resume: bool, output: o.Format) -> None:
+    from qsabench.cli.output import ShownProgress, show
     from qsabench.jobs.journal import Journal
     from qsabench.jobs.run import run as run_job
 
-    job, progress = make_job(target, o.make_flags(given)), ShownProgress()
+    progress = ShownProgress()
     journal = Journal(job, out, o.parse_shard(shard), resume, sys.argv[1:], progress)
     try:
         with progress:

@@ -52,7 +52,7 @@ def render(report: Report, most_rows: int | None = None) -> str:
 
 
 def _table(section: ReportSection, most_rows: int | None) -> Iterator[str]:
-    columns = [column for column in section.columns if column.kind != "interval"]
+    columns = [column for column in section.columns if column.kind in ("number", "word")]
     yield _line(map(_text, [section.heading, *(column.title for column in columns)]))
     yield _line([":--", *("--:" if column.kind == "number" else ":--" for column in columns)])
     rows = section.rows

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from qsabench.result.comparison import Comparison
-from qsabench.result.schema import Result
 from qsabench.result.trial import Caution
+from qsabench.result.write import Saved
 
 Outcome = Literal["passed", "failure", "error", "skipped"]
 Tone = Literal["good", "bad", "plain", "unsure"]
@@ -26,7 +25,7 @@ class Column:
     """A narrow terminal drops the column with the highest `drop_priority` first, and never one with 0."""
 
     title: str
-    kind: Literal["number", "word", "interval"] = "number"
+    kind: Literal["number", "word", "interval", "bar"] = "number"
     drop_priority: int = 0
 
 
@@ -39,7 +38,8 @@ class ReportRow:
     """One trial. `word` is its verdict, or its status if it has none. `ratio` is above 1 if it is faster.
 
     `cells` has the text for each column's title, and `values` the exact figures for CSV. `series` has the
-    points (x, y) to plot in run order, and `coordinates` the row's place in a heat map.
+    points (x, y) to plot in run order, and `coordinates` the row's place in a heat map. `bar` is the length
+    of its bar, from 0 to 1.
     """
 
     id: str
@@ -56,10 +56,15 @@ class ReportRow:
     time_ms: float | None = None
     coordinates: Mapping[str, str] = field(default_factory=dict)
     series: Mapping[str, tuple[Sequence[int], Sequence[float]]] = field(default_factory=dict)
+    bar: float | None = None
 
     @property
     def tone(self) -> Tone:
         return _TONES.get(self.word, "unsure")
+
+    @property
+    def is_drawn(self) -> bool:
+        return self.ratio is not None or self.bar is not None
 
 
 @dataclass(frozen=True)
@@ -95,18 +100,18 @@ class Report:
     `listings` are further tables, whose rows are no trials.
     """
 
-    saved: Result | Comparison
+    saved: Saved
     title: str
     hardware: str
-    notes: Sequence[str]
     sections: Sequence[ReportSection]
     legend: str
     conclusion: str
     warnings: Sequence[Remark]
     environment: Mapping[str, str]
-    threshold: float
-    ratio_label: str
-    series_labels: tuple[str, str]
+    notes: Sequence[str] = ()
+    threshold: float = 0.0
+    ratio_label: str = ""
+    series_labels: tuple[str, str] = ("", "")
     failure: str | None = None
     subject: str = ""
     listings: Sequence[ReportSection] = ()
@@ -164,6 +169,6 @@ def _spanned(texts: set[str]) -> str:
 
 
 def _is_used(column: Column, rows: Sequence[ReportRow]) -> bool:
-    if column.kind == "interval":
-        return any(row.ratio is not None for row in rows)
+    if column.kind in ("interval", "bar"):
+        return any(row.is_drawn for row in rows)
     return any(row.cells.get(column.title) for row in rows)

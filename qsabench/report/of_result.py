@@ -5,6 +5,7 @@ import shlex
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from qsabench.report import words
@@ -32,7 +33,9 @@ _ACCURACY = {
     "ref error": "the control's and then the candidate's, against the reference",
     "KL": "mean divergence of the logits, in nats",
     "top-1": "rows whose top choices agree",
+    "peak GB": "the most memory in use, weights included",
 }
+_ERROR = {"error": "relative RMSE against the control"}
 _CLOCKS = {
     "other clock": "the speedup by the clock that does not decide",
     "host": "the sides that are bound by launching their work, not by the GPU",
@@ -48,7 +51,8 @@ _SPEEDUP = [
 ]
 # A call is bound by the host when it takes this many times its GPU time in a queue.
 _HOST_BOUND = 1.5
-_COLUMNS = [*map(Column, ("control", "candidate")), *(Column(r, drop_priority=2) for r in RATES), *_SPEEDUP]
+_TIMES = [Column("control"), Column("candidate")]
+_COLUMNS = [*_TIMES, *(Column(r, drop_priority=2) for r in RATES), *_SPEEDUP]
 _SWEEP_COLUMNS = [Column("rank", "word"), Column("time", drop_priority=1), *map(Column, RATES), *_SPEEDUP]
 _OUTCOMES: dict[str, Outcome] = {"ok": "passed", "error": "error", "skipped": "skipped"}
 _CSV_FIELDS = (
@@ -63,12 +67,11 @@ def report_of_result(result: Result) -> Report:
     trials, timed = result.trials, [trial for trial in result.trials if trial.status == "ok"]
     sections = with_shares(_sections(trials, result.threshold), result.peaks)
     legend = (
-        f"speedup = control / candidate, with its 95% interval; within {result.threshold:g}% is the same. "
-        "error = relative RMSE against the control."
+        f"speedup = control / candidate, with its 95% interval; within {result.threshold:g}% is the same."
     )
     if any(row.cells["rank"] for section in sections for row in section.rows):
         legend += " * = tied with the best."
-    for title, meaning in (_CLOCKS | _ACCURACY).items():
+    for title, meaning in (_ERROR | _CLOCKS | _ACCURACY).items():
         if any(row.cells[title] for section in sections for row in section.rows):
             legend += f" {title} = {meaning}."
     unfinished = "This run is incomplete. The same command with --resume finishes it."
@@ -166,11 +169,14 @@ def _sections(trials: Sequence[Trial], threshold: float) -> list[ReportSection]:
         if is_sweep:
             sections.append(_sweep(name, each, threshold))
         else:
-            unit = _rate_unit(each)
-            rows = [_row(trial, trial.variant + bracketed(trial.params), unit) for trial in each]
-            sections.append(
-                ReportSection(name if len(members) > 1 else "", "variant", _with_items(_COLUMNS, each), rows)
-            )
+            # A title can hold the parameters that all of its rows share.
+            unit, is_titled = _rate_unit(each), len(members) > 1
+            shares = is_titled and len({trial.case for trial in each}) == 1
+            rows = [
+                _row(trial, trial.variant + bracketed(trial.params) * (not shares), unit) for trial in each
+            ]
+            title = each[0].case if shares else name * is_titled
+            sections.append(ReportSection(title, "variant", _with_items(_COLUMNS, each), rows))
     return sections
 
 
@@ -196,7 +202,9 @@ def _sweep(case: str, trials: list[Trial], threshold: float) -> ReportSection:
 
 
 def _with_items(columns: list[Column], trials: Sequence[Trial]) -> list[Column]:
-    """With a column for each unit of `items`, before the speedup."""
+    """With a column for each unit of `items`, before the speedup. The times then may give way to it."""
+    if any(trial.items for trial in trials):
+        columns = [replace(each, drop_priority=2) if each in _TIMES else each for each in columns]
     at, titles = columns.index(PEAK_COLUMN) + 1, dict.fromkeys(map(_items_title, trials))
     return [*columns[:at], *(Column(title) for title in titles if title not in RATES), *columns[at:]]
 
@@ -246,6 +254,7 @@ def _row(trial: Trial, name: str, unit: str, rank: str = "") -> ReportRow:
     low, high = trial.speedup_ci or (None, None)
     from_truth = [arm.reference_error if arm else None for arm in (trial.control, trial.candidate)]
     items = [arm.items_per_s if arm else None for arm in (trial.control, trial.candidate)]
+    peaks = [arm and arm.weight_bytes and arm.peak_memory_bytes for arm in (trial.control, trial.candidate)]
     values = {
         "id": trial.id,
         "group": trial.group,
@@ -265,6 +274,10 @@ def _row(trial: Trial, name: str, unit: str, rank: str = "") -> ReportRow:
         "top1": trial.top1,
         **{f"{name}_speedup": getattr(trial, f"{name}_speedup") for name in ("wall", "queued", "device")},
         **{f"{side}_items_per_s": rate for side, rate in zip(SIDES, items, strict=True)},
+        **{
+            f"{side}_peak_memory_bytes": getattr(getattr(trial, side), "peak_memory_bytes", None)
+            for side in SIDES
+        },
     }
     return ReportRow(
         id=trial.id,
@@ -286,10 +299,11 @@ def _row(trial: Trial, name: str, unit: str, rank: str = "") -> ReportRow:
                 if trial.items
                 else {}
             ),
-            "error": words.error(trial.relative_rmse, trial.equal_fraction),
+            "error": words.error(trial.relative_rmse, trial.equal_fraction) if trial.top1 is None else "",
             "ref error": " → ".join(map(words.small, from_truth)) if from_truth != [None, None] else "",
             "KL": "" if trial.top1 is None else words.small(trial.kl),
             "top-1": words.share(trial.top1),
+            "peak GB": " → ".join(words.figure(each / 1e9) for each in peaks if each),
         },
         values=values,
         outcome=_OUTCOMES.get(trial.status, "failure"),

@@ -19,6 +19,7 @@ _WIDEST = 120
 _STYLES = {"good": "green", "bad": "red", "unsure": "yellow", "plain": ""}
 # An interval is drawn with this many characters on each side of the "no change" mark.
 _HALF_WIDTH = 4
+_BAR_WIDTH = 8
 # Columns may be dropped to fit a label up to this long. A longer label gets a line of its own instead.
 _SHORT_LABEL = 34
 _MOST_MESSAGE_LINES = 12
@@ -43,7 +44,7 @@ def render(report: Report, width: int = WIDTH) -> Text:
         if section.title:
             lines += wrapped(section.title, width, style="bold")
         lines += _table(section, report.threshold, width)
-    if any(row.ratio for section in tables for row in section.rows):
+    if any(row.is_drawn for section in tables for row in section.rows):
         lines += [Text(), *wrapped(report.legend, width, style="dim")]
     for section in report.listings:
         lines += [Text(), *wrapped(section.title, width, style="bold"), *_table(section, 0, width)]
@@ -74,13 +75,7 @@ def _table(section: ReportSection, threshold: float, width: int) -> Iterator[Tex
     scale = max(
         [2 * log_threshold(threshold), 1e-6, *(abs(math.log(row.ratio or 1)) * 1.1 for row in section.rows)]
     )
-    cells = {
-        column: [
-            _interval_bar(row, scale) if column.kind == "interval" else row.cells.get(column.title, "")
-            for row in section.rows
-        ]
-        for column in section.columns
-    }
+    cells = {column: [_cell(row, column, scale) for row in section.rows] for column in section.columns}
     widths = {column: max(map(len, [column.title, *texts])) for column, texts in cells.items()}
     labels = [one_line(row.label) for row in section.rows]
     longest = max(*map(cell_len, labels), len(section.heading.partition(" ")[0]))
@@ -120,6 +115,12 @@ def _fitting(widths: dict[Column, int], label_width: int, width: int) -> tuple[l
                 break
             columns.remove(dropped)
     return columns, " "
+
+
+def _cell(row: ReportRow, column: Column, scale: float) -> str:
+    if column.kind == "bar":
+        return "█" * round((row.bar or 0) * _BAR_WIDTH)
+    return _interval_bar(row, scale) if column.kind == "interval" else row.cells.get(column.title, "")
 
 
 def _interval_bar(row: ReportRow, scale: float) -> str:

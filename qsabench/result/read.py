@@ -12,15 +12,20 @@ from qsabench.base.errors import InputError
 from qsabench.base.files import read_text
 from qsabench.base.json_text import InvalidJson, parse_json
 from qsabench.base.validation import explaining
-from qsabench.result import comparison, foreign
+from qsabench.result import comparison, foreign, profile
 from qsabench.result.comparison import Comparison
 from qsabench.result.derive import with_statistics
 from qsabench.result.ids import trial_id
 from qsabench.result.schema import FORMAT, MOST_TRIALS, Result
 from qsabench.result.settings import Settings
 from qsabench.result.trial import SIDES, Arm, Trial
+from qsabench.result.write import Saved
 
 LARGEST_FILE_MIB = 512
+_OTHER_KINDS: dict[str, type[Comparison | profile.Profile]] = {
+    comparison.FORMAT: Comparison,
+    profile.FORMAT: profile.Profile,
+}
 _UNFINISHED_START = f'{{\n"format":"{FORMAT}",\n"complete":false,'
 
 
@@ -29,15 +34,16 @@ def read_result(path: str | os.PathLike[str]) -> Result:
     return _result(_parse(Path(path)), Path(path))
 
 
-def read_saved(path: Path) -> Result | Comparison:
-    """A result, or what `compare` or `gate` saved."""
+def read_saved(path: Path) -> Saved:
+    """A result, or what `compare`, `gate` or `profile` saved."""
     document = _parse(path)
     version = document.get("format") if isinstance(document, dict) else None
-    if not str(version).startswith(comparison.FORMAT.partition("/")[0]):
-        return _result(document, path)
-    _check_format(version, comparison.FORMAT, path)
-    with explaining(str(path)):
-        return Comparison.model_validate(document)
+    for known, kind in _OTHER_KINDS.items():
+        if str(version).startswith(known.partition("/")[0]):
+            _check_format(version, known, path)
+            with explaining(str(path)):
+                return kind.model_validate(document)
+    return _result(document, path)
 
 
 def _result(document: Any, path: Path) -> Result:

@@ -57,6 +57,7 @@ class Arm(Record):
     samples_ms: Times = []
     first_call_ms: Amount | None = None
     peak_memory_bytes: int | None = None
+    weight_bytes: int | None = None
     output_hash: str | None = None
     repeats: int | None = None
     items_per_s: Amount | None = None

@@ -9,6 +9,7 @@ from pydantic_core import to_json
 
 from qsabench.base.files import replacing
 from qsabench.result.comparison import Comparison
+from qsabench.result.profile import Profile
 from qsabench.result.schema import Result
 from qsabench.result.trial import Trial
 
@@ -16,15 +17,17 @@ from qsabench.result.trial import Trial
 _SMALL_BYTES = 2**18
 _SAVING_SHARE = 0.05
 
+Saved = Result | Comparison | Profile
 
-def to_bytes(result: Result | Comparison) -> bytes:
+
+def to_bytes(result: Saved) -> bytes:
     """JSON. A result has one trial a line."""
-    if isinstance(result, Comparison):
+    if not isinstance(result, Result):
         return to_json(_without_trials(result), indent=1, inf_nan_mode="null") + b"\n"
     return _document(result, [_json(trial) for trial in result.trials])
 
 
-def write_result(result: Result | Comparison, path: Path) -> None:
+def write_result(result: Saved, path: Path) -> None:
     with replacing(path) as scratch:
         scratch.write_bytes(to_bytes(result))
 
@@ -67,8 +70,8 @@ def _document(result: Result, lines: Sequence[bytes]) -> bytes:
     return b'{\n%b,\n"trials":[\n%b\n]\n}\n' % (b",\n".join(members), b",\n".join(lines))
 
 
-def _without_trials(result: Result | Comparison) -> dict[str, Any]:
-    fields = result.model_dump(exclude={"trials", "environment"})
+def _without_trials(result: Saved) -> dict[str, Any]:
+    fields = result.model_dump(exclude={"trials", "environment"}, by_alias=True)
     return fields | {"environment": result.environment.model_dump(exclude_none=True)}
 
 

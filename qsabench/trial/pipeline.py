@@ -2,12 +2,14 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from qsabench.arrays import by_library
 from qsabench.arrays.fingerprint import fingerprint
+from qsabench.base.privacy import scrub
 from qsabench.case.case import Candidate
 from qsabench.checks import guards
-from qsabench.checks.failure import Failed, own_code, users_code
+from qsabench.checks.failure import Failed, Failure, own_code, users_code
 from qsabench.checks.judge import Judge
 from qsabench.checks.pair import Pair, Speeds, require_match
 from qsabench.checks.poison import poison_free_buffers
@@ -31,7 +33,7 @@ def run_trial(blank: Trial, setup: Setup, control: Candidate, candidate: Candida
         with users_code("trial"):
             trial = _with_rates(trial, setup)
         with own_code():
-            pair = first_calls(setup, setup.judge(control), candidate)
+            pair = first_calls(setup, setup.judge(control, candidate.tolerance), candidate)
             trial = pair.numerics.added_to(trial)
             trial = trial.warned(check(pair))
             with users_code("control or the candidate"):
@@ -41,11 +43,12 @@ def run_trial(blank: Trial, setup: Setup, control: Candidate, candidate: Candida
             host = timings.get("queued") or next(iter(timings.values()))
             done = done.warned(check_again(pair, host.timer, host.readings, setup.settings))
             arms: dict[str, Arm] = {
-                name: _arm(getattr(done, name), side, done) for name, side in pair.sides.items()
+                name: _arm(getattr(done, name), side, given.weight_bytes, done)
+                for (name, side), given in zip(pair.sides.items(), (control, candidate), strict=True)
             }
     except Failed as failed:
         setup.inputs.restore()
-        return failed.failure.ending(trial)
+        return _explained(failed.failure, candidate).ending(trial)
     return pair.numerics.added_to(done.model_copy(update=arms))
 
 
@@ -93,6 +96,17 @@ def check_again(
     return [warning for guard in guards.AFTER_TIMING for warning in guard(pair, speeds)]
 
 
+def _explained(failure: Failure, candidate: Candidate) -> Failure:
+    if failure.status != "mismatch" or not candidate.explain:
+        return failure
+    try:
+        with users_code("search for the cause"):
+            more = candidate.explain()
+    except Failed as failed:
+        more = str(failed)
+    return replace(failure, message=f"{failure.message} {scrub(more)}") if more else failure
+
+
 def _empty_call_ms(side: BoundSide, timer: Timer, wall: Clock) -> float:
     """The time of a call that only returns arrays which `side` has already computed."""
     empty = Workload(lambda: side.example, (), side.example)
@@ -111,14 +125,16 @@ def _with_rates(trial: Trial, setup: Setup) -> Trial:
     return Trial.model_validate(trial.model_dump() | amounts | {"item_unit": unit})
 
 
-def _arm(timed: Arm, side: BoundSide, trial: Trial) -> Arm:
+def _arm(timed: Arm, side: BoundSide, weight_bytes: int | None, trial: Trial) -> Arm:
     library, example = next(iter(by_library(side.example).items()))
     # The rates then stand to each other about as the speedup says.
     ms = timed.median_ms if trial.estimator == "median" else timed.mean_ms
+    peak = library.peak_memory(side.run, example)
     facts = {
         "first_call_ms": float(f"{side.first_call_ms:.7g}"),
         "output_hash": fingerprint(side.first),
-        "peak_memory_bytes": library.peak_memory(side.run, example),
+        "peak_memory_bytes": None if peak is None else peak + (weight_bytes or 0),
+        "weight_bytes": weight_bytes,
         "items_per_s": 1e3 * trial.items / ms if trial.items and ms else None,
     }
     return timed.model_copy(update=facts)

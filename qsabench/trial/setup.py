@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from qsabench.case.case import Candidate, Case
+from qsabench.case.tolerance import Tolerance
 from qsabench.checks.inputs import GuardedInputs
 from qsabench.checks.judge import Judge
 from qsabench.checks.numerics import other_structure
@@ -24,10 +25,10 @@ class Setup:
         """Make the first run of `side`. `who` names it in errors."""
         return BoundSide(who, side, self.case, self.inputs, self.wall, self.settings.seed)
 
-    def judge(self, control: Candidate) -> Judge:
-        """Make the first run of `control` and of the reference."""
+    def judge(self, control: Candidate, tolerance: Tolerance | None = None) -> Judge:
+        """Make the first run of `control` and of the reference. `tolerance` is a candidate's own."""
         side, reference = self.bind("control", control), self.case.reference
         truth = self.bind("reference", Candidate(reference, state=control.state)) if reference else None
         if truth and other_structure(state_part(side.first), state_part(truth.first), any_precision=True):
             side, truth = side.without_state(), truth.without_state()
-        return Judge(side, self.inputs, self.case.tolerance, truth)
+        return Judge(side, self.inputs, self.case.tolerance or tolerance or control.tolerance, truth)

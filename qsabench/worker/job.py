@@ -50,4 +50,11 @@ class Job(BaseModel):
         # Through JSON, as a saved result has it, where an infinity can only be text.
         text = self.model_dump_json(include={"params", "tolerance", "tensor_names"})
         chosen = json.loads(text, parse_constant=lambda name: str(float(name)))
+        chosen["params"] = {key: _public(value) for key, value in chosen["params"].items()}
         return JobSelection(target=public_path(self.target), **chosen)
+
+
+def _public(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_public, value))
+    return public_path(value) if isinstance(value, str) else value

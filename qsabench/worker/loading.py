@@ -17,10 +17,10 @@ from qsabench import arrays
 from qsabench.base.errors import InputError, describe
 from qsabench.case.benchmark import LISTENERS, Benchmark
 from qsabench.checks.failure import locate
+from qsabench.importing.module import BenchmarkModule, project_folders, read_source
 from qsabench.suites import SUITES
 from qsabench.worker.after_import import for_each_library
 from qsabench.worker.job import Job
-from qsabench.worker.module import BenchmarkModule, project_folders, read_source
 from qsabench.worker.own_tree import OwnTree
 from qsabench.worker.tree import Tree
 
@@ -32,7 +32,8 @@ def load_benchmarks(job: Job, tree: Tree | None = None) -> list[Benchmark]:
     seed_now_and_at_import(job.settings.seed)
     if job.file is None:
         module, name = SUITES[job.suite]
-        return [getattr(importlib.import_module(f"qsabench.suites.{module}"), name)]
+        found = getattr(importlib.import_module(f"qsabench.suites.{module}"), name)
+        return [found] if isinstance(found, Benchmark) else found(job.params)
     source = read_source(job.file)
     try:
         found = _import_file(job.file, source, job, tree)

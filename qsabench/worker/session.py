@@ -129,13 +129,13 @@ class Session:
 
     def recover(self) -> None:
         """After a failure, put the inputs back. If that fails, or the device does, the worker is spent."""
-        inputs = self._built and self._built.inputs
+        inputs, is_spent = self._built and self._built.inputs, self._is_spent()
         try:
             for library in arrays.loaded():
                 library.check_device()
             if inputs and inputs.are_changed():
                 inputs.restore()
-            self.healthy = not (inputs and inputs.spoiled)
+            self.healthy = not (is_spent or (inputs and inputs.spoiled))
         except Exception:
             self.healthy = False
         # A candidate may have written to arrays that the case's other functions close over.
@@ -144,7 +144,7 @@ class Session:
 
     def after(self, trial: Trial) -> Trial:
         """Clean up after `trial`."""
-        if trial.failed:
+        if trial.failed or self._is_spent():
             self.recover()
         if self.healthy:
             gc.collect()
@@ -156,6 +156,9 @@ class Session:
         if self._own_tree:
             self._own_tree.verify(libraries=self._may_have_loaded)
         self._may_have_loaded = False
+
+    def _is_spent(self) -> bool:
+        return bool(self._built and self._built.case.fresh_process)
 
     def _open_capture(self) -> "Capture | None":
         job = self.job

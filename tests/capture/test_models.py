@@ -1,80 +1,22 @@
 """`qsabench capture` on language models. The model's own attention output is taken independently."""
 
-import importlib
-import json
 import sys
 
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from mlx.utils import tree_flatten, tree_map
 
 from qsabench import InputError, load_capture
-from qsabench.capture.model import DEFAULT_TEXT_FILE
 from qsabench.case.case import resolve
 from qsabench.cli.capture import capture as command
+from qsabench.models.load import DEFAULT_TEXT_FILE
 from qsabench.suites.attention import attention
 from qsabench.suites.projection import projection
+from tests.models.tiny import KINDS, SMOL, tiny_model
 
 mlx_lm = pytest.importorskip("mlx_lm")
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WORDS = ["?", "the", "ferry", "left", "late", "café", "and", "tide"]
 TEXT, IDS = "the ferry left late and the café left", [1, 2, 3, 4, 6, 1, 5, 3]
-COMMON = {
-    "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4,
-    "num_key_value_heads": 2, "head_dim": 16, "vocab_size": len(WORDS), "max_position_embeddings": 128,
-    "rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": True,
-}  # fmt: skip
-LLAMA3 = {
-    "rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64,
-    "low_freq_factor": 1.0, "high_freq_factor": 4.0,
-}  # fmt: skip
-# Each kind's configuration, the path to its output projection, and what its recipe should say.
-KINDS = {
-    "llama": ({"rope_scaling": LLAMA3}, "self_attn.o_proj", {"rope_base": None, "rope_width": 16}),
-    "qwen3": ({}, "self_attn.o_proj", {"norm_eps": 1e-6, "rope_base": 1e4}),
-    "gemma3_text": ({"sliding_window_pattern": 1}, "self_attn.o_proj", {"scale": 256**-0.5}),
-    "phi3": ({"partial_rotary_factor": 0.5}, "self_attn.o_proj", {"rope_width": 8, "qkv_layout": "thirds"}),
-    "cohere": ({}, "self_attn.o_proj", {"rope_pairing": "interleaved"}),
-    "gpt_neox": (
-        {"layer_norm_eps": 1e-5, "rotary_emb_base": 100, "rotary_pct": 0.25, "num_key_value_heads": 4},
-        "attention.dense",
-        {"rope_width": 4, "qkv_layout": "interleaved"},
-    ),
-    "gpt2": (
-        {"n_ctx": 32, "n_positions": 32, "n_embd": 64, "n_head": 4, "n_layer": 2, "layer_norm_epsilon": 1e-5},
-        "attn.c_proj",
-        {"rope_width": None},
-    ),
-}
-
-
-def tiny_model(folder, kind, **changes):
-    """Write a random model and a word-level tokenizer, as a download would leave them."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    config = COMMON | {"model_type": kind} | (KINDS[kind][0] if kind in KINDS else {}) | changes
-    module = importlib.import_module(f"mlx_lm.models.{kind}")
-    mx.random.seed(0)
-    parameters = module.Model(module.ModelArgs.from_dict(config)).parameters()
-    # Norm weights start as ones, which would hide a replay that forgot them.
-    noisy = tree_map(lambda x: (x + 0.1 * mx.random.normal(x.shape)).astype(mx.bfloat16), parameters)
-    weights = dict(tree_flatten(noisy))
-    if kind == "gpt2":
-        weights = {n.removeprefix("model."): x.T if ".c_" in n else x for n, x in weights.items()}
-    if kind == "gpt_neox":
-        weights = {n.replace("model.", "gpt_neox.").replace(".h.", ".layers."): x for n, x in weights.items()}
-    folder = folder / kind
-    folder.mkdir()
-    mx.save_safetensors(str(folder / "model.safetensors"), weights)
-    (folder / "config.json").write_text(json.dumps(config))
-    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "?"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "?"}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    return str(folder)
 
 
 class Seen(Exception):
@@ -219,6 +161,6 @@ def test_a_folder_that_is_no_model_and_a_text_past_the_position_table(tmp_path):
 
 
 def test_the_missing_extra_is_named(qwen, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "mlx_lm", None)
+    monkeypatch.setitem(sys.modules, "mlx_lm.utils", None)
     with pytest.raises(InputError, match=r"pip install .*\[capture\]"):
         command(qwen, tmp_path / "c")

@@ -18,6 +18,7 @@ from qsabench.base.paths import within
 from qsabench.jobs.flags import BUILTIN_CAPTURES, Flags, make_job
 from qsabench.jobs.gate import export, packages, variables
 from qsabench.jobs.progress import Progress
+from qsabench.result.ids import wanted_values
 from qsabench.worker.cleanup import CleanupShell
 from qsabench.worker.client import WorkerClient
 from qsabench.worker.job import Job
@@ -132,10 +133,10 @@ def _as_base(launch: Launch, job: Job, tree: Tree | None) -> Launch:
 def _base_job(head: Job, flags: Flags, sides: Sides, checkout: Path, exported: Path) -> Job:
     """The base's own copy of the target. A capture that is not in git serves both sides."""
     if not Path(head.target).is_file():
-        if not (exported / "qsabench" / "kernels").is_dir() and not sides.differ_outside_git:
+        if not sides.differ_outside_git and not _has_code_of(head, exported):
             raise InputError(
                 f"{head.target} is built in, so both sides would run the same code and the gate could never "
-                "fail. Gate a benchmark file of this repository."
+                "fail. Gate a benchmark file or a model of this repository."
             )
         return head
     own = _twin(Path(head.target).resolve(), checkout, exported)
@@ -152,6 +153,17 @@ def _base_job(head: Job, flags: Flags, sides: Sides, checkout: Path, exported: P
     lacks_capture = job.capture not in (None, *BUILTIN_CAPTURES) and not Path(job.capture or "").exists()
     shared = {"target": f"{head.target} at {sides.ref}", "settings": head.settings}
     return job.model_copy(update=shared | ({"capture": head.capture} if lacks_capture else {}))
+
+
+def _has_code_of(builtin: Job, tree: Path) -> bool:
+    """Whether `tree` has our kernels or, for a model, its file, a patch, mlx-lm or MLX."""
+    if builtin.suite != "model":
+        return (tree / "qsabench" / "kernels").is_dir()
+    given = [builtin.params.get(key, []) for key in ("model", "patch")]
+    names = [str(each).partition(":")[0] for value in given for each in wanted_values(value, None)]
+    return any(Path(name).exists() for name in names) or any(
+        (tree / name).is_dir() for name in ("mlx_lm", "mlx", "qsabench")
+    )
 
 
 def _base_error(error: InputError, name: str, exported: Path | None) -> InputError:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from qsabench.base.errors import InputError
 from qsabench.base.paths import paths_in, within
-from qsabench.worker.module import hidden_names
+from qsabench.importing.module import hidden_names
 from qsabench.worker.own_tree import installed_from
 from qsabench.worker.sources import PACKAGE
 from qsabench.worker.tree import Tree

@@ -84,7 +84,8 @@ class BenchmarkModule:
         # A demoted folder goes last on the path, so that it does no harm in a child that has no finder.
         first = [folder for folder in self.folders if folder not in self.demoted]
         sys.path[:] = [*first, *(entry for entry in sys.path if entry not in self.folders), *self.demoted]
-        sys.meta_path.insert(sys.meta_path.index(PathFinder), _ModuleFinder(self))
+        ours = [at for at, finder in enumerate(sys.meta_path) if isinstance(finder, _ModuleFinder)]
+        sys.meta_path.insert(min([*ours, sys.meta_path.index(PathFinder)]), _ModuleFinder(self))
 
 
 class _ModuleFinder:

@@ -1,0 +1,46 @@
+"""Write a language model with seeded random weights, in a real architecture, as a download would leave it.
+
+python benchmarks/random_model.py FOLDER
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+from mlx_lm.models import llama
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+# The sizes of Llama 3.1 8B.
+CONFIG = {
+    "model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
+    "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "rms_norm_eps": 1e-5,
+    "rope_theta": 500000.0, "max_position_embeddings": 131072, "tie_word_embeddings": False,
+}  # fmt: skip
+TENSORS_A_FILE = 36
+
+
+def write_model(folder: Path, config: dict[str, Any] = CONFIG) -> None:
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    mx.random.seed(0)
+    weights = tree_flatten(llama.Model(llama.ModelArgs.from_dict(config)).parameters())
+    for number in range(0, len(weights), TENSORS_A_FILE):
+        some, weights = weights[:TENSORS_A_FILE], weights[TENSORS_A_FILE:]
+        path = folder / f"model-{number:05}.safetensors"
+        mx.save_safetensors(str(path), {name: x.astype(mx.bfloat16) for name, x in some})
+
+    # One token for each byte, and names for the rest, so that whatever the model says can be decoded.
+    words = sorted(pre_tokenizers.ByteLevel.alphabet())
+    words += [f"t{number}" for number in range(len(words), config["vocab_size"])]
+    tokenizer = Tokenizer(models.BPE({word: number for number, word in enumerate(words)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": words[-1]}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+if __name__ == "__main__":
+    write_model(Path(sys.argv[1]))

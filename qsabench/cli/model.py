@@ -1,0 +1,82 @@
+"""`qsabench model`, and the arguments that it shares with `profile`."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from qsabench.base.errors import InputError
+from qsabench.cli import options as o
+from qsabench.cli.run import Out, run_and_show
+
+if TYPE_CHECKING:
+    from qsabench.worker.job import Job
+
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="A Hugging Face name, a local folder, or FILE.py:FUNCTION, where the function returns an "
+        "mlx.nn module and a tuple of its inputs.",
+    ),
+]
+Prefill = Annotated[
+    list[str] | None, o.option("N[,N...]", "The prompt's length. Repeatable. [default: 512, or 16 on a CPU]")
+]
+Decode = Annotated[int | None, o.option("N", "New tokens after it, or 0. [default: 64, or 4 on a CPU]")]
+
+
+@o.job_flags(
+    "variant",
+    "filter",
+    *o.MEASURING,
+    budget="A trial's sampling time. [default: 20]",
+    warmup="Warm-up runs a side. [default: 2]",
+    clock="queued includes the host's work, as tokens a second do. [default: queued]",
+    timeout="A trial's hard limit. [default: 3600]",
+)
+def model(
+    source: Model,
+    *,
+    patch: Annotated[
+        list[str] | None, o.option("FILE.py", "A file that defines patch(model). Repeatable.")
+    ] = None,
+    against: Annotated[
+        list[str] | None, o.option("MODEL", "Another checkpoint, such as a quantised one. Repeatable.")
+    ] = None,
+    prefill: Prefill = None,
+    decode: Decode = None,
+    tolerance: Annotated[
+        list[str] | None,
+        o.option("KEY=VALUE", "A limit, such as kl=0.01 or top1=0.98. [default: what rounding explains]"),
+    ] = None,
+    given: o.Given,
+    out: Out = None,
+    resume: o.Resume = False,
+    output: o.Output = o.Format.TABLE,
+) -> None:
+    """Check and time patches on a whole model, in tokens a second."""
+    from qsabench.case.tolerance import make_tolerance
+    from qsabench.jobs.flags import parse_value
+
+    job = model_job(source, prefill, decode, given, patch=patch, against=against)
+    if limits := {key: parse_value(value) for key, value in o.assignments("--tolerance", tolerance).items()}:
+        make_tolerance(limits, "--tolerance")
+        job = job.model_copy(update={"tolerance": limits})
+    run_and_show(job, out, None, resume, output)
+
+
+def model_job(
+    source: str, prefill: list[str] | None, decode: int | None, given: o.Given, **more: Any
+) -> "Job":
+    from qsabench.jobs.flags import make_job
+
+    try:
+        lengths = [int(part) for text in prefill or [] for part in text.replace(",", " ").split()]
+    except ValueError:
+        raise InputError(
+            f"--prefill {' '.join(prefill or [])}: give whole numbers, such as 128,512."
+        ) from None
+    params = {"model": source, **more, "prefill": lengths or None, "decode": decode}
+    flags = replace(o.make_flags(given), params={key: x for key, x in params.items() if x is not None})
+    return make_job("model", flags)

@@ -1,0 +1,40 @@
+"""Importing a model's or a patch's file, and blaming its errors on its own lines."""
+
+import ast
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+
+from qsabench.base.errors import InputError, describe
+from qsabench.checks.failure import locate
+from qsabench.importing.module import BenchmarkModule, project_folders, read_source
+
+
+def import_file(file: str, keep: bool = True) -> ModuleType:
+    """As a benchmark file is imported. Without `keep`, the next import runs it again. Raises `InputError`."""
+    source, path = read_source(Path(file)), Path(file).resolve()
+    for known in list(sys.modules.values()):
+        if type(known) is ModuleType and vars(known).get("__file__") == str(path):
+            return known
+    with blaming(f"{file} could not be imported"):
+        module = BenchmarkModule.of(path, ast.parse(source, path), project_folders(path, None))
+        module.install()
+        sys.argv[:] = [file]
+        # Two files can be given one stand-in name.
+        sys.modules.pop(module.name, None)
+        __import__(module.name)  # Unlike importlib, it adds no frame of its own to an error.
+    return sys.modules[module.name] if keep else sys.modules.pop(module.name)
+
+
+@contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """Turn an error in the user's code into one message that ends with their line."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        where = locate(error)
+        if isinstance(error, InputError) and not where:
+            raise
+        raise InputError(f"{what}: {describe(error)}" + (f"\n{where}" if where else "")) from None

@@ -1,0 +1,127 @@
+"""`profile`: time a model's modules in a worker."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from qsabench.base.errors import InputError
+from qsabench.base.privacy import public_path
+from qsabench.checks.failure import Failed, users_code
+from qsabench.jobs.gpu_lock import gpu_lock
+from qsabench.jobs.progress import Progress
+from qsabench.result.profile import PhaseProfile, Profile
+from qsabench.result.trial import Caution
+from qsabench.worker.client import WorkerClient
+from qsabench.worker.job import Job
+from qsabench.worker.process import Launch
+from qsabench.worker.protocol import Request
+from qsabench.worker.session import Session
+
+if TYPE_CHECKING:
+    from qsabench.models.request import ModelRequest
+    from qsabench.models.variant import Variant
+
+# How far the modules' sum may be from the whole before the shares are called rough.
+_ROUGH = 0.15
+
+
+@dataclass
+class _Subject:
+    asked: "ModelRequest"
+    variant: "Variant"
+
+
+@dataclass(frozen=True)
+class LoadModel(Request[str]):
+    """Gives the model's name."""
+
+    def serve(self, session: Session) -> str:
+        from qsabench.models.request import ModelRequest
+        from qsabench.models.variant import patched, stock
+
+        asked = ModelRequest.of(session.job.params)
+        with users_code("patch", (InputError,)):
+            patch = next(iter(asked.patches.values()), None)
+            session.hold(_Subject(asked, patched(asked.loaded, patch) if patch else stock(asked.loaded)))
+        return asked.loaded.name
+
+
+@dataclass(frozen=True)
+class ProfileCase(Request[PhaseProfile]):
+    case: int
+
+    def serve(self, session: Session) -> PhaseProfile:
+        from qsabench.clocks.wall import WallClock
+        from qsabench.models.phases import phase_of
+        from qsabench.models.profile import profile_phase
+
+        subject, sizes = session.held(_Subject), session.points[self.case].params
+        phase = phase_of(subject.asked.loaded, sizes.get("prefill"), sizes.get("decode"))
+        with users_code("model", (InputError,)):
+            return profile_phase(phase, subject.variant, session.job.settings.budget, WallClock())
+
+
+@dataclass(frozen=True)
+class WriteBenchmark(Request[tuple[str, str]]):
+    """Gives the whole path of the modules at `path`, and the text of a benchmark file for them."""
+
+    path: str
+
+    def serve(self, session: Session) -> tuple[str, str]:
+        from qsabench.models.one_module import benchmark_source
+
+        sizes = [point.params for point in session.points]
+        prompts = list(dict.fromkeys(each["prefill"] for each in sizes if each))
+        model, decodes = session.held(_Subject).asked.loaded.model, any("decode" in each for each in sizes)
+        return benchmark_source(session.job.params["model"], model, self.path, prompts, decodes)
+
+
+def profile(
+    job: Job, progress: Progress, emit: bool, module: str | None
+) -> tuple[Profile, tuple[str, str] | None]:
+    """With `emit`, also the benchmark file for `module`, or else for the costliest one."""
+    with WorkerClient(job, Launch()) as client:
+        opened = client.opened
+        try:
+            with gpu_lock([client], progress):
+                name, phases = client.ask(LoadModel()), []
+                # A misspelt path is worth hearing of before the wait.
+                source = client.ask(WriteBenchmark(module)) if module else None
+                progress.begin(len(opened.cases))
+                for index, case in enumerate(opened.cases):
+                    progress.working_on(case.case)
+                    phases.append(client.ask(ProfileCase(index)))
+                    progress.advance()
+                if emit and not source:
+                    source = client.ask(WriteBenchmark(_costliest(phases[0])))
+        except Failed as failed:
+            raise InputError(
+                "\n".join(filter(None, (failed.failure.message, failed.failure.detail)))
+            ) from None
+    patch = next(iter(job.params.get("patch", [])), None)
+    warnings = [
+        *opened.warnings,
+        *(_rough(phase) for phase in phases if abs(phase.modules_ms - phase.ms) > _ROUGH * phase.ms),
+    ]
+    found = Profile(
+        model=name,
+        patch=patch and public_path(patch),
+        phases=phases,
+        warnings=warnings,
+        environment=opened.environment,
+    )
+    return found, source
+
+
+def _costliest(phase: PhaseProfile) -> str:
+    inner = [each.path for each in phase.modules if each.gain and not each.path.endswith(".as_linear")]
+    if not inner:
+        raise InputError("The model calls no module of its own, so there is none to write a benchmark for.")
+    return inner[0]
+
+
+def _rough(phase: PhaseProfile) -> Caution:
+    return Caution(
+        code="profile_rough",
+        message=f"In {phase.name}, the modules add up to {phase.modules_ms / phase.ms:.0%} of the whole, so "
+        "take their shares as rough. Modules that are about as quick as a wait cannot be timed well alone.",
+    )

@@ -1,0 +1,1 @@
+"""Loading, patching and profiling a whole model."""

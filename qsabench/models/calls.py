@@ -1,0 +1,115 @@
+"""A model's modules by path, and watching them being called."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import mlx.core as mx
+
+from qsabench.arrays.reach import state_arrays
+from qsabench.base.errors import unknown
+
+ROOT = "(model)"
+submit: Callable[[list[mx.array]], None] = mx.async_eval
+# An embedding that is tied to the output layer does that work in `as_linear`.
+_METHODS = ("__call__", "as_linear")
+
+
+@dataclass(frozen=True)
+class ModuleCall:
+    path: str
+    module: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    method: Callable[..., Any]
+
+    def proceed(self) -> Any:
+        return self.method(self.module, *self.args, **self.kwargs)
+
+
+Around = Callable[[ModuleCall], Any]
+
+
+@contextmanager
+def watching(model: Any, around: Around) -> Iterator[None]:
+    """Hand each call of `model` and its modules to `around`, which is to proceed with it."""
+    modules = {ROOT: model, **modules_of(model)}
+    paths = {id(module): path for path, module in reversed(modules.items())}
+    running: set[tuple[int, str]] = set()
+
+    def watched(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        suffix = "" if name == "__call__" else f".{name}"
+
+        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+            # A module may call its base class's method.
+            if id(self) not in paths or (key := (id(self), name)) in running:
+                return method(self, *args, **kwargs)
+            running.add(key)
+            try:
+                return around(ModuleCall(paths[id(self)] + suffix, self, args, kwargs, method))
+            finally:
+                running.remove(key)
+
+        return call
+
+    with ExitStack() as stack:
+        for kind in {type(module) for module in modules.values()}:
+            for name in _METHODS:
+                if any(name in vars(base) for base in kind.__mro__):
+                    stack.enter_context(mock.patch.object(kind, name, watched(name, getattr(kind, name))))
+        yield
+
+
+def modules_of(model: Any) -> dict[str, Any]:
+    """By path, the outermost first, and layers in their order."""
+
+    def order(path: str) -> tuple[int, list[str]]:
+        return path.count("."), [part.zfill(9) if part.isdigit() else part for part in path.split(".")]
+
+    found = {path: module for path, module in model.named_modules() if path}
+    return {path: found[path] for path in sorted(found, key=order)}
+
+
+def folded_paths(model: Any) -> dict[str, str]:
+    """Each module's path with * for an index, where the module shares its class with a neighbour."""
+    modules, folded = modules_of(model), {ROOT: ROOT}
+    lists: dict[tuple[str, type], int] = {}
+    for path, module in modules.items():
+        key = path.rpartition(".")[0], type(module)
+        lists[key] = lists.get(key, 0) + 1
+
+    def is_layer(path: str) -> bool:
+        parent, _, index = path.rpartition(".")
+        if not index.isdigit() or path not in modules:
+            return index.isdigit()
+        return lists[parent, type(modules[path])] > 1 or not any(
+            each == parent and kind is not type(modules[path]) for each, kind in lists
+        )
+
+    for path in modules:
+        parts = path.split(".")
+        folded[path] = ".".join(
+            "*" if is_layer(".".join(parts[: at + 1])) else part for at, part in enumerate(parts)
+        )
+    return folded
+
+
+def find_modules(model: Any, pattern: str, where: str) -> dict[str, Any]:
+    """The modules at a path, which may have * for an index and may lack leading parts if that is clear."""
+    modules, folded = modules_of(model), folded_paths(model)
+    names = {path: (path, folded[path]) for path in modules}
+    known = list(dict.fromkeys(name for both in names.values() for name in both))
+    if pattern not in known:
+        fitting = [each for each in known if each.endswith(f".{pattern}")]
+        if not fitting:
+            raise unknown("module", pattern, known, where)
+        if len(widest := [each for each in fitting if "*" in each] or fitting) > 1:
+            raise unknown("full path", pattern, widest, where)
+        pattern = widest[0]
+    return {path: module for path, module in modules.items() if pattern in names[path]}
+
+
+def arrays_in(value: Any) -> list[mx.array]:
+    return state_arrays(value, (mx.array,))

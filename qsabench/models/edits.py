@@ -1,0 +1,138 @@
+"""What a patch changes outside its model, such as a class or a module's global, held for its own calls."""
+
+import gc
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import FunctionType, ModuleType
+from typing import Any
+
+import mlx.core as mx
+
+from qsabench.arrays import adapter
+from qsabench.arrays.reach import names_in
+from qsabench.checks.failure import fail
+
+_ABSENT = object()
+_COMPILED = type(mx.compile(abs))
+_FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__")
+
+
+class Edits:
+    """They are in force inside a `with` block, and nowhere else."""
+
+    def __init__(self) -> None:
+        self._swaps: list[tuple[Any, Any, Any]] = []
+
+    def __enter__(self) -> None:
+        self._swaps = [(owner, key, _swap(owner, key, value)) for owner, key, value in self._swaps]
+
+    def __exit__(self, *_: object) -> None:
+        self.__enter__()
+
+    @contextmanager
+    def recording(self, classes: Iterable[type]) -> Iterator[None]:
+        """Take up and undo what the block does to MLX, the user's code, and the packages of `classes`."""
+        packages = {"mlx", "mlx_lm", *(kind.__module__.partition(".")[0] for kind in classes)}
+        settings, before = (
+            _process_settings(),
+            [(each, _contents(each)) for each in _owners(packages, classes)],
+        )
+        try:
+            yield
+            self._recompile(before)
+        finally:
+            self._swaps = [(owner, key, _swap(owner, key, old)) for owner, key, old in _changes(before)]
+        if _process_settings() != settings:
+            raise fail(
+                "invalid",
+                "The patch changes a setting of the whole process, such as MLX's device, stream, compiling, "
+                "memory limits or an MLX_ variable, so it would change the control too. To compare "
+                "variables, use `qsabench gate model --head-env`.",
+            )
+
+    def _recompile(self, before: list[tuple[Any, dict[Any, Any]]]) -> None:
+        """A compiled function keeps its first trace, so one that names something edited needs a new one."""
+        edited = {key for _, key, _ in _changes(before)}
+        functions = [
+            (owner, key, value, set(names_in(value.__code__)))
+            for owner, contents in before
+            for key, value in contents.items()
+            if edited and isinstance(value, FunctionType | _COMPILED) and hasattr(value, "__code__")
+        ]
+        while stale := [each for each in functions if each[3] & edited]:
+            functions = [each for each in functions if not each[3] & edited]
+            for owner, key, value, _ in stale:
+                # These are called through objects, which a name does not tell apart.
+                edited |= set() if str(key).startswith("__") else {key}
+                if isinstance(value, _COMPILED) and _contents(owner).get(key) is value:
+                    _swap(owner, key, _traced_anew(value))
+
+
+def _traced_anew(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """One that captures `inputs` or `outputs` stays as it is, since MLX does not say which is which."""
+    held = [each for each in gc.get_referents(compiled) if each is not None and each is not _COMPILED]
+    return mx.compile(partial(held[0])) if len(held) == 1 else compiled
+
+
+def _owners(packages: set[str], classes: Iterable[type]) -> list[Any]:
+    """The modules to watch, and the classes, functions, dicts and objects that they hold."""
+    modules = [each for name, each in list(sys.modules.items()) if _is_watched(name, each, packages)]
+    names, found = {module.__name__ for module in modules}, {id(each): each for each in (*modules, *classes)}
+    for value in (value for module in modules for key, value in vars(module).items() if key[:2] != "__"):
+        if type(value) is dict or (
+            isinstance(getattr(value, "__module__", None), str)
+            and value.__module__ in names
+            and type(value).__dictoffset__
+            and not isinstance(value, _COMPILED | dict)
+        ):
+            found[id(value)] = value
+    return list(found.values())
+
+
+def _is_watched(name: str, module: object, packages: set[str]) -> bool:
+    if type(module) is not ModuleType:
+        return False
+    package, file = name.partition(".")[0], vars(module).get("__file__") or ""
+    is_library = package in sys.stdlib_module_names or package == "qsabench" or "-packages" in file
+    return package in packages or (bool(file) and not is_library)
+
+
+def _changes(before: list[tuple[Any, dict[Any, Any]]]) -> list[tuple[Any, Any, Any]]:
+    """Each owner and key whose value is another now, with the old one. An import is no change."""
+    found = []
+    for owner, old in before:
+        new = _contents(owner)
+        found += [
+            (owner, key, old.get(key, _ABSENT))
+            for key in old.keys() | new.keys()
+            if old.get(key, _ABSENT) is not new.get(key, _ABSENT)
+            and (key in old or not isinstance(new[key], ModuleType))
+        ]
+    return found
+
+
+def _contents(owner: Any) -> dict[Any, Any]:
+    if isinstance(owner, FunctionType):
+        return {name: getattr(owner, name) for name in _FUNCTION_PARTS}
+    return dict(owner if isinstance(owner, dict) else vars(owner))
+
+
+def _swap(owner: Any, key: Any, value: Any) -> Any:
+    """Put `value` in place, and return what was there."""
+    if isinstance(owner, type | FunctionType):
+        old = getattr(owner, key) if isinstance(owner, FunctionType) else vars(owner).get(key, _ABSENT)
+        delattr(owner, key) if value is _ABSENT else setattr(owner, key, value)
+        return old
+    names = owner if isinstance(owner, dict) else vars(owner)
+    old = names.pop(key, _ABSENT) if value is _ABSENT else names.get(key, _ABSENT)
+    if value is not _ABSENT:
+        names[key] = value
+    return old
+
+
+def _process_settings() -> list[object]:
+    variables = {name: value for name, value in os.environ.items() if name.startswith("MLX_")}
+    return [variables, *(read() for read, _ in adapter("mlx.core").settings())]

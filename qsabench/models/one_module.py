@@ -1,0 +1,124 @@
+"""One module of a model as a case, on the inputs that the model gives it. `profile --emit` writes these."""
+
+import copy
+import inspect
+from functools import partial
+from string import Template
+from typing import Any
+
+import mlx.core as mx
+
+from qsabench.arrays import finish, library_of
+from qsabench.arrays.tree import CONSTANTS, leaves
+from qsabench.case.case import Candidate, Case, Deferred
+from qsabench.models.block import arguments_of
+from qsabench.models.calls import arrays_in, find_modules, folded_paths
+from qsabench.models.load import load
+from qsabench.models.phases import phase_of
+from qsabench.models.variant import Patch, Variant, patched, replace_modules, stock
+
+_FILE = Template('''\
+"""A benchmark of one module on its real inputs, and a patch that puts the same change into the whole model.
+
+Edit `candidate`. Then use this file with `qsabench run`, and with `qsabench model --patch`.
+"""
+
+import qsabench
+
+MODEL = $model
+PATH = $path
+
+
+def candidate(module):
+    """Return what takes the place of this $kind. Prepare any weights here, outside the clock."""
+
+    def call($parameters):
+        return module($arguments)
+
+    return call
+
+
+def patch(model):
+    qsabench.replace_modules(model, PATH, candidate)
+
+
+@qsabench.benchmark($axes)
+def $name($axis_names):
+    return qsabench.module_case($case)
+''')
+
+
+def module_case(
+    model: str, path: str, candidate: Patch, phase: str = "prefill", tokens: int | None = None
+) -> Case:
+    """The first module at `path` against `candidate(module)`, on the arguments of its first call.
+
+    That is in the `phase` "prefill" or "decode" of a language model, with a prompt of so many `tokens`.
+    """
+    loaded = load(model)
+    work = phase_of(loaded, tokens, 1 if phase == "decode" else None)
+    control = stock(loaded)
+    place, module = next(iter(find_modules(loaded.model, path, "module_case").items()))
+    args, kwargs = arguments_of(module, loaded.model, partial(work.step, control, *work.arguments(control)))
+    given = dict(enumerate(args)) | kwargs
+    finish(arrays_in(given))
+    held = {key: value for key, value in given.items() if not _is_plain(value)}
+
+    def call(side: Variant, inputs: dict[Any, Any], state: dict[Any, Any] | None = None) -> Any:
+        values = inputs | (state or {})
+        return side(*(values[at] for at in range(len(args))), **{key: values[key] for key in kwargs})
+
+    def new_state() -> dict[Any, Any]:
+        return copy.deepcopy(
+            held, {id(array): library_of(array).duplicate(array) for array in arrays_in(held)}
+        )
+
+    def build(_: object) -> Candidate:
+        whole = patched(loaded, lambda twin: replace_modules(twin, place, candidate))
+        return Candidate(partial(call, Variant(find_modules(whole.model, place, "")[place], whole.edits)))
+
+    return Case(
+        inputs=({key: value for key, value in given.items() if key not in held},),
+        state=new_state if held else None,
+        control=partial(call, Variant(module)),
+        candidates={"candidate": Deferred(build)},
+    )
+
+
+def benchmark_source(
+    source: str, model: Any, path: str, prompts: list[int], decodes: bool
+) -> tuple[str, str]:
+    """The whole path of the modules at `path`, and a file for them. A module with inputs has no `prompts`."""
+    found = find_modules(model, path, "--emit")
+    place, module = next(iter(found.items()))
+    path = folded_paths(model)[place] if len(found) > 1 else place
+    name = ["module", *filter(str.isidentifier, path.split("."))][-1]
+    parameters = list(inspect.signature(module).parameters.values()) if callable(module) else []
+    if any(each.kind != each.POSITIONAL_OR_KEYWORD or not _is_literal(each) for each in parameters):
+        written = passed = "*args, **kwargs"
+    else:
+        written = ", ".join(str(each.replace(annotation=each.empty)) for each in parameters)
+        passed = ", ".join(each.name for each in parameters)
+    phases = ["prefill", "decode"] if decodes else ["prefill"]
+    return path, _FILE.substitute(
+        model=repr(source),
+        path=repr(path),
+        kind=type(module).__name__,
+        parameters=written,
+        arguments=passed,
+        name=f"{name}_alone",
+        axes=f"phase={phases}, tokens={prompts}" if prompts else "",
+        axis_names="phase, tokens" if prompts else "",
+        case="MODEL, PATH, candidate" + ", phase, tokens" * bool(prompts),
+    )
+
+
+def _is_plain(value: Any) -> bool:
+    """Anything else, such as a cache, may be changed by the call."""
+    return all(
+        isinstance(leaf, (mx.array, *CONSTANTS)) or hasattr(leaf, "dtype") for _, leaf in leaves(value)
+    )
+
+
+def _is_literal(parameter: inspect.Parameter) -> bool:
+    return parameter.default is parameter.empty or isinstance(parameter.default, CONSTANTS)

@@ -1,0 +1,197 @@
+"""The work that is timed. Prefill and decode make the calls that mlx-lm makes when it generates."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import mlx.core as mx
+
+from qsabench.arrays import finish, library_of, seed_generators
+from qsabench.arrays.tree import Leaves, output_leaves
+from qsabench.base.errors import InputError
+from qsabench.machine.backend import active_backend
+from qsabench.models.calls import arrays_in, submit
+from qsabench.models.load import LanguageModel, ModuleWithInputs
+from qsabench.models.variant import Variant
+
+MOST_TOKENS = {"prefill": 2**20, "decode": 4096}
+# mlx-lm reads a prompt in pieces of this many tokens.
+_PIECE = 2048
+_ROWS_COMPARED = 64
+
+
+class Phase:
+    """`step(variant, *inputs)` is one call. A state, if there is one, follows the inputs."""
+
+    name: str
+    inputs: tuple[Any, ...]
+    steps = 1
+    tokens: int | None = None
+
+    def new_state(self, variant: Variant) -> Callable[[], Any] | None:
+        return None
+
+    def step(self, variant: Variant, *arguments: Any) -> Any:
+        raise NotImplementedError
+
+    def view(self, returned: Any) -> Any:
+        """What is compared of a step's outputs."""
+        return returned
+
+    def from_the_start(self) -> AbstractContextManager[None]:
+        """In this block, a run also repeats the work that its state is made from."""
+        return nullcontext()
+
+    def arguments(self, variant: Variant) -> tuple[Any, ...]:
+        """Those for one run of `steps` calls, evaluated."""
+        seed_generators(0)
+        make = self.new_state(variant)
+        arguments = (*self.inputs, make()) if make else self.inputs
+        finish(arrays_in(arguments))
+        return arguments
+
+    def outputs(self, variant: Variant, arguments: tuple[Any, ...] | None = None) -> Leaves:
+        """Of one run, under the names that a trial gives them."""
+        arguments, found = arguments or self.arguments(variant), Leaves()
+        for step in range(1, self.steps + 1):
+            leaves = output_leaves(self.view(self.step(variant, *arguments)))
+            finish(leaves.values())
+            found |= {f"step {step} " * (step > 1) + path: leaf for path, leaf in leaves.items()}
+        return found
+
+
+class Forward(Phase):
+    name = "forward"
+
+    def __init__(self, loaded: ModuleWithInputs) -> None:
+        self.inputs = loaded.inputs
+
+    def step(self, variant: Variant, *arguments: Any) -> Any:
+        return variant(*arguments)
+
+
+class FillCache(Phase):
+    """Reading a prompt into the cache. Nothing evaluates its logits, so the output layer does not run."""
+
+    name = "prefill"
+
+    def __init__(self, loaded: LanguageModel, tokens: int) -> None:
+        loaded.check_fits(_checked("prefill", tokens), "--prefill")
+        self.inputs, self.tokens = (loaded.tokens(tokens),), tokens
+
+    def new_state(self, variant: Variant) -> Callable[[], Any]:
+        return variant.new_cache
+
+    def step(self, variant: Variant, *arguments: Any) -> Any:
+        _fill(variant, *arguments)
+
+
+class _NextLogits(tuple[mx.array]):
+    """The `earlier` positions' logits are compared too, but a user never waits for them."""
+
+    earlier: mx.array | None
+
+
+class Prefill(FillCache):
+    """From the prompt to the logits of the first new token."""
+
+    def step(self, variant: Variant, *arguments: Any) -> _NextLogits:
+        prompt, cache = arguments
+        earlier = _fill(variant, prompt[:, :-1], cache)
+        logits = _NextLogits([variant(prompt[:, -1:], cache=cache)[:, -1]])
+        logits.earlier = earlier
+        return logits
+
+    def view(self, returned: _NextLogits) -> mx.array:
+        if returned.earlier is None:
+            return returned[0]
+        every = -(-returned.earlier.shape[1] // (_ROWS_COMPARED - 1))
+        return mx.concatenate([returned.earlier[0, ::every], returned[0]])
+
+
+@dataclass
+class _Decoding:
+    cache: list[Any]
+    position: int = 0
+    chosen: mx.array = field(default_factory=lambda: mx.zeros(1, mx.uint32))
+
+
+class Decode(Phase):
+    """One token a step, after a prompt. The tokens are the text's, whatever the model would have chosen."""
+
+    name = "decode"
+
+    def __init__(self, loaded: LanguageModel, prompt: int, steps: int) -> None:
+        loaded.check_fits(_checked("prefill", prompt) + _checked("decode", steps), "--prefill or --decode")
+        text = loaded.tokens(prompt + steps)
+        self.prompt, self.inputs, self.steps, self.tokens = text[:, :prompt], (text[:, prompt:],), steps, 1
+        self._filled: Callable[[Variant], list[Any]] = cache(self._fill_once)
+
+    def new_state(self, variant: Variant) -> Callable[[], Any]:
+        def make() -> _Decoding:
+            # A cache that shared its buffers would be copied by the first step, inside the clock.
+            filled = self._filled(variant)
+            own = {id(array): library_of(array).duplicate(array) for array in arrays_in(filled)}
+            return _Decoding(copy.deepcopy(filled, own))
+
+        return make
+
+    def step(self, variant: Variant, *arguments: Any) -> mx.array:
+        text, state = arguments
+        # The minimum is 0. It makes this step wait for the last one's choice, as a real one has to.
+        previous, token = (
+            state.chosen,
+            text[:, state.position] + mx.minimum(state.chosen, 0).astype(text.dtype),
+        )
+        logits: mx.array = variant(token[None], cache=state.cache)[:, -1]
+        state.position, state.chosen = state.position + 1, mx.argmax(logits, -1)
+        # The device starts on this step before the host reads the last one's token.
+        submit([state.chosen])
+        previous.item()
+        return logits
+
+    @contextmanager
+    def from_the_start(self) -> Iterator[None]:
+        kept, self._filled = self._filled, self._fill_once
+        try:
+            yield
+        finally:
+            self._filled = kept
+
+    def _fill_once(self, variant: Variant) -> list[Any]:
+        _fill(variant, self.prompt, filled := variant.new_cache())
+        return filled
+
+
+def phase_of(loaded: LanguageModel | ModuleWithInputs, prompt: int | None, steps: int | None) -> Phase:
+    """The work whose modules are looked at: decoding if there are `steps`, and otherwise the prompt."""
+    if isinstance(loaded, ModuleWithInputs):
+        return Forward(loaded)
+    prompt = default_tokens(active_backend())[0] if prompt is None else prompt
+    return FillCache(loaded, prompt) if steps is None else Decode(loaded, prompt, steps)
+
+
+def default_tokens(backend: str) -> tuple[int, int]:
+    """For prefill and decode. On a CPU, MLX needs a good part of a second for each, even in a small model."""
+    return (16, 4) if backend == "cpu" else (512, 64)
+
+
+def _fill(variant: Variant, prompt: mx.array, cache: list[Any]) -> mx.array | None:
+    """Returns the last piece's logits, unevaluated."""
+    logits = None
+    for start in range(0, prompt.shape[1], _PIECE):
+        logits = None  # They would hold on to the cache's old buffers.
+        logits = variant(prompt[:, start : start + _PIECE], cache=cache)
+        mx.eval(arrays_in(cache))
+    return logits
+
+
+def _checked(name: str, count: object) -> int:
+    if type(count) is not int or not 1 <= count <= MOST_TOKENS[name]:
+        raise InputError(
+            f"{name} should be a whole number of tokens up to {MOST_TOKENS[name]:,}, not {count!r}."
+        )
+    return count

@@ -1,0 +1,197 @@
+"""Time by module.
+
+MLX is lazy, so each module's work is evaluated as the module returns. That adds a launch and a wait, whose
+cost is measured on a tiny operation and taken off. It also ends the overlap of host and device, so the two
+are timed apart and only the one that bounds the whole is counted.
+"""
+
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from qsabench.arrays import finish, library_of, on_gpu
+from qsabench.arrays.tree import collect
+from qsabench.clocks.wall import Clock
+from qsabench.models.calls import ROOT, ModuleCall, arrays_in, folded_paths, submit
+from qsabench.models.graph import never_computed
+from qsabench.models.phases import Decode, FillCache, Phase
+from qsabench.models.variant import Variant
+from qsabench.result.profile import ModuleTime, PhaseProfile
+from qsabench.trial.sampling import collector_paused
+
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
+_FLOOR_SAMPLES, _CHAIN = 30, 9
+
+
+@dataclass
+class _Row:
+    """The calls of the modules that are folded together."""
+
+    calls: int = 0
+    shapes: dict[str, None] = field(default_factory=dict)
+
+
+# A module's folded path and its class, and those of each call that is under way, the outermost first.
+_Name = tuple[str, str]
+_Stack = tuple[_Name, ...]
+
+
+def profile_phase(phase: Phase, variant: Variant, budget: float, wall: Clock) -> PhaseProfile:
+    """Plain and instrumented runs take turns for about `budget` seconds. All times are medians."""
+    _run_ms(phase, variant, wall)
+    probe = _Probe(phase, variant, wall)
+    plain, rounds, end = list[float](), list[dict[_Stack, float]](), wall.seconds() + budget
+    with collector_paused():
+        while len(rounds) < _FEWEST_ROUNDS or (wall.seconds() < end and len(rounds) < _MOST_ROUNDS):
+            plain.append(_run_ms(phase, variant, wall))
+            rounds.append(probe.own_ms())
+    own, inclusive = defaultdict[_Name, float](float), defaultdict[_Name, float](float)
+    for stack in dict.fromkeys(stack for each in rounds for stack in each):
+        own[stack[-1]] += (ms := statistics.median(each.get(stack, 0.0) for each in rounds) / phase.steps)
+        for name in set(stack):
+            inclusive[name] += ms
+    total = sum(own.values()) or 1.0
+    modules = [
+        ModuleTime(
+            path=name[0],
+            kind=name[1],
+            calls=round(row.calls / phase.steps, 3),
+            shapes=list(row.shapes),
+            ms=own[name],
+            share=own[name] / total,
+            ms_with_children=inclusive[name],
+            gain=total / rest if (rest := total - inclusive[name]) > 1e-9 * total else None,
+        )
+        for name, row in probe.rows.items()
+    ]
+    return PhaseProfile(
+        name=phase.name,
+        tokens=phase.tokens,
+        context=phase.prompt.shape[1] if isinstance(phase, Decode) else None,
+        ms=statistics.median(plain) / phase.steps,
+        modules_ms=sum(own.values()),
+        bound_by=probe.bound_by,
+        modules=sorted(modules, key=lambda module: -module.ms),
+    )
+
+
+def _run_ms(phase: Phase, variant: Variant, wall: Clock) -> float:
+    arguments, start = phase.arguments(variant), wall.seconds()
+    for _ in range(phase.steps):
+        returned = phase.step(variant, *arguments)
+    finish(arrays_in([returned, arguments]))
+    return (wall.seconds() - start) * 1e3
+
+
+class _Probe:
+    """Making one runs the phase once, to list its calls and find those whose results nothing needs."""
+
+    def __init__(self, phase: Phase, variant: Variant, wall: Clock) -> None:
+        self._phase, self._variant, self._wall = phase, variant, wall
+        self._folded, self._idle = folded_paths(variant.model), list[bool]()
+        self.rows, self.bound_by = defaultdict[_Name, _Row](_Row), "device"
+        outputs: list[list[mx.array]] = []
+
+        def around(call: ModuleCall) -> Any:
+            row = self.rows[self._name(call)]
+            row.calls += 1
+            shapes = (array.shape for array in collect((call.args, call.kwargs), mx.array, []))
+            row.shapes[" ".join("x".join(map(str, shape)) or "scalar" for shape in shapes)] = None
+            outputs.append(own := [])
+            own += collect(returned := call.proceed(), mx.array, [])
+            if call.path == ROOT:
+                needed = _state_of(call) + ([] if type(phase) is FillCache else own)
+                idle = iter(never_computed([array for each in outputs for array in each], needed))
+                self._idle += [sum(islice(idle, len(each))) == len(each) for each in outputs]
+                outputs.clear()
+            return returned
+
+        self._run(around)
+
+    def own_ms(self) -> dict[_Stack, float]:
+        """One instrumented run."""
+        wall, idle, stack = self._wall, iter(self._idle), list[_Name]()
+        owners, times, last = list[_Stack](), list[tuple[float, float, float]](), 0.0
+        launch_floor, wait_floor = self._floors()
+
+        def charge(until: float, arrays: list[mx.array]) -> None:
+            python, launch, wait = until - last, 0.0, 0.0
+            if any(library_of(array).unstarted_work(array) for array in arrays):
+                launch, wait = _launch_and_wait(arrays, wall)
+            owners.append(tuple(stack))
+            times.append((python, launch, wait))
+
+        def around(call: ModuleCall) -> Any:
+            nonlocal last
+            is_idle = next(idle, False)
+            if stack:
+                charge(wall.seconds(), [] if is_idle else collect((call.args, call.kwargs), mx.array, []))
+            stack.append(self._name(call))
+            last = wall.seconds()
+            returned = call.proceed()
+            charge(wall.seconds(), ([] if is_idle else collect(returned, mx.array, [])) + _state_of(call))
+            stack.pop()
+            last = wall.seconds()
+            return returned
+
+        self._run(around)
+        found = defaultdict[_Stack, float](float)
+        for owner, seconds in zip(
+            owners, self._counted(np.array(times), launch_floor, wait_floor), strict=True
+        ):
+            found[owner] += 1e3 * float(seconds)
+        return found
+
+    def _counted(self, times: Any, launch_floor: float, wait_floor: float) -> Any:
+        python, launch, wait = times.T
+        if not on_gpu([mx.array(0.0)]):
+            # The host's thread and MLX's share the cores, so nothing tells a launch from its work.
+            return python + np.maximum(launch + wait - launch_floor - wait_floor, 0)
+        launch, device = np.maximum(launch - launch_floor, 0), np.maximum(wait - wait_floor, 0)
+        # While the device works on one token, the host builds the next one's graph.
+        overlapped = python * isinstance(self._phase, Decode)
+        self.bound_by = "host" if (launch + overlapped).sum() > device.sum() else "device"
+        return python + launch if self.bound_by == "host" else python - overlapped + device
+
+    def _floors(self) -> tuple[float, float]:
+        """The seconds that evaluating adds to a launch and to its wait, whatever is evaluated."""
+
+        def chain(length: int) -> Any:
+            x = start
+            for _ in range(length):
+                x = mx.abs(x)
+            return _launch_and_wait([x], self._wall)
+
+        finish([start := mx.contiguous(mx.ones(16))])
+        short, long = (np.median([chain(n) for _ in range(_FLOOR_SAMPLES)], axis=0) for n in (1, _CHAIN))
+        return max(0.0, short[0] - max(0.0, long[0] - short[0]) / (_CHAIN - 1)), short[1]
+
+    def _run(self, around: Any) -> None:
+        arguments, watched = self._phase.arguments(self._variant), self._variant.watched(around)
+        for _ in range(self._phase.steps):
+            self._phase.step(watched, *arguments)
+
+    def _name(self, call: ModuleCall) -> _Name:
+        path, _, method = call.path.rpartition(".")
+        folded = self._folded.get(call.path) or f"{self._folded[path]}.{method}"
+        return folded, type(call.module).__name__
+
+
+def _launch_and_wait(arrays: list[mx.array], wall: Clock) -> tuple[float, float]:
+    start = wall.seconds()
+    submit(arrays)
+    launched = wall.seconds()
+    mx.synchronize()
+    mx.eval(arrays)
+    return launched - start, wall.seconds() - launched
+
+
+def _state_of(call: ModuleCall) -> list[mx.array]:
+    """The arrays in the objects that a call is given, such as a cache."""
+    plain = set(map(id, collect((call.args, call.kwargs), mx.array, [])))
+    return [array for array in arrays_in((call.args, call.kwargs)) if id(array) not in plain]

@@ -1,0 +1,57 @@
+"""The settings of the `model` suite, checked and loaded."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qsabench.base.errors import InputError
+from qsabench.base.files import reading
+from qsabench.models.load import LanguageModel, ModuleWithInputs, load, names_a_function
+from qsabench.models.variant import Patch, check_memory, patch_in
+
+Model = LanguageModel | ModuleWithInputs
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    """`patches` and the `others` to compare against are by their variants' names."""
+
+    loaded: Model
+    patches: dict[str, Patch]
+    others: dict[str, Model]
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "ModelRequest":
+        if not isinstance(source := settings.get("model"), str) or not source:
+            raise InputError(
+                "Name one model: `qsabench model MODEL`, or --set model=MODEL for other commands."
+            )
+        files, against = _texts(settings, "patch"), _texts(settings, "against")
+        for file in files:
+            with reading(Path(file)):
+                Path(file).open("rb").close()
+        names = [*(Path(file).stem for file in files), *map(_short_name, against)]
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise InputError(f"Two candidates would be called {repeated}. Rename one of them.")
+        if names_a_function(source) and settings.keys() & {"prefill", "decode"}:
+            raise InputError(f"prefill and decode are for language models. {source} gives its own inputs.")
+        loaded, others = load(source), {_short_name(each): load(each) for each in against}
+        check_memory(loaded, *others.values())
+        for other in others.values():
+            if getattr(other, "vocabulary", None) != getattr(loaded, "vocabulary", None):
+                raise InputError(
+                    f"{other.name} and {loaded.name} differ in vocabulary, so they cannot be compared."
+                )
+        return cls(loaded, {Path(file).stem: patch_in(file) for file in files}, others)
+
+
+def _texts(settings: Mapping[str, Any], key: str) -> list[str]:
+    values = value if isinstance(value := settings.get(key, []), list) else [value]
+    if not all(isinstance(each, str) and each for each in values):
+        raise InputError(f'{key} should be a name or a list of names, such as ["a", "b"], not {value!r}.')
+    return list(dict.fromkeys(values))
+
+
+def _short_name(source: str) -> str:
+    return source.rpartition(":")[2] if names_a_function(source) else Path(source).resolve().name

@@ -1,0 +1,74 @@
+"""How far rounding alone moves a model's outputs. The default tolerance follows from that."""
+
+import math
+from itertools import count
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_map
+
+from qsabench.arrays import is_array, is_float
+from qsabench.arrays.tree import Leaves
+from qsabench.capture.trace import uncompiled
+from qsabench.case.tolerance import Tolerance
+from qsabench.checks.numerics import compare
+from qsabench.machine.backend import active_backend
+from qsabench.models.calls import Around, ModuleCall
+from qsabench.models.phases import Phase
+from qsabench.models.variant import Variant
+
+# Half the gap above 1 in 16 bits, which moves a value to its neighbour. float32 also accumulates in its own
+# precision, and so errs by many of its steps.
+_STEPS = {mx.bfloat16: 2**-8, mx.float16: 2**-11, mx.float32: 2**-18}
+# How many times the disturbed model's error a patch may have.
+_MARGIN = 2
+_WORST_MARGIN = 4
+
+
+def rounding_step(dtype: mx.Dtype) -> float:
+    # On CUDA, MLX multiplies float32 matrices in TF32.
+    is_tf32 = dtype == mx.float32 and active_backend() == "cuda"
+    return _STEPS[mx.float16] if is_tf32 else _STEPS.get(dtype, 0.0)
+
+
+def disturbing(sign: int) -> Around:
+    """Moves each float that a module returns by one rounding step. `sign` flips the directions."""
+    seeds = count()
+
+    def moved(value: Any) -> Any:
+        if not isinstance(value, mx.array) or not (step := rounding_step(value.dtype)):
+            return value
+        up = mx.random.bernoulli(shape=value.shape, key=mx.random.key(next(seeds)))
+        return (value * mx.where(up, 1 + sign * step, 1 - sign * step)).astype(value.dtype)
+
+    def around(call: ModuleCall) -> Any:
+        returned = call.proceed()
+        return tree_map(moved, returned) if type(returned) in (mx.array, tuple, list, dict) else returned
+
+    return around
+
+
+def disturbed_outputs(phase: Phase, variant: Variant) -> list[Leaves]:
+    """In both directions, so that a near tie, such as one between two experts, is tipped in one of them."""
+    found = []
+    for sign in (1, -1):
+        with uncompiled(), phase.from_the_start():
+            found.append(phase.outputs(variant.watched(disturbing(sign))))
+    return found
+
+
+def tolerance_for(clean: Leaves, disturbed: list[Leaves], are_logits: bool) -> Tolerance | None:
+    """None where the dtypes' defaults have to do, as for outputs that are not floats or not finite."""
+    floats = {path: leaf for path, leaf in clean.items() if is_array(leaf) and is_float(leaf)}
+    if not floats:
+        return None
+    lenient = Tolerance(kl=math.inf) if are_logits else Tolerance(max_abs=math.inf)
+    errors = [compare(floats, {path: each[path] for path in floats}, lenient) for each in disturbed]
+    if any(each.problem or not each.max_abs for each in errors):
+        return None
+    if are_logits:
+        return Tolerance(kl=_MARGIN * max(each.kl or 0 for each in errors))
+    return Tolerance(
+        relative_rmse=_MARGIN * max(each.relative_rmse or 0 for each in errors),
+        max_abs=_WORST_MARGIN * max(each.max_abs or 0 for each in errors),
+    )

@@ -1,0 +1,150 @@
+"""One phase of a model as a case: the stock model against each patch, or against another checkpoint."""
+
+import math
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from types import CodeType, FrameType
+from typing import Any
+
+from qsabench.arrays import dtype_name, is_float
+from qsabench.arrays.fingerprint import digest_of, fingerprint
+from qsabench.arrays.tree import Leaves
+from qsabench.case.case import Candidate, Case, Deferred
+from qsabench.case.tolerance import Tolerance
+from qsabench.checks.failure import fail, users_code
+from qsabench.checks.numerics import compare
+from qsabench.models.calls import ROOT, ModuleCall, arrays_in
+from qsabench.models.divergence import first_divergence
+from qsabench.models.graph import operations
+from qsabench.models.load import LanguageModel, Loaded
+from qsabench.models.phases import Phase
+from qsabench.models.rounding import disturbed_outputs, tolerance_for
+from qsabench.models.variant import Patch, Variant, patched, stock
+
+_UNCHANGED = (
+    "The patch changed nothing that ran: its side makes the same calls on the same weights. Check the names "
+    "that it sets. Python looks for `__call__` on the class, so setting that on an instance has no effect."
+)
+_RANDOM_TOKENS = "The model has no tokenizer, so it reads seeded random tokens."
+
+
+@dataclass(frozen=True)
+class _Observed:
+    """One run: its outputs, a digest of its MLX operations, and the Python functions that it called."""
+
+    outputs: Leaves
+    operations: str
+    functions: Counter[CodeType]
+
+
+class Study:
+    def __init__(self, loaded: Loaded, phase: Phase) -> None:
+        self._loaded, self._phase, self._are_logits = loaded, phase, isinstance(loaded, LanguageModel)
+
+    def case(self, patches: Mapping[str, Patch], others: Mapping[str, Loaded]) -> Case:
+        phase = self._phase
+        candidates = {name: Deferred(partial(self._patched, patch)) for name, patch in patches.items()}
+        candidates |= {name: Deferred(partial(self._other, other)) for name, other in others.items()}
+        return Case(
+            inputs=phase.inputs,
+            control=Deferred(self._control),
+            candidates=candidates,
+            view=self._view,
+            steps=phase.steps,
+            items=(phase.tokens, "tok") if phase.tokens else (1, "call"),
+            # The logits read all of the cache, and a patch may keep it in any form.
+            compare_state=False,
+            fresh_process=bool(patches),
+        )
+
+    @cached_property
+    def _stock(self) -> Variant:
+        return stock(self._loaded)
+
+    @cached_property
+    def _baseline(self) -> tuple[_Observed, Tolerance | None]:
+        with users_code("model"):
+            disturbed = disturbed_outputs(self._phase, self._stock)
+            clean = self._observed(self._stock)
+        return clean, tolerance_for(clean.outputs, disturbed, self._are_logits)
+
+    def _view(self, returned: Any) -> Any:
+        """Logits in another precision are as good."""
+        seen = self._phase.view(returned)
+        return seen.astype(self._baseline[0].outputs["output"].dtype) if self._are_logits else seen
+
+    def _control(self, *_: Any) -> Candidate:
+        loaded = self._loaded
+        is_random = isinstance(loaded, LanguageModel) and not loaded.tokenizer
+        return replace(
+            self._side(self._stock),
+            implementation=_described(loaded, self._stock),
+            tolerance=self._baseline[1],
+            warning=_RANDOM_TOKENS if is_random else None,
+        )
+
+    def _patched(self, patch: Patch, *_: Any) -> Candidate:
+        before, tolerance = self._baseline
+        with users_code("patch"):
+            variant = patched(self._loaded, patch)
+        with users_code("patched model"):
+            theirs = self._observed(variant)
+        with users_code("model, after the patch,"), self._phase.from_the_start():
+            ours = self._observed(self._stock)
+        if ours.operations != before.operations or compare(before.outputs, ours.outputs, tolerance).problem:
+            raise fail(
+                "invalid",
+                "The patch changes the control too, through something that both models share. Change the "
+                "model that `patch` is given, its classes, or their modules' globals.",
+            )
+        is_same = (ours.operations, ours.functions) == (theirs.operations, theirs.functions)
+        is_same = is_same and fingerprint(ours.outputs) == fingerprint(theirs.outputs)
+        return replace(self._side(variant), warning=_UNCHANGED if is_same else None, same_as_control=is_same)
+
+    def _other(self, other: Loaded, *_: Any) -> Candidate:
+        variant = stock(other)
+        unlimited = Tolerance(kl=math.inf) if self._are_logits else Tolerance(max_abs=math.inf)
+        return replace(self._side(variant), implementation=_described(other, variant), tolerance=unlimited)
+
+    def _side(self, variant: Variant) -> Candidate:
+        return Candidate(
+            partial(self._phase.step, variant),
+            state=self._phase.new_state(variant),
+            weight_bytes=variant.weight_bytes,
+            explain=partial(first_divergence, self._phase, self._stock, variant),
+        )
+
+    def _observed(self, variant: Variant) -> _Observed:
+        weights = {f"weight{at}": each for at, each in enumerate(arrays_in(self._stock.model))}
+        graphs, functions = list[str](), Counter[CodeType]()
+
+        def count(frame: FrameType, event: str, _: object) -> None:
+            functions[frame.f_code] += event == "call"
+
+        def around(call: ModuleCall) -> Any:
+            if call.path != ROOT:
+                return call.proceed()
+            profiler = sys.getprofile()
+            sys.setprofile(count)
+            try:
+                returned = call.proceed()
+            finally:
+                sys.setprofile(profiler)
+            graphs.append(digest_of(operations(arrays_in([returned, call.kwargs]), weights)))
+            return returned
+
+        outputs = self._phase.outputs(variant.watched(around), self._phase.arguments(variant))
+        return _Observed(outputs, digest_of(graphs), functions)
+
+
+def _described(loaded: Loaded, variant: Variant) -> str:
+    sizes = Counter[str]()
+    for each in filter(is_float, variant.weights()):
+        sizes[dtype_name(each)] += each.nbytes
+    kind = max(sizes, key=sizes.__getitem__, default="no weights")
+    if isinstance(loaded, LanguageModel) and (bits := (loaded.config.get("quantization") or {}).get("bits")):
+        kind = f"{bits}-bit"
+    return f"{loaded.name} ({kind})"

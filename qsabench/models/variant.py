@@ -1,0 +1,138 @@
+"""One side of a comparison: the stock model, or a twin of it after a patch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from qsabench.arrays.reach import arrays_behind
+from qsabench.base.errors import InputError
+from qsabench.checks.failure import fail
+from qsabench.importing.file import import_file
+from qsabench.machine.memory import total_memory
+from qsabench.models.calls import Around, ModuleCall, arrays_in, find_modules, watching
+from qsabench.models.edits import Edits
+from qsabench.models.load import Loaded
+
+Patch = Callable[[Any], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """`model` is only itself while its `edits` are in force."""
+
+    model: Any
+    edits: Edits = field(default_factory=Edits)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.edits:
+            return self.model(*args, **kwargs)
+
+    def watched(self, around: Around) -> "Variant":
+        """The same model, whose modules' calls go to `around`."""
+        return _Watched(self.model, self.edits, around)
+
+    def new_cache(self) -> list[Any]:
+        from mlx_lm.models.cache import make_prompt_cache
+
+        with self.edits:
+            return list(make_prompt_cache(self.model))
+
+    def weights(self) -> list[mx.array]:
+        """Also those that only a closure holds."""
+        found = [*arrays_in(self.model), *arrays_behind(self.model)]
+        return list({id(each): each for each in found if isinstance(each, mx.array)}.values())
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(each.nbytes for each in self.weights())
+
+
+@dataclass(frozen=True, eq=False)
+class _Watched(Variant):
+    around: Around = ModuleCall.proceed
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.edits, watching(self.model, self.around):
+            return self.model(*args, **kwargs)
+
+
+class StandIn(nn.Module):  # type: ignore[misc]
+    """A plain function in a module's place. It has that module's children and attributes."""
+
+    def __init__(self, module: Any, function: Callable[..., Any]) -> None:
+        super().__init__()
+        dict.update(self, module)
+        self.__dict__.update(_module=module, _function=function)
+
+    def __getattr__(self, name: str) -> Any:
+        return self[name] if name in self else getattr(self.__getattribute__("_module"), name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+
+def replace_modules(model: Any, path: str, replacement: Patch) -> None:
+    """Put `replacement(module)` in the place of each module at `path`, such as `layers.*.mlp`.
+
+    It may return a module or a function, or change the module and return nothing.
+    """
+    found = find_modules(model, path, "replace_modules")
+    kind = type(next(iter(found.values())))
+    for place, module in found.items():
+        if type(module) is kind:
+            *parents, last = (int(part) if part.isdigit() else part for part in place.split("."))
+            holder = model
+            for part in parents:
+                holder = holder[part]
+            holder[last] = _as_module(module, replacement(module))
+
+
+def check_memory(*models: Loaded) -> None:
+    """Before any weight is read."""
+    needed, total = sum(Variant(each.model).weight_bytes for each in models), total_memory()
+    if needed > total:
+        raise InputError(
+            f"The weights of {' and '.join(each.name for each in models)} take {needed / 1e9:,.1f} GB, and "
+            f"this device has {total / 1e9:,.1f} GB of memory. Use a smaller or a quantised model."
+        )
+
+
+def stock(loaded: Loaded) -> Variant:
+    mx.eval(arrays_in(loaded.model))
+    return Variant(loaded.model)
+
+
+def patched(loaded: Loaded, patch: Patch) -> Variant:
+    """It shares the weights that `patch` leaves alone."""
+    stock(loaded)
+    twin, edits = loaded.twin(), Edits()
+    with edits.recording({type(module) for module in twin.modules()}):
+        variant = Variant(_as_module(twin, patch(twin)), edits)
+    mx.eval(variant.weights())
+    return variant
+
+
+def patch_in(file: str) -> Patch:
+    """The file is imported as part of the patch, since importing it may already edit something."""
+
+    def apply(model: Any) -> Any:
+        try:
+            module = import_file(file, keep=False)
+        except InputError as error:
+            raise fail("error", str(error)) from None
+        if not callable(patch := getattr(module, "patch", None)):
+            raise fail("error", f"{file} has no function `patch`. Add `def patch(model):` to it.")
+        return patch(model)
+
+    return apply
+
+
+def _as_module(original: Any, returned: Any) -> Any:
+    if returned is None or isinstance(returned, nn.Module):
+        return original if returned is None else returned
+    if not callable(returned):
+        raise fail("error", f"The patch returned {type(returned).__name__}. Return a module, or nothing.")
+    return StandIn(original, returned)

@@ -1,0 +1,45 @@
+"""What `profile` gives. docs/models.md describes each field."""
+
+from typing import Literal
+
+from pydantic import ConfigDict, Field
+
+from qsabench.result.schema import Environment
+from qsabench.result.trial import Amount, Caution, Record
+
+FORMAT = "qsabench-profile/1"
+
+
+class ModuleTime(Record):
+    model_config = ConfigDict(populate_by_name=True)
+
+    path: str
+    kind: str = Field(alias="class")
+    calls: int | float
+    shapes: list[str]
+    ms: Amount
+    share: Amount
+    ms_with_children: Amount
+    gain: Amount | None
+
+
+class PhaseProfile(Record):
+    """Times and calls are for one step: a whole prompt, one new token, or one call of a module."""
+
+    name: str
+    tokens: int | None
+    context: int | None
+    ms: Amount
+    modules_ms: Amount
+    bound_by: Literal["host", "device"]
+    modules: list[ModuleTime]
+
+
+class Profile(Record):
+    format: str = FORMAT
+    model: str
+    patch: str | None = None
+    command: list[str] = []
+    phases: list[PhaseProfile]
+    warnings: list[Caution] = []
+    environment: Environment

@@ -1,0 +1,187 @@
+"""What the default tolerance passes and stops, and that a patch stays on its own side."""
+
+import sys
+
+import mlx.core as mx
+import pytest
+
+from qsabench.models.load import load
+from qsabench.models.variant import patch_in, patched, stock
+from tests.conftest import ROOT
+from tests.jobs.scripted import codes
+from tests.models.tiny import MIXTURE, quantised, tiny_model
+from tests.models.trials import trials
+
+HEAD = "import mlx.core as mx, mlx.nn as nn, qsabench\nfrom mlx_lm.models import base, cache, llama\n"
+HONEST = {
+    "a float32 SwiGLU": """
+def patch(model):
+    llama.swiglu = lambda g, x: (nn.silu(g.astype(mx.float32)) * x.astype(mx.float32)).astype(x.dtype)
+""",
+    "the whole model in float32": "def patch(model):\n    model.set_dtype(mx.float32)",
+    "a sum in another order": """
+def halves(layer):
+    return lambda x: x[..., :48] @ layer.weight[:, :48].T + x[..., 48:] @ layer.weight[:, 48:].T
+def patch(model):
+    qsabench.replace_modules(model, "layers.*.mlp.down_proj", halves)
+""",
+    "another kind of cache": """
+def patch(model):
+    model.make_cache = lambda: [cache.RotatingKVCache(64) for _ in model.layers]
+""",
+    "another model": "def patch(model):\n    return lambda *args, **kwargs: model(*args, **kwargs) + 0",
+}
+RELU = "def relu(self, x):\n    return self.down_proj(nn.relu(self.gate_proj(x)) * self.up_proj(x))\n"
+WRONG = {
+    "a class": (RELU + "def patch(model):\n    llama.MLP.__call__ = relu", "layers.0.mlp ("),
+    "a class, at import": (RELU + "llama.MLP.__call__ = relu\ndef patch(model): pass", "layers.0.mlp ("),
+    "a global": ("def patch(model):\n    llama.swiglu = lambda g, x: nn.relu(g) * x", "layers.0.mlp ("),
+    "a name inside a compiled function": ("def patch(model):\n    nn.silu = nn.relu", "layers.0.mlp ("),
+    "one layer, by a function": (
+        RELU
+        + "def patch(model):\n    m = model.layers[1].mlp\n    model.layers[1].mlp = lambda x: relu(m, x)",
+        "no longer calls model.layers.1.mlp",
+    ),
+    "a weight, in place": (
+        "def patch(model):\n    model.layers[1].mlp.up_proj.weight[:] = 0",
+        "layers.1.mlp.up_proj (",
+    ),
+    "the mask": (
+        "def patch(model):\n    llama.create_attention_mask = lambda *_, **__: None",
+        "layers.0.self_attn (",
+    ),
+    "the cache": (
+        "def patch(model):\n    cache.KVCache.update_and_fetch = lambda self, k, v: (k, v)",
+        "layers.0.self_attn (",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HONEST)
+def test_other_rounding_passes(llama, write, name):
+    for trial in trials(llama, write("change.py", HEAD + HONEST[name])).values():
+        assert (trial.status, trial.error, trial.same_as_control) == ("ok", None, False)
+        assert trial.kl < 1e-3 and trial.top1 == 1 and trial.item_unit == "tok"
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_a_wrong_patch_is_stopped_and_its_module_named(llama, write, name):
+    source, named = WRONG[name]
+    for trial in trials(llama, write("change.py", HEAD + source)).values():
+        assert trial.status == "mismatch" and named in trial.error, trial.error
+    assert [trial.status for trial in trials(llama).values()] == ["ok", "ok"]
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "mixtral", "4-bit"])
+def test_other_kinds_of_model(llama, write, tmp_path, kind):
+    model = quantised(tiny_model(tmp_path, "qwen3"), 4) if kind == "4-bit" else None
+    model = model or tiny_model(tmp_path, kind, **(MIXTURE if kind == "mixtral" else {}))
+    precise = write("precise.py", HEAD + "def patch(model):\n    model.set_dtype(mx.float32)")
+    assert [trial.status for trial in trials(model, precise).values()] == ["ok", "ok"]
+    wrong = write("wrong.py", HEAD + "def patch(model):\n    nn.silu = nn.gelu_approx = mx.abs")
+    for trial in trials(model, wrong).values():
+        assert trial.status == "mismatch" and (
+            ".0.mlp" in trial.error or ".0.block_sparse_moe" in trial.error
+        )
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "4-bit"])
+def test_the_examples_change_the_model_and_pass(llama, write, tmp_path, example, kind):
+    model = quantised(tiny_model(tmp_path, "llama"), 4) if kind == "4-bit" else tiny_model(tmp_path, kind)
+    for trial in trials(model, str(example)).values():
+        assert (trial.status, trial.error, trial.same_as_control) == ("ok", None, False)
+
+
+@pytest.mark.parametrize("function", ["build", "one_for_all"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        "net.activation = nn.relu",
+        "net.activation.__code__ = (lambda x: nn.relu(x)).__code__",
+        "net.SETTINGS['scale'] = 2.0",
+        "net.Mlp.__call__ = lambda self, x: self.down(self.up(x))",
+        "model.blocks[0].mlp.up.weight *= 2",
+    ],
+)
+def test_a_module_of_ones_own_keeps_its_control(write, function, change):
+    file = write("change.py", f"import mlx.nn as nn\nimport net\ndef patch(model):\n    {change}")
+    loaded = load(f"net.py:{function}")
+    before = stock(loaded)(*loaded.inputs)
+    variant = patched(loaded, patch_in(file))
+    for _ in range(2):
+        assert not mx.allclose(variant(*loaded.inputs), before, atol=1e-2)
+        assert mx.array_equal(loaded.model(*loaded.inputs), before)
+    trial = trials(f"net.py:{function}", file)["forward"]
+    assert trial.status == "mismatch" and "diverges is blocks.0.mlp" in trial.error
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ("mx.set_memory_limit(2**40 + 1)", "setting of the whole process"),
+        ("net.FACTORS[0] = 3", "control too"),
+    ],
+)
+def test_what_cannot_be_kept_from_the_control_is_refused(write, tmp_path, change, reason):
+    text = (tmp_path / "net.py").read_text().replace('SETTINGS["scale"]', "FACTORS[0]")
+    write("net.py", text + "\nFACTORS = [1]")
+    limit = mx.get_memory_limit()
+    file = write("change.py", f"import mlx.core as mx\nimport net\ndef patch(model):\n    {change}")
+    trial = trials("net.py:build", file)["forward"]
+    mx.set_memory_limit(limit)
+    assert trial.status == "invalid" and reason in trial.error
+
+
+@pytest.mark.parametrize(
+    ("change", "is_idle"),
+    [
+        ("pass", True),
+        ("model.head.__call__ = lambda x: 0", True),
+        ("model.unused.weight = mx.zeros((2, 2))", True),
+        ("model.head.weight = model.head.weight + 0", False),
+        ("net.activation = lambda x: nn.silu(x)", False),
+    ],
+)
+def test_a_patch_that_changed_nothing_that_ran_gets_a_warning(write, change, is_idle):
+    source = f"import mlx.core as mx, mlx.nn as nn, net\ndef patch(model):\n    {change}"
+    trial = trials("net.py:build", write("change.py", source))["forward"]
+    assert trial.status == "ok" and ("implementation" in codes(trial)) == is_idle
+    assert ("changed nothing that ran" in str(trial.warnings)) == is_idle
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("x = 1", "change.py has no function `patch`"),
+        ("def patch(model):\n    1 / 0", "The patch raised ZeroDivisionError"),
+        ("def patch(model:", "change.py could not be imported: SyntaxError"),
+        ("def patch(model):\n    return 3", "The patch returned int"),
+        ("def patch(model):\n    model.head = None", "The patched model raised"),
+        ("import net\nnet.activation = None\n1 / 0", "could not be imported: ZeroDivisionError"),
+    ],
+)
+def test_a_broken_patch_gets_one_message_and_leaves_nothing(write, source, message):
+    trial = trials("net.py:build", write("change.py", source))["forward"]
+    assert trial.status == "error" and message in trial.error
+    assert callable(sys.modules["net"].activation)
+
+
+def test_a_twin_takes_no_memory_for_weights(llama):
+    loaded = load(llama)
+    size, before = stock(loaded).weight_bytes, mx.get_active_memory()
+    twin = patched(loaded, lambda model: None)
+    assert twin.weight_bytes == size and mx.get_active_memory() - before < size / 100
+
+
+def test_another_checkpoint_is_measured_and_not_failed(write, llama, tmp_path):
+    model = tiny_model(tmp_path, "llama")
+    for trial in trials(model, against=quantised(model, 4)).values():
+        assert (trial.status, trial.variant, trial.implementation) == (
+            "ok",
+            "llama-4bit",
+            "llama-4bit (4-bit)",
+        )
+        assert trial.kl > 1e-4
+        assert trial.candidate.weight_bytes < trial.control.weight_bytes / 2.5
+        assert trial.candidate.peak_memory_bytes > trial.candidate.weight_bytes

@@ -1,0 +1,37 @@
+"""Prefill and decode give the logits of one pass over the whole text."""
+
+import mlx.core as mx
+import pytest
+
+from qsabench import Tolerance, measure
+from qsabench.models import phases
+from qsabench.models.load import load
+from qsabench.models.variant import stock
+
+
+@pytest.mark.parametrize(("prompt", "piece"), [(1, 2048), (9, 2048), (9, 3)])
+def test_the_caches_are_real(llama, monkeypatch, prompt, piece):
+    monkeypatch.setattr(phases, "_PIECE", piece)
+    loaded = load(llama)
+    loaded.model.set_dtype(mx.float32)
+    whole = loaded.model(loaded.tokens(prompt + 3))[0]
+    first = phases.Prefill(loaded, prompt).outputs(stock(loaded))["output"]
+    decode = phases.Decode(loaded, prompt, 3)
+    assert mx.allclose(first, whole[prompt - len(first) : prompt], atol=0.02)
+    for _ in range(2):
+        assert mx.allclose(
+            mx.concatenate(list(decode.outputs(stock(loaded)).values())), whole[prompt:], atol=0.02
+        )
+
+
+def test_the_steps_of_a_run_are_the_rows_of_its_logits():
+    def side(flipped):
+        def step(logits, count):
+            count["steps"] = count.get("steps", 0) + 1
+            return -logits if count["steps"] == flipped else logits
+
+        return step
+
+    logits, limits = mx.array([[0.0, 1.0]]), Tolerance(top1=0.7)
+    trial = measure(side(0), side(2), logits, state=dict, steps=4, tolerance=limits, blocks=1)
+    assert (trial.status, trial.top1, trial.kl) == ("ok", 0.75, pytest.approx(0.4621 / 4, rel=1e-3))

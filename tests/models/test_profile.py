@@ -1,0 +1,106 @@
+"""The profile, on a scripted clock, and the benchmark that it writes."""
+
+import runpy
+
+import pytest
+
+from qsabench import InputError
+from qsabench.clocks.wall import WallClock
+from qsabench.models import profile
+from qsabench.models.calls import find_modules, folded_paths
+from qsabench.models.load import load
+from qsabench.models.one_module import benchmark_source
+from qsabench.models.phases import phase_of
+from qsabench.models.variant import patched, replace_modules, stock
+from tests.models.trials import trial_of, trials
+
+WAIT_MS = 0.2
+
+
+@pytest.fixture
+def now(monkeypatch):
+    """Nanoseconds, which pass only in a wait and where a test says."""
+    time, evaluate = [0.0], profile._launch_and_wait
+
+    def waiting(arrays, wall):
+        evaluate(arrays, wall)
+        time[0] += WAIT_MS * 1e6
+        return 0.0, WAIT_MS / 1e3
+
+    monkeypatch.setattr(profile, "_launch_and_wait", waiting)
+    return time
+
+
+def profiled(now, loaded, variant, *sizes):
+    wall = WallClock(lambda: now[0], tick_ns=1)
+    return profile.profile_phase(phase_of(loaded, *sizes), variant, 0, wall)
+
+
+def slowed(now, loaded, **milliseconds):
+    def taking(ms):
+        def wrap(module):
+            def call(*args):
+                now[0] += ms * 1e6
+                return module(*args)
+
+            return call
+
+        return wrap
+
+    def patch(model):
+        for path, ms in milliseconds.items():
+            replace_modules(model, path, taking(ms))
+
+    return patched(loaded, patch)
+
+
+def test_own_times_leave_out_children_and_waits_and_add_up(write, now):
+    loaded = load("net.py:build")
+    found = profiled(now, loaded, slowed(now, loaded, up=2, mlp=1, head=11), None, None)
+    rows = {each.path: each for each in found.modules}
+    assert (found.name, found.ms, found.modules_ms) == ("forward", pytest.approx(20), pytest.approx(20))
+    assert [each.path for each in found.modules[:3]] == ["head", "blocks.*.mlp.up", "blocks.*.mlp"]
+    mlp = rows["blocks.*.mlp"]
+    assert (mlp.calls, mlp.shapes, rows["blocks.*"].shapes) == (3, ["5x32"], ["5x32 32"])
+    assert (mlp.ms, mlp.share, mlp.ms_with_children, mlp.gain) == pytest.approx((3, 0.15, 9, 20 / 11))
+    assert "unused" not in rows and rows["(model)"].gain is None
+
+
+def test_a_prompt_is_not_charged_for_logits_that_nothing_reads(llama, now, monkeypatch):
+    loaded, widths, evaluate = load(llama), [], profile._launch_and_wait
+    monkeypatch.setattr(
+        profile,
+        "_launch_and_wait",
+        lambda arrays, wall: (widths.append(arrays[0].shape), evaluate(arrays, wall))[1],
+    )
+    found = profiled(now, loaded, stock(loaded), 6, None)
+    assert {each.path: each.calls for each in found.modules}["model.layers.*.mlp"] == 2
+    # Three rounds of the first layer's gate, up and their product. The last layer only fills its cache.
+    assert widths.count((1, 6, 96)) == 9 and (1, 6, 8) not in widths
+    found = profiled(now, loaded, stock(loaded), 6, 2)
+    assert widths.count((1, 1, 8)) == 6 and (found.tokens, found.context) == (1, 6)
+    assert {each.path: each.calls for each in found.modules}["model.embed_tokens.as_linear"] == 1
+
+
+def test_only_layers_of_one_class_are_folded():
+    import mlx.nn as nn
+
+    model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2))
+    assert [folded_paths(model)[f"layers.{at}"] for at in range(3)] == ["layers.*", "layers.1", "layers.*"]
+    assert list(find_modules(model, "layers.*", "")) == ["layers.0", "layers.2"]
+    with pytest.raises(InputError, match=r"Did you mean 'layers\.\*'"):
+        find_modules(model, "layer.*", "--emit")
+
+
+@pytest.mark.parametrize("path", ["mlp", "self_attn", "layers.1", "own"])
+def test_an_emitted_file_is_a_benchmark_and_a_patch(llama, write, path):
+    model, path, prompts = ("net.py:build", "mlp", []) if path == "own" else (llama, path, [5])
+    text = benchmark_source(model, load(model).model, path, prompts, decodes=True)[1]
+    wrong = text.replace("return module(", "return -module(")
+    for source, status in ((text, "ok"), (wrong, "mismatch")):
+        names = runpy.run_path(write("emitted.py", source))
+        (benchmark,) = (value for name, value in names.items() if name.endswith("_alone"))
+        points = benchmark.points("cpu")
+        assert len(points) == 1 + len(prompts)
+        assert [trial_of(benchmark(**point)).status for point in points] == [status] * len(points)
+        assert {trial.status for trial in trials(model, "emitted.py").values()} == {status}
