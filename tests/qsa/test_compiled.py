@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from dataclasses import replace
 
@@ -7,13 +8,21 @@ import pytest
 
 from qsabench.kernels import qsa
 from qsabench.kernels.qsa import plain
-from tests.conftest import ON_GPU
 from tests.qsa import by_hand
 from tests.qsa.by_hand import CONFIG, HIDDEN, ROUTINGS, normal, sets_of
 
 WEIGHTS = by_hand.weights(dtype=mx.bfloat16)
 EVERY_LANE = [(1, "flash"), (13, "dense"), (1, "flash"), (1, "flash"), (1, "flash"), (5, "gather_rows")]
 EVERY_LANE += [(5, "gather_rows"), (300, "flash_prefill"), (7, "dense"), (7, "dense"), (1, "flash")]
+
+
+@pytest.fixture
+def unfused():
+    """On every device: these graphs have some thirty fused kernels, and on CUDA each compiles for seconds."""
+    mx.disable_compile()
+    yield
+    if "MLX_DISABLE_COMPILE" not in os.environ:
+        mx.enable_compile()
 
 
 def rows_of(count, seed=0):
@@ -41,10 +50,12 @@ def follow_the_eager_indexer(calls, **options):
 
 
 def test_fused_graphs_select_as_the_eager_indexer_does_and_are_traced_once_a_key():
-    compiled, traces = follow_the_eager_indexer(EVERY_LANE)
+    # The CPU compiles a fused kernel once, where CUDA compiles it for every rank and width of index.
+    with mx.stream(mx.cpu):
+        compiled, traces = follow_the_eager_indexer(EVERY_LANE)
     assert compiled.report()["traces"] == 7
     # On a CPU with no C++ compiler, MLX calls the function itself each time.
-    assert traces == (7 if ON_GPU or shutil.which("g++") else len(EVERY_LANE))
+    assert traces == (7 if shutil.which("g++") else len(EVERY_LANE))
 
 
 def test_chunks_do_not_change_the_selection(unfused):
