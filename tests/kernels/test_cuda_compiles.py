@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
@@ -81,14 +82,11 @@ SILU_CONFIGS = {
 
 def launch_qsa(dtype: mx.Dtype) -> None:
     queries, keys, weight = mx.zeros((2, 4, 128), dtype), mx.zeros((8, 128), dtype), mx.ones(128, dtype)
-    q, cache, rotation = (
-        mx.zeros((2, 24, 256), dtype),
-        mx.zeros((2, 8, 256), dtype),
-        Rotation.from_base(1e7, 64),
-    )
+    cache, rotation = mx.zeros((2, 32, 256), dtype), Rotation.from_base(1e7, 64)
     with (
         mock.patch.object(qsa, "unsupported_device", lambda _: None),
         mock.patch.object(launch, "architecture", lambda: "sm_90a"),
+        mock.patch.object(attention, "architecture", lambda: "sm_90a"),
         mock.patch.object(selection, "multiprocessors", lambda: 132),
         mock.patch.object(attention, "multiprocessors", lambda: 132),
     ):
@@ -96,8 +94,8 @@ def launch_qsa(dtype: mx.Dtype) -> None:
         qsa.pool(keys, weight, rotation, 4, 0)
         qsa.top_blocks(qsa.scores(queries, keys, 0, 4), 4, 0, 4)
         # Only a selection of more than one tile is split.
-        for kept in (4, 64):
-            ids = mx.zeros((2, kept), mx.int32)
+        for rows, kept in product((2, attention.FEW_ROWS + 1), (4, 64)):
+            q, ids = mx.zeros((rows, 24, 256), dtype), mx.zeros((rows, kept), mx.int32)
             qsa.attend(q, cache, cache, ids, ids > 0, 0, 4, 1.0)
 
 

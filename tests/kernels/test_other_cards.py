@@ -8,7 +8,7 @@ import pytest
 from qsabench.kernels import cuda_device, dispatch, nvrtc
 from qsabench.kernels.probe import WRONG_VALUES
 from qsabench.kernels.qsa import cuda, examples, fast, probes
-from qsabench.kernels.qsa.cuda import launch
+from qsabench.kernels.qsa.cuda import attention, launch
 from tests.kernels.cuda_sources import sources_of
 
 # The oldest, one with 99 KB of shared memory and 1,536 threads a multiprocessor, and the newest.
@@ -19,6 +19,7 @@ CAPABILITIES = [(8, 0), (8, 6), (12, 1)]
 def card(monkeypatch):
     def pretend(capability):
         monkeypatch.setattr(cuda_device, "capability", lambda: capability)
+        monkeypatch.setattr(attention, "multiprocessors", lambda: 108)
         for module in (cuda_device, dispatch):
             monkeypatch.setattr(module, "active_backend", lambda: "cuda")
 
@@ -55,8 +56,8 @@ def test_a_kernel_that_writes_zeros_there_is_not_used(card, monkeypatch, operati
 
 @pytest.mark.skipif(nvrtc.missing() is not None, reason="needs NVRTC, the GPU compiler")
 @pytest.mark.parametrize("capability", CAPABILITIES, ids=str)
-def test_they_compile_for_the_card_and_ask_for_no_dynamic_shared_memory(card, monkeypatch, capability):
-    """The compiler itself refuses more than 48 KB of static shared memory, which every card has."""
+def test_they_compile_for_the_card_and_fit_its_shared_memory(card, monkeypatch, capability):
+    """The compiler itself refuses more than 48 KB of static shared memory. Every card has 99 KB in all."""
     card(capability)
     launches = []
 
@@ -67,5 +68,13 @@ def test_they_compile_for_the_card_and_ask_for_no_dynamic_shared_memory(card, mo
     monkeypatch.setattr(mx.fast, "precompiled_cuda_kernel", record)
     for operation in cuda.PORTABLE:
         getattr(cuda, operation)(*examples.arguments(operation))
-    assert [each["shared_memory"] for each in launches] == [0] * 4
+    # Hopper has another kernel for so many rows.
+    q, cache, ids = (
+        mx.zeros((99, 24, 256), mx.float16),
+        mx.zeros((2, 99, 256), mx.float16),
+        mx.zeros((99, 3), mx.int32),
+    )
+    cuda.attend(q, cache, cache, ids, ids > 0, 0, 4, 1.0)
+    assert len(launches) == 7
+    assert max(each["shared_memory"] for each in launches) <= 99 * 1024
     assert all(re.search(rb"sm_%d%d\b" % capability, each["compiled_source"]) for each in launches)

@@ -1,19 +1,23 @@
 """The CUDA kernels of QSA against the plain operator and float64. Their limits are checked without a GPU."""
 
+import shutil
+import subprocess
 from unittest import mock
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
-from qsabench.kernels import qsa
-from qsabench.kernels.qsa import cuda, fast, plain
-from qsabench.kernels.qsa.cuda import limits, selection
+from qsabench.kernels import nvrtc, qsa
+from qsabench.kernels.qsa import cuda, fast, plain, plans
+from qsabench.kernels.qsa.cuda import attention, launch, limits, selection
 
 RATIO = 4
 DTYPES = [mx.bfloat16, mx.float16]
 # Half the gap between 1 and the next number.
 ROUNDING = {mx.bfloat16: 2.0**-8, mx.float16: 2.0**-11}
+# The rows and kept blocks that, at 700 tokens, are taken one by one, together, and by a warp each.
+EACH_PATH = [(5, 90), (21, 90), (21, 7)]
 
 needs_gpu = pytest.mark.skipif(cuda.unsupported_device() is not None, reason="needs a Hopper GPU")
 
@@ -21,6 +25,14 @@ needs_gpu = pytest.mark.skipif(cuda.unsupported_device() is not None, reason="ne
 @pytest.fixture
 def rng():
     return np.random.default_rng(7)
+
+
+@pytest.fixture(autouse=True)
+def no_plans():
+    """A plan holds the limits and the kernels that a test has patched."""
+    plans.clear_cache()
+    yield
+    plans.clear_cache()
 
 
 def normal(rng, shape, dtype=mx.bfloat16):
@@ -210,6 +222,11 @@ def assert_attends(got, q, keys, values, ids, valid, pos):
         (269, 24, 2, 0, 21),
         (6, 16, 1, 70, 3),
         (133, 24, 2, 2500, 200),
+        # Rows that hardly overlap, split and whole.
+        (19, 24, 2, 20002, 512),
+        (270, 24, 2, 9000, 37),
+        # The first rows overlap, and the last do not.
+        (700, 24, 2, 0, 9),
     ],
 )
 def test_attend(rng, dtype, rows, heads, key_heads, pos, kept):
@@ -218,18 +235,82 @@ def test_attend(rng, dtype, rows, heads, key_heads, pos, kept):
 
 
 @needs_gpu
-def test_attend_unaligned_views(rng):
-    q, keys, values, ids, valid = attention_operands(rng, mx.bfloat16, 5, 24, 2, 700, 90)
+@pytest.mark.parametrize(("rows", "kept"), EACH_PATH)
+def test_attend_unaligned_views(rng, rows, kept):
+    q, keys, values, ids, valid = attention_operands(rng, mx.bfloat16, rows, 24, 2, 700, kept)
     got = cuda.attend(*map(unaligned, (q, keys, values)), ids, valid, 700, RATIO, 1 / 16)
     assert_attends(got, q, keys, values, ids, valid, 700)
 
 
 @needs_gpu
-def test_attend_ignores_blocks_that_a_row_cannot_see(rng):
-    q, keys, values, ids, valid = attention_operands(rng, mx.bfloat16, 5, 24, 2, 70, 30)
-    wild = mx.where(valid, ids, mx.array(rng.choice([-5, 19, 2**30], ids.shape).astype(np.int32)))
+@pytest.mark.parametrize(("rows", "first_unseen"), [(5, 19), (21, 23)])
+def test_attend_ignores_blocks_that_a_row_cannot_see(rng, rows, first_unseen):
+    q, keys, values, ids, valid = attention_operands(rng, mx.bfloat16, rows, 24, 2, 70, 30)
+    wild = mx.where(valid, ids, mx.array(rng.choice([-5, first_unseen, 2**30], ids.shape).astype(np.int32)))
     got = cuda.attend(q, keys, values, wild, mx.ones_like(valid), 70, RATIO, 1 / 16)
     assert_attends(got, q, keys, values, ids, valid, 70)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("rows", "kept"), EACH_PATH)
+@pytest.mark.parametrize("order", ["ascending", "repeated in place", "repeated after a gap"])
+def test_attend_counts_a_block_once(rng, rows, kept, order):
+    q, keys, values, ids, valid = attention_operands(rng, mx.bfloat16, rows, 24, 2, 700, kept)
+    ids = np.sort(np.array(ids))
+    given = {
+        "ascending": ids,
+        "repeated in place": np.repeat(ids, 2, axis=1),
+        "repeated after a gap": np.concatenate([ids, np.full((rows, 1), -1, np.int32), ids], axis=1),
+    }[order]
+    got = cuda.attend(q, keys, values, mx.array(given), mx.array(given >= 0), 700, RATIO, 1 / 16)
+    assert_attends(got, q, keys, values, mx.array(ids), valid, 700)
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("pos", [800, 9000])
+def test_attend_follows_logits_that_keep_rising(rng, dtype, pos):
+    q, keys, values, ids, valid = attention_operands(rng, dtype, 270, 24, 2, pos, 100)
+    rise = mx.array(np.linspace(0, 2, keys.shape[1], dtype=np.float32)[:, None]).astype(dtype)
+    operands = (q / 3 + 1, keys + rise, values, ids, valid)
+    assert_attends(cuda.attend(*operands, pos, RATIO, 1 / 16), *operands, pos)
+
+
+@needs_gpu
+@pytest.mark.parametrize("rows", [1, 11])
+def test_attend_at_the_longest_context(rng, rows):
+    q, keys, values, ids, valid = attention_operands(rng, mx.bfloat16, rows, 12, 1, 4097, 300)
+    tokens = 4097 + rows
+    skipped = (attention.MOST_TOKENS - tokens) // RATIO
+    far = [mx.concatenate([mx.zeros((1, RATIO * skipped, 256), x.dtype), x], axis=1) for x in (keys, values)]
+    got = cuda.attend(q, *far, ids + skipped, valid, 4097 + RATIO * skipped, RATIO, 1 / 16)
+    assert_attends(got, q, keys, values, ids, valid, 4097)
+
+
+@needs_gpu
+@pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc, the GPU compiler")
+@pytest.mark.parametrize("rows", [3, 270])
+def test_attend_as_built_for_ampere(rng, monkeypatch, tmp_path, rows):
+    """The driver translates Ampere's PTX for this card."""
+    build = nvrtc.launcher
+
+    def as_ptx(program, architecture):
+        (tmp_path / "kernel.cu").write_text(program.source, encoding="utf-8")
+        command = ["nvcc", "-std=c++20", "-ptx", f"-arch={architecture}", "-w", "kernel.cu"]
+        subprocess.run(command, cwd=tmp_path, check=True)
+        return (tmp_path / "kernel.ptx").read_bytes()
+
+    def renamed(program, architecture, **options):
+        name = f"{program.name}_ampere"
+        return build(nvrtc.Program(name, program.source.replace(program.name, name)), architecture, **options)
+
+    for module in (attention, launch):
+        monkeypatch.setattr(module, "architecture", lambda: "sm_80")
+    monkeypatch.setattr(nvrtc, "cubin", as_ptx)
+    monkeypatch.setattr(nvrtc, "launcher", renamed)
+    operands = attention_operands(rng, mx.bfloat16, rows, 24, 2, 2500, 200)
+    assert_attends(cuda.attend(*operands, 2500, RATIO, 1 / 16), *operands, 2500)
+    assert ".target sm_80" in (tmp_path / "kernel.ptx").read_text(encoding="utf-8")
 
 
 @needs_gpu

@@ -131,13 +131,12 @@ def test_three_chunks_stay_under_256_mib(monkeypatch, blocks, topk):
 
     def measure(name, inputs, outputs, *_, **__):
         arrays = [mx.zeros(*output) for output in outputs.values()]
-        sizes.extend(x.nbytes for x in arrays)
-        return arrays
+        return lambda *_: sizes.extend(x.nbytes for x in arrays) or arrays
 
-    monkeypatch.setattr(selection, "launch", measure)
+    monkeypatch.setattr(selection, "launcher", measure)
     rows = selection.chunk_rows(blocks, topk)
     metal.select(mx.zeros((rows, 4, 128)), mx.zeros((blocks, 128)), topk, 0, 4)
-    assert 3 * sum(sizes) < 256 * 2**20
+    assert 0 < 3 * sum(sizes) < 256 * 2**20
 
 
 @needs_apple_gpu

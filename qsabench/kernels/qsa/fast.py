@@ -1,19 +1,20 @@
 """QSA's operations on the best kernels that this machine has for the arguments, or else in plain MLX."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any
 
 import mlx.core as mx
 
 from qsabench.kernels.dispatch import Choice as Choice
-from qsabench.kernels.dispatch import Operator
+from qsabench.kernels.dispatch import Operator, Refusal
 from qsabench.kernels.qsa import cuda, examples, metal, plain
+from qsabench.kernels.qsa.parts import Blocks as Blocks
 from qsabench.kernels.qsa.parts import Kernels, OperationKernel
 from qsabench.kernels.qsa.plain import Rotation
+from qsabench.kernels.qsa.plans import PlannedKernel, PlannedOperations
 
 OPERATIONS = ("norm_rotate", "pool", "scores", "top_blocks", "select", "attend")
 
-Blocks = tuple[mx.array, mx.array]
 Operation = Callable[..., Any]
 
 
@@ -42,25 +43,35 @@ def choose(operation: str, *args: Any) -> Choice[Operation]:
     return OPERATORS[operation].choose(*args)
 
 
+def _best_plan(operation: str, *args: Any) -> Operation:
+    found = OPERATORS[operation].find(*args)
+    if isinstance(found, Refusal):
+        return OPERATORS[operation].fallback(*args).function
+    return found.plan(*args) if isinstance(found, PlannedKernel) else found.bind(*args)
+
+
+_PLANNED = PlannedOperations(_best_plan, lambda operation: OPERATORS[operation].kernels)
+
+
 def norm_rotate(x: mx.array, weight: mx.array, rotation: Rotation, pos: int) -> mx.array:
-    return cast(mx.array, _run("norm_rotate", x, weight, rotation, pos))
+    return _PLANNED.norm_rotate(x, weight, rotation, pos)
 
 
 def pool(raw: mx.array, weight: mx.array, rotation: Rotation, ratio: int, first_block: int) -> mx.array:
-    return cast(mx.array, _run("pool", raw, weight, rotation, ratio, first_block))
+    return _PLANNED.pool(raw, weight, rotation, ratio, first_block)
 
 
 def scores(queries: mx.array, pooled: mx.array, pos: int, ratio: int, tf32: bool = False) -> mx.array:
-    return cast(mx.array, _run("scores", queries, pooled, pos, ratio, tf32))
+    return _PLANNED.scores(queries, pooled, pos, ratio, tf32)
 
 
 def top_blocks(scores: mx.array, topk: int, pos: int, ratio: int) -> Blocks:
-    return cast(Blocks, _run("top_blocks", scores, topk, pos, ratio))
+    return _PLANNED.top_blocks(scores, topk, pos, ratio)
 
 
 def select(queries: mx.array, pooled: mx.array, topk: int, pos: int, ratio: int) -> Blocks:
     """`top_blocks` of `scores`. The kernels do that in bounded memory."""
-    return cast(Blocks, _run("select", queries, pooled, topk, pos, ratio))
+    return _PLANNED.select(queries, pooled, topk, pos, ratio)
 
 
 def attend(
@@ -73,14 +84,10 @@ def attend(
     ratio: int,
     scale: float,
 ) -> mx.array:
-    return cast(mx.array, _run("attend", q, keys, values, ids, valid, pos, ratio, scale))
+    return _PLANNED.attend(q, keys, values, ids, valid, pos, ratio, scale)
 
 
 # For `Indexer` and `Attention`.
 KERNELS = Kernels(
     norm_rotate=norm_rotate, pool=pool, scores=scores, top_blocks=top_blocks, select=select, attend=attend
 )
-
-
-def _run(operation: str, *args: Any) -> object:
-    return choose(operation, *args).function(*args)

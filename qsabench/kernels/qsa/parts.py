@@ -11,6 +11,8 @@ from qsabench.kernels.qsa import plain
 from qsabench.kernels.qsa.plain import Rotation
 from qsabench.kernels.qsa.projection import Projection
 
+# Each row's block ids, and which of them count.
+Blocks = tuple[mx.array, mx.array]
 # A back end's kernel for one operation. Its `bind` returns a function of the operation's own arguments.
 OperationKernel = Kernel[..., Callable[..., Any]]
 

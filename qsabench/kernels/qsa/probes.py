@@ -8,8 +8,8 @@ from functools import cache
 import mlx.core as mx
 
 from qsabench.kernels.probe import KernelFunction, check, noise
-from qsabench.kernels.qsa import plain
-from qsabench.kernels.qsa.plain import Rotation
+from qsabench.kernels.qsa import plain, plans
+from qsabench.kernels.qsa.plain import Position, Rotation
 
 # This leaves the last group of threads of every kernel partly empty.
 ROWS = 5
@@ -38,9 +38,26 @@ def top_blocks(run: KernelFunction, topk: int, ratio: int, blocks: int) -> str |
     return check(lambda: run(*args), expected)
 
 
+def attend(
+    run: KernelFunction,
+    tile: int,
+    q: mx.array,
+    keys: mx.array,
+    values: mx.array,
+    ids: mx.array,
+    valid: mx.array,
+    pos: Position,
+    ratio: int,
+    scale: float,
+) -> str | None:
+    """`run` reads `tile` tokens at a time, and its option `splits` says how many groups share a row."""
+    return _try_attend(run, tile, q.dtype, q.shape[1] // keys.shape[0], q.shape[2], ratio)
+
+
 def clear_cache() -> None:
-    """Drop the verdicts, so that the next probes run their kernels again."""
-    for verdicts in (_try_norm_rotate, _try_pool, top_blocks):
+    """Drop the verdicts, and the plans that rest on them, so that the next probes run their kernels again."""
+    plans.clear_cache()
+    for verdicts in (_try_norm_rotate, _try_pool, top_blocks, _try_attend):
         verdicts.cache_clear()
 
 
@@ -69,6 +86,23 @@ def _try_pool(
         args = (raw, noise((width,), weight_dtype, 1), _rotation(rotated), ratio, 3)
         expected = plain.pool(*args)
     return check(lambda: [run(*args)], [expected])
+
+
+@cache
+def _try_attend(
+    run: KernelFunction, tile: int, dtype: mx.Dtype, group: int, width: int, ratio: int
+) -> str | None:
+    # The row reads more than one tile, from the odd-numbered blocks of a strided cache. One of its slots is
+    # invalid, and its tail is as long as a tail can be.
+    kept = max(tile // ratio + 1, 8)
+    tokens = (2 * kept + 1) * ratio
+    with mx.stream(mx.cpu):
+        q = noise((1, 2 * group, width), dtype, 0)
+        keys, values = (noise((2, tokens + seed, width), dtype, seed)[:, :tokens] for seed in (1, 2))
+        slots = mx.arange(kept)[None]
+        args = (q, keys, values, 2 * slots + 1, slots < kept - 1, tokens - 2, ratio, width**-0.5)
+        expected = plain.attend(*args)
+    return check(lambda: [run(*args, splits=count) for count in (1, 2)], [expected] * 2)
 
 
 def _rotation(width: int) -> Rotation:

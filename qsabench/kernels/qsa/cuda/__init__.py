@@ -6,25 +6,25 @@ capability 8.0 or later, and the others need Hopper.
 
 from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
 import mlx.core as mx
 
 from qsabench.kernels import cuda_device
-from qsabench.kernels.qsa import probes
 from qsabench.kernels.qsa.cuda import attention, limits, rotate, selection
-from qsabench.kernels.qsa.cuda.launch import MOST_KEPT
-from qsabench.kernels.qsa.parts import OperationKernel
+from qsabench.kernels.qsa.cuda.probes import PORTABLE as PORTABLE
+from qsabench.kernels.qsa.parts import Blocks
 from qsabench.kernels.qsa.plain import Rotation
+from qsabench.kernels.qsa.plans import Plan, PlannedKernel, PlannedOperations
 from qsabench.machine.backend import active_backend
 
-# More than top.cu picks from in one round.
-_PROBED_BLOCKS = 8 * MOST_KEPT + 43
-# The operations that also run on cards where they were never tested, each with its probe.
-PORTABLE: dict[str, Callable[..., str | None]] = {
-    "norm_rotate": partial(probes.norm_rotate, rotate.norm_rotate),
-    "pool": partial(probes.pool, rotate.pool),
-    # One program serves all arguments.
-    "top_blocks": lambda *_: probes.top_blocks(selection.top_blocks, MOST_KEPT, 4, _PROBED_BLOCKS),
+_PLANS: dict[str, Callable[..., Plan[Any]]] = {
+    "norm_rotate": rotate.plan_norm_rotate,
+    "pool": rotate.plan_pool,
+    "scores": selection.plan_scores,
+    "top_blocks": selection.plan_top_blocks,
+    "select": selection.plan_select,
+    "attend": attention.plan_attend,
 }
 
 
@@ -40,31 +40,35 @@ def unsupported_device(operation: str | None = None) -> str | None:
     return _unsupported_device(operation in PORTABLE, active_backend(), repr(mx.default_device()))
 
 
+def _checked_plan(operation: str, *args: object) -> Plan[Any]:
+    if reason := unsupported(operation, *args):
+        raise ValueError(f"the CUDA {operation} cannot run: {reason}")
+    return _PLANS[operation](*args)
+
+
+_PLANNED = PlannedOperations(_checked_plan)
+
+
 def norm_rotate(x: mx.array, weight: mx.array, rotation: Rotation, pos: int) -> mx.array:
-    _require("norm_rotate", x, weight, rotation, pos)
-    return rotate.norm_rotate(x, weight, rotation, pos)
+    return _PLANNED.norm_rotate(x, weight, rotation, pos)
 
 
 def pool(raw: mx.array, weight: mx.array, rotation: Rotation, ratio: int, first_block: int) -> mx.array:
-    _require("pool", raw, weight, rotation, ratio, first_block)
-    return rotate.pool(raw, weight, rotation, ratio, first_block)
+    return _PLANNED.pool(raw, weight, rotation, ratio, first_block)
 
 
 def scores(queries: mx.array, pooled: mx.array, pos: int, ratio: int, tf32: bool = False) -> mx.array:
     """`tf32` changes nothing for 16-bit operands."""
-    _require("scores", queries, pooled, pos, ratio)
-    return selection.scores(queries, pooled, pos, ratio)
+    return _PLANNED.scores(queries, pooled, pos, ratio, tf32)
 
 
-def top_blocks(scores: mx.array, topk: int, pos: int, ratio: int) -> tuple[mx.array, mx.array]:
-    _require("top_blocks", scores, topk, pos, ratio)
-    return selection.top_blocks(scores, topk, pos, ratio)
+def top_blocks(scores: mx.array, topk: int, pos: int, ratio: int) -> Blocks:
+    return _PLANNED.top_blocks(scores, topk, pos, ratio)
 
 
-def select(queries: mx.array, pooled: mx.array, topk: int, pos: int, ratio: int) -> tuple[mx.array, mx.array]:
+def select(queries: mx.array, pooled: mx.array, topk: int, pos: int, ratio: int) -> Blocks:
     """`top_blocks` of `scores`, in bounded memory."""
-    _require("select", queries, pooled, topk, pos, ratio)
-    return selection.select(queries, pooled, topk, pos, ratio)
+    return _PLANNED.select(queries, pooled, topk, pos, ratio)
 
 
 def attend(
@@ -78,13 +82,7 @@ def attend(
     scale: float,
 ) -> mx.array:
     """A row's ids are a set in any order. Those that it cannot see are ignored."""
-    _require("attend", q, keys, values, ids, valid, pos, ratio, scale)
-    return attention.attend(q, keys, values, ids, valid, pos, scale)
-
-
-def _require(operation: str, *args: object) -> None:
-    if reason := unsupported(operation, *args):
-        raise ValueError(f"the CUDA {operation} cannot run: {reason}")
+    return _PLANNED.attend(q, keys, values, ids, valid, pos, ratio, scale)
 
 
 @cache
@@ -93,13 +91,14 @@ def _unsupported_device(portable: bool, *_identity: str) -> str | None:
     return cuda_device.ampere_unavailable() if portable else cuda_device.hopper_unavailable()
 
 
-def _kernel(function: Callable[..., object]) -> OperationKernel:
-    return OperationKernel(
+def _kernel(function: Callable[..., object]) -> PlannedKernel:
+    return PlannedKernel(
         backend="cuda",
         label="CUDA kernel",
         unsupported=partial(unsupported, function.__name__),
         probe=PORTABLE.get(function.__name__),
         bind=lambda *_: function,
+        plan=_PLANS[function.__name__],
     )
 
 

@@ -1,63 +1,122 @@
-"""Launching attend.cu and combine.cu."""
+"""Launching attend_row.cu or attend.cu, and combine.cu."""
 
-from functools import cache
+from dataclasses import dataclass
+from functools import partial
 
 import mlx.core as mx
 
-from qsabench.kernels import nvrtc
+from qsabench.kernels.matmul.cuda_plan import ARCHITECTURE
 from qsabench.kernels.qsa.cuda.launch import (
     MOST_KEPT,
     TILE,
+    Launcher,
     Output,
+    architecture,
     ceil_div,
-    launch,
+    launcher,
     multiprocessors,
     program,
 )
+from qsabench.kernels.qsa.plans import Plan
 
 WIDTH = 256
 RATIO = 4
-BLOCK_ROWS = 4
-THREADS = 256
 # The bitmap of blocks must fit in shared memory.
 MOST_TOKENS = 2**21
-# When rows are few, a selection is split among blocks of threads, but never into less than a tile each.
-MOST_SPLITS = ceil_div((MOST_KEPT + 1) * RATIO, TILE)
-SHARED_BYTES = 6 * TILE * WIDTH * 2 + 4 * (BLOCK_ROWS * MOST_KEPT + TILE // RATIO) + 64 + 5 * 16
+# Up to this many rows, listing a union takes longer than reading the shared blocks again.
+FEW_ROWS = 8
+
+_TILE_BYTES = TILE * WIDTH * 2
+_COMBINE_THREADS = 128
+_PARTS_PER_THREAD = 5
 
 
-def attend(
-    q: mx.array, keys: mx.array, values: mx.array, ids: mx.array, valid: mx.array, pos: int, scale: float
-) -> mx.array:
-    rows, heads, _ = q.shape
-    key_heads, kept, row_blocks = keys.shape[0], ids.shape[1], ceil_div(rows, BLOCK_ROWS)
-    splits = max(min(multiprocessors() // (row_blocks * key_heads), ceil_div((kept + 1) * RATIO, TILE)), 1)
+@dataclass(frozen=True, kw_only=True)
+class AttentionKernel:
+    """A block of threads has `rows` rows, and `resident` blocks fit a multiprocessor of an H100."""
+
+    file: str
+    rows: int
+    threads: int
+    shared_bytes: int
+    resident: int
+    macros: dict[str, int]
+
+
+ROW = AttentionKernel(
+    file="attend_row.cu",
+    rows=1,
+    threads=128,
+    shared_bytes=2 * _TILE_BYTES + 32 * 128 + 4 * (MOST_KEPT + 128),
+    resident=3,
+    macros={"ROW_STAGES": 2, "RESIDENT": 3},
+)
+UNION = AttentionKernel(
+    file="attend.cu",
+    rows=8,
+    threads=384,
+    shared_bytes=6 * _TILE_BYTES + 4 * (8 * (MOST_KEPT + 8) + 8 * MOST_KEPT + TILE // RATIO) + 64 + 4 * 16,
+    resident=1,
+    macros={"MOST_TOKENS": MOST_TOKENS, "TOGETHER_PERCENT": 70},
+)
+
+
+def plan_attend(
+    q: mx.array, keys: mx.array, values: mx.array, ids: mx.array, *_: object, splits: int | None = None
+) -> Plan[mx.array]:
+    """`splits` overrides the number of blocks of threads that share a selection."""
+    (rows, heads, _width), key_heads, kept = q.shape, keys.shape[0], ids.shape[1]
+    kernel = UNION if rows > FEW_ROWS and architecture() == ARCHITECTURE else ROW
+    row_blocks = ceil_div(rows, kernel.rows)
+    splits = splits or _splits(kernel, row_blocks * key_heads, kept)
     whole: list[Output] = [(q.shape, q.dtype)]
-    partial: list[Output] = [((rows * heads, splits, width), mx.float32) for width in (WIDTH, 2)]
-    outputs = launch(
-        _program(q.dtype, key_heads, splits > 1),
-        [q, ids, valid, *(x[head : head + 1] for head in range(key_heads) for x in (keys, values))],
-        partial if splits > 1 else whole,
-        [rows, heads // key_heads, kept, pos, float(scale)],
+    parts: list[Output] = [((rows * heads, splits, width), mx.float32) for width in (WIDTH, 2)]
+    each_head = {"EACH_KEY_HEAD(apply)": " ".join(f"apply({head})" for head in range(key_heads))}
+    macros = {"SPLIT": splits > 1, "MOST_KEPT": MOST_KEPT, "SHARED_BYTES": kernel.shared_bytes}
+    launch = launcher(
+        program(
+            "attention.cuh", "one_row.cuh", kernel.file, dtype=q.dtype, **macros, **kernel.macros, **each_head
+        ),
+        parts if splits > 1 else whole,
         (row_blocks, key_heads, splits),
-        THREADS,
-        SHARED_BYTES,
+        kernel.threads,
+        kernel.shared_bytes,
     )
-    if splits == 1:
-        return outputs[0]
-    combine = program("combine", q.dtype, MOST_SPLITS=MOST_SPLITS)
-    return launch(combine, outputs, whole, [splits], (rows * heads, 1, 1), WIDTH)[0]
+    combine = _combiner(whole, rows * heads, splits) if splits > 1 else None
+
+    def attend(
+        q: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        ids: mx.array,
+        valid: mx.array,
+        pos: int,
+        ratio: int,
+        scale: float,
+    ) -> mx.array:
+        outputs = launch(
+            inputs=[q, ids, valid, *mx.split(keys, key_heads), *mx.split(values, key_heads)],
+            scalars=[rows, heads // key_heads, kept, pos, float(scale)],
+        )
+        return (combine(inputs=outputs) if combine else outputs)[0]
+
+    return attend
 
 
-@cache
-def _program(dtype: mx.Dtype, key_heads: int, split: bool) -> nvrtc.Program:
-    each = {"EACH_KEY_HEAD(apply)": " ".join(f"apply({head})" for head in range(key_heads))}
-    return program(
-        "attend",
-        dtype,
-        SPLIT=split,
-        MOST_KEPT=MOST_KEPT,
-        MOST_TOKENS=MOST_TOKENS,
-        SHARED_BYTES=SHARED_BYTES,
-        **each,
+def _splits(kernel: AttentionKernel, selections: int, kept: int) -> int:
+    """As many as run side by side, but no more than it takes for the longest to be that short."""
+    tiles = ceil_div((kept + 1) * RATIO, TILE)
+    most = max(kernel.resident * multiprocessors() // selections, 1)
+    return ceil_div(tiles, ceil_div(tiles, most)) if kernel.rows == 1 else min(most, tiles)
+
+
+def _combiner(whole: list[Output], vectors: int, splits: int) -> Launcher:
+    sharers = 1 << (ceil_div(splits, _PARTS_PER_THREAD) - 1).bit_length()
+    threads = min(WIDTH // 4 * sharers, _COMBINE_THREADS)
+    launch = launcher(
+        program("combine.cu", dtype=whole[0][1], OWN=_PARTS_PER_THREAD),
+        whole,
+        (vectors * WIDTH // 4 * sharers // threads, 1, 1),
+        threads,
     )
+    return partial(launch, scalars=[splits, sharers])

@@ -1,29 +1,44 @@
-// Joins the partial results of attend.cu. A block has one head of one row, and a thread one column of it.
+// Joins the partial results of an attention kernel. The time goes in waiting for memory, so `sharers` lanes
+// divide the parts of four columns among them, and every load starts before any is used.
 
 constexpr int WIDTH = 256;
 
-// `statistics` has each part's largest logit, in base 2, and the sum of its weights at that scale.
-extern "C" __global__ void __launch_bounds__(WIDTH, 2)
-    KERNEL_NAME(const float* parts, const float2* statistics, u16* out, int splits) {
-  const u64 first = u64{blockIdx.x} * splits;
-  __shared__ float2 known[MOST_SPLITS];
-  // The time goes in waiting for memory, so every load starts before any is used.
-  float values[MOST_SPLITS];
+// `statistics` has each part's reference logit, in base 2, and the sum of its weights at that scale.
+// `sharers` is a power of two, and at least `splits` / OWN.
+extern "C" __global__ void
+    KERNEL_NAME(const float4* parts, const float2* statistics, uint2* out, int splits, int sharers) {
+  const u32 thread = blockIdx.x * blockDim.x + threadIdx.x, quad = thread >> (__ffs(sharers) - 1);
+  const u32 sharer = thread & (sharers - 1), first = quad / (WIDTH / 4) * splits;
+  float4 values[OWN];
+  float2 known[OWN];
 #pragma unroll
-  for (int i = 0; i < MOST_SPLITS; ++i) values[i] = i < splits ? parts[(first + i) * WIDTH + threadIdx.x] : 0;
-  if (threadIdx.x < MOST_SPLITS) {
-    known[threadIdx.x] = threadIdx.x < splits ? statistics[first + threadIdx.x] : float2{minus_infinity(), 0};
+  for (int i = 0; i < OWN; ++i) {
+    const u32 part = i * sharers + sharer;
+    values[i] = part < splits ? parts[u64{first + part} * (WIDTH / 4) + quad % (WIDTH / 4)] : float4{};
+    known[i] = part < splits ? statistics[first + part] : float2{minus_infinity(), 0};
   }
-  __syncthreads();
 
-  float peak = minus_infinity(), sum = 0, total = 0;
+  float peak = minus_infinity(), sums[5] = {};
 #pragma unroll
   for (const float2 part : known) peak = fmaxf(peak, part.x);
-#pragma unroll
-  for (int i = 0; i < MOST_SPLITS; ++i) {
-    const float weight = exp2f(known[i].x - peak);
-    sum += weight * values[i];
-    total += weight * known[i].y;
+#pragma unroll 1
+  for (int distance = 1; distance < sharers; distance *= 2) {
+    peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, distance));
   }
-  out[u64{blockIdx.x} * WIDTH + threadIdx.x] = round_pair(sum / total, 0);
+#pragma unroll
+  for (int i = 0; i < OWN; ++i) {
+    const float weight = power_of_two(known[i].x - peak);
+    const float terms[] = {values[i].x, values[i].y, values[i].z, values[i].w, known[i].y};
+#pragma unroll
+    for (int j = 0; j < 5; ++j) sums[j] += weight * terms[j];
+  }
+#pragma unroll 1
+  for (int distance = 1; distance < sharers; distance *= 2) {
+#pragma unroll
+    for (float& sum : sums) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+  }
+  const float factor = 1.0f / sums[4];
+  if (sharer == 0) {
+    out[quad] = {round_pair(sums[0] * factor, sums[1] * factor), round_pair(sums[2] * factor, sums[3] * factor)};
+  }
 }

@@ -11,6 +11,12 @@ INLINE float larger(float a, float b) {
   return result;
 }
 
+INLINE float power_of_two(float exponent) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
+
 INLINE bool is_aligned(const void* address) { return reinterpret_cast<u64>(address) % 16 == 0; }
 
 // The sum of `value` over the block's earlier threads. `totals` has a word of shared memory for each warp,
@@ -42,6 +48,21 @@ INLINE u32 in_tile(u32 row, u32 chunk) {
 INLINE u64 describe_slice(u32 tile, int slice) {
   const int panel = slice / PANEL_SLICES;
   return describe_operand<1>(tile) + panel * (PANEL_BYTES / 16) + slice % PANEL_SLICES * NEXT_SLICE;
+}
+
+// Reads a warp's four 8 x 8 matrices. Lane i gives the address of row i % 8 of matrix i / 8.
+INLINE void load_matrices(u32 (&pairs)[4], u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(row)
+               : "memory");
+}
+
+INLINE void load_transposed(u32 (&pairs)[4], u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(row)
+               : "memory");
 }
 
 // Keeps the compiler from reading sums before the wait for their product.

@@ -1,6 +1,6 @@
 """Building and launching the QSA kernels on the matmul's Hopper primitives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -19,32 +19,30 @@ _MATMUL = _HERE.parents[1] / "matmul"
 _HEADERS = (_MATMUL / "numbers.cuh", _MATMUL / "hopper.cuh", _HERE / "common.cuh")
 
 Output = tuple[tuple[int, ...], mx.Dtype]
+Launcher = Callable[..., list[mx.array]]
 
 
 @cache
-def program(name: str, dtype: mx.Dtype = mx.bfloat16, **macros: str | int) -> nvrtc.Program:
-    """The kernel in `name`.cu, for 16-bit operands of this dtype."""
+def program(*files: str, dtype: mx.Dtype = mx.bfloat16, **macros: str | int) -> nvrtc.Program:
+    """The kernel in the last of these files, for 16-bit operands of this dtype."""
     storage = OperandFormat(dtype)
-    return nvrtc.Program.of(
-        [*_HEADERS, _HERE / f"{name}.cu"], storage.macros() | wgmma_macros(storage, TILE) | macros
-    )
+    paths = [*_HEADERS, *(_HERE / name for name in files)]
+    return nvrtc.Program.of(paths, storage.macros() | wgmma_macros(storage, TILE) | macros)
 
 
-def launch(
+def launcher(
     kernel: nvrtc.Program,
-    inputs: Sequence[mx.array],
     outputs: Sequence[Output],
-    scalars: Sequence[int | float],
     blocks: tuple[int, int, int],
     threads: int,
     shared_bytes: int = 0,
-) -> list[mx.array]:
-    """The kernel's arguments are the inputs, the outputs and the scalars, in that order."""
-    return nvrtc.launcher(kernel, architecture())(
-        inputs=list(inputs),
+) -> Launcher:
+    """It takes `inputs` and `scalars`. The kernel's arguments are the inputs, the outputs and the scalars."""
+    return nvrtc.launcher(
+        kernel,
+        architecture(),
         output_shapes=[shape for shape, _ in outputs],
         output_dtypes=[dtype for _, dtype in outputs],
-        scalars=list(scalars),
         grid=(blocks[0] * threads, blocks[1], blocks[2]),
         threadgroup=(threads, 1, 1),
         shared_memory=shared_bytes,

@@ -2,35 +2,29 @@
 
 import mlx.core as mx
 
-from qsabench.kernels.qsa.cuda.launch import ceil_div, launch, program
+from qsabench.kernels.qsa.cuda.launch import ceil_div, launcher, program
 from qsabench.kernels.qsa.plain import EPSILON, Rotation
+from qsabench.kernels.qsa.plans import Plan
 
 WARPS = 8
 
 
-def norm_rotate(x: mx.array, weight: mx.array, rotation: Rotation, pos: int) -> mx.array:
-    return _rotated(x, weight, rotation, x.shape, 1, x.shape[1], pos)
+def plan_norm_rotate(x: mx.array, *_: object) -> Plan[mx.array]:
+    return _plan(x.shape, x.dtype, 1, x.shape[1])
 
 
-def pool(raw: mx.array, weight: mx.array, rotation: Rotation, ratio: int, first_block: int) -> mx.array:
-    return _rotated(raw, weight, rotation, (raw.shape[0] // ratio, raw.shape[1]), ratio, 1, first_block)
+def plan_pool(raw: mx.array, weight: mx.array, rotation: Rotation, ratio: int, *_: object) -> Plan[mx.array]:
+    rotated = _plan((raw.shape[0] // ratio, raw.shape[1]), raw.dtype, ratio, 1)
+    return lambda raw, weight, rotation, _, first_block: rotated(raw, weight, rotation, first_block)
 
 
-def _rotated(
-    x: mx.array,
-    weight: mx.array,
-    rotation: Rotation,
-    shape: tuple[int, ...],
-    pooled: int,
-    heads: int,
-    first: int,
-) -> mx.array:
+def _plan(shape: tuple[int, ...], dtype: mx.Dtype, pooled: int, heads: int) -> Plan[mx.array]:
     width, vectors = shape[-1], shape[0] * heads
-    return launch(
-        program("rotate", x.dtype, WIDTH=width, POOLED=pooled, WARPS=WARPS, EPSILON=f"{EPSILON}f"),
-        [x, weight, rotation.frequencies],
-        [(shape, x.dtype)],
-        [vectors, heads, rotation.width // 2, first, float(rotation.amplitude)],
-        (ceil_div(vectors, WARPS), 1, 1),
-        32 * WARPS,
-    )[0]
+    kernel = program("rotate.cu", dtype=dtype, WIDTH=width, POOLED=pooled, WARPS=WARPS, EPSILON=f"{EPSILON}f")
+    launch = launcher(kernel, [(shape, dtype)], (ceil_div(vectors, WARPS), 1, 1), 32 * WARPS)
+
+    def rotated(x: mx.array, weight: mx.array, rotation: Rotation, first: int) -> mx.array:
+        scalars = [vectors, heads, rotation.width // 2, first, float(rotation.amplitude)]
+        return launch(inputs=[x, weight, rotation.frequencies], scalars=scalars)[0]
+
+    return rotated

@@ -54,11 +54,7 @@ INLINE void load_queries(Queries& held, u32 staging, const u16* queries, int fir
   const u32 own = staging + lane % 8 * QUERY_BYTES + lane / 8 % 2 * WIDTH * 2 + lane / 16 * 16;
 #pragma unroll
   for (int i = 0; i < HEADS / 2 * SLICES; ++i) {
-    u32(&to)[4] = held[i / SLICES][i % SLICES];
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(own + i / SLICES * 2 * WIDTH * 2 + i % SLICES * 32)
-                 : "memory");
+    load_matrices(held[i / SLICES][i % SLICES], own + i / SLICES * 2 * WIDTH * 2 + i % SLICES * 32);
   }
 }
 

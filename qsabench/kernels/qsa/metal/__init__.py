@@ -5,15 +5,16 @@ Each raises ValueError for arguments that `unsupported` refuses. Ask `probe` bef
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Any
 
 import mlx.core as mx
 
 from qsabench.kernels.qsa.metal import attention, rotate, selection
 from qsabench.kernels.qsa.metal.limits import unsupported
 from qsabench.kernels.qsa.metal.probes import probe
-from qsabench.kernels.qsa.parts import OperationKernel
+from qsabench.kernels.qsa.parts import Blocks
 from qsabench.kernels.qsa.plain import Position, Rotation
+from qsabench.kernels.qsa.plans import Plan, PlannedKernel, PlannedOperations
 
 __all__ = [
     "BY_OPERATION",
@@ -27,37 +28,51 @@ __all__ = [
     "unsupported",
 ]
 
-_Result = TypeVar("_Result")
+_PLANS: dict[str, Callable[..., Plan[Any]]] = {
+    "norm_rotate": rotate.plan_norm_rotate,
+    "pool": rotate.plan_pool,
+    "scores": selection.plan_scores,
+    "top_blocks": selection.plan_top_blocks,
+    "select": selection.plan_select,
+    "attend": attention.plan_attend,
+}
+
+
+def _checked_plan(operation: str, *args: object) -> Plan[Any]:
+    if reason := unsupported(operation, *args):
+        raise ValueError(reason)
+    return _PLANS[operation](*args)
+
+
+_PLANNED = PlannedOperations(_checked_plan)
 
 
 def norm_rotate(x: mx.array, weight: mx.array, rotation: Rotation, pos: Position) -> mx.array:
     """Norm [S, H, D] head by head, then rotate row s at `pos + s`."""
-    return _checked(rotate.norm_rotate, x, weight, rotation, pos)
+    return _PLANNED.norm_rotate(x, weight, rotation, pos)
 
 
 def pool(raw: mx.array, weight: mx.array, rotation: Rotation, ratio: int, first_block: Position) -> mx.array:
     """[n, D] block keys from [n * ratio, D] raw keys."""
-    return _checked(rotate.pool, raw, weight, rotation, ratio, first_block)
+    return _PLANNED.pool(raw, weight, rotation, ratio, first_block)
 
 
 def scores(queries: mx.array, pooled: mx.array, pos: Position, ratio: int, tf32: bool = False) -> mx.array:
     """float32 [S, N] from queries [S, H, D] and block keys [N, D]."""
-    return _checked(selection.scores, queries, pooled, pos, ratio, tf32)
+    return _PLANNED.scores(queries, pooled, pos, ratio, tf32)
 
 
-def top_blocks(scores: mx.array, topk: int, pos: Position, ratio: int) -> tuple[mx.array, mx.array]:
+def top_blocks(scores: mx.array, topk: int, pos: Position, ratio: int) -> Blocks:
     """int32 ids and bool valid, both [S, min(topk, N)], exactly as the plain version gives them."""
-    return _checked(selection.top_blocks, scores, topk, pos, ratio)
+    return _PLANNED.top_blocks(scores, topk, pos, ratio)
 
 
-def select(
-    queries: mx.array, pooled: mx.array, topk: int, pos: Position, ratio: int
-) -> tuple[mx.array, mx.array]:
+def select(queries: mx.array, pooled: mx.array, topk: int, pos: Position, ratio: int) -> Blocks:
     """`top_blocks` of `scores`, a chunk of rows at a time.
 
     A call of several chunks evaluates them as it goes, and so cannot be traced by `mx.compile`.
     """
-    return _checked(selection.select, queries, pooled, topk, pos, ratio)
+    return _PLANNED.select(queries, pooled, topk, pos, ratio)
 
 
 def attend(
@@ -71,22 +86,17 @@ def attend(
     scale: float,
 ) -> mx.array:
     """[S, Hq, Dh] attention over each row's blocks and its tail. No input is copied, whatever its strides."""
-    return _checked(attention.attend, q, keys, values, ids, valid, pos, ratio, scale)
+    return _PLANNED.attend(q, keys, values, ids, valid, pos, ratio, scale)
 
 
-def _checked(operation: Callable[..., _Result], *args: object) -> _Result:
-    if reason := unsupported(operation.__name__, *args):
-        raise ValueError(reason)
-    return operation(*args)
-
-
-def _kernel(function: Callable[..., object]) -> OperationKernel:
-    return OperationKernel(
+def _kernel(function: Callable[..., object]) -> PlannedKernel:
+    return PlannedKernel(
         backend="metal",
         label="Metal kernel",
         unsupported=partial(unsupported, function.__name__),
         probe=partial(probe, function.__name__),
         bind=lambda *_: function,
+        plan=_PLANS[function.__name__],
     )
 
 

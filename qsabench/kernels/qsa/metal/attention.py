@@ -2,8 +2,9 @@
 
 import mlx.core as mx
 
-from qsabench.kernels.qsa.metal.launch import SIMDGROUP, ceil_div, launch, power_of_two, scalar
+from qsabench.kernels.qsa.metal.launch import SIMDGROUP, ceil_div, launcher, power_of_two, scalar
 from qsabench.kernels.qsa.plain import Position
+from qsabench.kernels.qsa.plans import Plan
 
 # A wider head would not leave a simdgroup's queries and sums in registers.
 MAX_WIDTH = 256
@@ -19,7 +20,7 @@ _CHUNK = 32
 _BAND = 8
 
 
-def attend(
+def plan_attend(
     q: mx.array,
     keys: mx.array,
     values: mx.array,
@@ -27,41 +28,27 @@ def attend(
     valid: mx.array,
     pos: Position,
     ratio: int,
-    scale: float,
-    *,
+    *_: object,
     splits: int | None = None,
     fill_outputs: bool = False,
-) -> mx.array:
+) -> Plan[mx.array]:
     """`splits` overrides the number of shares into which a row's tokens are divided."""
-    rows, heads, width = q.shape
+    (rows, heads, width), kept, whole = q.shape, ids.shape[1], (q.shape, q.dtype)
     if not rows:
-        return mx.zeros_like(q)
-    if not ids.shape[1]:
-        # An empty array has no buffer to bind.
-        ids, valid = mx.zeros((rows, 1), mx.int32), mx.zeros((rows, 1), mx.bool_)
+        return lambda *_: mx.zeros(*whole)
     group = heads // keys.shape[0]
     bands = min(ceil_div(group, _BAND), 2)
     head_groups = keys.shape[0] * ceil_div(group, _BAND * bands)
     simdgroups = min(power_of_two(ceil_div(width, _CHUNK)), _MOST_SIMDGROUPS)
 
-    tiles = ceil_div((ids.shape[1] + 1) * ratio - 1, TILE)
+    tiles = ceil_div((max(kept, 1) + 1) * ratio - 1, TILE)
     wanted = splits or max(min(BUSY_GROUPS // (rows * head_groups), tiles // _LEAST_TILES), 1)
     tiles_per_split = ceil_div(tiles, wanted)
     splits = ceil_div(tiles, tiles_per_split)
     dtype = q.dtype if splits == 1 else mx.float32
-    parts, moments = launch(
+    launch = launcher(
         "attend",
-        {
-            "q": q,
-            "keys": keys,
-            "values": values,
-            "ids": ids,
-            "valid": valid,
-            "pos": scalar(pos),
-            "scale": float(scale),
-            "splits": splits,
-            "slots_per_split": TILE * tiles_per_split,
-        },
+        ("q", "keys", "values", "ids", "valid", "pos", "scale", "splits", "slots_per_split"),
         {"parts": ((rows, heads, splits, width), dtype), "moments": ((rows, heads, splits, 2), mx.float32)},
         {
             "T": q.dtype,
@@ -78,10 +65,32 @@ def attend(
         fill_outputs=fill_outputs,
         strided=True,
     )
-    if splits == 1:
-        return parts.reshape(q.shape)
-    inputs = {"parts": parts, "moments": moments}
-    groups = (1, rows * heads, 1)
-    return launch(
-        "merge", inputs, {"y": (q.shape, q.dtype)}, {"T": q.dtype}, groups, width, fill_outputs=fill_outputs
-    )[0]
+    merge = launcher(
+        "merge",
+        ("parts", "moments"),
+        {"y": whole},
+        {"T": q.dtype},
+        (1, rows * heads, 1),
+        width,
+        fill_outputs=fill_outputs,
+    )
+
+    def attend(
+        q: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        ids: mx.array,
+        valid: mx.array,
+        pos: Position,
+        ratio: int,
+        scale: float,
+    ) -> mx.array:
+        if not kept:
+            # An empty array has no buffer to bind.
+            ids, valid = mx.zeros((rows, 1), mx.int32), mx.zeros((rows, 1), mx.bool_)
+        parts, moments = launch(
+            q, keys, values, ids, valid, scalar(pos), float(scale), splits, TILE * tiles_per_split
+        )
+        return parts.reshape(q.shape) if splits == 1 else merge(parts, moments)[0]
+
+    return attend

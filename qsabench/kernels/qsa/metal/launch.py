@@ -8,7 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from qsabench.kernels.probe import KernelFunction, prefilled
+from qsabench.kernels.probe import KernelFunction
 from qsabench.kernels.qsa.plain import Position
 from qsabench.kernels.source import read_source
 
@@ -17,9 +17,9 @@ SIMDGROUP = 32
 Output = tuple[tuple[int, ...], mx.Dtype]
 
 
-def launch(
+def launcher(
     name: str,
-    inputs: Mapping[str, mx.array | int | float],
+    inputs: tuple[str, ...],
     outputs: Mapping[str, Output],
     constants: Mapping[str, mx.Dtype | int],
     groups: tuple[int, int, int],
@@ -27,26 +27,31 @@ def launch(
     *,
     fill_outputs: bool,
     strided: bool = False,
-) -> list[mx.array]:
-    """Run the kernel in `name`.metal on `groups` threadgroups of `threads` threads.
+) -> Callable[..., list[mx.array]]:
+    """A function of the `inputs` that runs `name`.metal on `groups` threadgroups of `threads` threads.
 
     Each new set of `constants` is compiled anew. Numbers among the `inputs` can change without compiling.
     `fill_outputs` fills the outputs beforehand, so that a probe sees what the kernel leaves unwritten.
     A `strided` kernel follows its inputs' strides. For any other, MLX first copies an input that is strided.
     """
-    kernel = _kernel(mx.fast.metal_kernel, name, tuple(inputs), tuple(outputs), strided)
     shapes, dtypes = zip(*outputs.values(), strict=True)
-    if fill_outputs:
-        kernel = prefilled(kernel, math.nan if all(mx.issubdtype(d, mx.floating) for d in dtypes) else -1)
-    results: list[mx.array] = kernel(
-        inputs=list(inputs.values()),
-        template=list(constants.items()),
-        grid=(groups[0] * threads, groups[1], groups[2]),
-        threadgroup=(threads, 1, 1),
-        output_shapes=shapes,
-        output_dtypes=dtypes,
-    )
-    return results
+    output_names = tuple(outputs)
+    filling = math.nan if all(mx.issubdtype(dtype, mx.floating) for dtype in dtypes) else -1
+    options = {
+        "template": list(constants.items()),
+        "grid": (groups[0] * threads, groups[1], groups[2]),
+        "threadgroup": (threads, 1, 1),
+        "output_shapes": shapes,
+        "output_dtypes": dtypes,
+        "init_value": filling if fill_outputs else None,
+    }
+
+    def launch(*values: mx.array | int | float) -> list[mx.array]:
+        kernel = _kernel(mx.fast.metal_kernel, name, inputs, output_names, strided)
+        results: list[mx.array] = kernel(inputs=list(values), **options)
+        return results
+
+    return launch
 
 
 def scalar(pos: Position) -> mx.array:

@@ -14,10 +14,11 @@ from qsabench.kernels.qsa import plain, probes
 from qsabench.kernels.qsa.metal import attention, rotate, selection
 from qsabench.kernels.qsa.metal.limits import unsupported
 from qsabench.kernels.qsa.plain import Position
+from qsabench.kernels.qsa.plans import run_once
 
 # This leaves the last threadgroup of every kernel partly empty.
 _BLOCKS = 43
-_TOP_BLOCKS = partial(selection.top_blocks, fill_outputs=True)
+_TOP_BLOCKS = partial(run_once, selection.plan_top_blocks, fill_outputs=True)
 
 
 def probe(operation: str, *args: Any) -> str | None:
@@ -28,8 +29,7 @@ def probe(operation: str, *args: Any) -> str | None:
 def clear_cache() -> None:
     """Drop the verdicts, so that the next probes run their kernels again."""
     probes.clear_cache()
-    for verdicts in (_try_scores, _try_attend):
-        verdicts.cache_clear()
+    _try_scores.cache_clear()
 
 
 def _scores(queries: mx.array, pooled: mx.array, pos: Position, ratio: int, tf32: bool = False) -> str | None:
@@ -45,19 +45,6 @@ def _select(queries: mx.array, pooled: mx.array, topk: int, pos: Position, ratio
     return _scores(queries, pooled, pos, ratio) or _top_blocks(queries, topk, pos, ratio)
 
 
-def _attend(
-    q: mx.array,
-    keys: mx.array,
-    values: mx.array,
-    ids: mx.array,
-    valid: mx.array,
-    pos: Position,
-    ratio: int,
-    scale: float,
-) -> str | None:
-    return _try_attend(q.dtype, q.shape[1] // keys.shape[0], q.shape[2], ratio)
-
-
 @cache
 def _try_scores(dtype: mx.Dtype, heads: int, width: int, ratio: int, tf32: bool) -> str | None:
     with mx.stream(mx.cpu):
@@ -68,31 +55,18 @@ def _try_scores(dtype: mx.Dtype, heads: int, width: int, ratio: int, tf32: bool)
             for rows in (1, probes.ROWS)
         ]
         expected = [plain.scores(*args) for args in cases]
-    return check(lambda: [selection.scores(*args, fill_outputs=True) for args in cases], expected)
-
-
-@cache
-def _try_attend(dtype: mx.Dtype, group: int, width: int, ratio: int) -> str | None:
-    # The row reads more than one tile, from the odd-numbered blocks of a strided cache. One of its slots is
-    # invalid, and its tail is as long as a tail can be.
-    kept = max(attention.TILE // ratio + 1, 8)
-    tokens = (2 * kept + 1) * ratio
-    with mx.stream(mx.cpu):
-        q = noise((1, 2 * group, width), dtype, 0)
-        keys, values = (noise((2, tokens + seed, width), dtype, seed)[:, :tokens] for seed in (1, 2))
-        slots = mx.arange(kept)[None]
-        args = (q, keys, values, 2 * slots + 1, slots < kept - 1, tokens - 2, ratio, width**-0.5)
-        expected = plain.attend(*args)
     return check(
-        lambda: [attention.attend(*args, splits=n, fill_outputs=True) for n in (1, 2)], [expected] * 2
+        lambda: [run_once(selection.plan_scores, *args, fill_outputs=True) for args in cases], expected
     )
 
 
 _PROBES: dict[str, Callable[..., str | None]] = {
-    "norm_rotate": partial(probes.norm_rotate, partial(rotate.norm_rotate, fill_outputs=True)),
-    "pool": partial(probes.pool, partial(rotate.pool, fill_outputs=True)),
+    "norm_rotate": partial(probes.norm_rotate, partial(run_once, rotate.plan_norm_rotate, fill_outputs=True)),
+    "pool": partial(probes.pool, partial(run_once, rotate.plan_pool, fill_outputs=True)),
     "scores": _scores,
     "top_blocks": _top_blocks,
     "select": _select,
-    "attend": _attend,
+    "attend": partial(
+        probes.attend, partial(run_once, attention.plan_attend, fill_outputs=True), attention.TILE
+    ),
 }

@@ -2,55 +2,39 @@
 
 import mlx.core as mx
 
-from qsabench.kernels.qsa.metal.launch import SIMDGROUP, ceil_div, launch, scalar
+from qsabench.kernels.qsa.metal.launch import SIMDGROUP, ceil_div, launcher, scalar
 from qsabench.kernels.qsa.plain import EPSILON, Position, Rotation
+from qsabench.kernels.qsa.plans import Plan
 
 _SIMDGROUPS = 4
 
 
-def norm_rotate(
-    x: mx.array, weight: mx.array, rotation: Rotation, pos: Position, *, fill_outputs: bool = False
-) -> mx.array:
-    return _rotate(x, weight, rotation, pos, x.shape, x.shape[1], 1, fill_outputs)
+def plan_norm_rotate(
+    x: mx.array, weight: mx.array, rotation: Rotation, *_: object, fill_outputs: bool = False
+) -> Plan[mx.array]:
+    return _plan(x, weight, rotation, x.shape, x.shape[1], 1, fill_outputs)
 
 
-def pool(
-    raw: mx.array,
-    weight: mx.array,
-    rotation: Rotation,
-    ratio: int,
-    first_block: Position,
-    *,
-    fill_outputs: bool = False,
-) -> mx.array:
-    return _rotate(
-        raw, weight, rotation, first_block, (raw.shape[0] // ratio, raw.shape[1]), 1, ratio, fill_outputs
-    )
+def plan_pool(
+    raw: mx.array, weight: mx.array, rotation: Rotation, ratio: int, *_: object, fill_outputs: bool = False
+) -> Plan[mx.array]:
+    rotated = _plan(raw, weight, rotation, (raw.shape[0] // ratio, raw.shape[1]), 1, ratio, fill_outputs)
+    return lambda raw, weight, rotation, _, first_block: rotated(raw, weight, rotation, first_block)
 
 
-def _rotate(
+def _plan(
     x: mx.array,
     weight: mx.array,
     rotation: Rotation,
-    pos: Position,
     shape: tuple[int, ...],
     heads: int,
     ratio: int,
     fill_outputs: bool,
-) -> mx.array:
+) -> Plan[mx.array]:
     dtype = mx.result_type(x, weight)
     count = shape[0] * heads
     if not count:
-        return mx.zeros(shape, dtype)
-    inputs: dict[str, mx.array | int | float] = {
-        "x": x,
-        "weight": weight,
-        "frequencies": rotation.frequencies,
-        "amplitude": float(rotation.amplitude),
-        "eps": EPSILON,
-        "pos": scalar(pos),
-        "count": count,
-    }
+        return lambda *_: mx.zeros(shape, dtype)
     constants: dict[str, mx.Dtype | int] = {
         "T": x.dtype,
         "U": dtype,
@@ -60,8 +44,19 @@ def _rotate(
         "RATIO": ratio,
         "SIMDGROUPS": _SIMDGROUPS,
     }
-    groups = (ceil_div(count, _SIMDGROUPS), 1, 1)
-    threads = SIMDGROUP * _SIMDGROUPS
-    return launch(
-        "rotate", inputs, {"y": (shape, dtype)}, constants, groups, threads, fill_outputs=fill_outputs
-    )[0]
+    launch = launcher(
+        "rotate",
+        ("x", "weight", "frequencies", "amplitude", "eps", "pos", "count"),
+        {"y": (shape, dtype)},
+        constants,
+        (ceil_div(count, _SIMDGROUPS), 1, 1),
+        SIMDGROUP * _SIMDGROUPS,
+        fill_outputs=fill_outputs,
+    )
+
+    def rotated(x: mx.array, weight: mx.array, rotation: Rotation, pos: Position) -> mx.array:
+        return launch(
+            x, weight, rotation.frequencies, float(rotation.amplitude), EPSILON, scalar(pos), count
+        )[0]
+
+    return rotated

@@ -4,8 +4,10 @@ import math
 
 import mlx.core as mx
 
-from qsabench.kernels.qsa.metal.launch import SIMDGROUP, ceil_div, launch, power_of_two, scalar
+from qsabench.kernels.qsa.metal.launch import SIMDGROUP, ceil_div, launcher, power_of_two, scalar
+from qsabench.kernels.qsa.parts import Blocks
 from qsabench.kernels.qsa.plain import Position
+from qsabench.kernels.qsa.plans import Plan
 
 # score_row.metal repeats its work for each row, so from this many rows on score_tile.metal is used.
 TILE_FROM_ROWS = 3
@@ -28,7 +30,7 @@ MAX_TOPK = _MOST_THREADS * _PER_THREAD // 2
 _SURVIVOR_BYTES = 9
 
 
-def scores(
+def plan_scores(
     queries: mx.array,
     pooled: mx.array,
     pos: Position,
@@ -36,43 +38,43 @@ def scores(
     tf32: bool = False,
     *,
     fill_outputs: bool = False,
-) -> mx.array:
+) -> Plan[mx.array]:
     rows, heads, width = queries.shape
     shape = (rows, pooled.shape[0])
     if not all(shape):
-        return mx.zeros(shape, mx.float32)
+        return lambda *_: mx.zeros(shape, mx.float32)
     by_row = rows < TILE_FROM_ROWS and heads <= _ROW_HEADS
     name, tile = ("score_row", _ROW) if by_row else ("score_tile", _TILE)
     truncate = bool(tf32) and queries.dtype == mx.float32
-    return launch(
+    launch = launcher(
         name,
-        {"queries": queries, "pooled": pooled, "pos": scalar(pos), "divisor": math.sqrt(width)},
+        ("queries", "pooled", "pos", "divisor"),
         {"scores": (shape, mx.float32)},
         {"T": queries.dtype, "HEADS": heads, "WIDTH": width, "RATIO": ratio, "TF32": truncate},
         (ceil_div(shape[0], tile[0]), ceil_div(shape[1], tile[1]), 1),
         _SCORE_THREADS,
         fill_outputs=fill_outputs,
-    )[0]
+    )
+    return lambda queries, pooled, pos, *_: launch(queries, pooled, scalar(pos), math.sqrt(width))[0]
 
 
-def top_blocks(
+def plan_top_blocks(
     scores: mx.array, topk: int, pos: Position, ratio: int, *, fill_outputs: bool = False
-) -> tuple[mx.array, mx.array]:
+) -> Plan[Blocks]:
     rows, blocks = scores.shape
     if not (rows and blocks):
         shape = (rows, min(topk, blocks))
-        return mx.zeros(shape, mx.int32), mx.zeros(shape, mx.bool_)
+        return lambda *_: (mx.zeros(shape, mx.int32), mx.zeros(shape, mx.bool_))
     size = segment_size(topk)
     threads = size // _PER_THREAD
-    # The first pass reads no ids. Eight give the argument the address space that it has in later passes,
-    # so that they all share one compiled kernel.
-    ids, named = mx.array([0] * 8, mx.int32), 0
-    while True:
-        segments = ceil_div(scores.shape[1], size)
-        shape = (rows, _survivors(scores.shape[1], topk))
-        ids, valid, scores = launch(
+    passes = []
+    segments, columns = 0, blocks
+    while segments != 1:
+        segments, columns = ceil_div(columns, size), _survivors(columns, topk)
+        shape = (rows, columns)
+        launch = launcher(
             "top",
-            {"scores": scores, "ids": ids, "named": named, "survivors": shape[1], "pos": scalar(pos)},
+            ("scores", "ids", "named", "survivors", "pos"),
             {
                 "kept_ids": (shape, mx.int32),
                 "kept_valid": (shape, mx.bool_),
@@ -83,27 +85,42 @@ def top_blocks(
             threads,
             fill_outputs=fill_outputs,
         )
-        if segments == 1:
-            return ids, valid
-        named = 1
+        passes.append((launch, int(bool(passes)), columns))
+    # The first pass reads no ids. Eight give the argument the address space that it has in later passes,
+    # so that they all share one compiled kernel.
+    no_ids = mx.array([0] * 8, mx.int32)
+
+    def top_blocks(scores: mx.array, _: int, pos: Position, *__: object) -> Blocks:
+        ids, at = no_ids, scalar(pos)
+        for launch, named, survivors in passes:
+            ids, valid, scores = launch(scores, ids, named, survivors, at)
+        return ids, valid
+
+    return top_blocks
 
 
-def select(
-    queries: mx.array, pooled: mx.array, topk: int, pos: Position, ratio: int
-) -> tuple[mx.array, mx.array]:
-    rows = queries.shape[0]
-    step = chunk_rows(pooled.shape[0], topk)
+def plan_select(queries: mx.array, pooled: mx.array, topk: int, pos: Position, ratio: int) -> Plan[Blocks]:
+    rows, blocks = queries.shape[0], pooled.shape[0]
+    step = chunk_rows(blocks, topk)
     if rows <= step:
-        return top_blocks(scores(queries, pooled, pos, ratio), topk, pos, ratio)
-    chunks: list[tuple[mx.array, mx.array]] = []
-    for start in range(0, rows, step):
-        chunks.append(select(queries[start : start + step], pooled, topk, pos + start, ratio))
-        # MLX allocates when it encodes and frees when the GPU has finished, so a lazy graph could hold the
-        # scores of every chunk. Waiting for the chunk before this one bounds them and keeps the GPU busy.
-        mx.async_eval(chunks[-1])  # type: ignore[no-untyped-call, unused-ignore]
-        mx.eval(chunks[-2:-1])
-    ids, valid = zip(*chunks, strict=True)
-    return mx.concatenate(list(ids)), mx.concatenate(list(valid))
+        score = plan_scores(queries, pooled, pos, ratio)
+        top = plan_top_blocks(mx.zeros((rows, blocks)), topk, pos, ratio)
+        return lambda queries, pooled, topk, pos, ratio: top(score(queries, pooled, pos), topk, pos)
+    plans = {count: plan_select(queries[:count], pooled, topk, pos, ratio) for count in (step, rows % step)}
+
+    def in_chunks(queries: mx.array, pooled: mx.array, topk: int, pos: Position, ratio: int) -> Blocks:
+        chunks: list[Blocks] = []
+        for start in range(0, rows, step):
+            chunk = queries[start : start + step]
+            chunks.append(plans[chunk.shape[0]](chunk, pooled, topk, pos + start, ratio))
+            # MLX allocates when it encodes and frees when the GPU has finished, so a lazy graph could hold
+            # the scores of every chunk. Waiting for the chunk before bounds them and keeps the GPU busy.
+            mx.async_eval(chunks[-1])  # type: ignore[no-untyped-call, unused-ignore]
+            mx.eval(chunks[-2:-1])
+        ids, valid = zip(*chunks, strict=True)
+        return mx.concatenate(list(ids)), mx.concatenate(list(valid))
+
+    return in_chunks
 
 
 def segment_size(topk: int) -> int:

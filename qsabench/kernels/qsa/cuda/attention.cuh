@@ -1,0 +1,181 @@
+// What both attention kernels share: lists of blocks, gathering them, the softmax, and the result.
+// With SPLIT, gridDim.z blocks of threads share a list out, and leave partial results for combine.cu.
+
+constexpr int WIDTH = 256, PANELS = WIDTH / 64, RATIO = 4;
+constexpr int TILE_BLOCKS = TILE / RATIO, TILE_BYTES = TILE * WIDTH * 2;
+// A strip is the 16 rows of a tile that one warp fills.
+constexpr int STRIP = 16, STRIP_BLOCKS = STRIP / RATIO;
+
+// Each key head is an argument of its own, because the heads of a cache with spare room are not adjacent.
+#define KEYS_PARAMETER(head) const u16 *keys_##head,
+#define VALUES_PARAMETER(head) const u16 *values_##head,
+#define CHOOSE_CACHE(head) if (blockIdx.y == head) keys = keys_##head, values = values_##head;
+#if SPLIT
+#define OUTPUT_PARAMETERS void *out, float2 *statistics
+#else
+#define OUTPUT_PARAMETERS void* out
+constexpr float2* statistics = nullptr;
+#endif
+#define ATTENTION_PARAMETERS                                                                           \
+  const u16 *q, const int *ids, const u8 *valid, EACH_KEY_HEAD(KEYS_PARAMETER)                         \
+      EACH_KEY_HEAD(VALUES_PARAMETER) OUTPUT_PARAMETERS, int rows, int group, int kept, int pos, float scale
+
+// The query heads of one row that share this block's key head. `first` counts those of all rows.
+struct Heads {
+  u64 first;
+  int count;
+
+  static INLINE Heads of(int row, int rows, int group) {
+    return {(u64(row) * gridDim.y + blockIdx.y) * group, row < rows ? group : 0};
+  }
+};
+
+// ---- lists ----
+// An entry is a block's id above a bit for each row that wants it. Zero stands for no block.
+
+constexpr int ROW_BITS = 8;
+
+INLINE int first_token(u32 entry) { return (entry >> ROW_BITS) * RATIO; }
+
+struct Selection {
+  const int* ids;
+  const u8* valid;
+  int kept, rows, pos;
+
+  // The block in a row's slot, or -1. The slot after the last is the tail. No id is trusted to be in range.
+  INLINE int block(int row, int slot) const {
+    const int tokens = pos + row + 1, complete = tokens / RATIO;
+    const bool listed = row < rows && slot < kept;
+    const u64 at = u64(row) * kept + slot;
+    const u32 id = listed ? ids[at] : 0, wanted = listed ? valid[at] : 0;
+    if (row < rows && slot == kept && tokens % RATIO) return complete;
+    return wanted && id < complete ? int(id) : -1;
+  }
+};
+
+// The part of `count` things that falls to this block of threads.
+struct Share {
+  u32 first, end;
+
+  static INLINE Share of(u32 count) {
+    return SPLIT ? Share{count * blockIdx.z / gridDim.z, count * (blockIdx.z + 1) / gridDim.z} : Share{0, count};
+  }
+};
+
+// ---- gathering ----
+// A warp fills a strip, one row with each instruction.
+
+INLINE u32 strip_of_warp(u32 tile) { return tile + threadIdx.x / 32 % (TILE / STRIP) * STRIP * 128; }
+
+INLINE void load_queries(u32 strip, Copier copier, const u16* q, Heads heads) {
+  const u32 lane = threadIdx.x % 32;
+  copier.copy<STRIP>([&](int i) {
+    return Chunk{strip + in_tile(i, lane), q + (heads.first + i) * WIDTH + 8 * lane, i < heads.count};
+  });
+}
+
+// Tokens from `end_token` on may not exist, or may hold anything, so they become zeros.
+INLINE void load_blocks(u32 strip, Copier copier, const u16* cache, const u32* entries, int end_token) {
+  const u32 lane = threadIdx.x % 32, own = strip + in_tile(0, lane);
+  // Read first, because a read of shared memory cannot move ahead of a copy into it, and each would wait.
+  const uint4 four = *reinterpret_cast<const uint4*>(entries);
+  copier.copy<STRIP>([&](int i) {
+    const u32 entry = i < 2 * RATIO ? i < RATIO ? four.x : four.y : i < 3 * RATIO ? four.z : four.w;
+    const u16* block = cache + u32(first_token(entry) * WIDTH + 8 * lane);
+    const int present = entry ? end_token - first_token(entry) : 0;
+    return Chunk{(own ^ i % 8 * 16) + i * 128, block + i % RATIO * WIDTH, i % RATIO < present};
+  });
+}
+
+// ---- the softmax ----
+// A lane's sum i is in head lane / 4 + 8 * (i / 2 % 2) and column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
+// That holds for wgmma and for mma.sync alike.
+
+using Sums = float[TILE / 2];
+
+// Finite, so that a row which has seen nothing yet does not subtract infinity from itself.
+constexpr float NO_LOGIT = -1e30f;
+// How far a logit may pass the peak before the sums are rescaled. Weights then stay under 2^HEADROOM.
+constexpr float HEADROOM = 6;
+
+// Logits are in base 2. A lane's totals cover only its own columns.
+template <int OWN_PANELS>
+struct Running {
+  Sums out[OWN_PANELS] = {};
+  float peak[2] = {NO_LOGIT, NO_LOGIT}, total[2] = {};
+};
+
+// The row that a warp attends for.
+struct Query {
+  u32 bit;
+  int position;
+  float scale;
+
+  template <int COUNT>
+  INLINE void scale_and_mask(float (&logits)[COUNT], const u32* entries) const {
+    constexpr float LOG2_E = 1.4426950408889634f;
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const u32 entry = entries[i / 4 * 2 + lane / 2 % 2];
+      const bool visible = entry & bit && first_token(entry) <= position - lane % 2 * 2 - i % 2;
+      logits[i] = visible ? logits[i] * (scale * LOG2_E) : minus_infinity();
+    }
+  }
+};
+
+// Turns logits into weights, rounded in pairs as the first operand of a product takes them.
+template <int COUNT, int OWN_PANELS>
+INLINE void weigh(u32 (&weights)[COUNT / 8][4], const float (&logits)[COUNT], Running<OWN_PANELS>& running) {
+  float peak[2] = {running.peak[0], running.peak[1]};
+#pragma unroll
+  for (int i = 0; i < COUNT; i += 2) peak[i / 2 % 2] = fmaxf(peak[i / 2 % 2], fmaxf(logits[i], logits[i + 1]));
+  if (__any_sync(ALL_LANES, fmaxf(peak[0] - running.peak[0], peak[1] - running.peak[1]) > HEADROOM)) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      peak[half] = fmaxf(peak[half], __shfl_xor_sync(ALL_LANES, peak[half], 1));
+      peak[half] = fmaxf(peak[half], __shfl_xor_sync(ALL_LANES, peak[half], 2));
+      const float factor = power_of_two(running.peak[half] - peak[half]);
+      running.peak[half] = peak[half];
+      running.total[half] *= factor;
+#pragma unroll
+      for (int i = 0; i < OWN_PANELS * TILE / 4; ++i) running.out[i / 16][i % 16 / 2 * 4 + 2 * half + i % 2] *= factor;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < COUNT / 2; ++i) {
+    const float low = power_of_two(logits[2 * i] - running.peak[i % 2]);
+    const float high = power_of_two(logits[2 * i + 1] - running.peak[i % 2]);
+    running.total[i % 2] += low + high;
+    weights[i / 4][i % 4] = round_pair(low, high);
+  }
+}
+
+// ---- the result ----
+
+// The warp's columns begin with panel `panel`.
+template <int OWN_PANELS>
+INLINE void store(const Running<OWN_PANELS>& running, void* out, float2* statistics, Heads heads, int panel) {
+  const u32 lane = threadIdx.x % 32;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    float total = running.total[half];
+    total += __shfl_xor_sync(ALL_LANES, total, 1);
+    total += __shfl_xor_sync(ALL_LANES, total, 2);
+    const int head = lane / 4 + 8 * half;
+    if (head >= heads.count) continue;
+    const u64 vector = (heads.first + head) * gridDim.z + blockIdx.z;
+    const u64 own = vector * (WIDTH / 2) + 32 * panel + lane % 4;
+    if (SPLIT && panel == 0 && lane % 4 == 0) statistics[vector] = {running.peak[half], total};
+    const float factor = 1.0f / total;
+#pragma unroll
+    for (int i = 0; i < 8 * OWN_PANELS; ++i) {
+      const float* pair = &running.out[i / 8][i % 8 * 4 + 2 * half];
+      if constexpr (SPLIT) {
+        static_cast<float2*>(out)[own + 4 * i] = {pair[0], pair[1]};
+      } else {
+        static_cast<u32*>(out)[own + 4 * i] = round_pair(pair[0] * factor, pair[1] * factor);
+      }
+    }
+  }
+}

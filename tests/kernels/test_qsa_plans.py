@@ -1,0 +1,110 @@
+"""QSA's calls check and plan once for a shape, and still refuse a position that their kernel cannot take."""
+
+import gc
+import weakref
+from unittest import mock
+
+import mlx.core as mx
+import pytest
+
+from qsabench.kernels import nvrtc
+from qsabench.kernels.qsa import cuda, examples, fast, metal, plain, plans
+from qsabench.kernels.qsa.cuda import attention, launch, selection
+from qsabench.kernels.qsa.metal import launch as metal_launch
+
+POSITION_AT = {"norm_rotate": 3, "pool": 4, "scores": 2, "top_blocks": 2, "select": 3, "attend": 5}
+
+
+def at(pos, operation, arguments):
+    return [pos if place == POSITION_AT[operation] else x for place, x in enumerate(arguments)]
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The arguments of every launch, on either back end. Nothing is compiled or run."""
+    made = []
+
+    def record(**arguments):
+        made.append(arguments)
+        return list(map(mx.zeros, arguments["output_shapes"], arguments["output_dtypes"]))
+
+    monkeypatch.setattr(mx.fast, "precompiled_cuda_kernel", record)
+    monkeypatch.setattr(metal_launch, "_kernel", lambda *_: record)
+    monkeypatch.setattr(nvrtc, "cubin", lambda *_: b"")
+    monkeypatch.setattr(cuda, "unsupported_device", lambda _: None)
+    for module in (launch, attention):
+        monkeypatch.setattr(module, "architecture", lambda: "sm_90a")
+    for module in (selection, attention):
+        monkeypatch.setattr(module, "multiprocessors", lambda: 132)
+    plans.clear_cache()
+    yield made
+    plans.clear_cache()
+
+
+@pytest.mark.parametrize("back_end", [cuda, metal], ids=["cuda", "metal"])
+@pytest.mark.parametrize("operation", fast.OPERATIONS)
+def test_a_new_position_only_launches(launches, back_end, operation):
+    arguments = examples.arguments(operation)
+    with mock.patch.object(back_end, "unsupported", wraps=back_end.unsupported) as checks:
+        for pos in (3, 0, 101):
+            launches.clear()
+            getattr(back_end, operation)(*at(pos, operation, arguments))
+    assert checks.call_count == 1
+    given = [x for each in launches for x in each.get("scalars") or each["inputs"]]
+    assert 101 in [
+        x.item() if isinstance(x, mx.array) and not x.ndim else x for x in given if not getattr(x, "ndim", 0)
+    ]
+
+
+def test_another_shape_dtype_or_setting_is_planned_for(launches):
+    queries, pooled, topk, pos, ratio = examples.arguments("select")
+    assert cuda.select(queries, pooled, topk, pos, ratio)[0].shape == (5, 16)
+    assert cuda.select(queries[:2], pooled, topk, pos, ratio)[0].shape == (2, 16)
+    assert cuda.select(queries, pooled[:9], topk, pos, ratio)[0].shape == (5, 9)
+    assert cuda.select(queries, pooled, 7, pos, ratio)[0].shape == (5, 7)
+    with pytest.raises(ValueError, match="bfloat16"):
+        cuda.select(queries.astype(mx.float32), pooled, topk, pos, ratio)
+
+
+@pytest.mark.parametrize(
+    ("pos", "reason"),
+    [(168, "past the 172 keys"), (-1, "position"), (3.0, "Python int"), (mx.array(3), "Python int")],
+)
+def test_a_plan_does_not_let_a_bad_position_through(launches, pos, reason):
+    arguments = examples.arguments("attend")
+    cuda.attend(*at(167, "attend", arguments))
+    with pytest.raises(ValueError, match=reason):
+        cuda.attend(*at(pos, "attend", arguments))
+
+
+def test_a_fallback_for_one_position_is_not_kept_for_others(launches, monkeypatch):
+    operator, arguments = fast.OPERATORS["norm_rotate"], examples.arguments("norm_rotate")
+    monkeypatch.setattr(operator, "kernels", operator.kernels)
+    monkeypatch.setattr("qsabench.kernels.dispatch.active_backend", lambda: "cuda")
+    kernel = cuda.BY_OPERATION["norm_rotate"]
+    operator.register(plans.PlannedKernel(**vars(kernel) | {"probe": None}))
+    for pos, launched in [(2**27, 0), (5, 1), (2**27, 0), (2**22, 1)]:
+        launches.clear()
+        out = fast.norm_rotate(*at(pos, "norm_rotate", arguments))
+        assert len(launches) == launched
+        assert launched or mx.array_equal(out, plain.norm_rotate(*at(pos, "norm_rotate", arguments)))
+
+
+@pytest.mark.parametrize("back_end", [cuda, metal], ids=["cuda", "metal"])
+@pytest.mark.parametrize("operation", fast.OPERATIONS)
+def test_a_plan_keeps_no_operand_alive(launches, back_end, operation):
+    arguments = examples.arguments(operation)
+    getattr(back_end, operation)(*arguments)
+    operands = [weakref.ref(x) for x in arguments if isinstance(x, mx.array)]
+    del arguments
+    launches.clear()
+    gc.collect()
+    assert [each() for each in operands] == [None] * len(operands)
+
+
+def test_a_growing_cache_does_not_pile_up_plans(launches, monkeypatch):
+    monkeypatch.setattr(plans, "_PLANS_KEPT", 4)
+    queries, pooled, *rest = examples.arguments("select")
+    for blocks in range(20, 30):
+        cuda.select(queries, pooled[:blocks], *rest)
+        assert 0 < len(plans._PLANS) <= 4
