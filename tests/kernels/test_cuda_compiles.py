@@ -82,7 +82,7 @@ SILU_CONFIGS = {
 
 def launch_qsa(dtype: mx.Dtype) -> None:
     queries, keys, weight = mx.zeros((2, 4, 128), dtype), mx.zeros((8, 128), dtype), mx.ones(128, dtype)
-    cache, rotation = mx.zeros((2, 32, 256), dtype), Rotation.from_base(1e7, 64)
+    cache, rotation = mx.zeros((2, 64, 256), dtype), Rotation.from_base(1e7, 64)
     with (
         mock.patch.object(qsa, "unsupported_device", lambda _: None),
         mock.patch.object(launch, "architecture", lambda: "sm_90a"),
@@ -93,6 +93,8 @@ def launch_qsa(dtype: mx.Dtype) -> None:
         qsa.norm_rotate(queries, weight, rotation, 0)
         qsa.pool(keys, weight, rotation, 4, 0)
         qsa.top_blocks(qsa.scores(queries, keys, 0, 4), 4, 0, 4)
+        with mock.patch.object(selection, "chunk_rows", lambda _: 1):
+            qsa.select(queries, keys, 4, 0, 4)
         # Only a selection of more than one tile is split.
         for rows, kept in product((2, attention.FEW_ROWS + 1), (4, 64)):
             q, ids = mx.zeros((rows, 24, 256), dtype), mx.zeros((rows, kept), mx.int32)

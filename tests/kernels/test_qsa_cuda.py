@@ -17,7 +17,7 @@ DTYPES = [mx.bfloat16, mx.float16]
 # Half the gap between 1 and the next number.
 ROUNDING = {mx.bfloat16: 2.0**-8, mx.float16: 2.0**-11}
 # The rows and kept blocks that, at 700 tokens, are taken one by one, together, and by a warp each.
-EACH_PATH = [(5, 90), (21, 90), (21, 7)]
+EACH_PATH = [(5, 90), (37, 90), (37, 7)]
 
 needs_gpu = pytest.mark.skipif(cuda.unsupported_device() is not None, reason="needs a Hopper GPU")
 
@@ -223,7 +223,7 @@ def assert_attends(got, q, keys, values, ids, valid, pos):
         (6, 16, 1, 70, 3),
         (133, 24, 2, 2500, 200),
         # Rows that hardly overlap, split and whole.
-        (19, 24, 2, 20002, 512),
+        (35, 24, 2, 20002, 512),
         (270, 24, 2, 9000, 37),
         # The first rows overlap, and the last do not.
         (700, 24, 2, 0, 9),
@@ -243,7 +243,7 @@ def test_attend_unaligned_views(rng, rows, kept):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("rows", "first_unseen"), [(5, 19), (21, 23)])
+@pytest.mark.parametrize(("rows", "first_unseen"), [(5, 19), (37, 26)])
 def test_attend_ignores_blocks_that_a_row_cannot_see(rng, rows, first_unseen):
     q, keys, values, ids, valid = attention_operands(rng, mx.bfloat16, rows, 24, 2, 70, 30)
     wild = mx.where(valid, ids, mx.array(rng.choice([-5, first_unseen, 2**30], ids.shape).astype(np.int32)))
@@ -277,7 +277,7 @@ def test_attend_follows_logits_that_keep_rising(rng, dtype, pos):
 
 
 @needs_gpu
-@pytest.mark.parametrize("rows", [1, 11])
+@pytest.mark.parametrize("rows", [1, 35])
 def test_attend_at_the_longest_context(rng, rows):
     q, keys, values, ids, valid = attention_operands(rng, mx.bfloat16, rows, 12, 1, 4097, 300)
     tokens = 4097 + rows
@@ -318,6 +318,25 @@ def test_attend_does_not_copy_a_cut_cache(rng):
     q, keys, values, ids, valid = attention_operands(rng, mx.bfloat16, 1, 24, 2, 9001, 512)
     cut = (keys[:, :9002], values[:, :9002])
     assert peak_bytes(cuda.attend, q, *cut, ids, valid, 9001, RATIO, 1 / 16) < keys.nbytes // 4
+
+
+@needs_gpu
+def test_decoding_follows_the_position_also_under_compile(rng):
+    """One plan serves all these positions, which cross from one page of them to the next."""
+    q, _, _, ids, valid = attention_operands(rng, mx.bfloat16, 1, 24, 2, 252, 20)
+    keys, values = normal(rng, (2, 260, 256)), normal(rng, (2, 260, 256))
+    queries, pooled = normal(rng, (1, 4, 128)), normal(rng, (70, 128))
+
+    def step(q, queries, pos):
+        return cuda.attend(q, keys, values, ids, valid, pos, RATIO, 1 / 16), cuda.select(
+            queries, pooled, 70, pos, RATIO
+        )
+
+    for pos in range(252, 260):
+        for run in (mx.compile(step), step):
+            out, (_, seen) = run(q, queries, pos)
+            assert_attends(out, q, keys, values, ids, valid, pos)
+            assert np.array(seen).sum() == (pos + 1) // RATIO
 
 
 def small_layer(kernels):

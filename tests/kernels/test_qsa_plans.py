@@ -1,6 +1,7 @@
 """QSA's calls check and plan once for a shape, and still refuse a position that their kernel cannot take."""
 
 import gc
+import shutil
 import weakref
 from unittest import mock
 
@@ -10,7 +11,9 @@ import pytest
 from qsabench.kernels import nvrtc
 from qsabench.kernels.qsa import cuda, examples, fast, metal, plain, plans
 from qsabench.kernels.qsa.cuda import attention, launch, selection
+from qsabench.kernels.qsa.cuda.replay import replayed
 from qsabench.kernels.qsa.metal import launch as metal_launch
+from tests.conftest import ON_GPU
 
 POSITION_AT = {"norm_rotate": 3, "pool": 4, "scores": 2, "top_blocks": 2, "select": 3, "attend": 5}
 
@@ -43,17 +46,26 @@ def launches(monkeypatch):
 
 @pytest.mark.parametrize("back_end", [cuda, metal], ids=["cuda", "metal"])
 @pytest.mark.parametrize("operation", fast.OPERATIONS)
-def test_a_new_position_only_launches(launches, back_end, operation):
+def test_a_new_position_is_not_checked_again(launches, back_end, operation):
     arguments = examples.arguments(operation)
     with mock.patch.object(back_end, "unsupported", wraps=back_end.unsupported) as checks:
         for pos in (3, 0, 101):
-            launches.clear()
             getattr(back_end, operation)(*at(pos, operation, arguments))
     assert checks.call_count == 1
-    given = [x for each in launches for x in each.get("scalars") or each["inputs"]]
-    assert 101 in [
-        x.item() if isinstance(x, mx.array) and not x.ndim else x for x in given if not getattr(x, "ndim", 0)
-    ]
+
+
+@pytest.mark.parametrize("pos", [0, 255, 256, 2**26])
+def test_a_replayed_graph_is_traced_once_and_reads_the_position(pos):
+    traces = []
+    position_of = replayed(lambda position: traces.append(1) or position[None])
+    assert [position_of(at).item() for at in (7, pos, 8)] == [7, pos, 8]
+    # On a CPU with no C++ compiler, MLX calls the function itself each time.
+    assert len(traces) == (1 if ON_GPU or shutil.which("g++") else 3)
+
+
+def test_a_callers_compile_may_be_the_first_to_ask_for_a_position():
+    shifted = replayed(lambda position, x: mx.concatenate([position, x]))
+    assert mx.compile(lambda x: shifted(77_777, x))(mx.array([5])).tolist() == [77_777, 5]
 
 
 def test_another_shape_dtype_or_setting_is_planned_for(launches):

@@ -31,10 +31,7 @@ INLINE int list_union(Selection selection, int end_token, u8* memory) {
 
   const int row = threadIdx.x / ROW_THREADS;
   int blocks[OWN];
-#pragma unroll
-  for (int i = 0; i < OWN; ++i) {
-    blocks[i] = selection.block(blockIdx.x * ROWS + row, i * ROW_THREADS + threadIdx.x % ROW_THREADS);
-  }
+  selection.read(blocks, blockIdx.x * ROWS + row, threadIdx.x % ROW_THREADS, ROW_THREADS);
 #pragma unroll 1
   for (int i = 0; i < words; ++i) bitmap[own_word + i] = 0;
 #pragma unroll 1
@@ -120,6 +117,7 @@ INLINE void multiply_values(Running<PANELS>& running, const Fragment (&weights)[
 extern "C" __global__ void __launch_bounds__(THREADS, 1) KERNEL_NAME(ATTENTION_PARAMETERS) {
   const u16 *keys = nullptr, *values = nullptr;
   EACH_KEY_HEAD(CHOOSE_CACHE)
+  const int pos = *first_position;
   extern __shared__ __align__(1024) u8 memory[];
   const u32 shared = __cvta_generic_to_shared(memory);
   Tiles ring{shared + RING_AT, shared + BARRIERS_AT};
@@ -136,7 +134,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) KERNEL_NAME(ATTENTION_P
   fence_for_copies();
   __syncthreads();
   const u32* const list = reinterpret_cast<const u32*>(memory + LIST_AT);
-  const bool together = 100 * length <= TOGETHER_PERCENT * ROWS * (kept + 1);
+  // On an H100 the two ways take the same time when the union has 40 to 60% of the rows' blocks.
+  const bool together = 2 * length <= ROWS * (kept + 1);
   const Share tiles = Share::of((length + TILE_BLOCKS - 1) / TILE_BLOCKS);
 
   if (warp >= ROWS) {

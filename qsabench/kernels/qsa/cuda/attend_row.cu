@@ -1,23 +1,22 @@
 // Attention with a block of threads for each row and key head. Hopper runs it for a few rows, and other
 // cards for any number.
 
-constexpr int WARPS = 4, THREADS = 32 * WARPS;
+constexpr int WARPS = 4, THREADS = 32 * WARPS, STAGES = 2;
 // A row has up to MOST_KEPT blocks and a tail. The list is padded with zeros.
 constexpr int OWN = MOST_KEPT / THREADS + 1;
-constexpr int EXCHANGE_AT = ROW_STAGES * TILE_BYTES, LIST_AT = EXCHANGE_AT + 32 * THREADS;
+constexpr int EXCHANGE_AT = STAGES * TILE_BYTES, LIST_AT = EXCHANGE_AT + 32 * THREADS;
 static_assert(LIST_AT + 4 * OWN * THREADS == SHARED_BYTES);
 
 // Lists the row's slots as they come, and leaves out a block that an earlier slot has. Only `slots` need
 // to be right. Ids that ascend, as `top_blocks` gives them, cannot repeat and are not searched.
 INLINE void list_slots(Selection selection, Share slots, u32* list) {
+  int blocks[OWN];
+  selection.read(blocks, blockIdx.x, threadIdx.x, THREADS);
   u32 entries[OWN];
 #pragma unroll
   for (int i = 0; i < OWN; ++i) {
-    const int block = selection.block(blockIdx.x, i * THREADS + threadIdx.x);
-    entries[i] = block < 0 ? 0 : block << ROW_BITS | 1;
+    list[i * THREADS + threadIdx.x] = entries[i] = blocks[i] < 0 ? 0 : blocks[i] << ROW_BITS | 1;
   }
-#pragma unroll
-  for (int i = 0; i < OWN; ++i) list[i * THREADS + threadIdx.x] = entries[i];
   __syncthreads();
   bool ascending = true;
 #pragma unroll
@@ -41,25 +40,25 @@ INLINE void list_slots(Selection selection, Share slots, u32* list) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) KERNEL_NAME(ATTENTION_PARAMETERS) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) KERNEL_NAME(ATTENTION_PARAMETERS) {
   const u16 *keys = nullptr, *values = nullptr;
   EACH_KEY_HEAD(CHOOSE_CACHE)
+  const int pos = *first_position;
   extern __shared__ __align__(1024) u8 memory[];
   const Copier copier{is_aligned(q) && is_aligned(keys) && is_aligned(values)};
-  const Team<WARPS, ROW_STAGES, TILE_BYTES> team{u32(__cvta_generic_to_shared(memory)),
+  const Team<WARPS, STAGES, TILE_BYTES> team{u32(__cvta_generic_to_shared(memory)),
                                              reinterpret_cast<float4*>(memory + EXCHANGE_AT), copier, keys, values};
   const Heads heads = Heads::of(blockIdx.x, rows, group);
   // One warp fetches the queries while the others wait for the ids.
-  if (team.member() == WARPS - 1) load_queries(team.stage(ROW_STAGES - 1), copier, q, heads);
+  if (team.member() == WARPS - 1) load_queries(team.stage(STAGES - 1), copier, q, heads);
 
-  const int position = pos + blockIdx.x, slots = kept + ((position + 1) % RATIO > 0);
-  const Share steps = Share::of((slots + TILE_BLOCKS - 1) / TILE_BLOCKS);
+  const Share steps = Share::of(kept / TILE_BLOCKS + 1);
   u32* const list = reinterpret_cast<u32*>(memory + LIST_AT);
   list_slots({ids, valid, kept, rows, pos}, {steps.first * TILE_BLOCKS, steps.end * TILE_BLOCKS}, list);
   copier.finish();
   __syncthreads();
 
   Running<1> running;
-  team.attend(running, {1, position, scale}, list + steps.first * TILE_BLOCKS, steps.end - steps.first);
+  team.attend(running, {1, pos + int(blockIdx.x), scale}, list + steps.first * TILE_BLOCKS, steps.end - steps.first);
   store(running, out, statistics, heads, team.member());
 }

@@ -16,9 +16,10 @@ constexpr int STRIP = 16, STRIP_BLOCKS = STRIP / RATIO;
 #define OUTPUT_PARAMETERS void* out
 constexpr float2* statistics = nullptr;
 #endif
-#define ATTENTION_PARAMETERS                                                                           \
-  const u16 *q, const int *ids, const u8 *valid, EACH_KEY_HEAD(KEYS_PARAMETER)                         \
-      EACH_KEY_HEAD(VALUES_PARAMETER) OUTPUT_PARAMETERS, int rows, int group, int kept, int pos, float scale
+#define ATTENTION_PARAMETERS                                                                   \
+  const int *first_position, const u16 *q, const int *ids, const u8 *valid,                    \
+      EACH_KEY_HEAD(KEYS_PARAMETER) EACH_KEY_HEAD(VALUES_PARAMETER) OUTPUT_PARAMETERS, int rows, \
+      int group, int kept, float scale
 
 // The query heads of one row that share this block's key head. `first` counts those of all rows.
 struct Heads {
@@ -42,14 +43,26 @@ struct Selection {
   const u8* valid;
   int kept, rows, pos;
 
-  // The block in a row's slot, or -1. The slot after the last is the tail. No id is trusted to be in range.
-  INLINE int block(int row, int slot) const {
-    const int tokens = pos + row + 1, complete = tokens / RATIO;
-    const bool listed = row < rows && slot < kept;
-    const u64 at = u64(row) * kept + slot;
-    const u32 id = listed ? ids[at] : 0, wanted = listed ? valid[at] : 0;
-    if (row < rows && slot == kept && tokens % RATIO) return complete;
-    return wanted && id < complete ? int(id) : -1;
+  // The blocks in every `step`-th of a row's slots, or -1. The slot after the last is the tail. No id is
+  // trusted to be in range.
+  template <int COUNT>
+  INLINE void read(int (&blocks)[COUNT], int row, int first, int step) const {
+    const int listed = row < rows ? kept : -1;
+    u32 wanted[COUNT], position = pos;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const u64 at = u64(row) * kept + first + i * step;
+      blocks[i] = first + i * step < listed ? ids[at] : 0;
+      wanted[i] = first + i * step < listed ? valid[at] : 0;
+    }
+    // The position is on its way from memory too, and those loads must not wait for it.
+    settle(position);
+    const u32 tokens = position + row + 1, complete = tokens / RATIO;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const bool is_tail = (first + i * step == listed) & (tokens % RATIO != 0);
+      blocks[i] = is_tail ? complete : (wanted[i] != 0) & (u32(blocks[i]) < complete) ? blocks[i] : -1;
+    }
   }
 };
 

@@ -1,7 +1,6 @@
 """Launching attend_row.cu or attend.cu, and combine.cu."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import mlx.core as mx
 
@@ -17,6 +16,7 @@ from qsabench.kernels.qsa.cuda.launch import (
     multiprocessors,
     program,
 )
+from qsabench.kernels.qsa.cuda.replay import replayed
 from qsabench.kernels.qsa.plans import Plan
 
 WIDTH = 256
@@ -24,7 +24,7 @@ RATIO = 4
 # The bitmap of blocks must fit in shared memory.
 MOST_TOKENS = 2**21
 # Up to this many rows, listing a union takes longer than reading the shared blocks again.
-FEW_ROWS = 8
+FEW_ROWS = 32
 
 _TILE_BYTES = TILE * WIDTH * 2
 _COMBINE_THREADS = 128
@@ -40,7 +40,6 @@ class AttentionKernel:
     threads: int
     shared_bytes: int
     resident: int
-    macros: dict[str, int]
 
 
 ROW = AttentionKernel(
@@ -48,8 +47,7 @@ ROW = AttentionKernel(
     rows=1,
     threads=128,
     shared_bytes=2 * _TILE_BYTES + 32 * 128 + 4 * (MOST_KEPT + 128),
-    resident=3,
-    macros={"ROW_STAGES": 2, "RESIDENT": 3},
+    resident=2,
 )
 UNION = AttentionKernel(
     file="attend.cu",
@@ -57,7 +55,6 @@ UNION = AttentionKernel(
     threads=384,
     shared_bytes=6 * _TILE_BYTES + 4 * (8 * (MOST_KEPT + 8) + 8 * MOST_KEPT + TILE // RATIO) + 64 + 4 * 16,
     resident=1,
-    macros={"MOST_TOKENS": MOST_TOKENS, "TOGETHER_PERCENT": 70},
 )
 
 
@@ -68,15 +65,19 @@ def plan_attend(
     (rows, heads, _width), key_heads, kept = q.shape, keys.shape[0], ids.shape[1]
     kernel = UNION if rows > FEW_ROWS and architecture() == ARCHITECTURE else ROW
     row_blocks = ceil_div(rows, kernel.rows)
-    splits = splits or _splits(kernel, row_blocks * key_heads, kept)
+    side_by_side = kernel.resident * multiprocessors() // (row_blocks * key_heads)
+    splits = splits or max(min(side_by_side, ceil_div((kept + 1) * RATIO, TILE)), 1)
     whole: list[Output] = [(q.shape, q.dtype)]
     parts: list[Output] = [((rows * heads, splits, width), mx.float32) for width in (WIDTH, 2)]
-    each_head = {"EACH_KEY_HEAD(apply)": " ".join(f"apply({head})" for head in range(key_heads))}
-    macros = {"SPLIT": splits > 1, "MOST_KEPT": MOST_KEPT, "SHARED_BYTES": kernel.shared_bytes}
+    macros: dict[str, str | int] = {
+        "SPLIT": splits > 1,
+        "MOST_KEPT": MOST_KEPT,
+        "MOST_TOKENS": MOST_TOKENS,
+        "SHARED_BYTES": kernel.shared_bytes,
+        "EACH_KEY_HEAD(apply)": " ".join(f"apply({head})" for head in range(key_heads)),
+    }
     launch = launcher(
-        program(
-            "attention.cuh", "one_row.cuh", kernel.file, dtype=q.dtype, **macros, **kernel.macros, **each_head
-        ),
+        program("attention.cuh", "one_row.cuh", kernel.file, dtype=q.dtype, **macros),
         parts if splits > 1 else whole,
         (row_blocks, key_heads, splits),
         kernel.threads,
@@ -84,39 +85,34 @@ def plan_attend(
     )
     combine = _combiner(whole, rows * heads, splits) if splits > 1 else None
 
+    @replayed
     def attend(
+        pos: mx.array,
         q: mx.array,
         keys: mx.array,
         values: mx.array,
         ids: mx.array,
         valid: mx.array,
-        pos: int,
-        ratio: int,
         scale: float,
     ) -> mx.array:
         outputs = launch(
-            inputs=[q, ids, valid, *mx.split(keys, key_heads), *mx.split(values, key_heads)],
-            scalars=[rows, heads // key_heads, kept, pos, float(scale)],
+            inputs=[pos, q, ids, valid, *mx.split(keys, key_heads), *mx.split(values, key_heads)],
+            scalars=[rows, heads // key_heads, kept, scale],
         )
         return (combine(inputs=outputs) if combine else outputs)[0]
 
-    return attend
-
-
-def _splits(kernel: AttentionKernel, selections: int, kept: int) -> int:
-    """As many as run side by side, but no more than it takes for the longest to be that short."""
-    tiles = ceil_div((kept + 1) * RATIO, TILE)
-    most = max(kernel.resident * multiprocessors() // selections, 1)
-    return ceil_div(tiles, ceil_div(tiles, most)) if kernel.rows == 1 else min(most, tiles)
+    return lambda q, keys, values, ids, valid, pos, _, scale: attend(
+        pos, q, keys, values, ids, valid, float(scale)
+    )
 
 
 def _combiner(whole: list[Output], vectors: int, splits: int) -> Launcher:
     sharers = 1 << (ceil_div(splits, _PARTS_PER_THREAD) - 1).bit_length()
     threads = min(WIDTH // 4 * sharers, _COMBINE_THREADS)
-    launch = launcher(
+    return launcher(
         program("combine.cu", dtype=whole[0][1], OWN=_PARTS_PER_THREAD),
         whole,
         (vectors * WIDTH // 4 * sharers // threads, 1, 1),
         threads,
+        scalars=[splits, sharers],
     )
-    return partial(launch, scalars=[splits, sharers])

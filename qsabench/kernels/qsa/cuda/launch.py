@@ -36,13 +36,15 @@ def launcher(
     blocks: tuple[int, int, int],
     threads: int,
     shared_bytes: int = 0,
+    scalars: Sequence[int] = (),
 ) -> Launcher:
-    """It takes `inputs` and `scalars`. The kernel's arguments are the inputs, the outputs and the scalars."""
+    """It takes `inputs`, and may take other `scalars`. The kernel gets inputs, outputs and scalars."""
     return nvrtc.launcher(
         kernel,
         architecture(),
         output_shapes=[shape for shape, _ in outputs],
         output_dtypes=[dtype for _, dtype in outputs],
+        scalars=list(scalars),
         grid=(blocks[0] * threads, blocks[1], blocks[2]),
         threadgroup=(threads, 1, 1),
         shared_memory=shared_bytes,

@@ -119,10 +119,11 @@ INLINE void store_tile(const Dots& dots, int start, int visible, float* scores, 
 }
 
 // A row of `scores` has `pitch` elements, a whole number of tiles, and a row of `maxima` an eighth of that.
-// `after` and `done` are never touched: they order launches that share these two arrays.
+// The first row lies `skipped` rows past `first_position`.
 extern "C" __global__ void __launch_bounds__(32 * WARPS + LOADERS, 1)
-    KERNEL_NAME(const u16* queries, const u16* pooled, const void* after, float* scores, float* maxima,
-                void* done, int rows, int blocks, int pitch, int pos, int ratio) {
+    KERNEL_NAME(const int* first_position, const u16* queries, const u16* pooled, ORDERING(after) float* scores,
+                float* maxima, ORDERING(done) int rows, int blocks, int pitch, int skipped, int ratio) {
+  const int pos = *first_position + skipped;
   extern __shared__ __align__(1024) u8 memory[];
   const u32 shared = __cvta_generic_to_shared(memory);
   Keys ring{shared, shared + BARRIERS_AT};

@@ -1,16 +1,20 @@
 """Launching scores.cu, maxima.cu and top.cu."""
 
+from collections.abc import Callable
+
 import mlx.core as mx
 
 from qsabench.kernels.qsa.cuda.launch import (
     MOST_KEPT,
     TILE,
+    Launcher,
     Output,
     ceil_div,
     launcher,
     multiprocessors,
     program,
 )
+from qsabench.kernels.qsa.cuda.replay import replayed
 from qsabench.kernels.qsa.parts import Blocks
 from qsabench.kernels.qsa.plain import TIE_STEP
 from qsabench.kernels.qsa.plans import Plan
@@ -29,64 +33,31 @@ MAXIMA_THREADS = 256
 _ORDERING_OUTPUT: Output = ((16,), mx.uint8)
 
 
-def plan_scores(queries: mx.array, pooled: mx.array, *_: object) -> Plan[mx.array]:
-    blocks = pooled.shape[0]
-    score = _plan_score(queries.shape[0], blocks, queries.dtype)
-    return lambda queries, pooled, pos, ratio, *_: score([queries, pooled, queries], pos, ratio)[0][
-        :, :blocks
-    ]
+def plan_scores(queries: mx.array, pooled: mx.array, pos: int, ratio: int, *_: object) -> Plan[mx.array]:
+    rows, blocks = queries.shape[0], pooled.shape[0]
+    score = _score_launcher(rows, blocks, queries.dtype, ratio)
+    scores = replayed(lambda *inputs: score(inputs=list(inputs))[0][:, :blocks])
+    return lambda queries, pooled, pos, *_: scores(pos, queries, pooled)
 
 
-def plan_top_blocks(scores: mx.array, topk: int, *_: object) -> Plan[Blocks]:
+def plan_top_blocks(scores: mx.array, topk: int, pos: int, ratio: int) -> Plan[Blocks]:
     rows, blocks = scores.shape
     groups = ceil_div(blocks, GROUP)
     grid = (rows, ceil_div(groups, MAXIMA_THREADS), 1)
-    find_maxima = launcher(program("maxima.cu"), [((rows, groups), mx.float32)], grid, MAXIMA_THREADS)
-    top = _plan_top(rows, blocks, blocks, topk)
-
-    def top_blocks(scores: mx.array, _: int, pos: int, ratio: int) -> Blocks:
-        (maxima,) = find_maxima(inputs=[scores], scalars=[blocks, groups])
-        return top([scores, maxima, maxima], pos, ratio)
-
-    return top_blocks
+    find_maxima = launcher(
+        program("maxima.cu"), [((rows, groups), mx.float32)], grid, MAXIMA_THREADS, scalars=[blocks, groups]
+    )
+    top = _top_launcher(rows, blocks, blocks, topk, ratio)
+    top_blocks = replayed(lambda pos, scores: tuple(top(inputs=[pos, scores, *find_maxima(inputs=[scores])])))
+    return lambda scores, _, pos, __: top_blocks(pos, scores)
 
 
-def plan_select(queries: mx.array, pooled: mx.array, topk: int, *_: object) -> Plan[Blocks]:
-    """Score and select a chunk of rows at a time, in one workspace.
-
-    MLX frees a graph's temporaries only when the graph ends, so new arrays for each chunk would add up.
-    Instead, later chunks take the first chunk's scores as inputs and overwrite them. That is safe because
-    nothing else holds those arrays, and each launch takes an output of the one before, which orders them.
-    """
+def plan_select(queries: mx.array, pooled: mx.array, topk: int, pos: int, ratio: int) -> Plan[Blocks]:
     rows, blocks = queries.shape[0], pooled.shape[0]
-    step = chunk_rows(blocks)
-    counts = {start: min(step, rows - start) for start in range(0, rows, step)}
-    chunks = [
-        (
-            start,
-            _plan_score(count, blocks, queries.dtype, start > 0),
-            _plan_top(count, blocks, _pitch(blocks), topk),
-        )
-        for start, count in counts.items()
-    ]
-    _, score_all, top_all = chunks[0]
-
-    def at_once(queries: mx.array, pooled: mx.array, _: int, pos: int, ratio: int) -> Blocks:
-        return top_all(score_all([queries, pooled, queries], pos, ratio), pos, ratio)
-
-    def in_chunks(queries: mx.array, pooled: mx.array, _: int, pos: int, ratio: int) -> Blocks:
-        parts: list[Blocks] = []
-        workspace: list[mx.array] = []
-        after = queries
-        for start, score, top in chunks:
-            *new, done = score([queries[start : start + step], pooled, after, *workspace], pos + start, ratio)
-            workspace += new
-            parts.append(top([*workspace, done], pos + start, ratio))
-            after = parts[-1][0]
-        ids, valid = zip(*parts, strict=True)
-        return mx.concatenate(list(ids)), mx.concatenate(list(valid))
-
-    return at_once if rows <= step else in_chunks
+    select = replayed(
+        (_at_once if rows <= chunk_rows(blocks) else _in_chunks)(rows, blocks, queries.dtype, topk, ratio)
+    )
+    return lambda queries, pooled, _, pos, __: select(pos, queries, pooled)
 
 
 def chunk_rows(blocks: int) -> int:
@@ -102,34 +73,79 @@ def _pitch(blocks: int) -> int:
     return ceil_div(blocks, TILE) * TILE
 
 
-def _plan_score(rows: int, blocks: int, dtype: mx.Dtype, overwrites: bool = False) -> Plan[list[mx.array]]:
-    """It gives scores, maxima and the ordering output. If it overwrites, the first two are inputs instead."""
-    pitch, row_blocks = _pitch(blocks), ceil_div(rows, BLOCK_ROWS)
-    new: list[Output] = [((rows, pitch), mx.float32), ((rows, pitch // GROUP), mx.float32)]
+def _at_once(rows: int, blocks: int, dtype: mx.Dtype, topk: int, ratio: int) -> Callable[..., Blocks]:
+    score, top = (
+        _score_launcher(rows, blocks, dtype, ratio),
+        _top_launcher(rows, blocks, _pitch(blocks), topk, ratio),
+    )
+
+    def select(pos: mx.array, queries: mx.array, pooled: mx.array) -> Blocks:
+        ids, valid = top(inputs=[pos, *score(inputs=[pos, queries, pooled])])
+        return ids, valid
+
+    return select
+
+
+def _in_chunks(rows: int, blocks: int, dtype: mx.Dtype, topk: int, ratio: int) -> Callable[..., Blocks]:
+    """Score and select a chunk of rows at a time, in one workspace.
+
+    MLX frees a graph's temporaries only when the graph ends, so new arrays for each chunk would add up.
+    Instead, later chunks take the first chunk's scores as inputs and overwrite them. That is safe because
+    nothing else holds those arrays, and each launch takes an output of the one before, which orders them.
+    """
+    step = chunk_rows(blocks)
+
+    def select(pos: mx.array, queries: mx.array, pooled: mx.array) -> Blocks:
+        parts: list[list[mx.array]] = []
+        workspace: list[mx.array] = []
+        for start in range(0, rows, step):
+            count, after = min(step, rows - start), parts[-1][0] if parts else queries
+            score = _score_launcher(count, blocks, dtype, ratio, start)
+            top = _top_launcher(count, blocks, _pitch(blocks), topk, ratio, start)
+            *new, done = score(inputs=[pos, queries[start : start + count], pooled, after, *workspace])
+            workspace += new
+            parts.append(top(inputs=[pos, *workspace, done]))
+        ids, valid = zip(*parts, strict=True)
+        return mx.concatenate(list(ids)), mx.concatenate(list(valid))
+
+    return select
+
+
+def _score_launcher(
+    rows: int, blocks: int, dtype: mx.Dtype, ratio: int, start: int | None = None
+) -> Launcher:
+    """It gives scores and maxima. A chunk, which has a `start`, also gives the ordering output.
+
+    Each chunk after the first takes the scores and maxima as inputs instead.
+    """
+    pitch, row_blocks, chunked = _pitch(blocks), ceil_div(rows, BLOCK_ROWS), start is not None
+    new: list[Output] = [] if start else [((rows, pitch), mx.float32), ((rows, pitch // GROUP), mx.float32)]
     runs = min(max(multiprocessors() // row_blocks, 1), pitch // TILE)
-    launch = launcher(
+    return launcher(
         program(
             "scores.cu",
             dtype=dtype,
+            CHUNKED=chunked,
             ROWS=BLOCK_ROWS,
             SHARED_BYTES=SCORE_SHARED_BYTES,
             TIE_STEP=f"{TIE_STEP}f",
         ),
-        [_ORDERING_OUTPUT] if overwrites else [*new, _ORDERING_OUTPUT],
+        [*new, _ORDERING_OUTPUT] if chunked else new,
         (row_blocks, runs, 1),
         SCORE_THREADS,
         SCORE_SHARED_BYTES,
+        scalars=[rows, blocks, pitch, start or 0, ratio],
     )
-    return lambda inputs, pos, ratio: launch(inputs=inputs, scalars=[rows, blocks, pitch, pos, ratio])
 
 
-def _plan_top(rows: int, blocks: int, pitch: int, topk: int) -> Plan[Blocks]:
-    kept, groups = min(topk, blocks), ceil_div(pitch, GROUP)
-    outputs: list[Output] = [((rows, kept), mx.int32), ((rows, kept), mx.bool_)]
-    launch = launcher(program("top.cu", THREADS=MOST_KEPT), outputs, (rows, 1, 1), MOST_KEPT)
-
-    def top(inputs: list[mx.array], pos: int, ratio: int) -> Blocks:
-        ids, valid = launch(inputs=inputs, scalars=[blocks, pitch, groups, kept, pos, ratio])
-        return ids, valid
-
-    return top
+def _top_launcher(
+    rows: int, blocks: int, pitch: int, topk: int, ratio: int, start: int | None = None
+) -> Launcher:
+    kept = min(topk, blocks)
+    return launcher(
+        program("top.cu", CHUNKED=start is not None, THREADS=MOST_KEPT),
+        [((rows, kept), mx.int32), ((rows, kept), mx.bool_)],
+        (rows, 1, 1),
+        MOST_KEPT,
+        scalars=[blocks, pitch, ceil_div(pitch, GROUP), kept, start or 0, ratio],
+    )

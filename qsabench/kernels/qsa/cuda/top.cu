@@ -123,10 +123,10 @@ INLINE void pick_groups(const float* maxima, int groups, int count, Shared& shar
   }
 }
 
-// `after` is never read: it orders this launch after the one that filled the scores in.
+// The first row lies `skipped` rows past `first_position`.
 extern "C" __global__ void __launch_bounds__(THREADS, 4)
-    KERNEL_NAME(const float* scores, const float* maxima, const void* after, int* ids, bool* valid,
-                int blocks, int pitch, int maxima_pitch, int kept, int pos, int ratio) {
+    KERNEL_NAME(const int* first_position, const float* scores, const float* maxima, ORDERING(after) int* ids,
+                bool* valid, int blocks, int pitch, int maxima_pitch, int kept, int skipped, int ratio) {
   __shared__ Shared shared;
   const u64 row = blockIdx.x;
   const int groups = (blocks + OWN - 1) / OWN;
@@ -136,6 +136,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4)
   // A row that fits the slots needs no first pick.
   if (blocks > SLOTS) pick_groups(maxima + row * maxima_pitch, groups, kept, shared);
 
+  const int pos = *first_position + skipped;
   Keys keys;
   const bool has_group = blocks <= SLOTS || threadIdx.x < kept;
   load_keys(keys, scores + row * pitch, OWN * shared.groups[threadIdx.x], has_group ? blocks : 0);

@@ -1,0 +1,30 @@
+"""Launching from a traced graph, with the position as an input.
+
+For every direct launch MLX copies and hashes the kernel's machine code, which takes longer than a decoding
+step's kernels do. `mx.compile` pays for that once. It also fixes the scalars, so the position is read from
+the GPU's memory.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import mlx.core as mx
+
+_PAGE = 256
+_PAGES_KEPT = 64
+
+
+def replayed(launches: Callable[..., Any]) -> Callable[..., Any]:
+    """`launches(position, *rest)`, as a function that takes a Python int for that int32 array."""
+    graph = mx.compile(launches)
+    return lambda pos, *rest: graph(_page(pos // _PAGE)[pos % _PAGE], *rest)
+
+
+@lru_cache(maxsize=_PAGES_KEPT)
+def _page(number: int) -> list[mx.array]:
+    """Views of one array. An array of a single number would lie in slower, host-visible memory."""
+    positions = mx.split(mx.arange(number * _PAGE, (number + 1) * _PAGE, dtype=mx.int32), _PAGE)
+    # Otherwise a caller's own `mx.compile` would make them anew in every call.
+    mx.async_eval(positions)  # type: ignore[no-untyped-call, unused-ignore]
+    return list(positions)
