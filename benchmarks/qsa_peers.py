@@ -3,7 +3,7 @@
     qsabench run benchmarks/qsa_peers.py --set peers=FOLDER
 
 It needs a Hopper GPU, torch and Triton. The peers' sources are read from FOLDER, and fetched into it first
-if they are not there, which takes pip and nvcc. The quickest peer is the control, so a speedup above 1 is
+if they are not there, which takes pip and nvcc. The peer is the control, so a speedup above 1 is
 ours. docs/kernels/qsa-cuda.md says how the sides differ.
 """
 
@@ -23,11 +23,14 @@ from qsabench.suites.qsa_shapes import RATIO, Shape, as_candidate
 from qsabench.suites.qsa_view import near_the_cut, settled_blocks
 
 CONTEXT, ROWS, INDEXER = 131072, (1, 8, 2048), Config()
+ENGINES, SELECTIONS = ("vLLM", "SGLang"), ("overlapping", "random")
+TOP_KS = ("SGLang's top-k", "torch.topk")
 # One row has no neighbour to overlap with.
 ATTENTION_CASES = [
-    {"rows": rows, "selection": selection}
+    {"rows": rows, "selection": selection, "peer": peer}
     for rows in ROWS
-    for selection in ("overlapping", "random")
+    for selection in SELECTIONS
+    for peer in ENGINES
     if (rows, selection) != (1, "overlapping")
 ]
 
@@ -47,7 +50,7 @@ def select(rows: int, peers: str = "") -> qsabench.Case:
 
     return qsabench.Case(
         inputs=operands,
-        control=_fastest(control, "SGLang's top-k", "torch.topk"),
+        control=qsabench.Fastest({name: qsabench.Deferred(partial(control, name)) for name in TOP_KS}),
         candidates={"fused": qsabench.Deferred(_ours("select", shape.topk, shape.pos, RATIO))},
         view=view,
         flops=2 * rows * INDEXER.heads * INDEXER.head_dim * shape.blocks,
@@ -55,20 +58,27 @@ def select(rows: int, peers: str = "") -> qsabench.Case:
 
 
 @qsabench.benchmark(cases=ATTENTION_CASES)
-def attend(rows: int, selection: str, peers: str = "") -> qsabench.Case:
-    """Each side gets the selection and the cache in its own layout, made outside the clock."""
+def attend(rows: int, selection: str, peer: str, peers: str = "") -> qsabench.Case:
+    """Each side gets the selection and the cache in its own layout, made outside the clock.
+
+    Each engine is a control of its own, because one can be the best by device time and the other when queued.
+    """
+    if peer not in ENGINES or selection not in SELECTIONS:
+        raise qsabench.InputError(
+            f"peer should be {' or '.join(ENGINES)}, and selection {' or '.join(SELECTIONS)}."
+        )
     shape = Shape(rows, CONTEXT, INDEXER.topk)
     blocks = cache(partial(draw_blocks, shape, selection == "overlapping"))
 
-    def control(engine: str, *inputs: mx.array) -> Any:
-        return _engines(peers).attention(engine, *inputs, *blocks(), shape)
+    def control(*inputs: mx.array) -> Any:
+        return _engines(peers).attention(peer, *inputs, *blocks(), shape)
 
     def ours(*inputs: mx.array) -> qsabench.Candidate:
         return _ours("attend", *blocks(), shape.pos, RATIO, SCALE)(*inputs)
 
     return qsabench.Case(
         inputs=_operands((rows, HEADS, WIDTH), *2 * [(KEY_HEADS, CONTEXT, WIDTH)]),
-        control=_fastest(control, "vLLM", "SGLang"),
+        control=qsabench.Deferred(control),
         candidates={"fused": qsabench.Deferred(ours)},
         view=lambda y: y if isinstance(y, mx.array) else _engines(peers).to_mlx(y),
         flops=4 * HEADS * WIDTH * rows * shape.kept * RATIO,
@@ -83,10 +93,6 @@ def _operands(*sizes: tuple[int, ...]) -> Callable[[], list[mx.array]]:
         return [mx.random.normal(size).astype(mx.bfloat16) for size in sizes]
 
     return draw
-
-
-def _fastest(build: Callable[..., Any], *names: str) -> qsabench.Fastest:
-    return qsabench.Fastest({name: qsabench.Deferred(partial(build, name)) for name in names})
 
 
 def _ours(operation: str, *rest: object) -> Callable[..., qsabench.Candidate]:

@@ -93,8 +93,8 @@ def launch_qsa(dtype: mx.Dtype) -> None:
         qsa.norm_rotate(queries, weight, rotation, 0)
         qsa.pool(keys, weight, rotation, 4, 0)
         qsa.top_blocks(qsa.scores(queries, keys, 0, 4), 4, 0, 4)
-        with mock.patch.object(selection, "chunk_rows", lambda _: 1):
-            qsa.select(queries, keys, 4, 0, 4)
+        with mock.patch.object(selection, "chunk_rows", lambda _: selection.BLOCK_ROWS):
+            qsa.select(mx.zeros((selection.BLOCK_ROWS + 1, 4, 128), dtype), keys, 4, 0, 4)
         # Only a selection of more than one tile is split.
         for rows, kept in product((2, attention.FEW_ROWS + 1), (4, 64)):
             q, ids = mx.zeros((rows, 24, 256), dtype), mx.zeros((rows, kept), mx.int32)

@@ -149,6 +149,14 @@ def test_select_is_top_blocks_of_scores(rng, rows, blocks, workspace):
 
 
 @needs_gpu
+def test_select_many_rows_in_several_rounds_of_maxima(rng):
+    queries, pooled, pos = normal(rng, (203, 4, 128)), normal(rng, (40_003, 128)), 159_800
+    with mock.patch.object(selection, "WORKSPACE_BYTES", 2**25):
+        got = cuda.select(queries, pooled, 300, pos, RATIO)
+    assert_same_blocks(got, cuda.top_blocks(cuda.scores(queries, pooled, pos, RATIO), 300, pos, RATIO))
+
+
+@needs_gpu
 @pytest.mark.parametrize(("rows", "blocks"), [(1, 32768), (101, 5003)])
 def test_select_differs_from_plain_only_at_the_cut(rng, rows, blocks):
     queries, pooled, pos = normal(rng, (rows, 4, 128)), normal(rng, (blocks, 128)), RATIO * blocks - rows

@@ -2,13 +2,13 @@
 // warp w has row w. It lists the union of the rows' blocks, whose length then decides how it goes on.
 //
 // If the rows overlap, it reads each block once, and a row masks what it did not select. Four rows, with the
-// heads of their group, fill a wgmma. Four more warps gather tiles of keys and of values, in turn, into a ring.
-// Otherwise most of those products would be masked, so each warp takes its row alone, as in one_row.cuh.
+// heads of their group, fill a wgmma. Four more warps gather tiles of keys and of values, in turn, into a
+// ring. Otherwise most of those products would be masked, so each warp takes its row alone: see one_row.cuh.
 
-constexpr int ROWS = 8, TEAMS = ROWS / 4, THREADS = 32 * ROWS + LOADERS, STAGES = 4;
+constexpr int ROWS = 8, QUERY_TILES = ROWS / 4, THREADS = 32 * ROWS + LOADERS, STAGES = 4;
 // Each row has up to MOST_KEPT blocks and a tail. A list is padded with zeros to a whole step.
 constexpr int ROW_LENGTH = MOST_KEPT + 2 * STRIP_BLOCKS, LIST_LENGTH = ROWS * MOST_KEPT + TILE_BLOCKS;
-constexpr int RING_AT = TEAMS * TILE_BYTES, ROW_LISTS_AT = RING_AT + STAGES * TILE_BYTES;
+constexpr int RING_AT = QUERY_TILES * TILE_BYTES, ROW_LISTS_AT = RING_AT + STAGES * TILE_BYTES;
 constexpr int LIST_AT = ROW_LISTS_AT + 4 * ROWS * ROW_LENGTH;
 constexpr int TOTALS_AT = LIST_AT + 4 * LIST_LENGTH, BARRIERS_AT = TOTALS_AT + 64;
 static_assert(BARRIERS_AT + 16 * STAGES == SHARED_BYTES && ROWS <= ROW_BITS);
@@ -164,10 +164,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) KERNEL_NAME(ATTENTION_P
       }
     } else {
       u32* const own = reinterpret_cast<u32*>(memory + ROW_LISTS_AT) + warp * ROW_LENGTH;
-      const Share steps = Share::of((list_row(own, list, length, query.bit) + STRIP_BLOCKS - 1) / STRIP_BLOCKS);
+      const u32 own_length = list_row(own, list, length, query.bit);
+      const Share steps = Share::of((own_length + STRIP_BLOCKS - 1) / STRIP_BLOCKS);
       // The warp's strips of two tiles of the ring, and then that of its queries.
       const u32 first_stage = strip_of_warp(queries) + STAGES * TILE_BYTES;
-      const Team<1, 1 + STAGES / TEAMS, -TEAMS * TILE_BYTES> alone{first_stage, nullptr, copier, keys, values};
+      using Alone = Team<1, 1 + STAGES / QUERY_TILES, -QUERY_TILES * TILE_BYTES>;
+      const Alone alone{first_stage, nullptr, copier, keys, values};
       alone.attend(running, query, own + steps.first * STRIP_BLOCKS, steps.end - steps.first);
     }
     // Worked out anew, since there is no register in which to keep them.

@@ -46,8 +46,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) KERNEL_NAME(ATTENTION_P
   const int pos = *first_position;
   extern __shared__ __align__(1024) u8 memory[];
   const Copier copier{is_aligned(q) && is_aligned(keys) && is_aligned(values)};
-  const Team<WARPS, STAGES, TILE_BYTES> team{u32(__cvta_generic_to_shared(memory)),
-                                             reinterpret_cast<float4*>(memory + EXCHANGE_AT), copier, keys, values};
+  const u32 shared = __cvta_generic_to_shared(memory);
+  float4* const exchange = reinterpret_cast<float4*>(memory + EXCHANGE_AT);
+  const Team<WARPS, STAGES, TILE_BYTES> team{shared, exchange, copier, keys, values};
   const Heads heads = Heads::of(blockIdx.x, rows, group);
   // One warp fetches the queries while the others wait for the ids.
   if (team.member() == WARPS - 1) load_queries(team.stage(STAGES - 1), copier, q, heads);
@@ -59,6 +60,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) KERNEL_NAME(ATTENTION_P
   __syncthreads();
 
   Running<1> running;
-  team.attend(running, {1, pos + int(blockIdx.x), scale}, list + steps.first * TILE_BLOCKS, steps.end - steps.first);
+  const Query query{1, pos + int(blockIdx.x), scale};
+  team.attend(running, query, list + steps.first * TILE_BLOCKS, steps.end - steps.first);
   store(running, out, statistics, heads, team.member());
 }

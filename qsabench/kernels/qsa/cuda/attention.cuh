@@ -71,7 +71,8 @@ struct Share {
   u32 first, end;
 
   static INLINE Share of(u32 count) {
-    return SPLIT ? Share{count * blockIdx.z / gridDim.z, count * (blockIdx.z + 1) / gridDim.z} : Share{0, count};
+    if (!SPLIT) return {0, count};
+    return {count * blockIdx.z / gridDim.z, count * (blockIdx.z + 1) / gridDim.z};
   }
 };
 
@@ -142,7 +143,9 @@ template <int COUNT, int OWN_PANELS>
 INLINE void weigh(u32 (&weights)[COUNT / 8][4], const float (&logits)[COUNT], Running<OWN_PANELS>& running) {
   float peak[2] = {running.peak[0], running.peak[1]};
 #pragma unroll
-  for (int i = 0; i < COUNT; i += 2) peak[i / 2 % 2] = fmaxf(peak[i / 2 % 2], fmaxf(logits[i], logits[i + 1]));
+  for (int i = 0; i < COUNT; i += 2) {
+    peak[i / 2 % 2] = fmaxf(peak[i / 2 % 2], fmaxf(logits[i], logits[i + 1]));
+  }
   if (__any_sync(ALL_LANES, fmaxf(peak[0] - running.peak[0], peak[1] - running.peak[1]) > HEADROOM)) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -152,7 +155,10 @@ INLINE void weigh(u32 (&weights)[COUNT / 8][4], const float (&logits)[COUNT], Ru
       running.peak[half] = peak[half];
       running.total[half] *= factor;
 #pragma unroll
-      for (int i = 0; i < OWN_PANELS * TILE / 4; ++i) running.out[i / 16][i % 16 / 2 * 4 + 2 * half + i % 2] *= factor;
+      for (Sums& panel : running.out) {
+#pragma unroll
+        for (int i = 2 * half; i < TILE / 2; i += 4) panel[i] *= factor, panel[i + 1] *= factor;
+      }
     }
   }
 #pragma unroll

@@ -38,7 +38,6 @@ extern "C" __global__ void
     for (float& sum : sums) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
   }
   const float factor = 1.0f / sums[4];
-  if (sharer == 0) {
-    out[quad] = {round_pair(sums[0] * factor, sums[1] * factor), round_pair(sums[2] * factor, sums[3] * factor)};
-  }
+  const auto pair = [&](int i) { return round_pair(sums[i] * factor, sums[i + 1] * factor); };
+  if (sharer == 0) out[quad] = {pair(0), pair(2)};
 }

@@ -2,13 +2,6 @@
 
 constexpr u32 ALL_LANES = ~0u;
 
-// A parameter that is never touched. With CHUNKED, such arrays order the launches that share a workspace.
-#if CHUNKED
-#define ORDERING(name) const void *name,
-#else
-#define ORDERING(name)
-#endif
-
 INLINE float minus_infinity() { return __int_as_float(0xff800000); }
 
 // Unlike fmaxf this keeps a NaN, as mx.maximum does.

@@ -66,7 +66,8 @@ struct Team {
     for (int i = 0; i < 8; ++i) logits[i] = CHAINS == 1 ? sums[0][i] : sums[0][i] + sums[CHAINS - 1][i];
   }
 
-  INLINE void multiply_values(Running<OWN_PANELS>& running, const Fragment (&weights)[WARPS], u32 tile) const {
+  INLINE void multiply_values(Running<OWN_PANELS>& running, const Fragment (&weights)[WARPS],
+                              u32 tile) const {
     const u32 lane = threadIdx.x % 32, own = tile + member() * PANEL_BYTES + in_tile(lane % 16, lane / 16);
 #pragma unroll
     for (int i = 0; i < SLICES; ++i) {

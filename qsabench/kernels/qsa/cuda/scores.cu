@@ -59,7 +59,6 @@ INLINE void load_queries(Queries& held, u32 staging, const u16* queries, int fir
 }
 
 INLINE void multiply(Dots& dots, const Queries& queries, Keys& ring) {
-  ring.wait_until_full();
   wgmma_begin();
 #pragma unroll
   for (int slice = 0; slice < SLICES; ++slice) {
@@ -98,10 +97,14 @@ INLINE float2 group_maxima(const float (&best)[4]) {
   return upper ? make_float2(other, whole[1]) : make_float2(whole[0], other);
 }
 
-// `scores` and `maxima` point to this lane's row, which sees `visible` blocks.
+using Scores = Row<float, SCORES_PIECE>;
+using Maxima = Row<float, MAXIMA_PIECE>;
+
+// `scores` and `maxima` are this lane's row, which sees `visible` blocks.
 template <bool MASKED>
-INLINE void store_tile(const Dots& dots, int start, int visible, float* scores, float* maxima, bool wanted) {
+INLINE void store_tile(const Dots& dots, int start, int visible, Scores scores, Maxima maxima, bool wanted) {
   const int own = start + threadIdx.x % 4 * 4;
+  float* const to = scores.at(start) + threadIdx.x % 4 * 4;
   float best[4];
 #pragma unroll
   for (int part = 0; part < 4; ++part) {
@@ -112,17 +115,20 @@ INLINE void store_tile(const Dots& dots, int start, int visible, float* scores, 
       if (MASKED && own + 16 * part + i >= visible) four[i] = minus_infinity();
     }
     best[part] = larger(larger(four[0], four[1]), larger(four[2], four[3]));
-    if (wanted) *reinterpret_cast<float4*>(scores + own + 16 * part) = {four[0], four[1], four[2], four[3]};
+    float4* const piece = reinterpret_cast<float4*>(to + part * SCORES_PIECE * INTERLEAVED);
+    if (wanted) *piece = {four[0], four[1], four[2], four[3]};
   }
   const float2 pair = group_maxima(best);
-  if (wanted) reinterpret_cast<float2*>(maxima + start / 8)[threadIdx.x % 4] = pair;
+  if (wanted) reinterpret_cast<float2*>(maxima.at(start / 8))[threadIdx.x % 4] = pair;
 }
 
 // A row of `scores` has `pitch` elements, a whole number of tiles, and a row of `maxima` an eighth of that.
-// The first row lies `skipped` rows past `first_position`.
+// The first row lies `skipped` rows past `first_position`. `after` and `done` are never touched: they order
+// launches that share those two arrays.
 extern "C" __global__ void __launch_bounds__(32 * WARPS + LOADERS, 1)
-    KERNEL_NAME(const int* first_position, const u16* queries, const u16* pooled, ORDERING(after) float* scores,
-                float* maxima, ORDERING(done) int rows, int blocks, int pitch, int skipped, int ratio) {
+    KERNEL_NAME(const int* first_position, const u16* queries, const u16* pooled,
+                IF_CHUNKED(const void* after) float* scores, float* maxima, IF_CHUNKED(void* done) int rows,
+                int blocks, int pitch, int skipped, int ratio) {
   const int pos = *first_position + skipped;
   extern __shared__ __align__(1024) u8 memory[];
   const u32 shared = __cvta_generic_to_shared(memory);
@@ -145,15 +151,18 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + LOADERS, 1)
     load_queries(held, shared + QUERIES_AT + 8 * warp * QUERY_BYTES, queries, first_row, rows);
     const int visible = min((pos + row + 1) / ratio, blocks);
     const int seen_by_all = __shfl_sync(ALL_LANES, visible, 0);
-    scores += u64(row) * pitch;
-    maxima += u64(row) * (pitch / 8);
+    const Scores own_scores(scores, row, pitch);
+    const Maxima own_maxima(maxima, row, pitch / 8);
+    ring.wait_until_full();
     for (int start = first; start < end; start += TILE) {
       Dots dots;
       multiply(dots, held, ring);
+      // This wait has a fence, which would be held up by stores just before it.
+      if (start + TILE < end) ring.wait_until_full();
       if (start + TILE <= seen_by_all) {
-        store_tile<false>(dots, start, visible, scores, maxima, row < rows);
+        store_tile<false>(dots, start, visible, own_scores, own_maxima, row < rows);
       } else {
-        store_tile<true>(dots, start, visible, scores, maxima, row < rows);
+        store_tile<true>(dots, start, visible, own_scores, own_maxima, row < rows);
       }
     }
   }

@@ -1,6 +1,7 @@
 """Launching scores.cu, maxima.cu and top.cu."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 
@@ -24,6 +25,8 @@ WORKSPACE_BYTES = 160 * 2**20
 # One maximum is kept for each group of this many scores.
 GROUP = 8
 BLOCK_ROWS = 96
+# The rows of a warp of scores.cu.
+INTERLEAVED = 8
 SCORE_THREADS = 4 * BLOCK_ROWS + 128
 SCORE_SHARED_BYTES = 6 * (TILE * 256 + 16) + BLOCK_ROWS * 1040
 MAXIMA_THREADS = 256
@@ -33,30 +36,75 @@ MAXIMA_THREADS = 256
 _ORDERING_OUTPUT: Output = ((16,), mx.uint8)
 
 
+@dataclass(frozen=True)
+class _Workspace:
+    """The scores of `rows` rows against `blocks` blocks, and their maxima, as workspace.cuh lays them out."""
+
+    rows: int
+    blocks: int
+    pitch: int
+    interleaved: int = 1
+    chunked: bool = False
+
+    def outputs(self) -> list[Output]:
+        rows = ceil_div(self.rows, self.interleaved) * self.interleaved
+        return [((rows, width), mx.float32) for width in (self.pitch, ceil_div(self.pitch, GROUP))]
+
+    def macros(self) -> dict[str, Any]:
+        return {"INTERLEAVED": self.interleaved, "CHUNKED": self.chunked}
+
+
 def plan_scores(queries: mx.array, pooled: mx.array, pos: int, ratio: int, *_: object) -> Plan[mx.array]:
     rows, blocks = queries.shape[0], pooled.shape[0]
-    score = _score_launcher(rows, blocks, queries.dtype, ratio)
+    score = _scorer(_Workspace(rows, blocks, _pitch(blocks)), queries.dtype, ratio, rows)
     scores = replayed(lambda *inputs: score(inputs=list(inputs))[0][:, :blocks])
     return lambda queries, pooled, pos, *_: scores(pos, queries, pooled)
 
 
 def plan_top_blocks(scores: mx.array, topk: int, pos: int, ratio: int) -> Plan[Blocks]:
     rows, blocks = scores.shape
-    groups = ceil_div(blocks, GROUP)
+    workspace, groups = _Workspace(rows, blocks, blocks), ceil_div(blocks, GROUP)
     grid = (rows, ceil_div(groups, MAXIMA_THREADS), 1)
-    find_maxima = launcher(
-        program("maxima.cu"), [((rows, groups), mx.float32)], grid, MAXIMA_THREADS, scalars=[blocks, groups]
+    maxima = launcher(
+        program("maxima.cu"), workspace.outputs()[1:], grid, MAXIMA_THREADS, scalars=[blocks, groups]
     )
-    top = _top_launcher(rows, blocks, blocks, topk, ratio)
-    top_blocks = replayed(lambda pos, scores: tuple(top(inputs=[pos, scores, *find_maxima(inputs=[scores])])))
+    top = _picker(workspace, topk, ratio, rows)
+    top_blocks = replayed(lambda pos, scores: tuple(top(inputs=[pos, scores, *maxima(inputs=[scores])])))
     return lambda scores, _, pos, __: top_blocks(pos, scores)
 
 
 def plan_select(queries: mx.array, pooled: mx.array, topk: int, pos: int, ratio: int) -> Plan[Blocks]:
-    rows, blocks = queries.shape[0], pooled.shape[0]
-    select = replayed(
-        (_at_once if rows <= chunk_rows(blocks) else _in_chunks)(rows, blocks, queries.dtype, topk, ratio)
+    """Score and select a chunk of rows at a time, in one workspace.
+
+    MLX frees a graph's temporaries only when the graph ends, so new arrays for each chunk would add up.
+    Instead, later chunks take the first chunk's scores as inputs and overwrite them. That is safe because
+    nothing else holds those arrays, and each launch takes an output of the one before, which orders them.
+    """
+    rows, blocks, dtype = queries.shape[0], pooled.shape[0], queries.dtype
+    step = min(chunk_rows(blocks), rows)
+    workspace = _Workspace(
+        step, blocks, _pitch(blocks), INTERLEAVED if step >= BLOCK_ROWS else 1, step < rows
     )
+
+    def at_once(pos: mx.array, queries: mx.array, pooled: mx.array) -> tuple[mx.array, ...]:
+        held = _scorer(workspace, dtype, ratio, rows)(inputs=[pos, queries, pooled])
+        return tuple(_picker(workspace, topk, ratio, rows)(inputs=[pos, *held]))
+
+    def in_chunks(pos: mx.array, queries: mx.array, pooled: mx.array) -> tuple[mx.array, ...]:
+        parts: list[list[mx.array]] = []
+        held: list[mx.array] = []
+        for start in range(0, rows, step):
+            count, after = min(step, rows - start), parts[-1][0] if parts else queries
+            score = _scorer(workspace, dtype, ratio, count, start)
+            *new, done = score(inputs=[pos, queries[start : start + count], pooled, after, *held])
+            held += new
+            is_last = start + count == rows
+            earlier = [mx.concatenate(list(x)) for x in zip(*parts, strict=True)] if is_last else [done, done]
+            top = _picker(workspace, topk, ratio, count, start, start if is_last else 0)
+            parts.append(top(inputs=[pos, *held, done, *earlier]))
+        return tuple(parts[-1])
+
+    select = replayed(in_chunks if workspace.chunked else at_once)
     return lambda queries, pooled, _, pos, __: select(pos, queries, pooled)
 
 
@@ -73,79 +121,31 @@ def _pitch(blocks: int) -> int:
     return ceil_div(blocks, TILE) * TILE
 
 
-def _at_once(rows: int, blocks: int, dtype: mx.Dtype, topk: int, ratio: int) -> Callable[..., Blocks]:
-    score, top = (
-        _score_launcher(rows, blocks, dtype, ratio),
-        _top_launcher(rows, blocks, _pitch(blocks), topk, ratio),
-    )
-
-    def select(pos: mx.array, queries: mx.array, pooled: mx.array) -> Blocks:
-        ids, valid = top(inputs=[pos, *score(inputs=[pos, queries, pooled])])
-        return ids, valid
-
-    return select
-
-
-def _in_chunks(rows: int, blocks: int, dtype: mx.Dtype, topk: int, ratio: int) -> Callable[..., Blocks]:
-    """Score and select a chunk of rows at a time, in one workspace.
-
-    MLX frees a graph's temporaries only when the graph ends, so new arrays for each chunk would add up.
-    Instead, later chunks take the first chunk's scores as inputs and overwrite them. That is safe because
-    nothing else holds those arrays, and each launch takes an output of the one before, which orders them.
-    """
-    step = chunk_rows(blocks)
-
-    def select(pos: mx.array, queries: mx.array, pooled: mx.array) -> Blocks:
-        parts: list[list[mx.array]] = []
-        workspace: list[mx.array] = []
-        for start in range(0, rows, step):
-            count, after = min(step, rows - start), parts[-1][0] if parts else queries
-            score = _score_launcher(count, blocks, dtype, ratio, start)
-            top = _top_launcher(count, blocks, _pitch(blocks), topk, ratio, start)
-            *new, done = score(inputs=[pos, queries[start : start + count], pooled, after, *workspace])
-            workspace += new
-            parts.append(top(inputs=[pos, *workspace, done]))
-        ids, valid = zip(*parts, strict=True)
-        return mx.concatenate(list(ids)), mx.concatenate(list(valid))
-
-    return select
-
-
-def _score_launcher(
-    rows: int, blocks: int, dtype: mx.Dtype, ratio: int, start: int | None = None
-) -> Launcher:
-    """It gives scores and maxima. A chunk, which has a `start`, also gives the ordering output.
-
-    Each chunk after the first takes the scores and maxima as inputs instead.
-    """
-    pitch, row_blocks, chunked = _pitch(blocks), ceil_div(rows, BLOCK_ROWS), start is not None
-    new: list[Output] = [] if start else [((rows, pitch), mx.float32), ((rows, pitch // GROUP), mx.float32)]
-    runs = min(max(multiprocessors() // row_blocks, 1), pitch // TILE)
+def _scorer(workspace: _Workspace, dtype: mx.Dtype, ratio: int, rows: int, start: int = 0) -> Launcher:
+    """The first rows make the workspace, and later ones take it as inputs."""
+    row_blocks = ceil_div(rows, BLOCK_ROWS)
+    runs = min(max(multiprocessors() // row_blocks, 1), workspace.pitch // TILE)
+    macros = {"ROWS": BLOCK_ROWS, "SHARED_BYTES": SCORE_SHARED_BYTES, "TIE_STEP": f"{TIE_STEP}f"}
     return launcher(
-        program(
-            "scores.cu",
-            dtype=dtype,
-            CHUNKED=chunked,
-            ROWS=BLOCK_ROWS,
-            SHARED_BYTES=SCORE_SHARED_BYTES,
-            TIE_STEP=f"{TIE_STEP}f",
-        ),
-        [*new, _ORDERING_OUTPUT] if chunked else new,
+        program("workspace.cuh", "scores.cu", dtype=dtype, **workspace.macros() | macros),
+        ([] if start else workspace.outputs()) + ([_ORDERING_OUTPUT] if workspace.chunked else []),
         (row_blocks, runs, 1),
         SCORE_THREADS,
         SCORE_SHARED_BYTES,
-        scalars=[rows, blocks, pitch, start or 0, ratio],
+        scalars=[rows, workspace.blocks, workspace.pitch, start, ratio],
     )
 
 
-def _top_launcher(
-    rows: int, blocks: int, pitch: int, topk: int, ratio: int, start: int | None = None
+def _picker(
+    workspace: _Workspace, topk: int, ratio: int, rows: int, start: int = 0, earlier: int = 0
 ) -> Launcher:
-    kept = min(topk, blocks)
+    """Its result begins with a copy of `earlier` rows from other chunks."""
+    blocks, pitch, kept = workspace.blocks, workspace.pitch, min(topk, workspace.blocks)
+    scalars = [blocks, pitch, ceil_div(pitch, GROUP), kept, start, ratio]
     return launcher(
-        program("top.cu", CHUNKED=start is not None, THREADS=MOST_KEPT),
-        [((rows, kept), mx.int32), ((rows, kept), mx.bool_)],
-        (rows, 1, 1),
+        program("workspace.cuh", "top.cu", THREADS=MOST_KEPT, **workspace.macros()),
+        [((earlier + rows, kept), dtype) for dtype in (mx.int32, mx.bool_)],
+        (earlier + rows, 1, 1),
         MOST_KEPT,
-        scalars=[blocks, pitch, ceil_div(pitch, GROUP), kept, start or 0, ratio],
+        scalars=[earlier, *scalars] if workspace.chunked else scalars,
     )

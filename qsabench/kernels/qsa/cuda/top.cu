@@ -25,8 +25,13 @@ INLINE u32 key_of(float score) {
   return bits ^ (bits >> 31 | 0x80000000);
 }
 
-INLINE void load_keys(Keys& keys, const float* row, int first, int end) {
-  const float* from = row + first;
+using Scores = Row<const float, SCORES_PIECE>;
+using Maxima = Row<const float, MAXIMA_PIECE>;
+
+// `first` is a multiple of OWN, so the keys lie in one piece.
+template <int PIECE>
+INLINE void load_keys(Keys& keys, Row<const float, PIECE> row, int first, int end) {
+  const float* from = row.at(first);
   if (first + OWN <= end && is_aligned(from)) {
 #pragma unroll
     for (int i = 0; i < OWN; i += 4) {
@@ -103,14 +108,14 @@ INLINE u32 pick(const Keys& keys, u32 count, Shared& shared) {
 
 // Leaves the best groups in `shared.groups`, ascending. When there are more than SLOTS, the winners so far
 // take the first THREADS slots of each further round.
-INLINE void pick_groups(const float* maxima, int groups, int count, Shared& shared) {
+INLINE void pick_groups(Maxima maxima, int groups, int count, Shared& shared) {
   const int own = OWN * threadIdx.x;
   for (int next = 0, carried = 0; next < groups; next += SLOTS - carried, carried = THREADS) {
     Keys keys;
     if (own < carried) {
 #pragma unroll
       for (int i = 0; i < OWN; ++i) {
-        keys[i] = own + i < count ? key_of(maxima[shared.groups[own + i]]) : EMPTY;
+        keys[i] = own + i < count ? key_of(*maxima.at(shared.groups[own + i])) : EMPTY;
       }
     } else {
       load_keys(keys, maxima, next + own - carried, groups);
@@ -123,28 +128,44 @@ INLINE void pick_groups(const float* maxima, int groups, int count, Shared& shar
   }
 }
 
-// The first row lies `skipped` rows past `first_position`.
+// The first row lies `skipped` rows past `first_position`. `after` is never read: it orders this launch
+// after the one that filled the scores in.
+//
+// The last chunk writes the whole result, so that nothing has to be joined afterwards. It has `earlier` more
+// blocks of threads, each of which copies a row of the other chunks.
 extern "C" __global__ void __launch_bounds__(THREADS, 4)
-    KERNEL_NAME(const int* first_position, const float* scores, const float* maxima, ORDERING(after) int* ids,
-                bool* valid, int blocks, int pitch, int maxima_pitch, int kept, int skipped, int ratio) {
+    KERNEL_NAME(const int* first_position, const float* scores, const float* maxima,
+                IF_CHUNKED(const void* after, const int* earlier_ids, const bool* earlier_valid) int* ids,
+                bool* valid, IF_CHUNKED(int earlier) int blocks, int pitch, int maxima_pitch, int kept,
+                int skipped, int ratio) {
+  const int row = blockIdx.x;
+#if CHUNKED
+  if (const int copied = row - (gridDim.x - earlier); copied >= 0) {
+    const u64 at = u64(copied) * kept + threadIdx.x;
+    if (threadIdx.x < kept) ids[at] = earlier_ids[at], valid[at] = earlier_valid[at];
+    return;
+  }
+#else
+  constexpr int earlier = 0;
+#endif
   __shared__ Shared shared;
-  const u64 row = blockIdx.x;
   const int groups = (blocks + OWN - 1) / OWN;
   shared.bins[threadIdx.x] = {};
   shared.groups[threadIdx.x] = threadIdx.x;
   __syncthreads();
   // A row that fits the slots needs no first pick.
-  if (blocks > SLOTS) pick_groups(maxima + row * maxima_pitch, groups, kept, shared);
+  if (blocks > SLOTS) pick_groups(Maxima(maxima, row, maxima_pitch), groups, kept, shared);
 
   const int pos = *first_position + skipped;
   Keys keys;
   const bool has_group = blocks <= SLOTS || threadIdx.x < kept;
-  load_keys(keys, scores + row * pitch, OWN * shared.groups[threadIdx.x], has_group ? blocks : 0);
+  load_keys(keys, Scores(scores, row, pitch), OWN * shared.groups[threadIdx.x], has_group ? blocks : 0);
   const u32 slot = pick(keys, kept, shared);
   if (threadIdx.x < kept) {
     const int id = OWN * shared.groups[slot / OWN] + slot % OWN;
-    const bool seen = id < (pos + int(blockIdx.x) + 1) / ratio;
-    ids[row * kept + threadIdx.x] = seen ? id : 0;
-    valid[row * kept + threadIdx.x] = seen;
+    const bool seen = id < (pos + row + 1) / ratio;
+    const u64 at = u64(earlier + row) * kept + threadIdx.x;
+    ids[at] = seen ? id : 0;
+    valid[at] = seen;
   }
 }

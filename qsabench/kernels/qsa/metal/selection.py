@@ -1,6 +1,7 @@
 """Scoring and exact top-k on Apple GPUs."""
 
 import math
+from collections.abc import Callable
 
 import mlx.core as mx
 
@@ -67,7 +68,7 @@ def plan_top_blocks(
         return lambda *_: (mx.zeros(shape, mx.int32), mx.zeros(shape, mx.bool_))
     size = segment_size(topk)
     threads = size // _PER_THREAD
-    passes = []
+    passes: list[tuple[Callable[..., list[mx.array]], int, int]] = []
     segments, columns = 0, blocks
     while segments != 1:
         segments, columns = ceil_div(columns, size), _survivors(columns, topk)
