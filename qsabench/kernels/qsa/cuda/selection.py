@@ -1,23 +1,32 @@
 """Launching scores.cu, maxima.cu and top.cu."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import mlx.core as mx
 
 from qsabench.kernels.qsa.cuda.launch import (
     MOST_KEPT,
     TILE,
+    Launcher,
     Output,
     ceil_div,
-    launch,
+    launcher,
     multiprocessors,
     program,
 )
+from qsabench.kernels.qsa.cuda.replay import replayed
+from qsabench.kernels.qsa.parts import Blocks
 from qsabench.kernels.qsa.plain import TIE_STEP
+from qsabench.kernels.qsa.plans import Plan
 
 # What `select` may hold of scores and maxima.
 WORKSPACE_BYTES = 160 * 2**20
 # One maximum is kept for each group of this many scores.
 GROUP = 8
 BLOCK_ROWS = 96
+# The rows of a warp of scores.cu.
+INTERLEAVED = 8
 SCORE_THREADS = 4 * BLOCK_ROWS + 128
 SCORE_SHARED_BYTES = 6 * (TILE * 256 + 16) + BLOCK_ROWS * 1040
 MAXIMA_THREADS = 256
@@ -27,43 +36,76 @@ MAXIMA_THREADS = 256
 _ORDERING_OUTPUT: Output = ((16,), mx.uint8)
 
 
-def scores(queries: mx.array, pooled: mx.array, pos: int, ratio: int) -> mx.array:
-    return _score(queries, pooled, pos, ratio, queries, [])[0][:, : pooled.shape[0]]
+@dataclass(frozen=True)
+class _Workspace:
+    """The scores of `rows` rows against `blocks` blocks, and their maxima, as workspace.cuh lays them out."""
+
+    rows: int
+    blocks: int
+    pitch: int
+    interleaved: int = 1
+    chunked: bool = False
+
+    def outputs(self) -> list[Output]:
+        rows = ceil_div(self.rows, self.interleaved) * self.interleaved
+        return [((rows, width), mx.float32) for width in (self.pitch, ceil_div(self.pitch, GROUP))]
+
+    def macros(self) -> dict[str, Any]:
+        return {"INTERLEAVED": self.interleaved, "CHUNKED": self.chunked}
 
 
-def top_blocks(scores: mx.array, topk: int, pos: int, ratio: int) -> tuple[mx.array, mx.array]:
+def plan_scores(queries: mx.array, pooled: mx.array, pos: int, ratio: int, *_: object) -> Plan[mx.array]:
+    rows, blocks = queries.shape[0], pooled.shape[0]
+    score = _scorer(_Workspace(rows, blocks, _pitch(blocks)), queries.dtype, ratio, rows)
+    scores = replayed(lambda *inputs: score(inputs=list(inputs))[0][:, :blocks])
+    return lambda queries, pooled, pos, *_: scores(pos, queries, pooled)
+
+
+def plan_top_blocks(scores: mx.array, topk: int, pos: int, ratio: int) -> Plan[Blocks]:
     rows, blocks = scores.shape
-    groups = ceil_div(blocks, GROUP)
-    (maxima,) = launch(
-        program("maxima"),
-        [scores],
-        [((rows, groups), mx.float32)],
-        [blocks, groups],
-        (rows, ceil_div(groups, MAXIMA_THREADS), 1),
-        MAXIMA_THREADS,
+    workspace, groups = _Workspace(rows, blocks, blocks), ceil_div(blocks, GROUP)
+    grid = (rows, ceil_div(groups, MAXIMA_THREADS), 1)
+    maxima = launcher(
+        program("maxima.cu"), workspace.outputs()[1:], grid, MAXIMA_THREADS, scalars=[blocks, groups]
     )
-    return _top([scores, maxima, maxima], rows, blocks, topk, pos, ratio)
+    top = _picker(workspace, topk, ratio, rows)
+    top_blocks = replayed(lambda pos, scores: tuple(top(inputs=[pos, scores, *maxima(inputs=[scores])])))
+    return lambda scores, _, pos, __: top_blocks(pos, scores)
 
 
-def select(queries: mx.array, pooled: mx.array, topk: int, pos: int, ratio: int) -> tuple[mx.array, mx.array]:
+def plan_select(queries: mx.array, pooled: mx.array, topk: int, pos: int, ratio: int) -> Plan[Blocks]:
     """Score and select a chunk of rows at a time, in one workspace.
 
     MLX frees a graph's temporaries only when the graph ends, so new arrays for each chunk would add up.
     Instead, later chunks take the first chunk's scores as inputs and overwrite them. That is safe because
     nothing else holds those arrays, and each launch takes an output of the one before, which orders them.
     """
-    blocks = pooled.shape[0]
-    step = chunk_rows(blocks)
-    parts: list[tuple[mx.array, mx.array]] = []
-    workspace: list[mx.array] = []
-    after = queries
-    for start in range(0, queries.shape[0], step):
-        chunk = queries[start : start + step]
-        *workspace, done = _score(chunk, pooled, pos + start, ratio, after, workspace)
-        parts.append(_top([*workspace, done], chunk.shape[0], blocks, topk, pos + start, ratio))
-        after = parts[-1][0]
-    ids, valid = zip(*parts, strict=True)
-    return mx.concatenate(list(ids)), mx.concatenate(list(valid))
+    rows, blocks, dtype = queries.shape[0], pooled.shape[0], queries.dtype
+    step = min(chunk_rows(blocks), rows)
+    workspace = _Workspace(
+        step, blocks, _pitch(blocks), INTERLEAVED if step >= BLOCK_ROWS else 1, step < rows
+    )
+
+    def at_once(pos: mx.array, queries: mx.array, pooled: mx.array) -> tuple[mx.array, ...]:
+        held = _scorer(workspace, dtype, ratio, rows)(inputs=[pos, queries, pooled])
+        return tuple(_picker(workspace, topk, ratio, rows)(inputs=[pos, *held]))
+
+    def in_chunks(pos: mx.array, queries: mx.array, pooled: mx.array) -> tuple[mx.array, ...]:
+        parts: list[list[mx.array]] = []
+        held: list[mx.array] = []
+        for start in range(0, rows, step):
+            count, after = min(step, rows - start), parts[-1][0] if parts else queries
+            score = _scorer(workspace, dtype, ratio, count, start)
+            *new, done = score(inputs=[pos, queries[start : start + count], pooled, after, *held])
+            held += new
+            is_last = start + count == rows
+            earlier = [mx.concatenate(list(x)) for x in zip(*parts, strict=True)] if is_last else [done, done]
+            top = _picker(workspace, topk, ratio, count, start, start if is_last else 0)
+            parts.append(top(inputs=[pos, *held, done, *earlier]))
+        return tuple(parts[-1])
+
+    select = replayed(in_chunks if workspace.chunked else at_once)
+    return lambda queries, pooled, _, pos, __: select(pos, queries, pooled)
 
 
 def chunk_rows(blocks: int) -> int:
@@ -79,37 +121,31 @@ def _pitch(blocks: int) -> int:
     return ceil_div(blocks, TILE) * TILE
 
 
-def _score(
-    queries: mx.array, pooled: mx.array, pos: int, ratio: int, after: mx.array, workspace: list[mx.array]
-) -> list[mx.array]:
-    """Scores, maxima and the ordering output. The first two overwrite `workspace`, if it is given."""
-    rows, blocks = queries.shape[0], pooled.shape[0]
-    pitch, row_blocks = _pitch(blocks), ceil_div(rows, BLOCK_ROWS)
-    new: list[Output] = [((rows, pitch), mx.float32), ((rows, pitch // GROUP), mx.float32)]
-    runs = min(max(multiprocessors() // row_blocks, 1), pitch // TILE)
-    return workspace + launch(
-        program(
-            "scores", queries.dtype, ROWS=BLOCK_ROWS, SHARED_BYTES=SCORE_SHARED_BYTES, TIE_STEP=f"{TIE_STEP}f"
-        ),
-        [queries, pooled, after, *workspace],
-        [_ORDERING_OUTPUT] if workspace else [*new, _ORDERING_OUTPUT],
-        [rows, blocks, pitch, pos, ratio],
+def _scorer(workspace: _Workspace, dtype: mx.Dtype, ratio: int, rows: int, start: int = 0) -> Launcher:
+    """The first rows make the workspace, and later ones take it as inputs."""
+    row_blocks = ceil_div(rows, BLOCK_ROWS)
+    runs = min(max(multiprocessors() // row_blocks, 1), workspace.pitch // TILE)
+    macros = {"ROWS": BLOCK_ROWS, "SHARED_BYTES": SCORE_SHARED_BYTES, "TIE_STEP": f"{TIE_STEP}f"}
+    return launcher(
+        program("workspace.cuh", "scores.cu", dtype=dtype, **workspace.macros() | macros),
+        ([] if start else workspace.outputs()) + ([_ORDERING_OUTPUT] if workspace.chunked else []),
         (row_blocks, runs, 1),
         SCORE_THREADS,
         SCORE_SHARED_BYTES,
+        scalars=[rows, workspace.blocks, workspace.pitch, start, ratio],
     )
 
 
-def _top(
-    inputs: list[mx.array], rows: int, blocks: int, topk: int, pos: int, ratio: int
-) -> tuple[mx.array, mx.array]:
-    kept = min(topk, blocks)
-    ids, valid = launch(
-        program("top", THREADS=MOST_KEPT),
-        inputs,
-        [((rows, kept), mx.int32), ((rows, kept), mx.bool_)],
-        [blocks, inputs[0].shape[1], inputs[1].shape[1], kept, pos, ratio],
-        (rows, 1, 1),
+def _picker(
+    workspace: _Workspace, topk: int, ratio: int, rows: int, start: int = 0, earlier: int = 0
+) -> Launcher:
+    """Its result begins with a copy of `earlier` rows from other chunks."""
+    blocks, pitch, kept = workspace.blocks, workspace.pitch, min(topk, workspace.blocks)
+    scalars = [blocks, pitch, ceil_div(pitch, GROUP), kept, start, ratio]
+    return launcher(
+        program("workspace.cuh", "top.cu", THREADS=MOST_KEPT, **workspace.macros()),
+        [((earlier + rows, kept), dtype) for dtype in (mx.int32, mx.bool_)],
+        (earlier + rows, 1, 1),
         MOST_KEPT,
+        scalars=[earlier, *scalars] if workspace.chunked else scalars,
     )
-    return ids, valid
