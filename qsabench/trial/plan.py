@@ -82,11 +82,15 @@ def _plan(clock: Clock, sides: Sequence[BoundSide], single: list[Reading], setup
     settings, steps = setup.settings, setup.case.steps
     example = [array for side in sides for array in side.example]
     queues = not clock.waits_for_each and any(side.work.is_asynchronous for side in sides)
-    by_host, floor = queues and clock.counts_host, floor_ms(example, setup.wall) if queues else 0.0
+    by_host = queues and clock.counts_host
+    # Libraries differ tenfold in what their wait costs, so each side has its own floor.
+    floors = [floor_ms(side.example, setup.wall) if queues else 0.0 for side in sides]
     waited = Sizing(clock, settings.budget, steps, max(side.state_bytes for side in sides))
-    sizing = replace(waited, floor_ms=floor, fills_gpu_queue=bool(on_gpu(example))) if by_host else waited
+    sizing = (
+        replace(waited, floor_ms=max(floors), fills_gpu_queue=bool(on_gpu(example))) if by_host else waited
+    )
     costs, asked = [Cost(*each) for each in single], sizing.whole(settings.repeats or 0)
-    queued = _queued_costs(sides, costs, sizing, asked, floor) if queues else costs
+    queued = _queued_costs(sides, costs, sizing, asked, floors) if queues else costs
     waits = clock.waits_for_each or queued is None
     sizing, costs = (waited, costs) if queued is None else (sizing, queued)
 
@@ -110,19 +114,20 @@ def _plan(clock: Clock, sides: Sequence[BoundSide], single: list[Reading], setup
 
 
 def _queued_costs(
-    sides: Sequence[BoundSide], single: list[Cost], sizing: Sizing, asked: int, floor: float
+    sides: Sequence[BoundSide], single: list[Cost], sizing: Sizing, asked: int, floors: list[float]
 ) -> list[Cost] | None:
     """A single call is mostly its wait, so only a short queue shows what one more adds.
 
     None if a queue hurts a side, so that each call has to be waited for.
     """
     clock, costs = sizing.clock, list(single)
-    for at, side in enumerate(sides):
+    for at, (side, floor) in enumerate(zip(sides, floors, strict=True)):
         most = asked or sizing.calls([costs[at], min(costs)], APART_MS * clock.counts_host)
         if (depth := sizing.whole(min(most, QUEUE))) > 1:
-            if not (ms := queued_ms(side, Timer(clock, depth), sizing.floor_ms, sizing.budget)):
+            wait_ms = floor * clock.counts_host
+            if not (ms := queued_ms(side, Timer(clock, depth), wait_ms, sizing.budget)):
                 return None
-            costs[at] = Cost(max(ms - sizing.floor_ms / depth, ms / 4), max(costs[at].mean - floor, ms))
+            costs[at] = Cost(max(ms - wait_ms / depth, ms / 4), max(costs[at].mean - floor, ms))
     return costs
 
 

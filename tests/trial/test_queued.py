@@ -66,6 +66,15 @@ def test_sides_that_are_far_apart_get_samples_of_one_length(mac):
     assert trial.speedup == pytest.approx(3, rel=0.002)
 
 
+def test_a_side_is_not_held_to_the_wait_of_another_library(mac):
+    def on_the_host(x):
+        mac.host += 180
+        return np.array(x) * 2
+
+    trial = mac.trial(on_the_host, mac.function(60))
+    assert (trial.waits, trial.speedup) == (False, pytest.approx(3, rel=0.1))
+
+
 def test_a_slow_side_is_not_queued_to_plan_for_a_quick_one(mac):
     slow, calls = mac.function(200_000), []
     trial = mac.trial(
