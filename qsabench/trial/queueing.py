@@ -15,6 +15,8 @@ from qsabench.clocks.timer import Timer
 # How many times as much time or memory a call may take in a queue.
 _HURT = 1.25
 _LOOKS = 4
+# A call that is this many waits long stays in the queue, copy or not, if it takes at most this share there.
+_LONG, _GAIN = 10, 0.98
 # A copy of fewer bytes costs less than a launch.
 _SMALL_BYTES = 2**16
 
@@ -25,12 +27,14 @@ def queued_ms(side: BoundSide, queue: Timer, wait_ms: float, budget: float) -> f
     A copy shows in the memory, unless the call allocates more besides. It then has to show in the time,
     and in each of several looks, because noise can pass for it.
     """
-    if _allocates_more_in_a_queue(side, queue.repeats):
-        return None
+    copies = _allocates_more_in_a_queue(side, queue.repeats)
     for _ in range(_LOOKS):
         (queued,), (waited,) = (
             min(few_rounds(replace(queue, waits=each), [side.work], budget / 2)) for each in (False, True)
         )
+        if copies:
+            # A whole model's step gains more by keeping the device busy than it loses by the copy.
+            return queued if waited > _LONG * wait_ms and queued < _GAIN * (waited - wait_ms) else None
         # A wait's cost varies, and it cannot have been more than the whole of a call that paid it.
         least_wait = min(wait_ms, waited)
         if queued - wait_ms / queue.repeats <= _HURT * (waited - least_wait) + least_wait / 2:

@@ -19,6 +19,10 @@ class OnCard(np.ndarray):
     pass
 
 
+class Polled(np.ndarray):
+    """Of a second library on the card, whose wait costs nothing."""
+
+
 class Card:
     """Times are in microseconds. It is also the tracer, which makes each launch `tracing` dearer."""
 
@@ -29,7 +33,11 @@ class Card:
         self.wait, self.tracing, self.is_traced, self.spans, self.named = wait, tracing, False, [], False
         self.clock = WallClock(lambda: self.host * 1e3, tick_ns=1)
         monkeypatch.setattr(Card, "current", self)
-        monkeypatch.setattr(arrays, "LIBRARIES", {__name__: f"{__name__}:CardArrays", **arrays.LIBRARIES})
+        monkeypatch.setattr(
+            arrays,
+            "LIBRARIES",
+            {__name__: f"{__name__}:CardArrays", "tests": f"{__name__}:PolledArrays", **arrays.LIBRARIES},
+        )
         monkeypatch.setitem(clocks.CLOCKS, "device", f"{__name__}:CardClock")
 
     def launch(self, kernel, host=2.0, name="kernel"):
@@ -82,6 +90,16 @@ class CardArrays(NumpyArrays):
 
     def tiny_call(self, example):
         return lambda: Card.current.function(1.0)(example)
+
+
+class PolledArrays(CardArrays):
+    array_type = Polled
+
+    def waiter(self, example):
+        def wait(_):
+            Card.current.host = max(Card.current.host, Card.current.busy_until)
+
+        return wait
 
 
 class CardClock(DeviceClock):

@@ -22,7 +22,7 @@ from qsabench.trial.race import CheckedRace
 from qsabench.worker.session import Session
 from tests.gate.test_decisions import Scripted
 from tests.jobs.scripted import codes
-from tests.trial.scripted_gpu import Card
+from tests.trial.scripted_gpu import Card, Polled
 
 
 @pytest.fixture
@@ -67,12 +67,18 @@ def test_sides_that_are_far_apart_get_samples_of_one_length(mac):
 
 
 def test_a_side_is_not_held_to_the_wait_of_another_library(mac):
-    def on_the_host(x):
-        mac.host += 180
-        return np.array(x) * 2
-
-    trial = mac.trial(on_the_host, mac.function(60))
+    bound_by_host = mac.function(5, host=180)
+    trial = mac.trial(lambda x: bound_by_host(x).view(Polled), mac.function(60))
     assert (trial.waits, trial.speedup) == (False, pytest.approx(3, rel=0.1))
+
+
+@pytest.mark.parametrize(("kernel", "host", "waits"), [(7000, 3000, False), (150, 20, True)])
+def test_a_copy_in_the_queue_is_paid_where_waiting_would_cost_more(mac, monkeypatch, kernel, host, waits):
+    monkeypatch.setattr("qsabench.trial.queueing._allocates_more_in_a_queue", lambda *_: True)
+    step = mac.function(kernel, host=host)
+    trial = mac.trial(step, step, {"state": dict, "steps": 16})
+    assert trial.waits == waits
+    assert waits or trial.control.median_ms == pytest.approx(7, rel=0.05)
 
 
 def test_a_slow_side_is_not_queued_to_plan_for_a_quick_one(mac):
