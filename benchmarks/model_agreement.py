@@ -53,6 +53,7 @@ def qsabench_run(options: argparse.Namespace, seed: int) -> dict[str, Any]:
         "peak_gb": max(trial["candidate"]["peak_memory_bytes"] for trial in trials.values()) / 1e9,
         "tokens_per_s": {phase: trial["control"]["items_per_s"] for phase, trial in trials.items()},
         "speedups": {phase: trial["speedup"] for phase, trial in trials.items()},
+        "waits": [trial["waits"] for trial in trials.values()],
         "sampling_seconds": sum(trial["sampling_seconds"] for trial in trials.values()),
         "environment": result["environment"],
     }
@@ -78,7 +79,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("model")
-    parser.add_argument("--prefill", type=int, default=2048)
+    parser.add_argument("--prefill", type=int, default=8192)
     parser.add_argument("--decode", type=int, default=64)
     parser.add_argument("--trials", type=int, default=5, help="for each run of mlx_lm.benchmark")
     parser.add_argument("--blocks", type=int)

@@ -186,6 +186,7 @@ def _fill(variant: Variant, prompt: mx.array, cache: list[Any]) -> mx.array | No
         logits = None  # They would hold on to the cache's old buffers.
         logits = variant(prompt[:, start : start + _PIECE], cache=cache)
         mx.eval(arrays_in(cache))
+        mx.clear_cache()
     return logits
 
 

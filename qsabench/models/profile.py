@@ -1,8 +1,8 @@
 """Time by module.
 
-MLX is lazy, so each module's work is evaluated as the module returns. That adds a launch and a wait, whose
-cost is measured on a tiny operation and taken off. It also ends the overlap of host and device, so the two
-are timed apart and only the one that bounds the whole is counted.
+MLX is lazy, so each module's work is evaluated as the module returns, and the cost of that wait is taken off.
+Waiting also ends the overlap of host and device, so the two are timed apart, and only the one that bounds the
+whole is counted.
 """
 
 import statistics
@@ -14,18 +14,20 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from qsabench.arrays import finish, library_of, on_gpu
+from qsabench.arrays import finish, library_of
 from qsabench.arrays.tree import collect
 from qsabench.clocks.wall import Clock
-from qsabench.models.calls import ROOT, ModuleCall, arrays_in, folded_paths, submit
+from qsabench.models.calls import ROOT, Around, ModuleCall, arrays_in, folded_paths
 from qsabench.models.graph import never_computed
 from qsabench.models.phases import Decode, FillCache, Phase
 from qsabench.models.variant import Variant
+from qsabench.models.waits import Waits
 from qsabench.result.profile import ModuleTime, PhaseProfile
 from qsabench.trial.sampling import collector_paused
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
-_FLOOR_SAMPLES, _CHAIN = 30, 9
+# The host bounds a run of which the device's work explains less than this share.
+_EXPLAINED = 0.75
 
 
 @dataclass
@@ -49,7 +51,7 @@ def profile_phase(phase: Phase, variant: Variant, budget: float, wall: Clock) ->
     with collector_paused():
         while len(rounds) < _FEWEST_ROUNDS or (wall.seconds() < end and len(rounds) < _MOST_ROUNDS):
             plain.append(_run_ms(phase, variant, wall))
-            rounds.append(probe.own_ms())
+            rounds.append(probe.own_ms(plain[-1]))
     own, inclusive = defaultdict[_Name, float](float), defaultdict[_Name, float](float)
     for stack in dict.fromkeys(stack for each in rounds for stack in each):
         own[stack[-1]] += (ms := statistics.median(each.get(stack, 0.0) for each in rounds) / phase.steps)
@@ -93,6 +95,7 @@ class _Probe:
 
     def __init__(self, phase: Phase, variant: Variant, wall: Clock) -> None:
         self._phase, self._variant, self._wall = phase, variant, wall
+        self._waits = Waits(wall)
         self._folded, self._idle = folded_paths(variant.model), list[bool]()
         self.rows, self.bound_by = defaultdict[_Name, _Row](_Row), "device"
         outputs: list[list[mx.array]] = []
@@ -113,82 +116,58 @@ class _Probe:
 
         self._run(around)
 
-    def own_ms(self) -> dict[_Stack, float]:
-        """One instrumented run."""
+    def own_ms(self, plain_ms: float) -> dict[_Stack, float]:
+        """From two instrumented runs. Python is several times slower just after a wait, so one has none."""
+        owners, times = self._stretches(evaluates=True)
+        python, lazy = times[:, 0], self._stretches(evaluates=False)[1][:, 0]
+        # A module that evaluates something itself gets all of the pending work in the lazy run.
+        python = np.minimum(python, lazy) if len(lazy) == len(python) else python
+        launch, device = self._waits.corrected(times[:, 1], times[:, 2])
+        # While a GPU works on one token, the host builds the next one's graph.
+        by_device = device + python * (not (isinstance(self._phase, Decode) and self._waits.on_gpu))
+        is_host = self._waits.on_gpu and 1e3 * by_device.sum() < _EXPLAINED * plain_ms
+        self.bound_by, found = "host" if is_host else "device", defaultdict[_Stack, float](float)
+        for owner, seconds in zip(owners, python + launch if is_host else by_device, strict=True):
+            found[owner] += 1e3 * float(seconds)
+        return found
+
+    def _stretches(self, evaluates: bool) -> tuple[list[_Stack], Any]:
+        """Each stretch between module boundaries: its owner, and its seconds of Python, launch and wait."""
         wall, idle, stack = self._wall, iter(self._idle), list[_Name]()
         owners, times, last = list[_Stack](), list[tuple[float, float, float]](), 0.0
-        launch_floor, wait_floor = self._floors()
 
-        def charge(until: float, arrays: list[mx.array]) -> None:
-            python, launch, wait = until - last, 0.0, 0.0
-            if any(library_of(array).unstarted_work(array) for array in arrays):
-                launch, wait = _launch_and_wait(arrays, wall)
+        def charge(until: float, values: Any, call: ModuleCall | None = None) -> None:
+            arrays = collect(values, mx.array, _state_of(call) if call else []) if evaluates else []
+            is_pending = any(library_of(array).unstarted_work(array) for array in arrays)
             owners.append(tuple(stack))
-            times.append((python, launch, wait))
+            times.append((until - last, *(self._waits.evaluate(arrays) if is_pending else (0.0, 0.0))))
 
         def around(call: ModuleCall) -> Any:
             nonlocal last
-            is_idle = next(idle, False)
+            now, is_idle = wall.seconds(), next(idle, False)
             if stack:
-                charge(wall.seconds(), [] if is_idle else collect((call.args, call.kwargs), mx.array, []))
+                charge(now, () if is_idle else (call.args, call.kwargs))
             stack.append(self._name(call))
             last = wall.seconds()
             returned = call.proceed()
-            charge(wall.seconds(), ([] if is_idle else collect(returned, mx.array, [])) + _state_of(call))
+            charge(wall.seconds(), () if is_idle else returned, call)
             stack.pop()
             last = wall.seconds()
             return returned
 
         self._run(around)
-        found = defaultdict[_Stack, float](float)
-        for owner, seconds in zip(
-            owners, self._counted(np.array(times), launch_floor, wait_floor), strict=True
-        ):
-            found[owner] += 1e3 * float(seconds)
-        return found
+        return owners, np.array(times)
 
-    def _counted(self, times: Any, launch_floor: float, wait_floor: float) -> Any:
-        python, launch, wait = times.T
-        if not on_gpu([mx.array(0.0)]):
-            # The host's thread and MLX's share the cores, so nothing tells a launch from its work.
-            return python + np.maximum(launch + wait - launch_floor - wait_floor, 0)
-        launch, device = np.maximum(launch - launch_floor, 0), np.maximum(wait - wait_floor, 0)
-        # While the device works on one token, the host builds the next one's graph.
-        overlapped = python * isinstance(self._phase, Decode)
-        self.bound_by = "host" if (launch + overlapped).sum() > device.sum() else "device"
-        return python + launch if self.bound_by == "host" else python - overlapped + device
-
-    def _floors(self) -> tuple[float, float]:
-        """The seconds that evaluating adds to a launch and to its wait, whatever is evaluated."""
-
-        def chain(length: int) -> Any:
-            x = start
-            for _ in range(length):
-                x = mx.abs(x)
-            return _launch_and_wait([x], self._wall)
-
-        finish([start := mx.contiguous(mx.ones(16))])
-        short, long = (np.median([chain(n) for _ in range(_FLOOR_SAMPLES)], axis=0) for n in (1, _CHAIN))
-        return max(0.0, short[0] - max(0.0, long[0] - short[0]) / (_CHAIN - 1)), short[1]
-
-    def _run(self, around: Any) -> None:
+    def _run(self, around: Around) -> None:
         arguments, watched = self._phase.arguments(self._variant), self._variant.watched(around)
         for _ in range(self._phase.steps):
-            self._phase.step(watched, *arguments)
+            returned = self._phase.step(watched, *arguments)
+        finish(arrays_in([returned, arguments]))
 
     def _name(self, call: ModuleCall) -> _Name:
         path, _, method = call.path.rpartition(".")
         folded = self._folded.get(call.path) or f"{self._folded[path]}.{method}"
         return folded, type(call.module).__name__
-
-
-def _launch_and_wait(arrays: list[mx.array], wall: Clock) -> tuple[float, float]:
-    start = wall.seconds()
-    submit(arrays)
-    launched = wall.seconds()
-    mx.synchronize()
-    mx.eval(arrays)
-    return launched - start, wall.seconds() - launched
 
 
 def _state_of(call: ModuleCall) -> list[mx.array]:

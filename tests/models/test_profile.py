@@ -2,16 +2,18 @@
 
 import runpy
 
+import numpy as np
 import pytest
 
 from qsabench import InputError
 from qsabench.clocks.wall import WallClock
-from qsabench.models import profile
+from qsabench.models import profile, waits
 from qsabench.models.calls import find_modules, folded_paths
 from qsabench.models.load import load
 from qsabench.models.one_module import benchmark_source
 from qsabench.models.phases import phase_of
 from qsabench.models.variant import patched, replace_modules, stock
+from qsabench.models.waits import Waits
 from tests.models.trials import trial_of, trials
 
 WAIT_MS = 0.2
@@ -20,14 +22,14 @@ WAIT_MS = 0.2
 @pytest.fixture
 def now(monkeypatch):
     """Nanoseconds, which pass only in a wait and where a test says."""
-    time, evaluate = [0.0], profile._launch_and_wait
+    time, evaluate = [0.0], Waits.evaluate
 
-    def waiting(arrays, wall):
-        evaluate(arrays, wall)
+    def waiting(self, arrays):
+        evaluate(self, arrays)
         time[0] += WAIT_MS * 1e6
         return 0.0, WAIT_MS / 1e3
 
-    monkeypatch.setattr(profile, "_launch_and_wait", waiting)
+    monkeypatch.setattr(Waits, "evaluate", waiting)
     return time
 
 
@@ -67,11 +69,11 @@ def test_own_times_leave_out_children_and_waits_and_add_up(write, now):
 
 
 def test_a_prompt_is_not_charged_for_logits_that_nothing_reads(llama, now, monkeypatch):
-    loaded, widths, evaluate = load(llama), [], profile._launch_and_wait
+    loaded, widths, evaluate = load(llama), [], Waits.evaluate
     monkeypatch.setattr(
-        profile,
-        "_launch_and_wait",
-        lambda arrays, wall: (widths.append(arrays[0].shape), evaluate(arrays, wall))[1],
+        Waits,
+        "evaluate",
+        lambda self, arrays: (widths.append(arrays[0].shape), evaluate(self, arrays))[1],
     )
     found = profiled(now, loaded, stock(loaded), 6, None)
     assert {each.path: each.calls for each in found.modules}["model.layers.*.mlp"] == 2
@@ -104,3 +106,14 @@ def test_an_emitted_file_is_a_benchmark_and_a_patch(llama, write, path):
         assert len(points) == 1 + len(prompts)
         assert [trial_of(benchmark(**point)).status for point in points] == [status] * len(points)
         assert {trial.status for trial in trials(model, "emitted.py").values()} == {status}
+
+
+def test_on_a_gpu_a_wait_is_corrected_by_its_own_length(monkeypatch):
+    def scripted(self, size, length):
+        work = length * size**3 * 1e-14
+        return 1e-5 * (1 + length), work + (2e-5 if work < 5e-5 else 1.5e-4)
+
+    monkeypatch.setattr(waits, "active_backend", lambda: "cuda")
+    monkeypatch.setattr(Waits, "_products", scripted)
+    launch, device = Waits(WallClock()).corrected(np.array([0, 4e-5, 4e-5]), np.array([0, 2.1e-5, 2.15e-3]))
+    assert [*launch, *device] == pytest.approx([0, 3e-5, 3e-5, 0, 1e-6, 2e-3], abs=1e-6)
