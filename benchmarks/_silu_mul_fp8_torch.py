@@ -1,20 +1,17 @@
-"""`silu_mul_fp8` in Helion and under `torch.compile`, with the roundings of our plain version.
+"""`silu_mul_fp8` under `torch.compile`, with the roundings of our plain version.
 
-Neither clamps: Triton's conversion to fp8 saturates by itself. Run as a script, with a table and shapes
-written as WIDTHxTOKENS, this compiles both for those shapes into the caches on disk.
+It does not clamp: Triton's conversion to fp8 saturates by itself. Run as a script, with a table and shapes
+written as WIDTHxTOKENS, this compiles it for those shapes into the caches on disk. Unless the table is "",
+it compiles Helion's kernel too.
 """
 
+import importlib
 import sys
 from collections.abc import Callable
-from typing import Any
 
-import helion
-import helion.language as hl
 import torch
 import torch._dynamo
 import torch._inductor.config
-
-from qsabench.tables.lookup import lookup
 
 Peer = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -33,37 +30,22 @@ def in_torch(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     return (product.float() * scale.reciprocal()).to(torch.float8_e4m3fn)
 
 
-def in_helion(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    # A model has one width, and as a constant it lets Triton use wide loads.
-    tokens, width = x.size(0), hl.specialize(x.size(1)) // 2
-    gates, ups = x[:, :width], x[:, width:]
-    codes = torch.empty([tokens, width], dtype=torch.float8_e4m3fn, device=x.device)
-    # The loads come in the order of a config's eviction policies: gate, up, scale.
-    for rows, columns in hl.tile([tokens, width]):
-        activation = torch.nn.functional.silu(gates[rows, columns].to(torch.float32)).to(x.dtype)
-        product = activation * ups[rows, columns]
-        factor = 1.0 / hl.load(scale, [0])
-        codes[rows, columns] = (product.to(torch.float32) * factor).to(codes.dtype)
-    return codes
-
-
 def compiled() -> Peer:
     # Inductor would otherwise stay in float32 throughout, and skip the two middle roundings.
     return torch.compile(in_torch, fullgraph=True, dynamic=False, options={"emulate_precision_casts": True})
 
 
 def helion_with(table: str, width: int, tokens: int) -> Peer:
-    """With a dynamic token count, as vLLM runs its own kernel, and every field of the table's config."""
-    shape = {"intermediate": width, "numtokens": tokens}
-    fields: dict[str, Any] = lookup(table, torch.cuda.get_device_name(), shape).config
-    return helion.kernel(in_helion, config=helion.Config(**fields), static_shapes=False)
+    """Helion is imported here, so that the other peer runs without it."""
+    return importlib.import_module("_silu_mul_fp8_helion").helion_with(table, width, tokens)
 
 
 def compile_for(table: str, width: int, tokens: int) -> None:
     x = torch.zeros((tokens, 2 * width), dtype=torch.bfloat16, device="cuda")
     scale = torch.ones(1, device="cuda")
     compiled()(x, scale)
-    helion_with(table, width, tokens)(x, scale)
+    if table:
+        helion_with(table, width, tokens)(x, scale)
 
 
 if __name__ == "__main__":

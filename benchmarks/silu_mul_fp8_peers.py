@@ -1,29 +1,29 @@
-"""Our `silu_mul_fp8` kernel against Helion with a table's configs, and against `torch.compile`.
+"""Our `silu_mul_fp8` kernel against `torch.compile`, and against Helion with a table's configs.
 
-    MLX_USE_CUDA_GRAPHS=0 qsabench run benchmarks/silu_mul_fp8_peers.py --set table=PATH --clock device
+    qsabench run benchmarks/silu_mul_fp8_peers.py --filter 'torch_compile/*'
+    qsabench run benchmarks/silu_mul_fp8_peers.py --filter 'helion/*' --set table=PATH
 
-It needs an NVIDIA GPU, torch and helion==1.4.0. `table` is vLLM 0.17's
+It needs an NVIDIA GPU and torch. The second also needs helion==1.4.0, and as `table` vLLM 0.17's
 `vllm/kernels/helion/configs/silu_mul_fp8.json`, or a later one. The peer is the control, so a speedup
 above 1 is ours. Both sides read one input buffer. docs/kernels/silu-mul-fp8.md says how they differ.
 
-The variable makes MLX launch on a stream, as the peers do. By default it puts even one kernel in a CUDA
-graph, where it takes longer by a fraction of a microsecond. That is much for kernels as short as these.
+MLX puts even one kernel in a CUDA graph, where it takes longer by a fraction of a microsecond. So the peer is
+replayed from a graph too. `--set launch=stream` calls it plainly, which MLX_USE_CUDA_GRAPHS=0 matches.
 """
 
-import copy
 import gc
 import importlib.metadata
-import importlib.util
 import os
 import subprocess
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import mlx.core as mx
+from _torch_on_gpu import in_graph, require, shared
 
 import qsabench
 from qsabench.kernels.silu_mul_fp8 import kernel, plain
@@ -34,49 +34,53 @@ TOKENS = (1, 64, 144, 224, 352, 512)
 SCALE = 0.5
 PEERS = Path(__file__).with_name("_silu_mul_fp8_torch.py")
 MOST_COMPILERS = 16
-UNLIKE_LAUNCHES = (
-    "Only our kernel was launched in a CUDA graph, which adds to its time. Set MLX_USE_CUDA_GRAPHS=0 to "
-    "launch both sides alike."
-)
+LAUNCHES = {"graph": "in a CUDA graph", "stream": "on a stream"}
+UNLIKE_LAUNCHES = "Only one side was launched in a CUDA graph, which adds to its device time."
 
 
 @qsabench.benchmark(intermediate=WIDTHS, numtokens=TOKENS)
-def helion(intermediate: int, numtokens: int, backend: str, table: str = "") -> qsabench.Case:
-    def peer(peers: ModuleType) -> tuple[Callable[..., Any], str]:
+def helion(
+    intermediate: int, numtokens: int, backend: str, table: str = "", launch: str = "graph"
+) -> qsabench.Case:
+    def peer() -> tuple[Callable[..., Any], str]:
+        require(backend, "helion")
+        if not table or not Path(table).exists():
+            raise qsabench.InputError("Name vLLM's config table for silu_mul_fp8 with --set table=PATH.")
         label = f"Helion {importlib.metadata.version('helion')}, dynamic token count, the table's config"
-        return peers.helion_with(table, intermediate, numtokens), label
+        return _warmed_peers(table).helion_with(table, intermediate, numtokens), label
 
-    return _case(peer, intermediate, numtokens, backend, table)
+    return _case(peer, intermediate, numtokens, backend, launch)
 
 
 @qsabench.benchmark(intermediate=WIDTHS, numtokens=TOKENS)
-def torch_compile(intermediate: int, numtokens: int, backend: str, table: str = "") -> qsabench.Case:
-    def peer(peers: ModuleType) -> tuple[Callable[..., Any], str]:
-        return peers.compiled(), f"torch.compile {peers.torch.__version__}, static shapes"
+def torch_compile(intermediate: int, numtokens: int, backend: str, launch: str = "graph") -> qsabench.Case:
+    def peer() -> tuple[Callable[..., Any], str]:
+        label = f"torch.compile {importlib.metadata.version('torch')}, static shapes"
+        return _warmed_peers("").compiled(), label
 
-    return _case(peer, intermediate, numtokens, backend, table)
+    return _case(peer, intermediate, numtokens, backend, launch)
 
 
 def _case(
-    peer: Callable[[ModuleType], tuple[Callable[..., Any], str]],
-    width: int,
-    tokens: int,
-    backend: str,
-    table: str,
+    peer: Callable[[], tuple[Callable[..., Any], str]], width: int, tokens: int, backend: str, launch: str
 ) -> qsabench.Case:
+    if launch not in LAUNCHES:
+        raise qsabench.InputError(f"launch={launch} is not available. Choose from: {', '.join(LAUNCHES)}.")
+
     def control(x: mx.array, scale: mx.array) -> qsabench.Candidate:
-        _check_machine(backend, table)
-        peers = _warmed_peers(table)
-        run, label = peer(peers)
-        torch = peers.torch
-        shared = torch.as_tensor(_Buffer(x), device="cuda").view(torch.bfloat16).detach()
-        torch_scale = torch.tensor(scale.tolist(), device="cuda")
-        return qsabench.Candidate(lambda *_: run(shared, torch_scale), implementation=label)
+        torch = require(backend)
+        run, label = peer()
+        call = partial(run, shared(x), torch.tensor(scale.tolist(), device="cuda"))
+        launched = in_graph(call) if launch == "graph" else call
+        return qsabench.Candidate(lambda *_: launched(), implementation=f"{label}, {LAUNCHES[launch]}")
 
     def ours(x: mx.array, scale: mx.array) -> qsabench.Candidate:
-        warning = None if os.environ.get("MLX_USE_CUDA_GRAPHS") == "0" else UNLIKE_LAUNCHES
-        label = kernel.implementation(x)
-        return qsabench.Candidate(kernel.bind(x, scale), implementation=label, warning=warning)
+        own = "stream" if os.environ.get("MLX_USE_CUDA_GRAPHS") == "0" else "graph"
+        return qsabench.Candidate(
+            lambda x, _: kernel.silu_mul_fp8(x, SCALE),
+            implementation=f"{kernel.implementation(x)}, {LAUNCHES[own]}",
+            warning=None if own == launch else UNLIKE_LAUNCHES,
+        )
 
     return qsabench.Case(
         inputs=lambda: (mx.random.normal((tokens, 2 * width)).astype(mx.bfloat16), mx.array([SCALE])),
@@ -86,16 +90,6 @@ def _case(
         tolerance=qsabench.Tolerance(max_abs=1, equal_fraction=1 - plain.MOST_DIFFERING),
         bytes=5 * tokens * width,
     )
-
-
-def _check_machine(backend: str, table: str) -> None:
-    if backend != "cuda":
-        raise qsabench.Skip("The peers need an NVIDIA GPU.")
-    for package in ("torch", "helion"):
-        if not importlib.util.find_spec(package):
-            raise qsabench.Skip(f"The peers need {package}, which is not installed.")
-    if not Path(table).exists() or not table:
-        raise qsabench.InputError("Name vLLM's config table for silu_mul_fp8 with --set table=PATH.")
 
 
 @cache
@@ -123,20 +117,6 @@ def _warmed_peers(table: str) -> ModuleType:
     # The harness collects garbage after every trial, and need not walk all of torch each time.
     gc.freeze()
     return peers
-
-
-class _Buffer:
-    """An MLX array's own memory on the GPU, for torch to wrap. MLX exports no CUDA array through DLPack."""
-
-    def __init__(self, x: mx.array) -> None:
-        # A second handle keeps this buffer alive when the harness gives `x` other values.
-        self._array = copy.copy(x)
-        locate = mx.fast.cuda_kernel("address_of", ["x"], ["address"], "address[0] = (uint64_t)x;")
-        (address,) = locate(
-            inputs=[x], output_shapes=[(1,)], output_dtypes=[mx.uint64], grid=(1, 1, 1), threadgroup=(1, 1, 1)
-        )
-        data = (address.item(), False)
-        self.__cuda_array_interface__ = {"shape": x.shape, "typestr": "<i2", "data": data, "version": 2}
 
 
 def _steps(codes: Any) -> Any:

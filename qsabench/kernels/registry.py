@@ -9,7 +9,10 @@ import mlx.core as mx
 from qsabench.capture.preparation import Preparation, prepare
 from qsabench.kernels.dispatch import Operator
 from qsabench.kernels.matmul.fast import MATMUL
-from qsabench.kernels.matmul.plain import QuantizedWeight, Weight
+from qsabench.kernels.matmul.linear import LAYERS
+from qsabench.kernels.matmul.plain import Epilogue, QuantizedWeight, Weight
+from qsabench.kernels.norm.fast import MODULATED_NORM
+from qsabench.kernels.norm.plain import modulated_norm
 from qsabench.kernels.prepare.fused import PREPARE
 from qsabench.kernels.prepare.launch import Operands
 from qsabench.kernels.probe import KernelFunction
@@ -29,10 +32,14 @@ def _prepared(operands: Operands, preparation: Preparation) -> Expectation:
     return lambda bound: list(map(bound(operands).get, operands)), expected
 
 
-def _multiplied(x: mx.array, weight: Weight, _config: object) -> Expectation:
+def _finished(epilogue: Epilogue, x: mx.array, weight: Weight, *operands: mx.array) -> Expectation:
     dense = weight.decode() if isinstance(weight, QuantizedWeight) else weight
-    expected = x.astype(mx.float32) @ dense.astype(mx.float32).T
-    return lambda bound: [bound(x, weight)], [expected.astype(x.dtype)]
+    expected = epilogue.apply(x.astype(mx.float32) @ dense.astype(mx.float32).T, *operands)
+    return lambda bound: [bound(x, weight, *operands)], [expected.astype(x.dtype)]
+
+
+def _normed(x: mx.array, weight: mx.array, scale: mx.array, shift: mx.array, eps: float) -> Expectation:
+    return lambda bound: [bound(x, weight, scale, shift)], [modulated_norm(x, weight, scale, shift, eps)]
 
 
 def _quantised(x: mx.array, _config: object) -> Expectation:
@@ -51,7 +58,9 @@ def _as_plain(operation: str, *args: object) -> Expectation:
 # Each function takes the arguments that its operator chooses a kernel for.
 EXPECTATIONS: dict[Operator[..., Any], Callable[..., Expectation]] = {
     PREPARE: _prepared,
-    MATMUL: _multiplied,
+    MATMUL: lambda x, weight, _config: _finished(Epilogue.NONE, x, weight),
+    **{operator: partial(_finished, epilogue) for epilogue, operator in LAYERS.items()},
+    MODULATED_NORM: _normed,
     SILU_MUL_FP8: _quantised,
     **{operator: partial(_as_plain, operation) for operation, operator in qsa.OPERATORS.items()},
 }

@@ -1,5 +1,6 @@
-"""Reading a kernel's source file."""
+"""Reading a kernel's source file, and giving it constants."""
 
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,3 +21,8 @@ def read_source(path: Path) -> KernelSource:
     if not marker:
         raise ValueError(f"{path.name} lacks the line {BODY_MARKER.strip()!r}")
     return KernelSource(header, body)
+
+
+def float_bits(value: float) -> int:
+    """A float32's bits as an integer, since MLX's template values cannot be floats."""
+    return int(struct.unpack("i", struct.pack("f", value))[0])

@@ -7,6 +7,7 @@ SUITES = {
     "attention-layout": ("attention", "attention_layout"),
     "projection": ("projection", "projection"),
     "mpp": ("mpp", "mpp"),
+    "block": ("block", "block"),
     "silu-mul-fp8": ("silu_mul_fp8", "silu_mul_fp8"),
     "qsa-select": ("qsa_select", "qsa_select"),
     "qsa-attention": ("qsa_attention", "qsa_attention"),

@@ -18,8 +18,10 @@ import qsabench.kernels
 from qsabench.capture.preparation import Preparation, Rope
 from qsabench.kernels import cuda_device
 from qsabench.kernels.matmul import cuda as matmul
+from qsabench.kernels.matmul import cuda_linear
 from qsabench.kernels.matmul.config import TileConfig
-from qsabench.kernels.matmul.plain import QuantizedWeight
+from qsabench.kernels.matmul.plain import Epilogue, QuantizedWeight
+from qsabench.kernels.norm import cuda as norm
 from qsabench.kernels.prepare import cuda as prepare
 from qsabench.kernels.qsa import cuda as qsa
 from qsabench.kernels.qsa.cuda import attention, launch, selection
@@ -31,14 +33,22 @@ from tests.kernels.cuda_sources import complaints, sources_of
 needs_nvcc = pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc, the GPU compiler")
 
 
-def launch_matmul(kernel: str, config: TileConfig, dtype: mx.Dtype, bits: int | None, group: int) -> None:
-    x = mx.zeros((8, 128), dtype)
+def launch_matmul(
+    kernel: str,
+    config: TileConfig,
+    dtype: mx.Dtype,
+    bits: int | None,
+    group: int,
+    epilogue: Epilogue = Epilogue.NONE,
+) -> None:
+    x = mx.zeros((16, 128), dtype)
+    operands = (x[0, :16], x[:, :16]) if epilogue is Epilogue.RESIDUAL else ()
     weight = QuantizedWeight.of(x, bits, group) if bits else x
     with (
         mock.patch.object(cuda_device, "hopper_unavailable", lambda: None),
         mock.patch.object(cuda_device, "multiprocessors", lambda: 132),
     ):
-        matmul.bind(kernel, x, weight, config)(x, weight)
+        matmul.bind(kernel, x, weight, config, epilogue)(x, weight, *operands)
 
 
 def matmul_launches() -> Iterator[tuple[str, Callable[[], None]]]:
@@ -50,6 +60,20 @@ def matmul_launches() -> Iterator[tuple[str, Callable[[], None]]]:
             for config in configs if (dtype, bits, group) in usual else configs[:1]:
                 name = f"{kernel}-{config.tile[0]}x{config.tile[1]}-{str(dtype).split('.')[-1]}-{bits or 16}"
                 yield name, partial(launch_matmul, kernel, config, dtype, bits, group)
+
+
+def epilogue_launches() -> Iterator[tuple[str, Callable[[], None]]]:
+    for epilogue in (Epilogue.SWIGLU, Epilogue.RESIDUAL):
+        for kernel, bits in ((matmul.DENSE, None), (matmul.FUSED, 8)):
+            for config in cuda_linear.configurations(kernel, epilogue):
+                name = f"{epilogue.value}-{kernel}-{config.tile[0]}x{config.tile[1]}"
+                yield name, partial(launch_matmul, kernel, config, mx.bfloat16, bits, 64, epilogue)
+
+
+def launch_norm(dtype: mx.Dtype, width: int) -> None:
+    arrays = 4 * [mx.zeros(width, dtype)]
+    with mock.patch.object(norm, "_kernel", norm._kernel.__wrapped__):
+        norm.bind(*arrays, 1e-5)(*arrays)
 
 
 def launch_prepare(names: str, dtype: mx.Dtype, width: int, rotated: int, interleaved: bool) -> None:
@@ -103,6 +127,9 @@ def launch_qsa(dtype: mx.Dtype) -> None:
 
 LAUNCHES: dict[str, Callable[[], None]] = {
     **dict(matmul_launches()),
+    **dict(epilogue_launches()),
+    "norm-bfloat16": partial(launch_norm, mx.bfloat16, 5376),
+    "norm-float32": partial(launch_norm, mx.float32, 301),
     **{f"silu-{name}": partial(launch_silu, config, mx.bfloat16) for name, config in SILU_CONFIGS.items()},
     "silu-float16": partial(launch_silu, DEFAULT, mx.float16),
     "qsa-bfloat16": partial(launch_qsa, mx.bfloat16),

@@ -9,8 +9,9 @@ from qsabench.kernels import cuda_device
 from qsabench.kernels.matmul import cuda_decode, cuda_launch, cuda_plan
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.cuda_plan import OperandFormat
-from qsabench.kernels.matmul.plain import QuantizedWeight, Weight
-from qsabench.kernels.matmul.tiled import Product, TiledKernel
+from qsabench.kernels.matmul.plain import Epilogue, QuantizedWeight, Weight, arrays_of
+from qsabench.kernels.matmul.tiled import Product as Product
+from qsabench.kernels.matmul.tiled import TiledKernel
 
 DENSE = "wgmma"
 DECODE_FIRST = "decode_then_wgmma"
@@ -34,31 +35,41 @@ def configurations(bits: int | None) -> dict[str, tuple[TileConfig, ...]]:
     return {DECODE_FIRST: _grid(LARGEST_TILES), FUSED: _grid(FUSED_TILES)}
 
 
-def unsupported(kernel: str, x: mx.array, weight: Weight, config: TileConfig) -> str | None:
+def unsupported(
+    kernel: str, x: mx.array, weight: Weight, config: TileConfig, epilogue: Epilogue = Epilogue.NONE
+) -> str | None:
     """Why this kernel cannot multiply these operands here, if it cannot."""
     return (
         _unsupported_operands(kernel, x, weight)
-        or cuda_plan.unsupported_tile(config, _tile_format(kernel, x, weight))
+        or _unsupported_epilogue(weight, epilogue)
+        or cuda_plan.unsupported_tile(config, _tile_format(kernel, x, weight), epilogue)
         or cuda_device.hopper_unavailable()
     )
 
 
-def bind(kernel: str, x: mx.array, weight: Weight, config: TileConfig) -> Product:
-    """Compile a kernel and fix its launch. The function returned takes any operands shaped like these."""
-    if reason := unsupported(kernel, x, weight, config):
+def bind(
+    kernel: str, x: mx.array, weight: Weight, config: TileConfig, epilogue: Epilogue = Epilogue.NONE
+) -> Callable[..., mx.array]:
+    """Compile a kernel and fix its launch. The function returned takes any operands shaped like these.
+
+    With the residual epilogue it also takes a gate, [N], and a residual, [M, N].
+    """
+    if reason := unsupported(kernel, x, weight, config, epilogue):
         raise ValueError(f"{kernel} cannot run: {reason}")
     m, k = x.shape
-    n = _arrays(weight)[0].shape[0]
-    plan = cuda_plan.plan(config, _tile_format(kernel, x, weight))
+    n = arrays_of(weight)[0].shape[0]
+    plan = cuda_plan.plan(config, _tile_format(kernel, x, weight), epilogue)
     multiply = cuda_launch.bind(plan, config.walk, m, n, k)
     run = _with_decoding(kernel, multiply, _format(x, weight), n, k, plan.tile_n)
     bound = _layout(x, weight)
+    if epilogue is Epilogue.RESIDUAL:
+        bound += [((n,), x.dtype), ((m, n), x.dtype)]
 
-    def product(x: mx.array, weight: Weight) -> mx.array:
+    def product(x: mx.array, weight: Weight, *operands: mx.array) -> mx.array:
         # The sizes are part of the launch, so smaller arrays would be read past their ends.
-        if _layout(x, weight) != bound:
-            raise ValueError(f"{kernel} was bound to operands {bound}, not {_layout(x, weight)}")
-        return run(x, weight)
+        if (given := _layout(x, weight, *operands)) != bound:
+            raise ValueError(f"{kernel} was bound to operands {bound}, not {given}")
+        return run(x, weight, *operands)
 
     return product
 
@@ -68,10 +79,10 @@ def _with_decoding(
 ) -> Callable[..., mx.array]:
     if kernel == FUSED:
         tabulate = cuda_decode.bind_scales(storage, n, k, tile_n)
-        return lambda x, weight: multiply(x, weight.packed, tabulate(weight))
+        return lambda x, weight, *operands: multiply(x, weight.packed, tabulate(weight), *operands)
     if kernel == DECODE_FIRST:
         decode = cuda_decode.bind_decode(storage, n, k)
-        return lambda x, weight: multiply(x, decode(weight))
+        return lambda x, weight, *operands: multiply(x, decode(weight), *operands)
     return multiply
 
 
@@ -79,12 +90,8 @@ def _grid(tiles: tuple[tuple[int, int, int], ...]) -> tuple[TileConfig, ...]:
     return tuple(TileConfig((m, n, cuda_plan.TILE_K), warps, walk) for m, n, warps in tiles for walk in WALKS)
 
 
-def _arrays(weight: Weight) -> tuple[mx.array, ...]:
-    return (weight.packed, weight.scales, weight.biases) if isinstance(weight, QuantizedWeight) else (weight,)
-
-
-def _layout(x: mx.array, weight: Weight) -> list[tuple[tuple[int, ...], mx.Dtype]]:
-    return [(array.shape, array.dtype) for array in (x, *_arrays(weight))]
+def _layout(x: mx.array, weight: Weight, *operands: mx.array) -> list[tuple[tuple[int, ...], mx.Dtype]]:
+    return [(array.shape, array.dtype) for array in (x, *arrays_of(weight), *operands)]
 
 
 def _format(x: mx.array, weight: Weight) -> OperandFormat:
@@ -104,9 +111,9 @@ def _unsupported_operands(kernel: str, x: mx.array, weight: Weight) -> str | Non
         return f"these weights need {' or '.join(kernels)}, not {kernel}"
     if x.dtype not in cuda_plan.PTX_TYPES:
         return f"the kernel takes bfloat16 or float16, not {x.dtype}"
-    if any(array.ndim != 2 or array.size == 0 for array in (x, *_arrays(weight))):
+    if any(array.ndim != 2 or array.size == 0 for array in (x, *arrays_of(weight))):
         return "the operands must be matrices, and not empty"
-    n, k = _arrays(weight)[0].shape[0], x.shape[1]
+    n, k = arrays_of(weight)[0].shape[0], x.shape[1]
     expected = [((n, k), x.dtype)]
     if isinstance(weight, QuantizedWeight):
         if weight.bits not in BITS or weight.group_size not in GROUP_SIZES:
@@ -116,6 +123,13 @@ def _unsupported_operands(kernel: str, x: mx.array, weight: Weight) -> str | Non
         expected = [((n, k * weight.bits // 32), mx.uint32), *2 * [((n, k // weight.group_size), x.dtype)]]
     if _layout(x, weight)[1:] != expected:
         return "the weights differ from X in dtype or width"
+    return None
+
+
+def _unsupported_epilogue(weight: Weight, epilogue: Epilogue) -> str | None:
+    multiple = cuda_launch.ROW_MULTIPLE * epilogue.halves
+    if epilogue is not Epilogue.NONE and arrays_of(weight)[0].shape[0] % multiple:
+        return f"{epilogue.value} needs a weight whose rows are a multiple of {multiple}"
     return None
 
 

@@ -13,8 +13,12 @@ MAP_BYTES_PER_BLOCK = 3 * 128
 
 
 def bind(plan: TilePlan, walk: int, m: int, n: int, k: int) -> Callable[..., mx.array]:
-    """A function of X and dense weights, or of X, packed codes and their table of scales."""
+    """A function of X and dense weights, or of X, packed codes and their table of scales.
+
+    The epilogue's operands follow those. W has `n` rows.
+    """
     rows, columns = -(-m // plan.tile_m), -(-n // plan.tile_n)
+    n //= plan.epilogue.halves
     blocks = min(rows * columns, cuda_device.multiprocessors())
     k_padding, n_padding = -k % ROW_MULTIPLE, -n % ROW_MULTIPLE
     launch = nvrtc.launcher(
@@ -30,9 +34,10 @@ def bind(plan: TilePlan, walk: int, m: int, n: int, k: int) -> Callable[..., mx.
     )
 
     def product(*operands: mx.array) -> mx.array:
-        # Quantised rows are whole groups, so only dense operands are ever padded.
-        inputs = [mx.pad(x, [(0, 0), (0, k_padding)]) for x in operands] if k_padding else operands
-        y = launch(inputs=inputs)[0]
+        if k_padding:
+            # Quantised rows are whole groups, so only dense operands are ever padded.
+            operands = (*(mx.pad(x, [(0, 0), (0, k_padding)]) for x in operands[:2]), *operands[2:])
+        y = launch(inputs=operands)[0]
         return mx.contiguous(y[:, :n]) if n_padding else y
 
     return product

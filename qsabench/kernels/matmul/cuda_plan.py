@@ -8,6 +8,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from qsabench.kernels.matmul.config import TileConfig
+from qsabench.kernels.matmul.plain import Epilogue
 from qsabench.kernels.nvrtc import Program
 
 ARCHITECTURE = "sm_90a"
@@ -35,6 +36,7 @@ TALLEST_TILE = {4: 256, 8: 256, 12: 192}
 # What a multiplying thread needs beside its sums and its held chunks, found from the compiler's spills.
 DENSE_WORKING_REGISTERS = 28
 FUSED_WORKING_REGISTERS = 54
+RESIDUAL_REGISTERS = 12
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class TilePlan:
     chunk: int
     held: int
     shared_bytes: int
+    epilogue: Epilogue
 
     @property
     def threads(self) -> int:
@@ -87,13 +90,17 @@ class TilePlan:
             "SHARED_BYTES": self.shared_bytes,
             "REGISTERS": registers,
             "LOADER_REGISTERS": loader_registers,
+            "SWIGLU": self.epilogue is Epilogue.SWIGLU,
+            "RESIDUAL": self.epilogue is Epilogue.RESIDUAL,
         }
         macros |= wgmma_macros(self.storage, self.tile_m)
         files = [Path(__file__).with_name(name) for name in ("numbers.cuh", "hopper.cuh", "wgmma.cu")]
         return Program.of(files, macros)
 
 
-def unsupported_tile(config: TileConfig, storage: OperandFormat) -> str | None:
+def unsupported_tile(
+    config: TileConfig, storage: OperandFormat, epilogue: Epilogue = Epilogue.NONE
+) -> str | None:
     """Why the kernel cannot be built with this configuration, if it cannot."""
     tile_m, tile_n, tile_k = config.tile
     warps = config.simdgroups
@@ -105,16 +112,18 @@ def unsupported_tile(config: TileConfig, storage: OperandFormat) -> str | None:
     widths = [SLAB_ROWS * warps * slabs for slabs in ([1] if storage.quantized or warps > 8 else [1, 2])]
     if tile_n not in widths:
         return f"with {warps} simdgroups the tile's N must be {' or '.join(map(str, widths))}"
+    if epilogue is Epilogue.SWIGLU and not storage.quantized and tile_n != 2 * SLAB_ROWS * warps:
+        return f"with dense weights, SwiGLU needs a tile N of {2 * SLAB_ROWS} times the simdgroups"
     if tile_m % 8 or not 0 < tile_m <= TALLEST_TILE[warps]:
         return f"with {warps} simdgroups the tile's M must be a multiple of 8, up to {TALLEST_TILE[warps]}"
-    if _spare_registers(config, storage) < 0:
+    if _spare_registers(config, storage, epilogue) < 0:
         return f"the tile's sums do not fit in the registers of {warps} simdgroups"
     if config.walk < 0:
         return "the walk must not be negative"
     return None
 
 
-def plan(config: TileConfig, storage: OperandFormat) -> TilePlan:
+def plan(config: TileConfig, storage: OperandFormat, epilogue: Epilogue = Epilogue.NONE) -> TilePlan:
     """Divide shared memory between the stages that hold operands and the chunk that holds results.
 
     First come enough stages to hide a load. The chunk is then as tall as fits, and the rest is more stages.
@@ -122,26 +131,28 @@ def plan(config: TileConfig, storage: OperandFormat) -> TilePlan:
     tile_m, tile_n, _ = config.tile
     scale_bytes = 4 * tile_n * -(-TILE_K // storage.group_size) if storage.quantized else 0
     stage_bytes = TILE_K * (tile_n * storage.bits // 8 + tile_m * 2) + scale_bytes + BARRIER_BYTES
-    y_row_bytes = 2 * tile_n
+    y_columns = tile_n // epilogue.halves
+    y_row_bytes = 2 * y_columns
 
     def stages_beside(chunk: int) -> int:
         return min(MOST_STAGES, (SHARED_BYTES - chunk * y_row_bytes) // stage_bytes)
 
     step_cycles = tile_m * tile_n * TILE_K / PRODUCTS_PER_CYCLE
     enough = min(1 + math.ceil(LOAD_CYCLES / step_cycles), stages_beside(SHORT_CHUNK))
+    # A register holds two of Y's elements.
+    holdable_rows = _spare_registers(config, storage, epilogue) * 2 * 32 * config.simdgroups // y_columns
     chunks = (8 * math.ceil(tile_m / 8 / count) for count in itertools.count(2))
     chunk = next(chunk for chunk in chunks if stages_beside(chunk) >= enough)
     stages = stages_beside(chunk)
 
-    # A register holds two of Y's elements.
-    holdable_rows = _spare_registers(config, storage) * 2 * 32 * config.simdgroups // tile_n
     held = math.ceil(tile_m / chunk) if holdable_rows >= tile_m else holdable_rows // chunk
     shared_bytes = stages * stage_bytes + chunk * y_row_bytes
-    return TilePlan(storage, tile_m, tile_n, config.simdgroups, stages, chunk, held, shared_bytes)
+    return TilePlan(storage, tile_m, tile_n, config.simdgroups, stages, chunk, held, shared_bytes, epilogue)
 
 
-def _spare_registers(config: TileConfig, storage: OperandFormat) -> int:
+def _spare_registers(config: TileConfig, storage: OperandFormat, epilogue: Epilogue) -> int:
     working = FUSED_WORKING_REGISTERS if storage.quantized else DENSE_WORKING_REGISTERS
+    working += RESIDUAL_REGISTERS if epilogue is Epilogue.RESIDUAL else 0
     sums = config.tile[0] * config.tile[1] // (32 * config.simdgroups)
     return REGISTERS[config.simdgroups][0] - working - sums
 

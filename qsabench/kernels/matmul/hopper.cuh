@@ -10,6 +10,17 @@ INLINE u32 load_bits(u32 address) {
   return bits;
 }
 
+// Neighbouring words that move in one access.
+template <int COUNT>
+struct alignas(4 * COUNT) Words {
+  u32 at[COUNT];
+};
+
+template <int COUNT>
+INLINE Words<COUNT> load_words(u32 address) {
+  return *static_cast<const Words<COUNT>*>(__cvta_shared_to_generic(address));
+}
+
 INLINE void store_word(u32 address, u32 word) {
   asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
@@ -54,7 +65,7 @@ struct alignas(128) TensorMap {
   u32 words[32];
 };
 
-// Where the copy engine puts a byte of a box whose rows have ROW_BYTES: 32, 64 or 128.
+// Where the copy engine puts a byte of a box whose rows have ROW_BYTES: 16, 32, 64 or 128.
 template <int ROW_BYTES>
 INLINE u32 swizzled(u32 offset) {
   return offset ^ (offset >> 3 & (ROW_BYTES - 16));
@@ -119,6 +130,11 @@ INLINE void load_bytes(u32 to, const void* from, u32 count, u32 barrier) {
                : "memory");
 }
 
+// Starts to bring bytes into the L2 cache. The address and the count are multiples of 16.
+INLINE void prefetch_bytes(const void* from, u32 count) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(count) : "memory");
+}
+
 INLINE void store_box(u32 from, const TensorMap* map, int row, int column) {
   asm volatile(
       "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%2, %3}], [%0];"
@@ -134,6 +150,13 @@ INLINE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" 
 // ---- the tensor cores ----
 
 // Transposes and writes a warp's 8 x 8 matrices. Lane i gives the address of row i % 8 of matrix i / 8.
+INLINE void store_transposed(u32 row, const u32 (&pairs)[1]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%0], {%1};"
+               :
+               : "r"(row), "r"(pairs[0])
+               : "memory");
+}
+
 INLINE void store_transposed(u32 row, const u32 (&pairs)[2]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
                :

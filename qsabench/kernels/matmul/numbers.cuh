@@ -41,6 +41,15 @@ INLINE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   return pair;
 }
 
+// The forms that flush subnormals are one instruction each.
+INLINE float silu(float gate) {
+  constexpr float LOG2_E = 1.4426950408889634f;
+  float exponential, sigmoid;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(exponential) : "f"(gate * -LOG2_E));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1.0f + exponential));
+  return gate * sigmoid;
+}
+
 // One group's scale and bias. A weight is code * scale + bias, rounded once, as in mx.dequantize.
 struct Affine {
   // Conversion instructions are slow, so a code becomes a float by being placed in a mantissa. Eight bits

@@ -1,6 +1,7 @@
-"""Y = X · Wᵀ in stock MLX operations: the controls, and the tiling that the kernels follow."""
+"""Y = X · Wᵀ in stock MLX operations: the controls, the epilogues, and the tiling that the kernels follow."""
 
 from dataclasses import dataclass
+from enum import Enum
 
 import mlx.core as mx
 
@@ -29,6 +30,37 @@ class QuantizedWeight:
 Weight = mx.array | QuantizedWeight
 
 
+class Epilogue(Enum):
+    """What is done to the product before it is stored. Each value names a function of linear.py."""
+
+    NONE = "linear"
+    SWIGLU = "swiglu"
+    RESIDUAL = "gated_residual"
+
+    @property
+    def halves(self) -> int:
+        """How many rows of W make one column of Y."""
+        return 2 if self is Epilogue.SWIGLU else 1
+
+    def apply(self, product: mx.array, *operands: mx.array) -> mx.array:
+        """`operands` are the gate and the residual, for `RESIDUAL`. SwiGLU's gates are the first half."""
+        if self is Epilogue.SWIGLU:
+            return silu_times(*mx.split(product, 2, axis=-1))
+        if self is Epilogue.RESIDUAL:
+            gate, residual = operands
+            return residual + gate * product
+        return product
+
+
+def arrays_of(weight: Weight) -> tuple[mx.array, ...]:
+    """The arrays that hold a weight. Each has one row for each of its outputs."""
+    return (weight.packed, weight.scales, weight.biases) if isinstance(weight, QuantizedWeight) else (weight,)
+
+
+def silu_times(gate: mx.array, value: mx.array) -> mx.array:
+    return gate * mx.sigmoid(gate) * value
+
+
 def matmul(x: mx.array, weight: Weight) -> mx.array:
     """MLX's own product of [M, K] and [N, K]."""
     if isinstance(weight, QuantizedWeight):
@@ -36,6 +68,11 @@ def matmul(x: mx.array, weight: Weight) -> mx.array:
             x, weight.packed, weight.scales, weight.biases, True, weight.group_size, weight.bits
         )
     return x @ weight.T
+
+
+def finished(epilogue: Epilogue, x: mx.array, weight: Weight, *operands: mx.array) -> mx.array:
+    """MLX's own product, and then the epilogue."""
+    return epilogue.apply(matmul(x, weight), *operands)
 
 
 def tiled_matmul(x: mx.array, weight: Weight, config: TileConfig) -> mx.array:

@@ -5,6 +5,10 @@
 // of the tile's rows of X. W is wgmma's operand A, the only one that can come from registers, so quantised
 // weights can be decoded on the way. The sums are therefore transposed until they are stored.
 //
+// There are two epilogues. With SWIGLU, W's first half gives gates and its second values. A tile takes the
+// same rows of both, so that one thread has both sums, and Y = silu(gate) * value is half as wide. With
+// RESIDUAL, Y = residual + gate * product, where the gate has one number for each column.
+//
 // Blocks must not form clusters. MLX reuses a CUDA graph by swapping its kernels, and ordinary kernels that
 // run after one with clusters can then give wrong results, with no error.
 
@@ -12,6 +16,9 @@ constexpr bool FUSED = BITS < 16;
 constexpr int TILE_K = 64;
 constexpr int SLICES = TILE_K / 16;
 constexpr int SLABS = TILE_N / (16 * WARPS);
+// The columns of Y in a tile, and in a warp's share of it.
+constexpr int HALVES = SWIGLU ? 2 : 1;
+constexpr int TILE_COLUMNS = TILE_N / HALVES, WARP_COLUMNS = TILE_COLUMNS / WARPS;
 
 // A stage holds a step of W and of X. For quantised weights it also has rows of the table of scales.cu.
 constexpr int W_ROW_BYTES = TILE_K * BITS / 8, X_ROW_BYTES = TILE_K * 2;
@@ -20,16 +27,26 @@ constexpr int STEP_GROUPS = FUSED ? (TILE_K + GROUP - 1) / GROUP : 0, GROUP_BYTE
 
 // A warp stores its columns of the tile in chunks of CHUNK rows. The last one may overlap the one before.
 constexpr int CHUNKS = (TILE_M + CHUNK - 1) / CHUNK;
-constexpr int CHUNK_ROW_BYTES = 2 * 16 * SLABS, CHUNK_BYTES = CHUNK * CHUNK_ROW_BYTES;
+constexpr int CHUNK_ROW_BYTES = 2 * WARP_COLUMNS, CHUNK_BYTES = CHUNK * CHUNK_ROW_BYTES;
 
 constexpr int CHUNKS_AT = STAGES * OPERAND_BYTES;
 constexpr int SCALES_AT = CHUNKS_AT + WARPS * CHUNK_BYTES;
 constexpr int BARRIERS_AT = SCALES_AT + STAGES * STEP_GROUPS * GROUP_BYTES;
 static_assert(BARRIERS_AT + 16 * STAGES == SHARED_BYTES);
 static_assert(TILE_M % 8 == 0 && CHUNK % 8 == 0 && HELD <= CHUNKS && (SLABS == 1 || !FUSED));
+static_assert(!SWIGLU || FUSED || SLABS == 2);
 
 struct Maps {
   TensorMap x, w, y;
+};
+
+// Y is m by n, in rows of `width`. The residual has the same layout.
+struct Output {
+  u16* y;
+  const u16 *gate, *residual;
+  int m, n, width;
+
+  INLINE u64 at(int row, int column) const { return static_cast<u64>(row) * width + column; }
 };
 
 // A tile's first row and column in Y.
@@ -46,7 +63,7 @@ struct Walk {
   INLINE Corner at(u32 index) const {
     const u32 first_row = index / (band * columns) * band;
     const u32 height = min(band, rows - first_row), within = index - first_row * columns;
-    return {int(first_row + within % height) * TILE_M, int(within / height) * TILE_N};
+    return {int(first_row + within % height) * TILE_M, int(within / height) * TILE_COLUMNS};
   }
 };
 
@@ -81,18 +98,35 @@ struct Ring {
 
 // ---- loading ----
 
-INLINE void load_tiles(Ring ring, const Maps* maps, ScaleTable table, Walk walk, int steps) {
+// Each of a tile's last steps asks for some rows of the residual, so that the epilogue finds them cached.
+INLINE void prefetch_residual(const Output& out, Corner tile, int steps_left) {
+  const int first = tile.m + 8 * steps_left, end = min(min(first + 8, tile.m + TILE_M), out.m);
+  const u32 bytes = 2 * min(TILE_COLUMNS, out.n - tile.n);
+#pragma unroll 1
+  for (int row = first; row < end; ++row) prefetch_bytes(out.residual + out.at(row, tile.n), bytes);
+}
+
+INLINE void load_tiles(Ring ring, const Maps* maps, ScaleTable table, const Output& out, Walk walk,
+                       int steps) {
+  constexpr int W_PART = W_BYTES / HALVES, SCALES_PART = GROUP_BYTES / HALVES;
   for (u32 index = blockIdx.x; index < walk.count(); index += gridDim.x) {
     const Corner tile = walk.at(index);
     for (u32 step = 0; step < steps; ++step, ring.advance()) {
       barrier_wait(ring.empty(), ring.parity ^ 1);
       barrier_arrive_expecting(ring.full(), OPERAND_BYTES + STEP_GROUPS * GROUP_BYTES);
-      load_box(ring.w(), &maps->w, tile.n, step * (W_ROW_BYTES / 2), ring.full());
+#pragma unroll
+      for (int half = 0; half < HALVES; ++half) {
+        const int row = tile.n + half * out.n;
+        load_box(ring.w() + half * W_PART, &maps->w, row, step * (W_ROW_BYTES / 2), ring.full());
+      }
       load_box(ring.x(), &maps->x, tile.m, step * (X_ROW_BYTES / 2), ring.full());
 #pragma unroll
-      for (int i = 0; i < STEP_GROUPS; ++i) {
-        load_bytes(ring.scales(i), table.at(step * TILE_K / GROUP + i, tile.n), GROUP_BYTES, ring.full());
+      for (int i = 0; i < STEP_GROUPS * HALVES; ++i) {
+        const int group = i / HALVES, half = i % HALVES;
+        const u32* from = table.at(step * TILE_K / GROUP + group, tile.n + half * out.n);
+        load_bytes(ring.scales(group) + half * SCALES_PART, from, SCALES_PART, ring.full());
       }
+      if constexpr (RESIDUAL) prefetch_residual(out, tile, steps - 1 - step);
     }
   }
 }
@@ -103,8 +137,11 @@ INLINE void load_tiles(Ring ring, const Maps* maps, ScaleTable table, Walk walk,
 using Sums = float[SLABS][TILE_M / 2];
 
 // The slabs take turns in groups of eight rows of W, which gives each warp neighbouring columns of Y.
+// With SWIGLU, one slab is the gates and the other the values.
 INLINE void dense_step(Sums& sums, Ring ring, int warp, bool first) {
-  const u64 w = describe_operand<SLABS>(ring.w() + warp / 4 * 64 * SLABS * W_ROW_BYTES);
+  constexpr int TURNS = SWIGLU ? 1 : SLABS;
+  constexpr u64 NEXT_SLAB = (SWIGLU ? TILE_COLUMNS / 8 : 1) * NEXT_ROWS;
+  const u64 w = describe_operand<TURNS>(ring.w() + warp / 4 * 64 * TURNS * W_ROW_BYTES);
   const u64 x = describe_operand<1>(ring.x());
   barrier_wait(ring.full(), ring.parity);
   wgmma_begin();
@@ -112,7 +149,7 @@ INLINE void dense_step(Sums& sums, Ring ring, int warp, bool first) {
   for (int slice = 0; slice < SLICES; ++slice) {
 #pragma unroll
     for (int slab = 0; slab < SLABS; ++slab) {
-      wgmma(sums[slab], w + slab * NEXT_ROWS + slice * NEXT_SLICE, x + slice * NEXT_SLICE, slice || !first);
+      wgmma(sums[slab], w + slab * NEXT_SLAB + slice * NEXT_SLICE, x + slice * NEXT_SLICE, slice || !first);
     }
   }
   wgmma_commit();
@@ -120,10 +157,11 @@ INLINE void dense_step(Sums& sums, Ring ring, int warp, bool first) {
   if (!first) ring.release_previous();
 }
 
-// A lane holds two rows of W, eight apart. Register i of a slice is a pair of neighbouring weights in row
-// i % 2, and 8 * (i / 2) further along K.
+// A lane holds two rows of W: eight apart, or with SWIGLU a gate's and its value's. Register i of a slice is
+// a pair of neighbouring weights in row i % 2, and 8 * (i / 2) further along K.
 INLINE void fused_step(Sums& sums, Ring ring, bool first) {
-  const u32 row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  constexpr int APART = SWIGLU ? TILE_COLUMNS : 8;
+  const u32 row = threadIdx.x / 32 * WARP_COLUMNS + threadIdx.x % 32 / 4;
   const u64 x = describe_operand<1>(ring.x());
   barrier_wait(ring.full(), ring.parity);
 
@@ -131,7 +169,7 @@ INLINE void fused_step(Sums& sums, Ring ring, bool first) {
   u32 scales[SLICES][2], w[SLICES][4];
 #pragma unroll
   for (int i = 0; i < 2 * STEP_GROUPS; ++i) {
-    scales[i / 2][i % 2] = load_bits<32>(ring.scales(i / 2) + 4 * (row + i % 2 * 8));
+    scales[i / 2][i % 2] = load_bits<32>(ring.scales(i / 2) + 4 * (row + i % 2 * APART));
   }
 #pragma unroll
   for (int slice = 0; slice < SLICES; ++slice) {
@@ -139,7 +177,7 @@ INLINE void fused_step(Sums& sums, Ring ring, bool first) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const u32 column = i / 2 * 8 + threadIdx.x % 4 * 2;
-      w[slice][i] = load_bits<2 * BITS>(start + i % 2 * 8 * W_ROW_BYTES + column * BITS / 8);
+      w[slice][i] = load_bits<2 * BITS>(start + i % 2 * APART * W_ROW_BYTES + column * BITS / 8);
     }
   }
 
@@ -162,35 +200,73 @@ INLINE void fused_step(Sums& sums, Ring ring, bool first) {
 // ---- storing ----
 
 // Eight rows of a warp's columns of Y, rounded.
-using Rows = u32[2 * SLABS];
+constexpr int ROW_WORDS = WARP_COLUMNS / 8;
+using Rows = Words<ROW_WORDS>;
 
 INLINE void round_rows(Rows& rows, const Sums& sums, int first) {
+  const auto pair = [&](int i) { return &sums[i % SLABS][first / 2 + i / SLABS * 2]; };
 #pragma unroll
-  for (int i = 0; i < 2 * SLABS; ++i) {
-    const float* pair = &sums[i % SLABS][first / 2 + i / SLABS * 2];
-    rows[i] = round_pair(pair[0], pair[1]);
+  for (int i = 0; i < ROW_WORDS; ++i) {
+    if constexpr (SWIGLU) {
+      const float *gate = pair(2 * i), *value = pair(2 * i + 1);
+      rows.at[i] = round_pair(silu(gate[0]) * value[0], silu(gate[1]) * value[1]);
+    } else {
+      rows.at[i] = round_pair(pair(i)[0], pair(i)[1]);
+    }
   }
 }
 
 INLINE constexpr int first_row_of(int chunk) { return chunk + 1 < CHUNKS ? chunk * CHUNK : TILE_M - CHUNK; }
 
+// Four lanes share a row of the chunk in `buffer`. The residual arrives in `rows`, as no other registers are
+// free. Rows that the chunk before has covered are left out.
+INLINE void store_with_residual(Rows* rows, u32 buffer, const Output& out, Corner corner, int chunk) {
+  const int lane = threadIdx.x % 32, covered = (chunk * CHUNK - first_row_of(chunk)) / 8;
+  const int row = corner.m + lane / 4, column = corner.n + lane % 4 * (WARP_COLUMNS / 4);
+  if (column >= out.n) return;
+  const auto inside = [&](int i) { return i >= covered && 8 * i < out.m - row; };
+  const u64 first = out.at(row, column);
+  const u32 stride = 8 * out.width;
+#pragma unroll
+  for (u32 i = 0; i < CHUNK / 8; ++i) {
+    if (inside(i)) rows[i] = *reinterpret_cast<const Rows*>(out.residual + first + u64{i} * stride);
+  }
+  const Rows gate = *reinterpret_cast<const Rows*>(out.gate + column);
+  const u32 products = buffer + swizzled<CHUNK_ROW_BYTES>(lane * sizeof(Rows));
+#pragma unroll
+  for (u32 i = 0; i < CHUNK / 8; ++i) {
+    Rows sum = load_words<ROW_WORDS>(products + 8 * i * CHUNK_ROW_BYTES);
+#pragma unroll
+    for (int j = 0; j < ROW_WORDS; ++j) sum.at[j] = multiply_add_pairs(gate.at[j], sum.at[j], rows[i].at[j]);
+    if (inside(i)) *reinterpret_cast<Rows*>(out.y + first + u64{i} * stride) = sum;
+  }
+}
+
 // Each warp has a buffer of its own, so that it never waits for another.
-INLINE void store_chunk(const Rows* rows, u32 shared, const TensorMap* y, Corner tile, int chunk) {
+INLINE void store_chunk(Rows* rows, u32 shared, const TensorMap* y, const Output& out, Corner tile,
+                        int chunk) {
   const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const u32 buffer = shared + CHUNKS_AT + warp * CHUNK_BYTES;
   if (lane == 0) wait_for_stores();
   __syncwarp();
-  const u32 offset = swizzled<CHUNK_ROW_BYTES>(lane % 8 * CHUNK_ROW_BYTES + lane / 8 % (2 * SLABS) * 16);
+  const u32 offset = swizzled<CHUNK_ROW_BYTES>(lane % 8 * CHUNK_ROW_BYTES + lane / 8 % ROW_WORDS * 16);
 #pragma unroll
-  for (int i = 0; i < CHUNK / 8; ++i) store_transposed(buffer + offset + 8 * i * CHUNK_ROW_BYTES, rows[i]);
-  fence_for_copies();
-  __syncwarp();
-  if (lane == 0) store_box(buffer, y, tile.m + first_row_of(chunk), tile.n + 16 * SLABS * warp);
+  for (int i = 0; i < CHUNK / 8; ++i) store_transposed(buffer + offset + 8 * i * CHUNK_ROW_BYTES, rows[i].at);
+  const Corner corner{tile.m + first_row_of(chunk), tile.n + WARP_COLUMNS * int(warp)};
+  if constexpr (RESIDUAL) {
+    __syncwarp();
+    store_with_residual(rows, buffer, out, corner, chunk);
+    __syncwarp();
+  } else {
+    fence_for_copies();
+    __syncwarp();
+    if (lane == 0) store_box(buffer, y, corner.m, corner.n);
+  }
 }
 
 // All blocks finish a tile at the same moment, and storing it whole would stall the tensor cores behind a
 // burst of writes. So HELD chunks wait in registers, rounded, and leave one by one during the next tile.
-INLINE void multiply_tiles(Ring ring, const TensorMap* y, Walk walk, int steps, int warp) {
+INLINE void multiply_tiles(Ring ring, const TensorMap* y, const Output& out, Walk walk, int steps, int warp) {
   constexpr int HELD_ROWS = HELD < CHUNKS ? HELD * CHUNK : TILE_M;
   Sums sums;
   Rows held[HELD ? HELD_ROWS / 8 : 1];
@@ -214,7 +290,7 @@ INLINE void multiply_tiles(Ring ring, const TensorMap* y, Walk walk, int steps, 
       if (index == blockIdx.x) continue;
 #pragma unroll
       for (int chunk = 0; chunk < HELD; ++chunk) {
-        if (chunk == part) store_chunk(held + first_row_of(chunk) / 8, ring.shared, y, finished, chunk);
+        if (chunk == part) store_chunk(held + first_row_of(chunk) / 8, ring.shared, y, out, finished, chunk);
       }
     }
     finished = walk.at(index);
@@ -226,7 +302,7 @@ INLINE void multiply_tiles(Ring ring, const TensorMap* y, Walk walk, int steps, 
       Rows rows[CHUNK / 8];
 #pragma unroll
       for (int i = 0; i < CHUNK / 8; ++i) round_rows(rows[i], sums, first_row_of(chunk) + 8 * i);
-      store_chunk(rows, ring.shared, y, finished, chunk);
+      store_chunk(rows, ring.shared, y, out, finished, chunk);
     }
 #pragma unroll
     for (int i = 0; i < HELD_ROWS / 8; ++i) round_rows(held[i], sums, 8 * i);
@@ -234,51 +310,68 @@ INLINE void multiply_tiles(Ring ring, const TensorMap* y, Walk walk, int steps, 
 
 #pragma unroll
   for (int chunk = 0; chunk < HELD; ++chunk) {
-    store_chunk(held + first_row_of(chunk) / 8, ring.shared, y, finished, chunk);
+    store_chunk(held + first_row_of(chunk) / 8, ring.shared, y, out, finished, chunk);
   }
   wait_for_stores();
 }
 
 // ---- the kernel ----
 
+INLINE float dot(const u16* x_row, const void* w, ScaleTable table, u64 w_row, int k) {
+  float sum = 0.0f;
+#pragma unroll 1
+  for (int i = 0; i < k; ++i) {
+    const u64 at = w_row * k + i;
+    u16 weight;
+    if constexpr (FUSED) {
+      const u32 code = static_cast<const u8*>(w)[at * BITS / 8] >> (at * BITS % 8) & ((1 << BITS) - 1);
+      weight = Affine{*table.at(i / GROUP, w_row)}.decode(code);
+    } else {
+      weight = static_cast<const u16*>(w)[at];
+    }
+    sum += widen(x_row[i]) * widen(weight);
+  }
+  return sum;
+}
+
 // The copy engine needs 16-byte alignment, which a view into the middle of an array can lack. The launcher
 // never sees an address, so such operands are multiplied here, slowly.
-INLINE void multiply_unaligned(const u16* x, const void* w, ScaleTable table, u16* y, int m, int n, int k,
-                               int y_width) {
-  const u64 threads = u64{gridDim.x} * blockDim.x, outputs = static_cast<u64>(m) * n;
+INLINE void multiply_unaligned(const u16* x, const void* w, ScaleTable table, const Output& out, int k) {
+  const u64 threads = u64{gridDim.x} * blockDim.x, outputs = static_cast<u64>(out.m) * out.n;
   for (u64 output = blockIdx.x * blockDim.x + threadIdx.x; output < outputs; output += threads) {
-    const u64 row = output / n, column = output % n;
-    float sum = 0.0f;
-#pragma unroll 1
-    for (int i = 0; i < k; ++i) {
-      const u64 at = column * k + i;
-      u16 weight;
-      if constexpr (FUSED) {
-        const u32 code = static_cast<const u8*>(w)[at * BITS / 8] >> (at * BITS % 8) & ((1 << BITS) - 1);
-        weight = Affine{*table.at(i / GROUP, column)}.decode(code);
-      } else {
-        weight = static_cast<const u16*>(w)[at];
-      }
-      sum += widen(x[row * k + i]) * widen(weight);
-    }
-    y[row * y_width + column] = round_pair(sum, 0.0f);
+    const u64 row = output / out.n, column = output % out.n, at = out.at(row, column);
+    float sum = dot(x + row * k, w, table, column, k);
+    if constexpr (SWIGLU) sum = silu(sum) * dot(x + row * k, w, table, out.n + column, k);
+    u32 rounded = round_pair(sum, 0.0f);
+    if constexpr (RESIDUAL) rounded = multiply_add_pairs(out.gate[column], rounded, out.residual[at]);
+    out.y[at] = rounded;
   }
 }
 
-// Rows of X, W and Y are whole multiples of 16 bytes. `all_maps` is scratch, with an entry for each block.
+INLINE bool unaligned(const void* array) { return reinterpret_cast<u64>(array) % 16; }
+
+// Y is m by n. Rows of X, W and Y are whole multiples of 16 bytes, and with an epilogue `y_width` is n.
+// `all_maps` is scratch, with an entry for each block.
 extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
     KERNEL_NAME(const u16* x, const void* w,
 #if BITS < 16
                 const u32* scales,
 #endif
+#if RESIDUAL
+                const u16* gate, const u16* residual,
+#endif
                 u16* y, Maps* all_maps, int m, int n, int k, int y_width, u32 band) {
 #if BITS == 16
   const u32* scales = nullptr;
 #endif
-  const Walk walk{(m - 1u) / TILE_M + 1, (n - 1u) / TILE_N + 1, band};
+#if !RESIDUAL
+  const u16 *gate = nullptr, *residual = nullptr;
+#endif
+  const Output out{y, gate, residual, m, n, y_width};
+  const Walk walk{(m - 1u) / TILE_M + 1, (n - 1u) / TILE_COLUMNS + 1, band};
   const ScaleTable table{scales, static_cast<u32>(k) / GROUP, walk.columns * TILE_N};
-  if ((reinterpret_cast<u64>(x) | reinterpret_cast<u64>(w)) % 16) {
-    return multiply_unaligned(x, w, table, y, m, n, k, y_width);
+  if (unaligned(x) || unaligned(w) || unaligned(gate) || unaligned(residual)) {
+    return multiply_unaligned(x, w, table, out, k);
   }
 
   // The swizzle repeats every 1024 bytes.
@@ -289,7 +382,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const u32 draft = ring.shared + warp * sizeof(TensorMap);
   if (warp == 0) {
-    make_map<TILE_N, W_ROW_BYTES>(&maps->w, draft, w, n, k / (16 / BITS));
+    make_map<TILE_COLUMNS, W_ROW_BYTES>(&maps->w, draft, w, HALVES * n, k / (16 / BITS));
   } else if (warp == 1) {
     make_map<TILE_M, X_ROW_BYTES>(&maps->x, draft, x, m, k);
   } else if (warp == 2) {
@@ -307,9 +400,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
   const int steps = (k + TILE_K - 1) / TILE_K;
   if (warp >= WARPS) {
     if (WARPS > 4) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LOADER_REGISTERS));
-    if (threadIdx.x == 32 * WARPS) load_tiles(ring, maps, table, walk, steps);
+    if (threadIdx.x == 32 * WARPS) load_tiles(ring, maps, table, out, walk, steps);
   } else {
     if (WARPS > 4) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
-    multiply_tiles(ring, &maps->y, walk, steps, warp);
+    multiply_tiles(ring, &maps->y, out, walk, steps, warp);
   }
 }

@@ -39,17 +39,9 @@ class _NativePlan(ctypes.Structure):
 
 def unsupported(operands: launch.Operands, preparation: Preparation) -> str | None:
     """Why the kernel cannot prepare these operands on this machine, if it cannot."""
-    if reason := launch.unsupported_operands(operands):
+    if reason := launch.unsupported_operands(operands, preparation):
         return reason
-    first, rope = next(iter(operands.values())), preparation.rope
-    tokens, _, width = first.shape
-    if not all(x.size for x in operands.values()):
-        return "an operand is empty"
-    if any((x.shape, x.dtype) != ((width,), first.dtype) for x in preparation.norms.values()):
-        return "a norm's weight differs from a head in width or dtype"
-    if rope and (rope.cos.shape != rope.sin.shape or rope.cos.shape[0] < tokens or rope.width > width):
-        return "RoPE's tables do not fit the operands"
-    if rope and rope.width > _WIDEST_ROPE:
+    if preparation.rope and preparation.rope.width > _WIDEST_ROPE:
         return f"RoPE turns more than {_WIDEST_ROPE:,} channels"
     return native.unavailable()
 
@@ -98,30 +90,29 @@ def _bind(operands: launch.Operands, preparation: Preparation, rounding: bool, p
     if reason := unsupported(operands, preparation):
         raise ValueError(f"The CPU kernel cannot be used: {reason}.")
     names, forms = list(operands), [(x.shape, x.dtype) for x in operands.values()]
-    plan, constants = _plan(operands, preparation, rounding, prefill)
+    plan, dtype = _plan(operands, preparation, rounding, prefill), forms[0][1]
+    bound = _constants(names, dtype, preparation, rounding)
+    mx.eval(bound)
     add_to_graph = native.load(_PRIMITIVE, *native.with_mlx()).add_to_graph
     add_to_graph.restype = ctypes.c_char_p
-    offset, pointers = native.array_offset() or 0, ctypes.c_void_p * (len(names) + len(constants))
+    offset, pointers = native.array_offset() or 0, ctypes.c_void_p * (len(names) + len(bound))
 
-    def fused(given: launch.Operands) -> dict[str, mx.array]:
+    def fused(given: launch.Operands, constants: Preparation | None = None, /) -> dict[str, mx.array]:
         # New handles, since each is turned into its operand's output.
         handles = [mx.array.__copy__(given[name]) for name in names]
         # The kernel would read past the end of anything smaller.
         if (found := [(x.shape, x.dtype) for x in handles]) != forms:
             raise ValueError(f"This kernel was bound to {forms}, not {found}. Choose one for these operands.")
-        if error := add_to_graph(
-            ctypes.byref(plan), pointers(*[id(x) + offset for x in handles + constants])
-        ):
+        arrays = handles + (_constants(names, dtype, constants, rounding) if constants else bound)
+        if error := add_to_graph(ctypes.byref(plan), pointers(*[id(x) + offset for x in arrays])):
             raise RuntimeError(error.decode(errors="replace"))
         return dict(zip(names, handles, strict=True))
 
     return fused
 
 
-def _plan(
-    operands: launch.Operands, preparation: Preparation, rounding: bool, prefill: bool
-) -> tuple[_NativePlan, list[mx.array]]:
-    """The plan, and handles of the constants that it refers to."""
+def _plan(operands: launch.Operands, preparation: Preparation, rounding: bool, prefill: bool) -> _NativePlan:
+    """It refers to the arrays of `_constants` by their places."""
     first = next(iter(operands.values()))
     flags = macros(first, preparation.rope, rounding)
     kernel = native.load(SOURCE, *native.for_this_processor(), *flags).prepare_operand
@@ -129,16 +120,19 @@ def _plan(
         ctypes.cast(kernel, ctypes.c_void_p), len(operands), eps=preparation.eps, prefill=prefill
     )
     rope = preparation.rope
-    constants = tables(rope, first.dtype, rounding) if rope else []
+    plan.constants = 2 if rope else 0
     for place, name in enumerate(operands):
         plan.tables[place] = len(operands) if rope and name != "v" else _ABSENT
-        plan.weight[place] = len(operands) + len(constants) if name in preparation.norms else _ABSENT
-        if name in preparation.norms:
-            constants.append(preparation.norms[name])
-    plan.constants = len(constants)
-    constants = [copy.copy(mx.contiguous(x)) for x in constants]
-    mx.eval(constants)
-    return plan, constants
+        plan.weight[place] = len(operands) + plan.constants if name in preparation.norms else _ABSENT
+        plan.constants += name in preparation.norms
+    return plan
+
+
+def _constants(names: list[str], dtype: mx.Dtype, preparation: Preparation, rounding: bool) -> list[mx.array]:
+    """Handles of the tables, and then of the named operands' norm weights."""
+    arrays = tables(preparation.rope, dtype, rounding) if preparation.rope else []
+    arrays += [preparation.norms[name] for name in names if name in preparation.norms]
+    return [copy.copy(mx.contiguous(x)) for x in arrays]
 
 
 KERNEL = launch.PrepareKernel(

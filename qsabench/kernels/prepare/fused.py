@@ -30,10 +30,15 @@ def fallback_warning(choice: Choice[Fused]) -> str | None:
 
 
 def _compiled(operands: Operands, preparation: Preparation, /) -> Choice[Fused]:
-    def run(given: Operands) -> dict[str, mx.array]:
-        return {name: mx.contiguous(prepare(name, x, preparation)) for name, x in given.items()}
+    def run(given: Operands, constants: Preparation = preparation) -> dict[str, mx.array]:
+        return {name: mx.contiguous(prepare(name, x, constants)) for name, x in given.items()}
 
-    return Choice(mx.compile(run), compile_label())
+    compiled = mx.compile(run)
+
+    def fused(given: Operands, constants: Preparation | None = None, /) -> dict[str, mx.array]:
+        return run(given, constants) if constants else compiled(given)
+
+    return Choice(fused, compile_label())
 
 
 def _example(_: object) -> tuple[Operands, Preparation]:

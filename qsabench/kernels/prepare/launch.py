@@ -6,16 +6,16 @@ threads of one head are neighbours in a warp or simdgroup, and add up the norm b
 """
 
 import math
-import struct
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import mlx.core as mx
 
-from qsabench.capture.preparation import OPERANDS, Preparation, prepare
+from qsabench.capture.preparation import OPERANDS, Preparation, head_major, prepare
 from qsabench.kernels.dispatch import Kernel
 from qsabench.kernels.probe import check, noise
+from qsabench.kernels.source import float_bits
 
 INPUT_NAMES = ["q", "k", "v", "q_norm", "k_norm", "cos_table", "sin_table"]
 OUTPUT_NAMES = ["q_out", "k_out", "v_out"]
@@ -29,23 +29,44 @@ VECTOR_BYTES = 16
 _PROBE_TOKENS = 19
 
 Operands = Mapping[str, mx.array]
-Fused = Callable[[Operands], dict[str, mx.array]]
-PrepareKernel = Kernel[[Operands, Preparation], Fused]
+
+
+class Fused(Protocol):
+    """Prepares operands like those that it was bound to.
+
+    `constants` brings other norm weights and tables, of the same shapes and dtypes as the bound ones.
+    """
+
+    def __call__(self, given: Operands, constants: Preparation | None = None, /) -> dict[str, mx.array]: ...
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PrepareKernel(Kernel[[Operands, Preparation], Fused]):
+    """`bind_token_major` is `bind` for outputs that keep the operands' order in memory, if it can."""
+
+    bind_token_major: Callable[[Operands, Preparation], Fused] | None = None
 
 
 def unsupported(operands: Operands, preparation: Preparation) -> str | None:
     """Why the GPU kernels cannot prepare these operands, if they cannot."""
     odd = next(iter(operands.values())).shape[2] % 2
-    return unsupported_operands(operands) or ("the head width is odd" if odd else None)
+    return unsupported_operands(operands, preparation) or ("the head width is odd" if odd else None)
 
 
-def unsupported_operands(operands: Operands) -> str | None:
+def unsupported_operands(operands: Operands, preparation: Preparation) -> str | None:
     """Why no kernel can prepare these operands, if none can."""
     first, *others = operands.values()
     if first.dtype not in DTYPES:
         return f"the kernel does not take {first.dtype}"
     if any(x.dtype != first.dtype or x.shape[::2] != first.shape[::2] for x in others):
         return "the operands differ in dtype, token count or head width"
+    (tokens, _, width), rope = first.shape, preparation.rope
+    if not all(x.size for x in operands.values()):
+        return "an operand is empty"
+    if any((x.shape, x.dtype) != ((width,), first.dtype) for x in preparation.norms.values()):
+        return "a norm's weight differs from a head in width or dtype"
+    if rope and (rope.cos.shape != rope.sin.shape or rope.cos.shape[0] < tokens or rope.width > width):
+        return "RoPE's tables do not fit the operands"
     return None
 
 
@@ -68,11 +89,14 @@ def probe(
     return check(run, [prepare(name, x, preparation) for name, x in few.items()])
 
 
-def bind(kernel: Callable[..., Any], operands: Operands, preparation: Preparation) -> Fused:
+def bind(
+    kernel: Callable[..., Any], operands: Operands, preparation: Preparation, token_major: bool = False
+) -> Fused:
     """Fix a kernel's launch for operands of these names, shapes and dtype.
 
     The function returned maps each [tokens, heads, width] operand to a contiguous
-    [1, heads, tokens, width] array, all in one launch.
+    [1, heads, tokens, width] array, all in one launch. With `token_major` it is a view of an array that is
+    shaped like the operand, which only the CUDA kernel can write.
     """
     lead = next(iter(operands))
     tokens, _, width = operands[lead].shape
@@ -88,10 +112,16 @@ def bind(kernel: Callable[..., Any], operands: Operands, preparation: Preparatio
 
     # The signature is fixed, so an argument that this launch never reads still needs an array. It has eight
     # elements because MLX passes anything smaller to Metal in the constant address space.
-    unused, unused_table = mx.zeros(8, dtype), mx.zeros(8)
-    constants = [preparation.norms.get(name, unused) for name in ("q", "k")]
-    constants += [rope.cos, rope.sin] if rope else [unused_table, unused_table]
-    mx.eval(constants, unused)
+    unused, unused_table = mx.zeros(8, dtype), mx.zeros((1, 8))
+    mx.eval(unused, unused_table)
+
+    def arrays(of: Preparation) -> list[mx.array]:
+        tables = (of.rope.cos, of.rope.sin) if of.rope else (unused_table, unused_table)
+        norms = [of.norms.get(name, unused) for name in ("q", "k")]
+        return [*norms, *(table.astype(mx.float32) for table in tables)]
+
+    bound = arrays(preparation)
+    shapes = [(tokens, count, width) if token_major else (1, count, tokens, width) for count in heads]
     arguments = {
         "template": [
             ("T", dtype),
@@ -103,23 +133,24 @@ def bind(kernel: Callable[..., Any], operands: Operands, preparation: Preparatio
             ("V_HEADS", heads[2]),
             ("Q_NORM", "q" in preparation.norms),
             ("K_NORM", "k" in preparation.norms),
-            # Template values cannot be floats.
-            ("EPS_BITS", struct.unpack("i", struct.pack("f", preparation.eps))[0]),
+            ("EPS_BITS", float_bits(preparation.eps)),
             ("VECTOR", vector),
             ("LANES", lanes),
             ("THREADS", THREADS),
             ("HEADS_PER_THREAD", HEADS_PER_THREAD),
+            ("TOKEN_MAJOR", token_major),
         ],
         "grid": (head_groups * token_groups * THREADS, 1, 1),
         "threadgroup": (THREADS, 1, 1),
-        "output_shapes": [(1, count, tokens, width) if count else (1,) for count in heads],
+        "output_shapes": [shape if math.prod(shape) else (1,) for shape in shapes],
         "output_dtypes": [dtype] * len(OPERANDS),
     }
 
-    def fused(given: Operands) -> dict[str, mx.array]:
+    def fused(given: Operands, constants: Preparation | None = None, /) -> dict[str, mx.array]:
         # The kernel reads the token count from q's shape, so a real operand stands in for an absent one.
         inputs = [given.get(name, given[lead]) for name in OPERANDS]
-        outputs = kernel(inputs=inputs + constants, **arguments)
-        return {name: output for name, output in zip(OPERANDS, outputs, strict=True) if name in given}
+        outputs = kernel(inputs=inputs + (arrays(constants) if constants else bound), **arguments)
+        named = zip(OPERANDS, outputs, strict=True)
+        return {name: head_major(y) if token_major else y for name, y in named if name in given}
 
     return fused

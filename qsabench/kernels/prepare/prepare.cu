@@ -6,20 +6,43 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   T at[N];
 };
 
-template <int N, typename T>
-__device__ __forceinline__ Pack<T, N> load_pack(const T* from) {
-  return *reinterpret_cast<const Pack<T, N>*>(from);
-}
+// An input at any strides, such as a slice of a fused projection. An axis that it lacks has the stride 0.
+template <typename T, int N>
+struct View {
+  const T* first;
+  int64_t token_stride, head_stride, channel_stride;
 
-template <typename T, int WIDTH, int ROTATED, bool INTERLEAVED, int VECTOR, int LANES, int HEADS_PER_THREAD>
+  // Whether N neighbouring channels can be read in one access.
+  __device__ __forceinline__ bool packed() const {
+    const size_t offsets = reinterpret_cast<size_t>(first) | (token_stride | head_stride) * sizeof(T);
+    return channel_stride == 1 && offsets % alignof(Pack<T, N>) == 0;
+  }
+
+  template <bool PACKED>
+  __device__ __forceinline__ Pack<T, N> load(int token, int head, int channel) const {
+    const T* row = first + token * token_stride + head * head_stride;
+    Pack<T, N> pack;
+    if constexpr (PACKED) {
+      pack = *reinterpret_cast<const Pack<T, N>*>(row + channel);
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) pack.at[i] = row[(channel + i) * channel_stride];
+    }
+    return pack;
+  }
+};
+
+template <typename T, int WIDTH, int ROTATED, bool INTERLEAVED, int VECTOR, int LANES, int HEADS_PER_THREAD,
+          bool TOKEN_MAJOR>
 struct Preparer {
+  using Input = View<T, VECTOR>;
+
   // A slot is two vectors of a head. A lane has several only when a head is too wide for a warp.
   static constexpr int SLOTS = WIDTH / (2 * VECTOR);
   static constexpr int SLOTS_PER_LANE = (SLOTS + LANES - 1) / LANES;
   static constexpr int ROTATED_SLOTS = ROTATED / (2 * VECTOR);
 
-  const float* cos_table;
-  const float* sin_table;
+  View<float, VECTOR> cos_table, sin_table;
   float eps;
   int tokens;
   int token;
@@ -33,8 +56,8 @@ struct Preparer {
   }
 
   // Rounds where MLX does: after the scaling, and again after the weight.
-  __device__ __forceinline__ void normalise(Pack<T, VECTOR> (&head)[SLOTS_PER_LANE][2],
-                                            const T* weight) const {
+  template <bool PACKED>
+  __device__ __forceinline__ void normalise(Pack<T, VECTOR> (&head)[SLOTS_PER_LANE][2], Input weight) const {
     float squares = 0.0f;
 #pragma unroll
     for (int s = 0; s < SLOTS_PER_LANE; ++s) {
@@ -53,7 +76,7 @@ struct Preparer {
       if (slot >= SLOTS) continue;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const auto gain = load_pack<VECTOR>(weight + channel(slot, half));
+        const auto gain = weight.template load<PACKED>(0, 0, channel(slot, half));
 #pragma unroll
         for (int i = 0; i < VECTOR; ++i) {
           T& value = head[s][half].at[i];
@@ -77,10 +100,19 @@ struct Preparer {
     }
   }
 
-  // Threads past an edge carry zeros to the end instead of returning: the shuffles need the whole warp.
   template <int HEADS, bool NORM, bool ROPE>
-  __device__ __forceinline__ void run(const T* __restrict__ in, const T* __restrict__ weight,
-                                      T* __restrict__ out, int head_group) const {
+  __device__ __forceinline__ void run(Input in, Input weight, T* out, int head_group) const {
+    const bool tables_packed = !ROPE || !ROTATED || (cos_table.packed() && sin_table.packed());
+    if (in.packed() && (!NORM || weight.packed()) && tables_packed) {
+      prepare<HEADS, NORM, ROPE, true>(in, weight, out, head_group);
+    } else {
+      prepare<HEADS, NORM, ROPE, false>(in, weight, out, head_group);
+    }
+  }
+
+  // Threads past an edge carry zeros to the end instead of returning: the shuffles need the whole warp.
+  template <int HEADS, bool NORM, bool ROPE, bool PACKED>
+  __device__ __forceinline__ void prepare(Input in, Input weight, T* __restrict__ out, int head_group) const {
     const int first_head = head_group * HEADS_PER_THREAD;
     const auto inside = [&](int h, int slot) {
       return token < tokens && first_head + h < HEADS && slot < SLOTS;
@@ -90,13 +122,12 @@ struct Preparer {
     Pack<T, VECTOR> data[HEADS_PER_THREAD][SLOTS_PER_LANE][2] = {};
 #pragma unroll
     for (int h = 0; h < HEADS_PER_THREAD; ++h) {
-      const T* row = in + (static_cast<size_t>(token) * HEADS + first_head + h) * WIDTH;
 #pragma unroll
       for (int s = 0; s < SLOTS_PER_LANE; ++s) {
         const int slot = lane + s * LANES;
         if (!inside(h, slot)) continue;
-        data[h][s][0] = load_pack<VECTOR>(row + channel(slot, 0));
-        data[h][s][1] = load_pack<VECTOR>(row + channel(slot, 1));
+        data[h][s][0] = in.template load<PACKED>(token, first_head + h, channel(slot, 0));
+        data[h][s][1] = in.template load<PACKED>(token, first_head + h, channel(slot, 1));
       }
     }
     Pack<float, VECTOR> cosines[SLOTS_PER_LANE] = {}, sines[SLOTS_PER_LANE] = {};
@@ -104,15 +135,15 @@ struct Preparer {
     for (int s = 0; s < SLOTS_PER_LANE; ++s) {
       const int slot = lane + s * LANES;
       if (!ROPE || slot >= ROTATED_SLOTS || token >= tokens) continue;
-      const size_t entry = static_cast<size_t>(token) * (ROTATED / 2) + slot * VECTOR;
-      cosines[s] = load_pack<VECTOR>(cos_table + entry);
-      sines[s] = load_pack<VECTOR>(sin_table + entry);
+      cosines[s] = cos_table.template load<PACKED>(token, 0, slot * VECTOR);
+      sines[s] = sin_table.template load<PACKED>(token, 0, slot * VECTOR);
     }
 
 #pragma unroll
     for (int h = 0; h < HEADS_PER_THREAD; ++h) {
-      if (NORM) normalise(data[h], weight);
-      T* row = out + (static_cast<size_t>(first_head + h) * tokens + token) * WIDTH;
+      if (NORM) normalise<PACKED>(data[h], weight);
+      const size_t head = first_head + h;
+      T* row = out + (TOKEN_MAJOR ? static_cast<size_t>(token) * HEADS + head : head * tokens + token) * WIDTH;
 #pragma unroll
       for (int s = 0; s < SLOTS_PER_LANE; ++s) {
         const int slot = lane + s * LANES;
@@ -134,13 +165,18 @@ constexpr int GROUPS = Q_GROUPS + K_GROUPS + V_GROUPS;
 // Heads vary fastest, so that blocks which run together read whole rows.
 const int group = blockIdx.x % GROUPS;
 const int token = blockIdx.x / GROUPS * (THREADS / LANES) + threadIdx.x / LANES;
-const Preparer<T, WIDTH, ROTATED, INTERLEAVED, VECTOR, LANES, HEADS_PER_THREAD> preparer{
-    cos_table, sin_table, __int_as_float(EPS_BITS), q_shape[0], token, static_cast<int>(threadIdx.x % LANES)};
+const Preparer<T, WIDTH, ROTATED, INTERLEAVED, VECTOR, LANES, HEADS_PER_THREAD, TOKEN_MAJOR> preparer{
+    {cos_table, cos_table_strides[0], 0, cos_table_strides[1]},
+    {sin_table, sin_table_strides[0], 0, sin_table_strides[1]},
+    __int_as_float(EPS_BITS), q_shape[0], token, static_cast<int>(threadIdx.x % LANES)};
 
 if (group < Q_GROUPS) {
-  preparer.run<Q_HEADS, Q_NORM, true>(q, q_norm, q_out, group);
+  preparer.run<Q_HEADS, Q_NORM, true>({q, q_strides[0], q_strides[1], q_strides[2]},
+                                      {q_norm, 0, 0, q_norm_strides[0]}, q_out, group);
 } else if (group < Q_GROUPS + K_GROUPS) {
-  preparer.run<K_HEADS, K_NORM, true>(k, k_norm, k_out, group - Q_GROUPS);
+  preparer.run<K_HEADS, K_NORM, true>({k, k_strides[0], k_strides[1], k_strides[2]},
+                                      {k_norm, 0, 0, k_norm_strides[0]}, k_out, group - Q_GROUPS);
 } else {
-  preparer.run<V_HEADS, false, false>(v, nullptr, v_out, group - Q_GROUPS - K_GROUPS);
+  preparer.run<V_HEADS, false, false>({v, v_strides[0], v_strides[1], v_strides[2]}, {}, v_out,
+                                      group - Q_GROUPS - K_GROUPS);
 }

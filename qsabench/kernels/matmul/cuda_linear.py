@@ -1,0 +1,66 @@
+"""The linear layers on Hopper: the tile that suits a shape, with the epilogue inside the kernel."""
+
+from collections.abc import Callable
+from functools import partial
+
+import mlx.core as mx
+
+from qsabench.kernels import cuda_device
+from qsabench.kernels.dispatch import Kernel
+from qsabench.kernels.matmul import cuda, cuda_plan
+from qsabench.kernels.matmul.config import TileConfig
+from qsabench.kernels.matmul.plain import Epilogue, QuantizedWeight, Weight, arrays_of
+
+# (M, N, warps). They are few, so that a model with many token counts compiles little.
+TILES = {
+    cuda.DENSE: ((200, 256, 8), (168, 256, 8), (128, 256, 8)),
+    cuda.FUSED: ((248, 128, 8), (192, 128, 8), (184, 192, 12), (128, 128, 8)),
+}
+WALK = 12
+# A tile takes as long as this many more rows would. In the `mpp` sweep, tall tiles are a little ahead.
+_OVERHEAD_ROWS = 12
+
+
+def configurations(name: str, epilogue: Epilogue = Epilogue.NONE) -> list[TileConfig]:
+    """The tiles of a kernel of cuda.py that have room for the epilogue."""
+    configs = [TileConfig((m, n, cuda_plan.TILE_K), warps, WALK) for m, n, warps in TILES[name]]
+    storage = cuda_plan.OperandFormat(mx.bfloat16, 8 if name == cuda.FUSED else cuda_plan.DENSE_BITS)
+    return [config for config in configs if not cuda_plan.unsupported_tile(config, storage, epilogue)]
+
+
+def best_config(name: str, m: int, n: int, multiprocessors: int, epilogue: Epilogue) -> TileConfig:
+    """The tile whose waves end soonest, for an [m, n] product. A partial wave costs a whole one."""
+
+    def cost(config: TileConfig) -> int:
+        tile_m, tile_n, _ = config.tile
+        tiles = -(-m // tile_m) * -(-n // tile_n)
+        return -(-tiles // multiprocessors) * (tile_m + _OVERHEAD_ROWS) * tile_n
+
+    return min(configurations(name, epilogue), key=cost)
+
+
+def kernel(epilogue: Epilogue) -> Kernel[..., Callable[..., mx.array]]:
+    return Kernel(
+        backend="cuda",
+        label="CUDA kernel",
+        unsupported=partial(_unsupported, epilogue),
+        bind=partial(_bind, epilogue),
+    )
+
+
+def _name(weight: Weight) -> str:
+    return cuda.FUSED if isinstance(weight, QuantizedWeight) else cuda.DENSE
+
+
+def _unsupported(epilogue: Epilogue, x: mx.array, weight: Weight, *operands: mx.array) -> str | None:
+    shape = (x.shape[0], arrays_of(weight)[0].shape[0])
+    if operands and [(y.shape, y.dtype) for y in operands] != [(shape[1:], x.dtype), (shape, x.dtype)]:
+        return "the kernel takes one gate for each column and a whole residual, both in X's dtype"
+    name = _name(weight)
+    return cuda.unsupported(name, x, weight, configurations(name, epilogue)[0], epilogue)
+
+
+def _bind(epilogue: Epilogue, x: mx.array, weight: Weight, *_: mx.array) -> Callable[..., mx.array]:
+    name, n = _name(weight), arrays_of(weight)[0].shape[0]
+    config = best_config(name, x.shape[0], n, cuda_device.multiprocessors(), epilogue)
+    return cuda.bind(name, x, weight, config, epilogue)

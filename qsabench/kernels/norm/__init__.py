@@ -1,0 +1,1 @@
+"""The modulated norm of a diffusion block: RMSNorm, then a scale and a shift from the conditioning."""
