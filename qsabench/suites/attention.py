@@ -10,7 +10,7 @@ import mlx.core as mx
 import qsabench
 from qsabench.capture.preparation import OPERANDS, Preparation, attend, head_major, prepare
 from qsabench.kernels.prepare.fused import PREPARE, compile_label, fallback_warning
-from qsabench.kernels.prepare.launch import Fused
+from qsabench.kernels.prepare.launch import Operands
 from qsabench.machine.backend import may_use_tf32
 
 VARIANTS = ("q", "k", "v", "kv", "qk", "qkv")
@@ -18,6 +18,7 @@ VARIANTS = ("q", "k", "v", "kv", "qk", "qkv")
 _TF32 = qsabench.Tolerance(relative_rmse=1e-4)
 
 Finish = Callable[[mx.array, mx.array, mx.array], object]
+Part = Callable[[Operands], dict[str, mx.array]]
 
 
 @qsabench.benchmark()
@@ -118,13 +119,13 @@ def _fusion_case(
     )
 
 
-def _stock_forms(backend: str) -> dict[str, Callable[[Preparation], Fused]]:
+def _stock_forms(backend: str) -> dict[str, Callable[[Preparation], Part]]:
     """Compiling wins on some back ends and loses on others, so the control is chosen by trying."""
 
-    def eager(preparation: Preparation) -> Fused:
+    def eager(preparation: Preparation) -> Part:
         return lambda operands: {name: prepare(name, x, preparation) for name, x in operands.items()}
 
-    def from_tables(preparation: Preparation) -> Fused:
+    def from_tables(preparation: Preparation) -> Part:
         if backend != "cuda" or not (preparation.rope and preparation.rope.angles):
             raise qsabench.Skip("Only on CUDA does mx.fast.rope read its offset from slow host memory.")
         preparation = replace(preparation, rope=replace(preparation.rope, angles=None))
@@ -139,7 +140,7 @@ def _stock_forms(backend: str) -> dict[str, Callable[[Preparation], Fused]]:
     }
 
 
-def _joined(parts: list[tuple[Fused, Iterable[str]]], finish: Finish) -> Callable[..., object]:
+def _joined(parts: list[tuple[Part, Iterable[str]]], finish: Finish) -> Callable[..., object]:
     """A function of q, k and v in which each part prepares the operands named beside it."""
     parts = [part for part in parts if part[1]]
 

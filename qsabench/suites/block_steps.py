@@ -81,7 +81,7 @@ def each_array(change: Callable[[mx.array], mx.array], weight: Weight) -> Weight
 
 
 def _together(product: Product, x: mx.array, weight: Weight, sizes: Sequence[int]) -> Sequence[mx.array]:
-    return mx.split(product(x, weight), list(itertools.accumulate(sizes[:-1])), axis=1)
+    return list(mx.split(product(x, weight), list(itertools.accumulate(sizes[:-1])), axis=1))
 
 
 def _apart(product: Product, x: mx.array, weight: Weight, sizes: Sequence[int]) -> Sequence[mx.array]:

@@ -1,5 +1,6 @@
 """The linear layers as single calls: their choice anywhere, and the epilogues' results on a GPU."""
 
+import re
 from functools import partial
 
 import mlx.core as mx
@@ -172,3 +173,11 @@ def test_views(epilogue, view, any_size):
     for place in range(len(given)):
         viewed = [view(each) if at == place else each for at, each in enumerate(given)]
         assert_follows_definition(CALLS[epilogue](*viewed), epilogue, *given)
+
+
+def test_the_example_in_the_docs_works(pytestconfig, capsys, unfused):
+    page, names = (pytestconfig.rootpath / "docs/kernels/layers.md").read_text(encoding="utf-8"), {}
+    with mx.stream(mx.cpu):
+        exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+        assert names["y"].shape == (8, 64) and mx.isfinite(names["y"]).all()
+    assert f'# "{capsys.readouterr().out.strip()}"' in page

@@ -36,7 +36,7 @@ TALLEST_TILE = {4: 256, 8: 256, 12: 192}
 # What a multiplying thread needs beside its sums and its held chunks, found from the compiler's spills.
 DENSE_WORKING_REGISTERS = 28
 FUSED_WORKING_REGISTERS = 54
-RESIDUAL_REGISTERS = 12
+RESIDUAL_REGISTERS = 24
 
 
 @dataclass(frozen=True)

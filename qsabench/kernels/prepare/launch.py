@@ -113,7 +113,6 @@ def bind(
     # The signature is fixed, so an argument that this launch never reads still needs an array. It has eight
     # elements because MLX passes anything smaller to Metal in the constant address space.
     unused, unused_table = mx.zeros(8, dtype), mx.zeros((1, 8))
-    mx.eval(unused, unused_table)
 
     def arrays(of: Preparation) -> list[mx.array]:
         tables = (of.rope.cos, of.rope.sin) if of.rope else (unused_table, unused_table)
@@ -121,6 +120,7 @@ def bind(
         return [*norms, *(table.astype(mx.float32) for table in tables)]
 
     bound = arrays(preparation)
+    mx.eval(bound)
     shapes = [(tokens, count, width) if token_major else (1, count, tokens, width) for count in heads]
     arguments = {
         "template": [

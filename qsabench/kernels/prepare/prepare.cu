@@ -21,12 +21,17 @@ struct View {
   template <bool PACKED>
   __device__ __forceinline__ Pack<T, N> load(int token, int head, int channel) const {
     const T* row = first + token * token_stride + head * head_stride;
-    Pack<T, N> pack;
+    Pack<T, N> pack = {};
     if constexpr (PACKED) {
       pack = *reinterpret_cast<const Pack<T, N>*>(row + channel);
     } else {
+      // The values shift in one by one. Unrolled, this rare path would raise the kernel's count of registers.
+#pragma unroll 1
+      for (int next = channel; next < channel + N; ++next) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) pack.at[i] = row[(channel + i) * channel_stride];
+        for (int i = 1; i < N; ++i) pack.at[i - 1] = pack.at[i];
+        pack.at[N - 1] = row[next * channel_stride];
+      }
     }
     return pack;
   }
@@ -102,26 +107,30 @@ struct Preparer {
 
   template <int HEADS, bool NORM, bool ROPE>
   __device__ __forceinline__ void run(Input in, Input weight, T* out, int head_group) const {
+    const int first_head = head_group * HEADS_PER_THREAD;
     const bool tables_packed = !ROPE || !ROTATED || (cos_table.packed() && sin_table.packed());
     if (in.packed() && (!NORM || weight.packed()) && tables_packed) {
-      prepare<HEADS, NORM, ROPE, true>(in, weight, out, head_group);
+      prepare<HEADS, NORM, ROPE, true, HEADS_PER_THREAD>(in, weight, out, first_head);
     } else {
-      prepare<HEADS, NORM, ROPE, false>(in, weight, out, head_group);
+      // Head by head, so that this rare path does not raise the kernel's count of registers.
+#pragma unroll 1
+      for (int h = 0; h < HEADS_PER_THREAD; ++h) {
+        prepare<HEADS, NORM, ROPE, false, 1>(in, weight, out, first_head + h);
+      }
     }
   }
 
   // Threads past an edge carry zeros to the end instead of returning: the shuffles need the whole warp.
-  template <int HEADS, bool NORM, bool ROPE, bool PACKED>
-  __device__ __forceinline__ void prepare(Input in, Input weight, T* __restrict__ out, int head_group) const {
-    const int first_head = head_group * HEADS_PER_THREAD;
+  template <int HEADS, bool NORM, bool ROPE, bool PACKED, int COUNT>
+  __device__ __forceinline__ void prepare(Input in, Input weight, T* __restrict__ out, int first_head) const {
     const auto inside = [&](int h, int slot) {
       return token < tokens && first_head + h < HEADS && slot < SLOTS;
     };
 
     // Every load is issued before the first use, to keep enough bytes in flight.
-    Pack<T, VECTOR> data[HEADS_PER_THREAD][SLOTS_PER_LANE][2] = {};
+    Pack<T, VECTOR> data[COUNT][SLOTS_PER_LANE][2] = {};
 #pragma unroll
-    for (int h = 0; h < HEADS_PER_THREAD; ++h) {
+    for (int h = 0; h < COUNT; ++h) {
 #pragma unroll
       for (int s = 0; s < SLOTS_PER_LANE; ++s) {
         const int slot = lane + s * LANES;
@@ -140,7 +149,7 @@ struct Preparer {
     }
 
 #pragma unroll
-    for (int h = 0; h < HEADS_PER_THREAD; ++h) {
+    for (int h = 0; h < COUNT; ++h) {
       if (NORM) normalise<PACKED>(data[h], weight);
       const size_t head = first_head + h;
       T* row = out + (TOKEN_MAJOR ? static_cast<size_t>(token) * HEADS + head : head * tokens + token) * WIDTH;
