@@ -137,7 +137,10 @@ def _block_in_torch(torch: Any, weights: BlockWeights, rotation: str) -> Callabl
     """`block_steps.forward`, with each of torch's attention kernels allowed, and cuDNN's preferred."""
     functional, attention = torch.nn.functional, importlib.import_module("torch.nn.attention")
     kinds = [getattr(attention.SDPBackend, f"{name}_ATTENTION") for name in ("CUDNN", "FLASH")]
-    linears, norms = {name: shared(each) for name, each in weights.linears.items()}, shared(weights.norms)
+    linears, norms = (
+        {name: shared(each) for name, each in weights.linears.items()},
+        [*map(shared, weights.norms)],
+    )
     prepared = _preparation_in_torch(torch, weights.preparation, rotation)
     heads, head_width, eps = list(weights.heads), weights.head_width, weights.preparation.eps
     options = {"scale": weights.scale, "is_causal": weights.causal, "enable_gqa": heads[0] != heads[1]}

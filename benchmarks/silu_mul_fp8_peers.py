@@ -33,30 +33,38 @@ WIDTHS = (2048, 2880, 4096, 8192, 11008, 14336)
 TOKENS = (1, 64, 144, 224, 352, 512)
 SCALE = 0.5
 PEERS = Path(__file__).with_name("_silu_mul_fp8_torch.py")
-MOST_COMPILERS = 16
+# The processes that compile the peers ahead. Once the caches on disk are full, 0 starts sooner.
+COMPILERS = 16
 LAUNCHES = {"graph": "in a CUDA graph", "stream": "on a stream"}
 UNLIKE_LAUNCHES = "Only one side was launched in a CUDA graph, which adds to its device time."
 
 
 @qsabench.benchmark(intermediate=WIDTHS, numtokens=TOKENS)
 def helion(
-    intermediate: int, numtokens: int, backend: str, table: str = "", launch: str = "graph"
+    intermediate: int,
+    numtokens: int,
+    backend: str,
+    table: str = "",
+    launch: str = "graph",
+    compilers: int = COMPILERS,
 ) -> qsabench.Case:
     def peer() -> tuple[Callable[..., Any], str]:
         require(backend, "helion")
         if not table or not Path(table).exists():
             raise qsabench.InputError("Name vLLM's config table for silu_mul_fp8 with --set table=PATH.")
         label = f"Helion {importlib.metadata.version('helion')}, dynamic token count, the table's config"
-        return _warmed_peers(table).helion_with(table, intermediate, numtokens), label
+        return _warmed_peers(table, compilers).helion_with(table, intermediate, numtokens), label
 
     return _case(peer, intermediate, numtokens, backend, launch)
 
 
 @qsabench.benchmark(intermediate=WIDTHS, numtokens=TOKENS)
-def torch_compile(intermediate: int, numtokens: int, backend: str, launch: str = "graph") -> qsabench.Case:
+def torch_compile(
+    intermediate: int, numtokens: int, backend: str, launch: str = "graph", compilers: int = COMPILERS
+) -> qsabench.Case:
     def peer() -> tuple[Callable[..., Any], str]:
         label = f"torch.compile {importlib.metadata.version('torch')}, static shapes"
-        return _warmed_peers("").compiled(), label
+        return _warmed_peers("", compilers).compiled(), label
 
     return _case(peer, intermediate, numtokens, backend, launch)
 
@@ -93,13 +101,13 @@ def _case(
 
 
 @cache
-def _warmed_peers(table: str) -> ModuleType:
+def _warmed_peers(table: str, most: int) -> ModuleType:
     """The peers' module, once other processes have filled the compilers' caches side by side.
 
     A process that fails costs only time: its shapes are compiled again here, where the error shows.
     """
     sizes = [f"{width}x{tokens}" for width in WIDTHS for tokens in TOKENS]
-    count = max(1, min(MOST_COMPILERS, os.cpu_count() or 1))
+    count = min(most, os.cpu_count() or 1)
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(Path(qsabench.__file__).parents[1]), *sys.path])
     }

@@ -91,7 +91,7 @@ def block_weights(capture: qsabench.Capture, bits: int | None) -> BlockWeights:
         dense = capture.weight(name)
         linears[name] = QuantizedWeight.of(dense, bits, GROUP_SIZE) if bits else dense
         mx.eval(plain.arrays_of(linears[name]))
-    norms = _seeded(capture, (2,), seed=0, mean=1.0, spread=0.1)
+    norms = tuple(_seeded(capture, (), seed, mean=1.0, spread=0.1) for seed in (2, 3))
     mx.eval(norms)
     heads, head_width = tuple(capture.shape(name)[1] for name in OPERANDS), capture.shape("q")[2]
     preparation = capture.preparation()
@@ -189,7 +189,7 @@ def _in_float32(weights: BlockWeights, x: mx.array, modulation: mx.array) -> mx.
     weights = replace(
         weights,
         linears={name: each_array(wide, weight) for name, weight in weights.linears.items()},
-        norms=wide(weights.norms),
+        norms=tuple(map(wide, weights.norms)),
         preparation=replace(weights.preparation, norms=norms),
     )
     return forward(unfused(decoded_matmul), weights, wide(x), wide(modulation))

@@ -13,13 +13,15 @@ from qsabench.kernels.matmul.plain import Epilogue, QuantizedWeight, Weight, arr
 from qsabench.kernels.matmul.tiled import Product
 from qsabench.kernels.norm.plain import modulated_norm
 
+MODULATIONS = 6
+
 
 @dataclass(frozen=True)
 class BlockWeights:
     """`linears` has qkv, out, fc1 and fc2. The rows of qkv are all of q's heads, then k's, then v's."""
 
     linears: dict[str, Weight]
-    norms: mx.array
+    norms: tuple[mx.array, ...]
     preparation: Preparation
     heads: tuple[int, ...]
     head_width: int
@@ -41,15 +43,17 @@ class BlockSteps:
 def forward(steps: BlockSteps, weights: BlockWeights, x: mx.array, modulation: mx.array) -> mx.array:
     """x is [tokens, width]. `modulation` has a scale, shift and gate for the attention, then for the MLP."""
     linears, eps, tokens = weights.linears, weights.preparation.eps, x.shape[0]
+    # Splits are views, where indexing by an integer would copy.
+    vectors = mx.split(modulation.reshape(-1), MODULATIONS)
 
-    scale, shift, gate = modulation[0]
+    scale, shift, gate = vectors[:3]
     normed = steps.norm(x, weights.norms[0], scale, shift, eps)
     parts = steps.project(normed, linears["qkv"], [count * weights.head_width for count in weights.heads])
     q, k, v = steps.prepare(*(y.reshape(tokens, -1, weights.head_width) for y in parts), weights.preparation)
-    attended = attend(q, k, v, weights.scale, weights.causal)[0].swapaxes(0, 1).reshape(tokens, -1)
+    attended = attend(q, k, v, weights.scale, weights.causal).swapaxes(1, 2).reshape(tokens, -1)
     x = steps.gated_residual(attended, linears["out"], gate, x)
 
-    scale, shift, gate = modulation[1]
+    scale, shift, gate = vectors[3:]
     normed = steps.norm(x, weights.norms[1], scale, shift, eps)
     return steps.gated_residual(steps.swiglu(normed, linears["fc1"]), linears["fc2"], gate, x)
 

@@ -27,7 +27,7 @@ def by_definition(weights, x, modulation):
     x, modulation, norms, rope = (
         floats(x),
         floats(modulation),
-        floats(weights.norms),
+        list(map(floats, weights.norms)),
         weights.preparation.rope,
     )
 

@@ -1,6 +1,7 @@
 """The linear layers on Hopper: the tile that suits a shape, with the epilogue inside the kernel."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
@@ -16,14 +17,15 @@ TILES = {
     cuda.DENSE: ((200, 256, 8), (168, 256, 8), (128, 256, 8)),
     cuda.FUSED: ((248, 128, 8), (192, 128, 8), (184, 192, 12), (128, 128, 8)),
 }
-WALK = 12
+# About this many rows of tiles make a band of the walk.
+BAND = 12
 # A tile takes as long as this many more rows would. In the `mpp` sweep, tall tiles are a little ahead.
 _OVERHEAD_ROWS = 12
 
 
 def configurations(name: str, epilogue: Epilogue = Epilogue.NONE) -> list[TileConfig]:
     """The tiles of a kernel of cuda.py that have room for the epilogue."""
-    configs = [TileConfig((m, n, cuda_plan.TILE_K), warps, WALK) for m, n, warps in TILES[name]]
+    configs = [TileConfig((m, n, cuda_plan.TILE_K), warps, BAND) for m, n, warps in TILES[name]]
     storage = cuda_plan.OperandFormat(mx.bfloat16, 8 if name == cuda.FUSED else cuda_plan.DENSE_BITS)
     return [config for config in configs if not cuda_plan.unsupported_tile(config, storage, epilogue)]
 
@@ -36,7 +38,10 @@ def best_config(name: str, m: int, n: int, multiprocessors: int, epilogue: Epilo
         tiles = -(-m // tile_m) * -(-n // tile_n)
         return -(-tiles // multiprocessors) * (tile_m + _OVERHEAD_ROWS) * tile_n
 
-    return min(configurations(name, epilogue), key=cost)
+    best = min(configurations(name, epilogue), key=cost)
+    # The bands are equal, since a short last one would read all of W for few rows.
+    rows = -(-m // best.tile[0])
+    return replace(best, walk=-(-rows // max(1, round(rows / BAND))))
 
 
 def kernel(epilogue: Epilogue) -> Kernel[..., Callable[..., mx.array]]:

@@ -36,7 +36,8 @@ TALLEST_TILE = {4: 256, 8: 256, 12: 192}
 # What a multiplying thread needs beside its sums and its held chunks, found from the compiler's spills.
 DENSE_WORKING_REGISTERS = 28
 FUSED_WORKING_REGISTERS = 54
-RESIDUAL_REGISTERS = 24
+# What adding a residual needs besides, and the most that can then be held.
+RESIDUAL_REGISTERS, HELD_BESIDE_RESIDUAL = 16, 48
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,9 @@ def plan(config: TileConfig, storage: OperandFormat, epilogue: Epilogue = Epilog
     # A register holds two of Y's elements.
     holdable_rows = _spare_registers(config, storage, epilogue) * 2 * 32 * config.simdgroups // y_columns
     chunks = (8 * math.ceil(tile_m / 8 / count) for count in itertools.count(2))
-    chunk = next(chunk for chunk in chunks if stages_beside(chunk) >= enough)
+    # Adding the residual stalls a warp, which is hidden only for a chunk that is held.
+    tallest = holdable_rows if epilogue is Epilogue.RESIDUAL and holdable_rows >= SHORT_CHUNK else tile_m
+    chunk = next(chunk for chunk in chunks if stages_beside(chunk) >= enough and chunk <= tallest)
     stages = stages_beside(chunk)
 
     held = math.ceil(tile_m / chunk) if holdable_rows >= tile_m else holdable_rows // chunk
@@ -152,9 +155,9 @@ def plan(config: TileConfig, storage: OperandFormat, epilogue: Epilogue = Epilog
 
 def _spare_registers(config: TileConfig, storage: OperandFormat, epilogue: Epilogue) -> int:
     working = FUSED_WORKING_REGISTERS if storage.quantized else DENSE_WORKING_REGISTERS
-    working += RESIDUAL_REGISTERS if epilogue is Epilogue.RESIDUAL else 0
     sums = config.tile[0] * config.tile[1] // (32 * config.simdgroups)
-    return REGISTERS[config.simdgroups][0] - working - sums
+    spare = REGISTERS[config.simdgroups][0] - working - sums
+    return min(spare - RESIDUAL_REGISTERS, HELD_BESIDE_RESIDUAL) if epilogue is Epilogue.RESIDUAL else spare
 
 
 def wgmma_macros(storage: OperandFormat, width: int) -> dict[str, str]:

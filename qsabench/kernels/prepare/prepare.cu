@@ -6,6 +6,21 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   T at[N];
 };
 
+// Left to itself, the compiler stores 16-bit elements one by one for some counts of heads, which triples the
+// kernel's time.
+template <typename T, int N>
+__device__ __forceinline__ void store_pack(T* to, const Pack<T, N>& pack) {
+  if constexpr (sizeof(pack) == 16) {
+    unsigned words[4];
+    memcpy(words, &pack, sizeof(pack));
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+  } else {
+    *reinterpret_cast<Pack<T, N>*>(to) = pack;
+  }
+}
+
 // An input at any strides, such as a slice of a fused projection. An axis that it lacks has the stride 0.
 template <typename T, int N>
 struct View {
@@ -158,8 +173,8 @@ struct Preparer {
         const int slot = lane + s * LANES;
         if (ROPE && slot < ROTATED_SLOTS) rotate(data[h][s], cosines[s], sines[s]);
         if (!inside(h, slot)) continue;
-        *reinterpret_cast<Pack<T, VECTOR>*>(row + channel(slot, 0)) = data[h][s][0];
-        *reinterpret_cast<Pack<T, VECTOR>*>(row + channel(slot, 1)) = data[h][s][1];
+        store_pack(row + channel(slot, 0), data[h][s][0]);
+        store_pack(row + channel(slot, 1), data[h][s][1]);
       }
     }
   }
