@@ -139,7 +139,7 @@ def _block_in_torch(torch: Any, weights: BlockWeights, rotation: str) -> Callabl
     kinds = [getattr(attention.SDPBackend, f"{name}_ATTENTION") for name in ("CUDNN", "FLASH")]
     linears, norms = (
         {name: shared(each) for name, each in weights.linears.items()},
-        [*map(shared, weights.norms)],
+        shared(mx.stack(weights.norms)),
     )
     prepared = _preparation_in_torch(torch, weights.preparation, rotation)
     heads, head_width, eps = list(weights.heads), weights.head_width, weights.preparation.eps

@@ -35,14 +35,14 @@ def on_metal(*given):
     return metal.bind(*given, EPS)(*given)
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(scope="module")
 def compiled_together():
     precompile([partial(on_metal, *arrays(*case)) for case in CASES])
 
 
 @emulated_and_on_device
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_the_metal_kernel(run, case):
+def test_the_metal_kernel(run, case, compiled_together):
     given = arrays(*case)
     assert_follows_definition(run(lambda: on_metal(*given)), given)
     assert run(lambda: metal.probe(*given, EPS)) is None
