@@ -1,8 +1,12 @@
-"""Reading a kernel's source file, and giving it constants."""
+"""Reading a kernel's source file, and building it into a launch."""
 
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
 
 BODY_MARKER = "// ---- kernel body ----\n"
 
@@ -21,6 +25,14 @@ def read_source(path: Path) -> KernelSource:
     if not marker:
         raise ValueError(f"{path.name} lacks the line {BODY_MARKER.strip()!r}")
     return KernelSource(header, body)
+
+
+def fixed_launch(kernel: Callable[..., Any], **arguments: Any) -> Callable[..., list[mx.array]]:
+    """A kernel as a function of its inputs alone.
+
+    MLX writes a kernel's whole text again in every call, unless `mx.compile` has recorded that call.
+    """
+    return mx.compile(lambda *inputs: kernel(inputs=inputs, **arguments))
 
 
 def float_bits(value: float) -> int:

@@ -85,3 +85,18 @@ def test_limits_are_explained(shape, reason):
     x, weight = mx.zeros(shape, mx.bfloat16), mx.zeros(shape[-1], mx.bfloat16)
     assert reason in launch.unsupported(x, weight, weight, weight, EPS)
     assert "the same for every array" in launch.unsupported(x, weight.astype(mx.float32), weight, weight, EPS)
+
+
+def test_a_launch_builds_its_source_once():
+    built = []
+
+    def kernel(inputs, **_):
+        built.append(1)
+        return [inputs[0]]
+
+    given = arrays(*CASES[2])
+    norm = launch.bind(kernel, given[0], EPS)
+    assert [norm(given[0] + step, *given[1:])[0].item() for step in (0, 1)] == (
+        given[0][0] + mx.arange(2)
+    ).tolist()
+    assert built == [1]

@@ -52,6 +52,8 @@ def _intercept(call, execute, fault):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mx.fast, "metal_kernel", make_emulated)
+        # An emulated launch needs its inputs' values, which a trace does not have.
+        patch.setattr(mx, "compile", lambda function: function)
         result = call()
     assert sources, "no kernel was launched: create it inside the call, and do not cache it"
     assert not fault or any(planted), f"no kernel's source holds {fault[0]!r}"

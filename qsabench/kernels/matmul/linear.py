@@ -21,6 +21,8 @@ Layer = Callable[..., mx.array]
 # The tiles are large, so a product needs this many rows to fill them, and outputs to fill a GPU with them.
 FEWEST_ROWS = 128
 FEWEST_OUTPUTS = 2**22
+# With nothing to fuse and nothing to decode, cuBLAS stays ahead up to this many times that.
+_BARE_FACTOR = 4
 
 
 def linear(x: mx.array, weight: Weight) -> mx.array:
@@ -52,7 +54,8 @@ def _choose(
     # This computes nothing, but raises MLX's own error for operands that do not fit together.
     shape = stock(x, weight, *operands).shape
     rows = math.prod(x.shape[:-1])
-    if rows < FEWEST_ROWS or rows * arrays[0].shape[0] < FEWEST_OUTPUTS:
+    fewest = FEWEST_OUTPUTS * (_BARE_FACTOR if epilogue is Epilogue.NONE and not storage else 1)
+    if rows < FEWEST_ROWS or rows * arrays[0].shape[0] < fewest:
         return Choice(stock, "plain MLX", "the product is too small for the kernel to gain")
     if shape[:-1] != x.shape[:-1] or not _are_foldable(shape, *operands):
         return Choice(stock, "plain MLX", "the kernel takes one gate for each column, and a whole residual")

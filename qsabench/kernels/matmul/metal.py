@@ -13,7 +13,7 @@ from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.plain import QuantizedWeight, Weight
 from qsabench.kernels.matmul.tiled import Product, TiledKernel
 from qsabench.kernels.probe import Defect, KernelFunction, check, noise, prefilled
-from qsabench.kernels.source import read_source
+from qsabench.kernels.source import fixed_launch, read_source
 
 DTYPES = (mx.bfloat16, mx.float16, mx.float32)
 BITS = (8, 4)
@@ -188,13 +188,13 @@ def _bind(
         "output_shapes": [(x.shape[0], n)],
         "output_dtypes": [x.dtype],
     }
-    decoding = _decoding(weight) if isinstance(weight, QuantizedWeight) else {}
+    launch = fixed_launch(multiply, **multiplying)
+    decoded = fixed_launch(decode, **(_decoding(weight) if isinstance(weight, QuantizedWeight) else {}))
 
     def product(left: mx.array, right: Weight) -> mx.array:
         if isinstance(right, QuantizedWeight):
-            right = decode(inputs=[right.packed, right.scales, right.biases], **decoding)[0]
-        y: mx.array = multiply(inputs=[left, right], **multiplying)[0]
-        return y
+            right = decoded(right.packed, right.scales, right.biases)[0]
+        return launch(left, right)[0]
 
     return product
 

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 
 import mlx.core as mx
 
 from qsabench.kernels.dispatch import Kernel
 from qsabench.kernels.probe import KernelFunction
-from qsabench.kernels.source import float_bits
+from qsabench.kernels.source import fixed_launch, float_bits
 
 INPUT_NAMES = ["x", "weight", "scale", "shift"]
 DTYPES = (mx.bfloat16, mx.float16, mx.float32)
@@ -47,7 +46,7 @@ def bind(kernel: KernelFunction, x: mx.array, eps: float) -> Norm:
     """Fix a kernel's launch for inputs of this shape and dtype."""
     width, (vector, threads) = x.shape[-1], _division(x)
     sizes = {"WIDTH": width, "VECTOR": vector, "THREADS": threads, "EPS_BITS": float_bits(eps)}
-    launch = partial(
+    launch = fixed_launch(
         kernel,
         template=[("T", x.dtype), *sizes.items()],
         grid=(x.size // width * threads, 1, 1),
@@ -55,7 +54,7 @@ def bind(kernel: KernelFunction, x: mx.array, eps: float) -> Norm:
         output_shapes=[x.shape],
         output_dtypes=[x.dtype],
     )
-    return lambda *arrays: launch(inputs=arrays)[0]
+    return lambda *arrays: launch(*arrays)[0]
 
 
 def _division(x: mx.array) -> tuple[int, int]:

@@ -15,7 +15,7 @@ import mlx.core as mx
 from qsabench.capture.preparation import OPERANDS, Preparation, head_major, prepare
 from qsabench.kernels.dispatch import Kernel
 from qsabench.kernels.probe import check, noise
-from qsabench.kernels.source import float_bits
+from qsabench.kernels.source import fixed_launch, float_bits
 
 INPUT_NAMES = ["q", "k", "v", "q_norm", "k_norm", "cos_table", "sin_table"]
 OUTPUT_NAMES = ["q_out", "k_out", "v_out"]
@@ -145,11 +145,12 @@ def bind(
         "output_shapes": [shape if math.prod(shape) else (1,) for shape in shapes],
         "output_dtypes": [dtype] * len(OPERANDS),
     }
+    launch = fixed_launch(kernel, **arguments)
 
     def fused(given: Operands, constants: Preparation | None = None, /) -> dict[str, mx.array]:
         # The kernel reads the token count from q's shape, so a real operand stands in for an absent one.
         inputs = [given.get(name, given[lead]) for name in OPERANDS]
-        outputs = kernel(inputs=inputs + (arrays(constants) if constants else bound), **arguments)
+        outputs = launch(*inputs, *(arrays(constants) if constants else bound))
         named = zip(OPERANDS, outputs, strict=True)
         return {name: head_major(y) if token_major else y for name, y in named if name in given}
 

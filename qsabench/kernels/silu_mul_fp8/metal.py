@@ -9,7 +9,7 @@ import mlx.core as mx
 from qsabench.kernels.probe import KernelFunction, check, noise, prefilled
 from qsabench.kernels.silu_mul_fp8 import plain, tiling
 from qsabench.kernels.silu_mul_fp8.config import SiluConfig
-from qsabench.kernels.source import read_source
+from qsabench.kernels.source import fixed_launch, read_source
 
 # The kernel writes NaN as 0x7F, so it never writes this.
 UNWRITTEN_CODE = 0xFF
@@ -43,7 +43,7 @@ def _bind(
 ) -> tiling.Bound:
     tokens, width = tiling.extent(shape)
     sizes = mx.array([tokens, width, *tiling.tile_counts(config, tokens, width)], mx.uint32)
-    launch = partial(
+    launch = fixed_launch(
         kernel,
         template=[("T", dtype), *tiling.constants(config).items()],
         grid=(tiling.tile_count(config, tokens, width) * config.threads, 1, 1),
@@ -53,7 +53,7 @@ def _bind(
     )
 
     def run(x: mx.array, scale: plain.Scale) -> mx.array:
-        return cast(mx.array, launch(inputs=[x, plain.as_array(scale).reshape(1), sizes])[0])
+        return launch(x, plain.as_array(scale).reshape(1), sizes)[0]
 
     return run
 
