@@ -167,7 +167,8 @@ struct Preparer {
     for (int h = 0; h < COUNT; ++h) {
       if (NORM) normalise<PACKED>(data[h], weight);
       const size_t head = first_head + h;
-      T* row = out + (TOKEN_MAJOR ? static_cast<size_t>(token) * HEADS + head : head * tokens + token) * WIDTH;
+      const size_t place = TOKEN_MAJOR ? static_cast<size_t>(token) * HEADS + head : head * tokens + token;
+      T* row = out + place * WIDTH;
 #pragma unroll
       for (int s = 0; s < SLOTS_PER_LANE; ++s) {
         const int slot = lane + s * LANES;
