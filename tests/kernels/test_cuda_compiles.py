@@ -4,7 +4,9 @@ A new kernel joins with an entry in LAUNCHES: a function that calls it once on s
 """
 
 import os
+import re
 import shutil
+import subprocess
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -172,6 +174,13 @@ def test_every_cuda_file_has_a_launch(sources: dict[str, list[str]]) -> None:
     # MLX's signature interrupts a file, but never its opening comment.
     openings = {path.name: path.read_text(encoding="utf-8").partition("\n\n")[0] for path in files}
     assert [name for name, opening in openings.items() if opening not in everything] == []
+
+
+@needs_nvcc
+def test_the_preparation_stores_whole_vectors(sources: dict[str, list[str]], tmp_path: Path) -> None:
+    (tmp_path / "kernel.cu").write_text(sources["prepare-qkv-bfloat16"][0], encoding="utf-8")
+    subprocess.run(["nvcc", "-std=c++20", "-ptx", "-arch=sm_90", "kernel.cu"], cwd=tmp_path, check=True)
+    assert set(re.findall(r"st\.global\S*", (tmp_path / "kernel.ptx").read_text())) == {"st.global.v4.b32"}
 
 
 @needs_nvcc
