@@ -1,7 +1,12 @@
-"""Reading a kernel's source file."""
+"""Reading a kernel's source file, and building it into a launch."""
 
+import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
 
 BODY_MARKER = "// ---- kernel body ----\n"
 
@@ -20,3 +25,16 @@ def read_source(path: Path) -> KernelSource:
     if not marker:
         raise ValueError(f"{path.name} lacks the line {BODY_MARKER.strip()!r}")
     return KernelSource(header, body)
+
+
+def fixed_launch(kernel: Callable[..., Any], **arguments: Any) -> Callable[..., list[mx.array]]:
+    """A kernel as a function of its inputs alone.
+
+    MLX writes a kernel's whole text again in every call, unless `mx.compile` has recorded that call.
+    """
+    return mx.compile(lambda *inputs: kernel(inputs=inputs, **arguments))
+
+
+def float_bits(value: float) -> int:
+    """A float32's bits as an integer, since MLX's template values cannot be floats."""
+    return int(struct.unpack("i", struct.pack("f", value))[0])
