@@ -68,6 +68,8 @@ def row_of(name: str, pair: LoopPair, budget: float, turns: int) -> dict[str, An
     speedups = [trial.queued_speedup or trial.wall_speedup for trial in trials]
     sign = "faster" if truth > 1 else "slower"
     allowed = [sign] if abs(truth - 1) > NO_CHANGE else [sign, "same", "inconclusive"]
+    if pair.control.fn is pair.candidate.fn:
+        allowed = ["same", "inconclusive"]
     return {
         "pair": name,
         "loop_speedup": truth,

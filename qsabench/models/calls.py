@@ -99,16 +99,14 @@ def folded_paths(model: Any) -> dict[str, str]:
 def find_modules(model: Any, pattern: str, where: str) -> dict[str, Any]:
     """The modules at a path, which may have * for an index and may lack leading parts if that is clear."""
     modules, folded = modules_of(model), folded_paths(model)
-    names = {path: (path, folded[path]) for path in modules}
-    known = list(dict.fromkeys(name for both in names.values() for name in both))
-    if pattern not in known:
-        fitting = [each for each in known if each.endswith(f".{pattern}")]
-        if not fitting:
-            raise unknown("module", pattern, known, where)
-        if len(widest := [each for each in fitting if "*" in each] or fitting) > 1:
-            raise unknown("full path", pattern, widest, where)
-        pattern = widest[0]
-    return {path: module for path, module in modules.items() if pattern in names[path]}
+    found = [path for path in modules if pattern in (path, folded[path])] or [
+        path for path in modules if any(name.endswith(f".{pattern}") for name in (path, folded[path]))
+    ]
+    if not found:
+        raise unknown("module", pattern, [*modules, *(folded[path] for path in modules)], where)
+    if len({folded[path] for path in found}) > 1:
+        raise unknown("full path", pattern, found, where)
+    return {path: modules[path] for path in found}
 
 
 def arrays_in(value: Any) -> list[mx.array]:
