@@ -44,7 +44,9 @@ def summary(trials: list[Trial]) -> dict[str, object]:
     return {
         "statuses": Counter(trial.status for trial in trials),
         "traced": sum("device" in trial.by_clock for trial in trials),
-        "with_graphs_off": sum(each.code == "cuda_graphs_off" for trial in trials for each in trial.warnings),
+        "with_graphs_off": Counter(
+            trial.variant for trial in trials for each in trial.warnings if each.code == "cuda_graphs_off"
+        ),
         "errors": sorted({trial.error for trial in trials if trial.error}),
     }
 

@@ -81,6 +81,10 @@ class Library:
         """A block for work that runs while the device clock traces the GPU."""
         return nullcontext()
 
+    def kept_apart(self, owner: object, call: Callable[[int], Any]) -> Callable[[int], Any]:
+        """`call`, such that inside `traced` it shares nothing that the tracer minds with another `owner`."""
+        return call
+
     def tiny_call(self, example: Array) -> Callable[[], Array]:
         """The smallest real piece of work on the device of `example`."""
         ones = self.like(example, np.ones(16))

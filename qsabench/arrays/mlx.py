@@ -2,8 +2,8 @@
 
 import copy
 import io
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, cast
 
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qsabench.arrays.library import GPU_CACHE_BYTES, POISON, Array, Library, OnOutputs, Setting
+from qsabench.arrays.mlx_streams import OwnStreams
 
 # A float32 sum stops growing at 2**24 terms, so the device adds short rows and the host adds those.
 _ROW = 256
@@ -21,6 +22,7 @@ class MlxArrays(Library):
     xp = mx
     array_type = mx.array
     native_readers = ("load", "import_function")
+    _traced: OwnStreams | None = None
 
     def is_dtype(self, value: object) -> bool:
         return isinstance(value, mx.Dtype)
@@ -56,11 +58,17 @@ class MlxArrays(Library):
         mx.export_to_dot(graph, array)
         return graph.getvalue() if "->" in graph.getvalue() else ""
 
-    def traced(self) -> AbstractContextManager[object]:
-        # MLX keeps a stream's CUDA graphs by their shape alone, and updates one in place for other kernels.
-        # CUPTI crashes on some such updates, so traced work does not share its graphs with the rest.
-        on_gpu = mx.default_device().type != mx.DeviceType.cpu
-        return cast(Any, mx.stream(_traced_stream())) if on_gpu else nullcontext()
+    @contextmanager
+    def traced(self) -> Iterator[None]:
+        self._traced = OwnStreams() if mx.default_device().type != mx.DeviceType.cpu else None
+        try:
+            with self._traced.in_use() if self._traced else nullcontext():
+                yield
+        finally:
+            self._traced = None
+
+    def kept_apart(self, owner: object, call: Callable[[int], Any]) -> Callable[[int], Any]:
+        return self._traced.moved(owner, call) if self._traced else call
 
     def tiny_call(self, example: Array) -> Callable[[], Array]:
         ones = mx.contiguous(mx.ones(16))
@@ -176,11 +184,6 @@ def _limit(change: Callable[[int], int]) -> int:
     """These can only be read by setting them."""
     change(previous := change(0))
     return previous
-
-
-@cache
-def _traced_stream() -> mx.Stream:
-    return mx.new_stream(mx.default_device())
 
 
 @cache

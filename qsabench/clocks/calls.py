@@ -33,6 +33,7 @@ class Workload:
         self.on_start: Callable[[], object] | None = None
         self._fn, self._inputs = fn, tuple(inputs)
         groups = by_library(example)
+        self._libraries = list(groups)
         self._kinds = tuple(library.array_type for library in groups)
         self._wait = _in_turn(library.waiter(arrays) for library, arrays in groups.items())
         self._calls = {
@@ -61,7 +62,10 @@ class Workload:
             states = [self.make_state() for _ in range(0, repeats, self.steps)]
             finish(state_arrays(states, self._kinds))
             self._arguments = [(*each, states[at // self.steps]) for at, each in enumerate(self._arguments)]
-        return self._calls[waits]
+        call = self._calls[waits]
+        for library in self._libraries:
+            call = library.kept_apart(self, call)
+        return call
 
     def release(self) -> None:
         """Free the states. It is left until after the clock has stopped."""
