@@ -21,7 +21,7 @@ from qsabench.report.model import (
 from qsabench.report.of_kernels import kernel_listings
 from qsabench.report.peaks import PEAK_COLUMN, peak_legend, with_shares
 from qsabench.report.text import one_line
-from qsabench.result.derive import stored_estimate
+from qsabench.result.derive import is_host_bound, stored_estimate
 from qsabench.result.ids import bracketed, label
 from qsabench.result.schema import Result
 from qsabench.result.trial import SIDES, Trial
@@ -49,8 +49,6 @@ _SPEEDUP = [
     Column("error", drop_priority=1),
     *map(Column, _ACCURACY),
 ]
-# A call is bound by the host when it takes this many times its GPU time in a queue.
-_HOST_BOUND = 1.5
 _TIMES = [Column("control"), Column("candidate")]
 _COLUMNS = [*_TIMES, *(Column(r, drop_priority=2) for r in RATES), *_SPEEDUP]
 _SWEEP_COLUMNS = [Column("rank", "word"), Column("time", drop_priority=1), *map(Column, RATES), *_SPEEDUP]
@@ -231,7 +229,7 @@ def _host_bound(trial: Trial) -> str:
         return ""
     queued, device = trial.by_clock["queued"], trial.by_clock["device"]
     bound = [
-        each for each in SIDES if getattr(queued, f"{each}_ms") > _HOST_BOUND * getattr(device, f"{each}_ms")
+        each for each in SIDES if is_host_bound(getattr(queued, f"{each}_ms"), getattr(device, f"{each}_ms"))
     ]
     return "both" if len(bound) == len(SIDES) else "".join(bound)
 

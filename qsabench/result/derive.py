@@ -11,6 +11,8 @@ from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS, Estimate, estimate, i
 from qsabench.stats.verdict import Verdict, effort_to_decide, hides_stalls, judge
 
 _FOR_EVER_S = 1e12
+# A call is bound by the host when it takes this many times its GPU time in a queue.
+_HOST_BOUND = 1.5
 
 
 def with_statistics(trial: Trial, threshold: float) -> Trial:
@@ -42,12 +44,20 @@ def stored_estimate(trial: Trial) -> Estimate | None:
     return Estimate(math.log(trial.speedup), low, high, trial.blocks)
 
 
+def is_host_bound(queued_ms: float, device_ms: float) -> bool:
+    return queued_ms > _HOST_BOUND * device_ms
+
+
 def deciding_clock(
-    device: Estimate, by_device: Verdict | None, queued: Estimate, by_queue: Verdict | None
+    device: Estimate, by_device: Verdict | None, queued: Estimate, by_queue: Verdict | None, host_bound: bool
 ) -> str:
-    """The device clock is the sharper, but a loop pays queued time. So that decides wherever it differs."""
+    """The device clock is the sharper, but a loop pays queued time. So that decides wherever it differs.
+
+    Where a side is `host_bound`, a quicker kernel says nothing of the loop, so a gain must show in the queue.
+    """
     fits_device = by_queue == "inconclusive" and queued.low <= device.log_speedup <= queued.high
-    return "device" if by_queue == by_device or fits_device else "queued"
+    stands_in = fits_device and not (host_bound and by_device == "faster")
+    return "device" if by_queue == by_device or stands_in else "queued"
 
 
 def with_hidden_stalls(trial: Trial, threshold: float) -> Trial:

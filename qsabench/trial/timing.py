@@ -11,7 +11,13 @@ from qsabench.checks.side import BoundSide
 from qsabench.clocks.timer import Timer
 from qsabench.clocks.wall import Reading
 from qsabench.machine import conditions
-from qsabench.result.derive import clocks_disagree, deciding_clock, stored_estimate, with_statistics
+from qsabench.result.derive import (
+    clocks_disagree,
+    deciding_clock,
+    is_host_bound,
+    stored_estimate,
+    with_statistics,
+)
 from qsabench.result.trial import SIDES, Arm, ClockResult, KernelTime, Side, Trial
 from qsabench.trial.plan import clocks_for, warmed_timer
 from qsabench.trial.sampling import sample_blocks
@@ -91,7 +97,9 @@ def _auto_choice(trials: dict[str, Trial]) -> str:
         return "queued" if "queued" in trials else "wall"
     device, queued = (stored_estimate(trials[name]) for name in ("device", "queued"))
     assert device and queued
-    return deciding_clock(device, trials["device"].verdict, queued, trials["queued"].verdict)
+    times = ([trials[name].median_ms(side) or 0 for name in ("queued", "device")] for side in SIDES)
+    host_bound = any(is_host_bound(*each) for each in times)
+    return deciding_clock(device, trials["device"].verdict, queued, trials["queued"].verdict, host_bound)
 
 
 def _timing(trial: Trial, pair: Pair, setup: Setup, timer: Timer) -> Timing:

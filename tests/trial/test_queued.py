@@ -10,7 +10,10 @@ import numpy as np
 import pytest
 
 from qsabench import Candidate, Result, measure
+from qsabench.arrays import adapter
 from qsabench.arrays.mlx import InOrder
+from qsabench.arrays.mlx_streams import OwnStreams
+from qsabench.clocks.calls import Workload
 from qsabench.clocks.cupti import Span
 from qsabench.jobs.gate.gate import GateRules, run_gate
 from qsabench.jobs.gate.requests import UsesSeveralCores
@@ -249,3 +252,38 @@ def test_the_default_clock_waits_only_for_what_needs_it():
     quick = {"blocks": 1, "warmup": 0}
     assert measure(np.abs, np.abs, np.ones(4), **quick).by_clock.keys() == {"wall"}
     assert "queued" in measure(mx.abs, mx.abs, mx.ones(64), **quick).by_clock
+
+
+@pytest.mark.parametrize(("host", "verdict"), [(100, "inconclusive"), (2, "faster")])
+def test_a_noisy_queue_lets_the_device_claim_a_gain_only_if_the_device_is_the_limit(nvidia, host, verdict):
+    noise = random.Random(0)
+
+    def side(kernel):
+        def call(x):
+            nvidia.wait = noise.uniform(0, 150)
+            return nvidia.function(kernel, host=host)(x)
+
+        return call
+
+    trial = nvidia.trial(side(41), side(40), blocks=8, repeats=8)
+    assert (trial.by_clock["queued"].verdict, trial.by_clock["device"].verdict) == ("inconclusive", "faster")
+    assert trial.verdict == verdict
+
+
+def test_while_traced_each_side_has_a_stream_that_nothing_else_has_used(monkeypatch):
+    library, used = adapter("mlx.core"), []
+
+    def side():
+        def call():
+            used.append(mx.default_stream(mx.default_device()))
+            return mx.zeros(1)
+
+        return Workload(call, (), [mx.zeros(1)])
+
+    first, second = side(), side()
+    for traced in (None, OwnStreams(), OwnStreams(), None):
+        monkeypatch.setattr(library, "_traced", traced)
+        for work, waits in ((first, True), (first, False), (second, False)):
+            assert work.ready(1, waits) is work.ready(1, waits)
+            work.ready(1, waits)(1)
+    assert [used.index(stream) for stream in used] == [0, 0, 0, 3, 3, 5, 6, 6, 8, 0, 0, 0]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from qsabench.result.comparison import ArmChange, percent_change
-from qsabench.result.derive import STALLS, clocks_disagree, deciding_clock
+from qsabench.result.derive import STALLS, clocks_disagree, deciding_clock, is_host_bound
 from qsabench.result.trial import Caution
 from qsabench.stats.estimate import in_blocks
 from qsabench.stats.pairs import Evidence
@@ -53,7 +53,10 @@ class Series:
         if not {"device", "queued"} <= self._evidence.keys():
             return next(iter(self._evidence))
         device, queued = self._evidence["device"], self._evidence["queued"]
-        return deciding_clock(device.estimate, device.verdict, queued.estimate, queued.verdict)
+        host_bound = any(
+            is_host_bound(self._ms("queued", name), self._ms("device", name)) for name in REVISIONS
+        )
+        return deciding_clock(device.estimate, device.verdict, queued.estimate, queued.verdict, host_bound)
 
     @property
     def is_settled(self) -> bool:
@@ -72,8 +75,8 @@ class Series:
             clock=clock,
             change_pct=change,
             change_ci=interval,
-            base_ms=statistics.median(self._samples[clock, "base"]),
-            head_ms=statistics.median(self._samples[clock, "head"]),
+            base_ms=self._ms(clock, "base"),
+            head_ms=self._ms(clock, "head"),
             pair_changes_pct=[100 * math.expm1(-value) for value in evidence.values],
             estimator=found.estimator,
         )
@@ -89,3 +92,6 @@ class Series:
         clock, verdicts = self.clock, {name: each.verdict for name, each in self._evidence.items()}
         stalls = [STALLS] if hides_stalls(self._evidence[clock].estimate, self.threshold) else []
         return stalls + clocks_disagree(verdicts, clock)
+
+    def _ms(self, clock: str, revision: Revision) -> float:
+        return statistics.median(self._samples[clock, revision])
