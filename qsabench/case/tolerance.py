@@ -7,7 +7,7 @@ from typing import Any
 
 from qsabench.base.errors import InputError, unknown
 
-LIMITS = ("max_abs", "relative_rmse", "equal_fraction", "kl", "top1")
+LIMITS = ("max_abs", "relative_rmse", "equal_fraction", "kl", "worst_kl", "top1", "scale")
 _SHARES = ("equal_fraction", "top1")
 
 
@@ -20,7 +20,10 @@ class Tolerance:
     on one side alone fails under every tolerance.
 
     `kl` and `top1` judge float outputs as logits over their last axis: the most mean KL divergence from
-    the control, in nats, and the least share of rows whose top choices agree.
+    the control, in nats, and the least share of rows whose top choices agree. `worst_kl` bounds
+    the divergence of each row.
+
+    `scale` multiplies the dtypes' default limits, for outputs to which no other limit applies.
     """
 
     max_abs: float | None = None
@@ -29,6 +32,8 @@ class Tolerance:
     kl: float | None = None
     top1: float | None = None
     bits: bool = False
+    worst_kl: float | None = None
+    scale: float | None = None
 
     def __post_init__(self) -> None:
         for name in LIMITS:
@@ -42,6 +47,15 @@ class Tolerance:
             ):
                 allowed = "from 0 to 1" if most == 1 else "of at least 0"
                 raise InputError(f"tolerance {name} should be a number {allowed}, but is {value!r}.")
+
+    @property
+    def judges_logits(self) -> bool:
+        return (self.kl, self.worst_kl, self.top1) != (None, None, None)
+
+    def limits(self) -> dict[str, float]:
+        """Those that limit anything."""
+        named = {name: getattr(self, name) for name in LIMITS}
+        return {name: float(value) for name, value in named.items() if value not in (None, math.inf)}
 
     @classmethod
     def exact(cls) -> "Tolerance":

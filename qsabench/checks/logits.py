@@ -10,10 +10,11 @@ from qsabench.arrays.chunks import blocks, library_for
 
 
 class Divergence(NamedTuple):
-    """The rows' mean KL(control || candidate) in nats, and the share of them whose top choices agree."""
+    """The rows' mean KL(control || candidate), the share whose top choices agree, and the worst KL."""
 
     kl: float
     top1: float
+    worst_kl: float = 0.0
 
 
 def may_be_logits(array: Array) -> bool:
@@ -26,7 +27,7 @@ def divergence(control: Array, candidate: Array, tie: float, library: Library | 
     Logits that are not finite count as masked, and rows that have no others are left out.
     """
     library = library or library_for([control, candidate])
-    xp, kl, rows, agreeing = library.xp, 0.0, 0, 0
+    xp, kl, worst, rows, agreeing = library.xp, 0.0, 0.0, 0, 0
     with np.errstate(all="ignore"):
         for _, sides in blocks([control, candidate], library, whole_rows=True):
             a, b = (library.cast(side, library.widest_float).reshape(-1, control.shape[-1]) for side in sides)
@@ -37,8 +38,9 @@ def divergence(control: Array, candidate: Array, tie: float, library: Library | 
             rows += int(xp.isfinite(best).sum())
             agreeing += int((best - library.take(a, second) <= tie * xp.abs(best)).sum())
             log_p, log_q = _normalised(a - best, xp), _normalised(b - library.take(b, second), xp)
-            kl += library.total(xp.where(seen, _kl_terms(log_p, log_q, xp), 0).reshape(-1))
-    return Divergence(max(kl, 0.0) / rows, agreeing / rows) if rows else Divergence(0.0, 1.0)
+            terms = xp.where(seen, _kl_terms(log_p, log_q, xp), 0)
+            kl, worst = kl + library.total(terms.reshape(-1)), max(worst, float(terms.sum(-1).max()))
+    return Divergence(max(kl, 0.0) / rows, agreeing / rows, worst) if rows else Divergence(0.0, 1.0)
 
 
 def _normalised(shifted: Any, xp: Any) -> Any:

@@ -42,11 +42,12 @@ class Numerics:
     worst: Worst | None = None
     kl: float | None = None
     top1: float | None = None
+    worst_kl: float | None = None
     reference_errors: dict[Side, float | None] = field(default_factory=dict)
     blank: dict[str, str] = field(default_factory=dict)
 
     def added_to(self, trial: Trial) -> Trial:
-        names = ("max_abs", "relative_rmse", "equal_fraction", "worst", "kl", "top1")
+        names = ("max_abs", "relative_rmse", "equal_fraction", "worst", "kl", "top1", "worst_kl")
         arms: dict[str, Arm] = {
             side: (getattr(trial, side) or Arm()).model_copy(update={"reference_error": error})
             for side, error in self.reference_errors.items()
@@ -79,7 +80,7 @@ def compare(
     ]
     count = sum(each.found.count for each in outputs)
     equal_fraction = sum(each.found.equal for each in outputs) / count if count else 1.0
-    if tolerance.kl is not None or tolerance.top1 is not None:
+    if tolerance.judges_logits:
         _add_logits(outputs)
     for output in outputs:
         output.problem = output.judged(tolerance, has_floats, probe)
@@ -107,6 +108,7 @@ def compare(
         worst=worst,
         kl=_largest(each.kl for each in logits),
         top1=min((each.top1 for each in logits), default=None),
+        worst_kl=_largest(each.worst_kl for each in logits),
         blank={each.path: code for each in outputs if (code := each.blankness())},
     )
     if not truth:
@@ -142,6 +144,7 @@ class _Output:
         self.found = difference(control, candidate)
         self.problem: str | None = None
         self.logits: Divergence | None = None
+        self.pooled = ""
         self._pointer: Difference | LocalError = self.found
 
     def judged(self, tolerance: Tolerance, has_floats: bool, probe: Callable[[], Probes]) -> str | None:
@@ -153,9 +156,12 @@ class _Output:
             return f"has other bits in {found.count - found.equal_bits:,} {of_all}"
         if self.logits:
             if tolerance.kl is not None and self.logits.kl > tolerance.kl:
-                return f"has a kl of {self.logits.kl:.3g}, over the limit of {tolerance.kl:.3g}"
+                return f"has a kl of {self.logits.kl:.3g}{self.pooled}, over the limit of {tolerance.kl:.3g}"
+            if tolerance.worst_kl is not None and self.logits.worst_kl > (limit := tolerance.worst_kl):
+                return f"has a kl of {self.logits.worst_kl:.3g} in one row, over the limit of {limit:.3g}"
             if self.logits.top1 < (tolerance.top1 or 0):
-                return f"has a top1 of {self.logits.top1:.6g}, under the limit of {tolerance.top1:.6g}"
+                top1 = f"{self.logits.top1:.6g}{self.pooled}"
+                return f"has a top1 of {top1}, under the limit of {tolerance.top1:.6g}"
         if found.equal == found.count:
             return None
 
@@ -165,7 +171,9 @@ class _Output:
             return self._over(tolerance.relative_rmse, tolerance.max_abs)
         if not is_float(self._control):
             return f"differs in {found.count - found.equal:,} {of_all}"
-        return self._over(self._precision.rms, self._precision.worst * found.largest) or self._locally(probe)
+        usual, scale = self._precision, 1 if tolerance.scale is None else tolerance.scale
+        limits = usual._replace(rms=scale * usual.rms, worst=scale * usual.worst)
+        return self._over(limits.rms, limits.worst * found.largest) or self._locally(limits, probe)
 
     def own_divergence(self) -> Divergence | None:
         is_judged = may_be_logits(self._control) and not self.found.stray_non_finite
@@ -201,8 +209,8 @@ class _Output:
             return f"has a max_abs error of {found.max_abs:.3g}, over the limit of {max_abs:.3g}"
         return None
 
-    def _locally(self, probe: Callable[[], Probes]) -> str | None:
-        limits, sides = self._precision, (self._control, self._candidate)
+    def _locally(self, limits: Precision, probe: Callable[[], Probes]) -> str | None:
+        sides = self._control, self._candidate
         error = local_error(*sides, limits)
         if (error.worst > limits.worst or error.rms > limits.rms) and (probes := probe()).outputs:
             moved = [outputs[self.path] for outputs in probes.outputs]
@@ -221,9 +229,10 @@ def _add_logits(outputs: Sequence[_Output]) -> None:
         if found := output.own_divergence():
             runs[re.sub(r"^step \d+ ", "", output.path)].append((output, found))
     for steps in runs.values():
-        mean = Divergence(*map(statistics.fmean, zip(*(found for _, found in steps), strict=True)))
-        for output, _ in steps:
-            output.logits = mean
+        kl, top1, _ = map(statistics.fmean, zip(*(found for _, found in steps), strict=True))
+        for output, found in steps:
+            output.logits = Divergence(kl, top1, found.worst_kl)
+            output.pooled = f" over all {len(steps):,} steps" * (len(steps) > 1)
 
 
 def _reference_error(truth: Mapping[str, Any], outputs: Mapping[str, Any]) -> float | None:

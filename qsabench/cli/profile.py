@@ -48,6 +48,8 @@ def profile(
 
     job = model_job(source, prefill, decode, {"budget": 5.0} | given, patch=[patch] if patch else None)
     file, module = _emitted(emit, module)
+    if file and patch:
+        raise InputError("--emit writes a benchmark of the stock model, so leave out --patch.")
     if file:
         check_writable(file)
     if out:

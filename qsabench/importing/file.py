@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from qsabench.base.errors import InputError, describe
 from qsabench.checks.failure import locate
@@ -19,12 +20,14 @@ def import_file(file: str, keep: bool = True) -> ModuleType:
         if type(known) is ModuleType and vars(known).get("__file__") == str(path):
             return known
     with blaming(f"{file} could not be imported"):
-        module = BenchmarkModule.of(path, ast.parse(source, path), project_folders(path, None))
+        # Unlike ast.parse, this adds no frame of its own to an error.
+        syntax: Any = compile(source, path, "exec", ast.PyCF_ONLY_AST)
+        module = BenchmarkModule.of(path, syntax, project_folders(path, None))
         module.install()
         sys.argv[:] = [file]
         # Two files can be given one stand-in name.
         sys.modules.pop(module.name, None)
-        __import__(module.name)  # Unlike importlib, it adds no frame of its own to an error.
+        __import__(module.name)  # Nor does this, unlike importlib.
     return sys.modules[module.name] if keep else sys.modules.pop(module.name)
 
 

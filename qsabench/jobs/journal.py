@@ -113,7 +113,7 @@ class Journal:
             complete=False,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             command=public_command(self._command),
-            scope=_scope(job.description, provenance.inputs.origin),
+            scope=_scope(job, provenance.inputs.origin),
             selection=job.selection,
             seed=job.settings.seed,
             settings=job.settings,
@@ -153,9 +153,10 @@ def _new_path(name: str, shard: tuple[int, int] | None) -> Path:
     return RESULTS_FOLDER / f"{name}{part}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}.json"
 
 
-def _scope(description: str, origin: str | None) -> str:
+def _scope(job: Job, origin: str | None) -> str:
     inputs = {"real": "Saved activations", "synthetic": "Synthetic activations"}.get(
         origin or "", "Given inputs"
     )
-    method = f"{inputs}, counterbalanced warmed calls with their layout and decoding. Operator evidence only."
-    return f"{description.rstrip('.')}. {method}" if description else method
+    method = f"{inputs}, counterbalanced warmed calls with their layout and decoding."
+    method += " Operator evidence only." * (job.suite != "model")
+    return f"{job.description.rstrip('.')}. {method}" if job.description else method

@@ -94,9 +94,8 @@ def profile(
                 if emit and not source:
                     source = client.ask(WriteBenchmark(_costliest(phases[0])))
         except Failed as failed:
-            raise InputError(
-                "\n".join(filter(None, (failed.failure.message, failed.failure.detail)))
-            ) from None
+            lead = "The patch skips this model: " * (failed.failure.status == "skipped")
+            raise InputError(f"{lead}{failed}\n{failed.failure.detail or ''}".strip()) from None
     patch = next(iter(job.params.get("patch", [])), None)
     warnings = [
         *opened.warnings,
@@ -113,7 +112,11 @@ def profile(
 
 
 def _costliest(phase: PhaseProfile) -> str:
-    inner = [each.path for each in phase.modules if each.gain and not each.path.endswith(".as_linear")]
+    inner = [
+        name
+        for name, each in zip(phase.names(), phase.modules, strict=True)
+        if each.gain and not each.path.endswith(".as_linear")
+    ]
     if not inner:
         raise InputError("The model calls no module of its own, so there is none to write a benchmark for.")
     return inner[0]

@@ -1,5 +1,6 @@
 """A model's modules by path, and watching them being called."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from unittest import mock
 
 import mlx.core as mx
 
+from qsabench.arrays import library_of
 from qsabench.arrays.reach import state_arrays
 from qsabench.base.errors import unknown
 
@@ -97,8 +99,12 @@ def folded_paths(model: Any) -> dict[str, str]:
 
 
 def find_modules(model: Any, pattern: str, where: str) -> dict[str, Any]:
-    """The modules at a path, which may have * for an index and may lack leading parts if that is clear."""
+    """The modules at a path, which may have * for an index and may lack leading parts if that is clear.
+
+    A path that ends with `:Class` finds only the modules of that class.
+    """
     modules, folded = modules_of(model), folded_paths(model)
+    pattern, _, kind = pattern.partition(":")
     found = [path for path in modules if pattern in (path, folded[path])] or [
         path for path in modules if any(name.endswith(f".{pattern}") for name in (path, folded[path]))
     ]
@@ -106,8 +112,16 @@ def find_modules(model: Any, pattern: str, where: str) -> dict[str, Any]:
         raise unknown("module", pattern, [*modules, *(folded[path] for path in modules)], where)
     if len({folded[path] for path in found}) > 1:
         raise unknown("full path", pattern, found, where)
-    return {path: modules[path] for path in found}
+    kinds = {path: type(modules[path]).__name__ for path in found}
+    if kind and kind not in kinds.values():
+        raise unknown("class", kind, kinds.values(), where)
+    return {path: modules[path] for path in found if kind in ("", kinds[path])}
 
 
 def arrays_in(value: Any) -> list[mx.array]:
     return state_arrays(value, (mx.array,))
+
+
+def separate_copy(value: Any) -> Any:
+    """A deep copy whose arrays have buffers of their own."""
+    return copy.deepcopy(value, {id(array): library_of(array).duplicate(array) for array in arrays_in(value)})

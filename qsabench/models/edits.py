@@ -5,8 +5,8 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from types import FunctionType, ModuleType
+from functools import lru_cache
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import mlx.core as mx
@@ -16,7 +16,8 @@ from qsabench.arrays.reach import names_in
 from qsabench.checks.failure import fail
 
 _ABSENT = object()
-_COMPILED = type(mx.compile(abs))
+_COMPILED: Any = type(mx.compile(abs))
+_CACHED: Any = type(lru_cache(abs))
 _FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__")
 
 
@@ -42,7 +43,7 @@ class Edits:
         )
         try:
             yield
-            self._recompile(before)
+            self._renew(before)
         finally:
             self._swaps = [(owner, key, _swap(owner, key, old)) for owner, key, old in _changes(before)]
         if _process_settings() != settings:
@@ -53,28 +54,45 @@ class Edits:
                 "variables, use `qsabench gate model --head-env`.",
             )
 
-    def _recompile(self, before: list[tuple[Any, dict[Any, Any]]]) -> None:
-        """A compiled function keeps its first trace, so one that names something edited needs a new one."""
-        edited = {key for _, key, _ in _changes(before)}
-        functions = [
-            (owner, key, value, set(names_in(value.__code__)))
-            for owner, contents in before
-            for key, value in contents.items()
-            if edited and isinstance(value, FunctionType | _COMPILED) and hasattr(value, "__code__")
+    def _renew(self, before: list[tuple[Any, dict[Any, Any]]]) -> None:
+        """A compiled or cached function remembers the control's calls. Those naming an edit start anew."""
+        changes = _changes(before)
+        owners = {id(owner) for owner, _, _ in changes if not isinstance(owner, ModuleType)}
+        held = [
+            (owner, key, value) for owner, contents in before for key, value in contents.items() if changes
         ]
+        edited = {key for _, key, _ in changes} | {key for _, key, value in held if id(value) in owners}
+        functions = [(*each, set(names_in(code))) for each in held if (code := _code_of(each[2]))]
         while stale := [each for each in functions if each[3] & edited]:
             functions = [each for each in functions if not each[3] & edited]
             for owner, key, value, _ in stale:
                 # These are called through objects, which a name does not tell apart.
                 edited |= set() if str(key).startswith("__") else {key}
-                if isinstance(value, _COMPILED) and _contents(owner).get(key) is value:
-                    _swap(owner, key, _traced_anew(value))
+                if _contents(owner).get(key) is value and (fresh := _anew(value)) is not value:
+                    _swap(owner, key, fresh)
 
 
-def _traced_anew(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """One that captures `inputs` or `outputs` stays as it is, since MLX does not say which is which."""
-    held = [each for each in gc.get_referents(compiled) if each is not None and each is not _COMPILED]
-    return mx.compile(partial(held[0])) if len(held) == 1 else compiled
+def _code_of(value: Any) -> CodeType | None:
+    if isinstance(value, staticmethod | _CACHED):
+        return _code_of(value.__wrapped__)
+    return getattr(value, "__code__", None) if isinstance(value, FunctionType | _COMPILED) else None
+
+
+def _anew(function: Any) -> Any:
+    if isinstance(function, staticmethod):
+        return function if (inner := _anew(function.__func__)) is function.__func__ else staticmethod(inner)
+    if isinstance(function, _CACHED):
+        return lru_cache(**function.cache_parameters())(function.__wrapped__)
+    if not isinstance(function, _COMPILED):
+        return function
+    # One that captures `inputs` or `outputs` stays as it is, since MLX does not say which is which.
+    held = [each for each in gc.get_referents(function) if each is not None and each is not _COMPILED]
+    return mx.compile(_forwarding(held[0])) if len(held) == 1 else function
+
+
+def _forwarding(function: Callable[..., Any]) -> Callable[..., Any]:
+    """MLX keeps its traces by the function's identity."""
+    return lambda *args, **kwargs: function(*args, **kwargs)
 
 
 def _owners(packages: set[str], classes: Iterable[type]) -> list[Any]:
@@ -86,7 +104,7 @@ def _owners(packages: set[str], classes: Iterable[type]) -> list[Any]:
             isinstance(getattr(value, "__module__", None), str)
             and value.__module__ in names
             and type(value).__dictoffset__
-            and not isinstance(value, _COMPILED | dict)
+            and not isinstance(value, _COMPILED | _CACHED | dict)
         ):
             found[id(value)] = value
     return list(found.values())

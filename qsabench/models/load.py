@@ -38,7 +38,10 @@ class Loaded:
                 each for module in twin.modules() for each in vars(module).values() if callable(each)
             ]
             twin = copy.deepcopy(twin, {id(each): each for each in functions if not inspect.ismethod(each)})
-        return twin.update(tree_map(copy.copy, self.model.parameters()))
+        arrays = self.model.filter_and_map(
+            lambda _module, _key, value: isinstance(value, dict | list | mx.array)
+        )
+        return twin.update(tree_map(copy.copy, arrays))
 
 
 @dataclass(frozen=True)

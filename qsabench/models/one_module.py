@@ -1,6 +1,5 @@
 """One module of a model as a case, on the inputs that the model gives it. `profile --emit` writes these."""
 
-import copy
 import inspect
 from functools import partial
 from string import Template
@@ -8,11 +7,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from qsabench.arrays import finish, library_of
+from qsabench.arrays import finish
 from qsabench.arrays.tree import CONSTANTS, leaves
+from qsabench.base.errors import unknown
 from qsabench.case.case import Candidate, Case, Deferred
 from qsabench.models.block import arguments_of
-from qsabench.models.calls import arrays_in, find_modules, folded_paths
+from qsabench.models.calls import arrays_in, find_modules, folded_paths, separate_copy
 from qsabench.models.load import load
 from qsabench.models.phases import phase_of
 from qsabench.models.variant import Patch, Variant, patched, replace_modules, stock
@@ -55,6 +55,8 @@ def module_case(
 
     That is in the `phase` "prefill" or "decode" of a language model, with a prompt of so many `tokens`.
     """
+    if phase not in ("prefill", "decode"):
+        raise unknown("phase", phase, ("prefill", "decode"), "module_case")
     loaded = load(model)
     work = phase_of(loaded, tokens, 1 if phase == "decode" else None)
     control = stock(loaded)
@@ -68,18 +70,13 @@ def module_case(
         values = inputs | (state or {})
         return side(*(values[at] for at in range(len(args))), **{key: values[key] for key in kwargs})
 
-    def new_state() -> dict[Any, Any]:
-        return copy.deepcopy(
-            held, {id(array): library_of(array).duplicate(array) for array in arrays_in(held)}
-        )
-
     def build(_: object) -> Candidate:
         whole = patched(loaded, lambda twin: replace_modules(twin, place, candidate))
         return Candidate(partial(call, Variant(find_modules(whole.model, place, "")[place], whole.edits)))
 
     return Case(
         inputs=({key: value for key, value in given.items() if key not in held},),
-        state=new_state if held else None,
+        state=partial(separate_copy, held) if held else None,
         control=partial(call, Variant(module)),
         candidates={"candidate": Deferred(build)},
     )
@@ -93,6 +90,8 @@ def benchmark_source(
     place, module = next(iter(found.items()))
     path = folded_paths(model)[place] if len(found) > 1 else place
     name = ["module", *filter(str.isidentifier, path.split("."))][-1]
+    if len({type(each) for each in find_modules(model, path, "--emit").values()}) > 1:
+        path += f":{type(module).__name__}"
     parameters = list(inspect.signature(module).parameters.values()) if callable(module) else []
     if any(each.kind != each.POSITIONAL_OR_KEYWORD or not _is_literal(each) for each in parameters):
         written = passed = "*args, **kwargs"

@@ -1,26 +1,29 @@
 """The work that is timed. Prefill and decode make the calls that mlx-lm makes when it generates."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 
-from qsabench.arrays import finish, library_of, seed_generators
+from qsabench.arrays import finish, seed_generators
 from qsabench.arrays.tree import Leaves, output_leaves
 from qsabench.base.errors import InputError
+from qsabench.checks.failure import fail
 from qsabench.machine.backend import active_backend
-from qsabench.models.calls import arrays_in, submit
+from qsabench.models.calls import arrays_in, separate_copy, submit
 from qsabench.models.load import LanguageModel, ModuleWithInputs
 from qsabench.models.variant import Variant
 
 MOST_TOKENS = {"prefill": 2**20, "decode": 4096}
 # mlx-lm reads a prompt in pieces of this many tokens.
 _PIECE = 2048
-_ROWS_COMPARED = 64
+# A prompt's logits are kept for comparing in about this many values, and at least so many for a position.
+_VALUES_KEPT, _FEWEST_COLUMNS = 2**22, 256
 
 
 class Phase:
@@ -67,10 +70,19 @@ class Forward(Phase):
     name = "forward"
 
     def __init__(self, loaded: ModuleWithInputs) -> None:
-        self.inputs = loaded.inputs
+        self.inputs, key = loaded.inputs, cast(Any, mx.random).state[0]
+        held = arrays_in(loaded.model)
+        loaded.model(*copy.deepcopy(self.inputs))
+        self._updates_itself = list(map(id, held)) != list(map(id, arrays_in(loaded.model)))
+        # A compiled patch can freeze a random draw, which only a second call shows.
+        self.steps = 1 if mx.array_equal(key, cast(Any, mx.random).state[0]) else 2
 
     def step(self, variant: Variant, *arguments: Any) -> Any:
-        return variant(*arguments)
+        returned = variant(*arguments)
+        # Such as a BatchNorm in training, whose running statistics are part of its work.
+        if self._updates_itself:
+            submit(arrays_in([returned, variant.model]))
+        return returned
 
 
 class FillCache(Phase):
@@ -92,7 +104,7 @@ class FillCache(Phase):
 class _NextLogits(tuple[mx.array]):
     """The `earlier` positions' logits are compared too, but a user never waits for them."""
 
-    earlier: mx.array | None
+    earlier: list[mx.array]
 
 
 class Prefill(FillCache):
@@ -106,10 +118,21 @@ class Prefill(FillCache):
         return logits
 
     def view(self, returned: _NextLogits) -> mx.array:
-        if returned.earlier is None:
-            return returned[0]
-        every = -(-returned.earlier.shape[1] // (_ROWS_COMPARED - 1))
-        return mx.concatenate([returned.earlier[0, ::every], returned[0]])
+        """Every position's logits. For a long prompt, each is the largest of a group of tokens."""
+        pieces = [*(mx.squeeze(piece, 0) for piece in returned.earlier), returned[0]]
+        if (rows := sum(map(len, pieces))) != self.tokens:
+            raise fail(
+                "invalid",
+                f"The model gave logits for {rows:,} of {self.tokens:,} positions. Return them all, so that "
+                "they can be checked. They cost nothing: as in mlx-lm, the timing evaluates only the last.",
+            )
+        vocabulary = returned[0].shape[-1]
+        columns = min(vocabulary, max(_VALUES_KEPT // rows, _FEWEST_COLUMNS))
+        for at, piece in enumerate(pieces):
+            padded = mx.pad(piece, [(0, 0), (0, -vocabulary % columns)], constant_values=-math.inf)
+            pieces[at] = padded.reshape(len(piece), -1, columns).max(axis=1)
+            mx.eval(pieces[at])
+        return mx.concatenate(pieces)
 
 
 @dataclass
@@ -133,9 +156,7 @@ class Decode(Phase):
     def new_state(self, variant: Variant) -> Callable[[], Any]:
         def make() -> _Decoding:
             # A cache that shared its buffers would be copied by the first step, inside the clock.
-            filled = self._filled(variant)
-            own = {id(array): library_of(array).duplicate(array) for array in arrays_in(filled)}
-            return _Decoding(copy.deepcopy(filled, own))
+            return _Decoding(separate_copy(self._filled(variant)))
 
         return make
 
@@ -179,12 +200,11 @@ def default_tokens(backend: str) -> tuple[int, int]:
     return (16, 4) if backend == "cpu" else (512, 64)
 
 
-def _fill(variant: Variant, prompt: mx.array, cache: list[Any]) -> mx.array | None:
-    """Returns the last piece's logits, unevaluated."""
-    logits = None
+def _fill(variant: Variant, prompt: mx.array, cache: list[Any]) -> list[mx.array]:
+    """Returns each piece's logits, unevaluated."""
+    logits = []
     for start in range(0, prompt.shape[1], _PIECE):
-        logits = None  # They would hold on to the cache's old buffers.
-        logits = variant(prompt[:, start : start + _PIECE], cache=cache)
+        logits.append(variant(prompt[:, start : start + _PIECE], cache=cache))
         mx.eval(arrays_in(cache))
         mx.clear_cache()
     return logits
@@ -192,7 +212,5 @@ def _fill(variant: Variant, prompt: mx.array, cache: list[Any]) -> mx.array | No
 
 def _checked(name: str, count: object) -> int:
     if type(count) is not int or not 1 <= count <= MOST_TOKENS[name]:
-        raise InputError(
-            f"{name} should be a whole number of tokens up to {MOST_TOKENS[name]:,}, not {count!r}."
-        )
+        raise InputError(f"{name} should be a whole number from 1 to {MOST_TOKENS[name]:,}, not {count!r}.")
     return count

@@ -11,7 +11,8 @@ from qsabench.arrays import is_array, is_float
 from qsabench.arrays.tree import Leaves
 from qsabench.capture.trace import uncompiled
 from qsabench.case.tolerance import Tolerance
-from qsabench.checks.numerics import compare
+from qsabench.checks.numerics import Numerics, compare
+from qsabench.checks.precision import coarsest
 from qsabench.machine.backend import active_backend
 from qsabench.models.calls import Around, ModuleCall
 from qsabench.models.phases import Phase
@@ -20,9 +21,10 @@ from qsabench.models.variant import Variant
 # Half the gap above 1 in 16 bits, which moves a value to its neighbour. float32 also accumulates in its own
 # precision, and so errs by many of its steps.
 _STEPS = {mx.bfloat16: 2**-8, mx.float16: 2**-11, mx.float32: 2**-18}
-# How many times the disturbed model's error a patch may have.
-_MARGIN = 2
-_WORST_MARGIN = 4
+# How many times the disturbed model's error a patch may have, on average and in its worst row.
+_MARGIN, _WORST_MARGIN = 2, 4
+# However unstable a model is, an error beyond these is not put down to rounding.
+_MOST_KL, _MOST_RMS = 0.1, 2**-3
 
 
 def rounding_step(dtype: mx.Dtype) -> float:
@@ -58,17 +60,24 @@ def disturbed_outputs(phase: Phase, variant: Variant) -> list[Leaves]:
 
 
 def tolerance_for(clean: Leaves, disturbed: list[Leaves], are_logits: bool) -> Tolerance | None:
-    """None where the dtypes' defaults have to do, as for outputs that are not floats or not finite."""
+    """None where the dtypes' defaults have to do, as for outputs that are not floats."""
     floats = {path: leaf for path, leaf in clean.items() if is_array(leaf) and is_float(leaf)}
     if not floats:
         return None
-    lenient = Tolerance(kl=math.inf) if are_logits else Tolerance(max_abs=math.inf)
-    errors = [compare(floats, {path: each[path] for path in floats}, lenient) for each in disturbed]
-    if any(each.problem or not each.max_abs for each in errors):
-        return None
+
+    def errors(tolerance: Tolerance) -> list[Numerics]:
+        return [compare(floats, {path: each[path] for path in floats}, tolerance) for each in disturbed]
+
     if are_logits:
-        return Tolerance(kl=_MARGIN * max(each.kl or 0 for each in errors))
-    return Tolerance(
-        relative_rmse=_MARGIN * max(each.relative_rmse or 0 for each in errors),
-        max_abs=_WORST_MARGIN * max(each.max_abs or 0 for each in errors),
-    )
+        found = errors(unlimited(are_logits))
+        kl, worst = (max(getattr(each, name) or 0 for each in found) for name in ("kl", "worst_kl"))
+        return Tolerance(kl=min(_MARGIN * kl, _MOST_KL), worst_kl=_WORST_MARGIN * worst)
+    scale, most = 1.0, _MOST_RMS / coarsest(floats.values()).rms
+    while scale < most and any(each.problem for each in errors(Tolerance(scale=scale / _MARGIN))):
+        scale = min(2 * scale, most)
+    return Tolerance(scale=scale)
+
+
+def unlimited(are_logits: bool) -> Tolerance:
+    """It has the errors measured, and stops only a NaN or another shape."""
+    return Tolerance(kl=math.inf) if are_logits else Tolerance(max_abs=math.inf)

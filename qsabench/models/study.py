@@ -1,6 +1,5 @@
 """One phase of a model as a case: the stock model against each patch, or against another checkpoint."""
 
-import math
 import sys
 from collections import Counter
 from collections.abc import Mapping
@@ -8,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from types import CodeType, FrameType
 from typing import Any
+
+import mlx.core as mx
 
 from qsabench.arrays import dtype_name, is_float
 from qsabench.arrays.fingerprint import digest_of, fingerprint
@@ -21,12 +22,13 @@ from qsabench.models.divergence import first_divergence
 from qsabench.models.graph import operations
 from qsabench.models.load import LanguageModel, Loaded
 from qsabench.models.phases import Phase
-from qsabench.models.rounding import disturbed_outputs, tolerance_for
+from qsabench.models.rounding import disturbed_outputs, tolerance_for, unlimited
 from qsabench.models.variant import Patch, Variant, patched, stock
 
 _UNCHANGED = (
     "The patch changed nothing that ran: its side makes the same calls on the same weights. Check the names "
-    "that it sets. Python looks for `__call__` on the class, so setting that on an instance has no effect."
+    "that it sets: one that was imported elsewhere keeps its old value there, and `__call__` only "
+    "works on a class."
 )
 _RANDOM_TOKENS = "The model has no tokenizer, so it reads seeded random tokens."
 
@@ -106,8 +108,11 @@ class Study:
 
     def _other(self, other: Loaded, *_: Any) -> Candidate:
         variant = stock(other)
-        unlimited = Tolerance(kl=math.inf) if self._are_logits else Tolerance(max_abs=math.inf)
-        return replace(self._side(variant), implementation=_described(other, variant), tolerance=unlimited)
+        return replace(
+            self._side(variant),
+            implementation=_described(other, variant),
+            tolerance=unlimited(self._are_logits),
+        )
 
     def _side(self, variant: Variant) -> Candidate:
         return Candidate(
@@ -118,6 +123,8 @@ class Study:
         )
 
     def _observed(self, variant: Variant) -> _Observed:
+        # A module may have left new values in itself, as a BatchNorm in training does.
+        mx.eval(arrays_in(variant.model))
         weights = {f"weight{at}": each for at, each in enumerate(arrays_in(self._stock.model))}
         graphs, functions = list[str](), Counter[CodeType]()
 

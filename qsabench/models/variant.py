@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import mlx.core as mx
@@ -79,15 +81,9 @@ def replace_modules(model: Any, path: str, replacement: Patch) -> None:
 
     It may return a module or a function, or change the module and return nothing.
     """
-    found = find_modules(model, path, "replace_modules")
-    kind = type(next(iter(found.values())))
-    for place, module in found.items():
-        if type(module) is kind:
-            *parents, last = (int(part) if part.isdigit() else part for part in place.split("."))
-            holder = model
-            for part in parents:
-                holder = holder[part]
-            holder[last] = _as_module(module, replacement(module))
+    for place, module in find_modules(model, path, "replace_modules").items():
+        *parents, last = (int(part) if part.isdigit() else part for part in place.split("."))
+        reduce(getitem, parents, model)[last] = _as_module(module, replacement(module))
 
 
 def check_memory(*models: Loaded) -> None:

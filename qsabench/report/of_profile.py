@@ -53,7 +53,7 @@ def _section(phase: PhaseProfile) -> ReportSection:
         title += f", {words.figure(1e3 * phase.tokens / phase.ms)} tok/s"
     title += ", bound by the host's launches" * (phase.bound_by == "host")
     # `--emit` takes a path without its leading parts too.
-    paths = [each.path for each in phase.modules]
+    paths = phase.names()
     short = [re.sub(r"^[^*]+\.(?=\w+\.\*)", "", path) for path in paths]
     labels = short if len(set(short)) == len(set(paths)) else paths
     top = max((each.share for each in phase.modules), default=0) or 1

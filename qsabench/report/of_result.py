@@ -33,7 +33,7 @@ _ACCURACY = {
     "ref error": "the control's and then the candidate's, against the reference",
     "KL": "mean divergence of the logits, in nats",
     "top-1": "rows whose top choices agree",
-    "peak GB": "the most memory in use, weights included",
+    "memory": "the most in use, weights included",
 }
 _ERROR = {"error": "relative RMSE against the control"}
 _CLOCKS = {
@@ -301,7 +301,7 @@ def _row(trial: Trial, name: str, unit: str, rank: str = "") -> ReportRow:
             "ref error": " → ".join(map(words.small, from_truth)) if from_truth != [None, None] else "",
             "KL": "" if trial.top1 is None else words.small(trial.kl),
             "top-1": words.share(trial.top1),
-            "peak GB": " → ".join(words.figure(each / 1e9) for each in peaks if each),
+            "memory": words.sizes([each for each in peaks if each]),
         },
         values=values,
         outcome=_OUTCOMES.get(trial.status, "failure"),

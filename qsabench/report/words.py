@@ -26,6 +26,14 @@ def duration(ms: float | None) -> str:
     return f"{figure(ms * 1e6)} ns"
 
 
+def sizes(counts: list[int]) -> str:
+    """Bytes before and after, in one unit."""
+    if not counts:
+        return ""
+    unit, size = next((each for each in (("GB", 1e9), ("MB", 1e6)) if min(counts) >= each[1]), ("kB", 1e3))
+    return f"{' → '.join(figure(count / size) for count in counts)} {unit}"
+
+
 def speedup(ratio: float | None, interval: tuple[float, float] | None) -> str:
     if ratio is None:
         return ""

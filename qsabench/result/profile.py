@@ -1,5 +1,6 @@
 """What `profile` gives. docs/models.md describes each field."""
 
+from collections import Counter
 from typing import Literal
 
 from pydantic import ConfigDict, Field
@@ -33,6 +34,11 @@ class PhaseProfile(Record):
     modules_ms: Amount
     bound_by: Literal["host", "device"]
     modules: list[ModuleTime]
+
+    def names(self) -> list[str]:
+        """The modules' paths, with the class where layers have unlike modules at one path."""
+        paths = Counter(each.path for each in self.modules)
+        return [each.path + f":{each.kind}" * (paths[each.path] > 1) for each in self.modules]
 
 
 class Profile(Record):

@@ -119,6 +119,8 @@ class Trial(Record):
     worst: Worst | None = None
     kl: Amount | None = None
     top1: Annotated[Amount, Field(le=1)] | None = None
+    worst_kl: Amount | None = None
+    limits: dict[str, Amount] | None = None
     implementation: str | None = None
     control_implementation: str | None = None
     same_as_control: bool = False

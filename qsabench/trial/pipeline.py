@@ -33,7 +33,7 @@ def run_trial(blank: Trial, setup: Setup, control: Candidate, candidate: Candida
         with users_code("trial"):
             trial = _with_rates(trial, setup)
         with own_code():
-            pair = first_calls(setup, setup.judge(control, candidate.tolerance), candidate)
+            pair = first_calls(setup, setup.judge(control, candidate), candidate)
             trial = pair.numerics.added_to(trial)
             trial = trial.warned(check(pair))
             with users_code("control or the candidate"):
@@ -60,7 +60,8 @@ def described(blank: Trial, setup: Setup, control: Candidate, candidate: Candida
     same = bool(candidate.same_as_control) or (
         candidate.fn is control.fn and candidate.state is control.state
     )
-    trial = blank.model_copy(update={**labels, **inputs, "same_as_control": same})
+    limits = tolerance.limits() if (tolerance := setup.tolerance(control, candidate)) else None
+    trial = blank.model_copy(update={**labels, **inputs, "same_as_control": same, "limits": limits})
     return trial.warned([Caution(code="implementation", message=text) for text in remarks])
 
 

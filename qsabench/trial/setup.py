@@ -25,10 +25,13 @@ class Setup:
         """Make the first run of `side`. `who` names it in errors."""
         return BoundSide(who, side, self.case, self.inputs, self.wall, self.settings.seed)
 
-    def judge(self, control: Candidate, tolerance: Tolerance | None = None) -> Judge:
-        """Make the first run of `control` and of the reference. `tolerance` is a candidate's own."""
+    def tolerance(self, control: Candidate, candidate: Candidate | None) -> Tolerance | None:
+        return self.case.tolerance or (candidate and candidate.tolerance) or control.tolerance
+
+    def judge(self, control: Candidate, candidate: Candidate | None = None) -> Judge:
+        """Make the first run of `control` and of the reference. A `candidate` may bring its own tolerance."""
         side, reference = self.bind("control", control), self.case.reference
         truth = self.bind("reference", Candidate(reference, state=control.state)) if reference else None
         if truth and other_structure(state_part(side.first), state_part(truth.first), any_precision=True):
             side, truth = side.without_state(), truth.without_state()
-        return Judge(side, self.inputs, self.case.tolerance or tolerance or control.tolerance, truth)
+        return Judge(side, self.inputs, self.tolerance(control, candidate), truth)

@@ -57,6 +57,7 @@ class Session:
         self._own_tree = OwnTree(tree) if tree else None
         require_backend()
         self.job, self._backend = job, _chosen_backend(job.params.get("backend"))
+        self.sources.add_named(job.params.values())
         self.points, self.keys = all_points(load_benchmarks(job, tree), self._backend, job)
         if tree and tree.own != tree.checkout:
             self.points = [point.as_in(tree) for point in self.points]

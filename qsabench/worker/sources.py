@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
+from qsabench.base.privacy import public_path
+
 PACKAGE = Path(__file__).resolve().parents[1]
 # Python opens these by itself, so no import shows them. Those beside a module count as part of it.
 _KERNEL_SUFFIXES = (".cu", ".cuh", ".metal", ".h", ".hpp", ".c", ".cpp", ".ptx")
@@ -20,9 +22,17 @@ class Sources:
         self._seen: set[str] = set()
         self._digests: dict[str, str] = {}
 
+    def add_named(self, values: Iterable[object]) -> None:
+        """The Python files among a job's settings, such as patches, which do not stay imported."""
+        for value in values:
+            if isinstance(value, list):
+                self.add_named(value)
+            elif isinstance(value, str) and value.endswith(".py"):
+                self._digests[public_path(value)] = _module_digest(Path(value))
+
     def current(self) -> dict[str, str]:
         """Those of qsabench, and of every other module that has been imported so far."""
-        if not self._digests:
+        if "qsabench" not in self._digests:
             files = [path for path in PACKAGE.rglob("*") if path.suffix in (".py", *_KERNEL_SUFFIXES)]
             self._digests["qsabench"] = _digest(sorted(files))
         for name in sys.modules.keys() - self._seen:

@@ -25,12 +25,16 @@ def test_every_patch_runs_whatever_the_others_do(cli):
     assert {trial["id"]: trial["status"] for trial in result["trials"]} == {
         "forward/spoils": "invalid", "forward/empty": "error", "forward/restores": "ok",
     }  # fmt: skip
+    cli("model", "net.py:build", "--patch", "restores.py", *QUICK, "--out", "first.json")
+    cli.write("restores.py", "def patch(model):\n    model.head.weight *= 2")
+    again = ["model", "net.py:build", "--patch", "restores.py", *QUICK, "--out", "first.json", "--resume"]
+    assert "restores.py" in cli.refusal(*again)
 
 
 def test_the_table_and_the_result(cli, llama):
     sizes = ["--prefill", "4,6", "--decode", 2]
     shown = cli("model", llama, *sizes, *QUICK, "--out", "result.json").stdout
-    assert all(word in shown for word in ("tok/s", "peak GB", "KL", "top-1", "llama (bfloat16)"))
+    assert all(word in shown for word in ("tok/s", "kB", "KL", "top-1", "llama (bfloat16)"))
     assert max(map(len, shown.splitlines())) <= 80
     text = (cli.folder / "result.json").read_text()
     trials = json.loads(text)["trials"]

@@ -185,3 +185,80 @@ def test_another_checkpoint_is_measured_and_not_failed(write, llama, tmp_path):
         assert trial.kl > 1e-4
         assert trial.candidate.weight_bytes < trial.control.weight_bytes / 2.5
         assert trial.candidate.peak_memory_bytes > trial.candidate.weight_bytes
+
+
+@pytest.mark.parametrize(
+    ("phase", "fault", "words"),
+    [
+        ("prefill", "mx.where(at == 61, y * 1.3, y)", "in one row"),
+        ("prefill", "mx.where(at == 7, mx.nan, y)", "NaN"),
+        ("decode", "mx.where(at == 100, y * 1.3, y)", "step 11 output has a kl of"),
+        ("prefill", "y[:, -1:]", "gave logits for 2 of 90 positions"),
+    ],
+)
+def test_a_fault_at_one_position_is_not_lost_in_the_mean(llama, write, phase, fault, words):
+    source = f"""
+def patch(model):
+    def call(x, cache):
+        at = cache[0].offset + mx.arange(x.shape[1])[:, None]
+        y = model(x, cache=cache)
+        return ({fault}).astype(y.dtype)
+    return call
+"""
+    trial = trials(llama, write("change.py", HEAD + source), prefill=90, decode=32)[phase]
+    assert trial.failed and words in trial.error, trial.error
+
+
+AWKWARD = """
+import functools
+import mlx.core as mx, mlx.nn as nn, numpy as np
+GAIN = 1.0
+@functools.lru_cache
+def table(): return mx.arange(32) * GAIN / 32
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(32, 32)
+class Masked(Layer):
+    def __call__(self, x): return mx.where(mx.arange(32) % 2, -1e9, nn.silu(self.linear(x)))
+class Cached(Layer):
+    def __call__(self, x): return self.linear(x) + table()
+class Static(Layer):
+    @staticmethod
+    @mx.compile
+    def act(x): return nn.silu(x)
+    def __call__(self, x): return self.act(self.linear(x))
+class Unseeded(Layer):
+    def __init__(self):
+        super().__init__()
+        self._table = mx.array(np.random.default_rng().random(32), mx.float32)
+    def __call__(self, x): return self.linear(x) + self._table
+class Unstable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.steps = nn.Identity()
+    def __call__(self, x): return nn.silu(mx.sin(self.steps(x.astype(mx.bfloat16) * 1000)))
+def Dropping(): return nn.Sequential(nn.Linear(32, 32), nn.Dropout(0.5))
+def Normed(): return nn.Sequential(nn.Linear(32, 32), nn.BatchNorm(32))
+def build(): return KIND(), (mx.random.normal((16, 32)),)
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "status"),
+    [
+        ("Masked", "nn.silu = nn.relu", "mismatch"),
+        ("Unstable", "nn.silu = nn.relu", "mismatch"),
+        ("Static", "nn.silu = nn.relu", "mismatch"),
+        ("Cached", "awkward.GAIN = 2.0", "mismatch"),
+        ("Dropping", "return mx.compile(model)", "mismatch"),
+        ("Dropping", "pass", "ok"),
+        ("Normed", "pass", "ok"),
+        ("Unseeded", "pass", "ok"),
+    ],
+)
+def test_awkward_modules(write, kind, change, status):
+    write("awkward.py", AWKWARD.replace("KIND", kind))
+    source = f"import mlx.core as mx, mlx.nn as nn, awkward\ndef patch(model):\n    {change}"
+    trial = trials("awkward.py:build", write("change.py", source))["forward"]
+    assert (trial.status, list(trial.limits)) == (status, ["scale"]), trial.error

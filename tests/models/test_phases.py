@@ -17,7 +17,7 @@ def test_the_caches_are_real(llama, monkeypatch, prompt, piece):
     whole = loaded.model(loaded.tokens(prompt + 3))[0]
     first = phases.Prefill(loaded, prompt).outputs(stock(loaded))["output"]
     decode = phases.Decode(loaded, prompt, 3)
-    assert mx.allclose(first, whole[prompt - len(first) : prompt], atol=0.02)
+    assert mx.allclose(first, whole[:prompt], atol=0.02)
     for _ in range(2):
         assert mx.allclose(
             mx.concatenate(list(decode.outputs(stock(loaded)).values())), whole[prompt:], atol=0.02
@@ -35,3 +35,12 @@ def test_the_steps_of_a_run_are_the_rows_of_its_logits():
     logits, limits = mx.array([[0.0, 1.0]]), Tolerance(top1=0.7)
     trial = measure(side(0), side(2), logits, state=dict, steps=4, tolerance=limits, blocks=1)
     assert (trial.status, trial.top1, trial.kl) == ("ok", 0.75, pytest.approx(0.4621 / 4, rel=1e-3))
+
+
+def test_a_long_prompt_is_compared_on_the_largest_of_each_group(llama, monkeypatch):
+    loaded = load(llama)
+    whole = phases.Prefill(loaded, 9).outputs(stock(loaded))["output"]
+    monkeypatch.setattr(phases, "_VALUES_KEPT", 9 * 3)
+    monkeypatch.setattr(phases, "_FEWEST_COLUMNS", 1)
+    kept = phases.Prefill(loaded, 9).outputs(stock(loaded))["output"]
+    assert mx.array_equal(kept, mx.stack([whole[:, at::3].max(axis=1) for at in range(3)], axis=1))

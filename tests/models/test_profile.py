@@ -2,6 +2,7 @@
 
 import runpy
 
+import mlx.nn as nn
 import numpy as np
 import pytest
 
@@ -85,8 +86,6 @@ def test_a_prompt_is_not_charged_for_logits_that_nothing_reads(llama, now, monke
 
 
 def test_only_layers_of_one_class_are_folded():
-    import mlx.nn as nn
-
     model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2))
     assert [folded_paths(model)[f"layers.{at}"] for at in range(3)] == ["layers.*", "layers.1", "layers.*"]
     assert list(find_modules(model, "layers.*", "")) == ["layers.0", "layers.2"]
@@ -117,3 +116,15 @@ def test_on_a_gpu_a_wait_is_corrected_by_its_own_length(monkeypatch):
     monkeypatch.setattr(Waits, "_products", scripted)
     launch, device = Waits(WallClock()).corrected(np.array([0, 4e-5, 4e-5]), np.array([0, 2.1e-5, 2.15e-3]))
     assert [*launch, *device] == pytest.approx([0, 3e-5, 3e-5, 0, 1e-6, 2e-3], abs=1e-6)
+
+
+def test_unlike_modules_at_one_path_are_told_apart_by_class(write, now):
+    loaded = load("net.py:build")
+    loaded.model.blocks[0].mlp = nn.Identity()
+    assert {"blocks.*.mlp:Identity", "blocks.*.mlp:Mlp", "head"} <= set(
+        profiled(now, loaded, stock(loaded), None, None).names()
+    )
+    assert benchmark_source("", loaded.model, "mlp:Mlp", [], decodes=False)[0] == "blocks.*.mlp:Mlp"
+    for path, count in (("mlp:Mlp", 2), ("mlp", 3)):
+        replace_modules(loaded.model, path, (seen := []).append)
+        assert len(seen) == count

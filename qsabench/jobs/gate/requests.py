@@ -53,7 +53,7 @@ class WarmUp(Request[Warmed]):
         trial, timed = described(self.blank, setup, control, candidate), []
         try:
             with users_code("control or the candidate"):
-                pair = first_calls(setup, setup.judge(control, candidate.tolerance), candidate)
+                pair = first_calls(setup, setup.judge(control, candidate), candidate)
                 trial, sides = pair.numerics.added_to(trial).warned(check(pair)), list(pair.sides.values())
                 for clock in clocks_for(sides, setup):
                     with warmed_timer(clock, sides, setup) as timer:
