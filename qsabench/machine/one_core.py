@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ _LAST_CORE = 36
 # Handing work to a second thread, as MLX's CPU back end does, overlaps a little without being parallel work.
 _SEVERAL_CORES = 1.25
 _STRETCHES, _STRETCH_S = 3, 0.01
+_BUSY_THREAD_NS = 3_000_000
 
 
 @contextmanager
@@ -39,7 +41,11 @@ def shared_core() -> int | None:
 
 
 def uses_several_cores(call: Callable[[], object]) -> bool:
-    """Whether `call` takes more processor time than one core has, in the best of a few stretches."""
+    """Whether `call` takes more processor time than one core has, in the best of a few stretches.
+
+    Sharing the work among several other threads counts too, since the other cores may be busy just now.
+    """
+    before = _other_threads_ns()
     for _ in range(_STRETCHES):
         start, processor = time.perf_counter(), time.process_time()
         while (elapsed := time.perf_counter() - start) < _STRETCH_S:
@@ -48,7 +54,18 @@ def uses_several_cores(call: Callable[[], object]) -> bool:
             return True
         if elapsed > _STRETCHES * _STRETCH_S:
             break
-    return False
+    spent = sorted(ns - before.get(thread, 0) for thread, ns in _other_threads_ns().items())
+    return len(spent) > 1 and spent[-2] > max(spent[-1] / 3, _BUSY_THREAD_NS)
+
+
+def _other_threads_ns() -> dict[str, int]:
+    """Each one's processor time. Only Linux says."""
+    found = {}
+    for stat in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):
+            found[stat.parent.name] = int(stat.read_bytes().split()[0])
+    found.pop(str(threading.get_native_id()), None)
+    return found
 
 
 def _move_threads(cores: set[int]) -> None:

@@ -137,6 +137,23 @@ def test_threads_show_as_more_processor_time_than_wall_time(monkeypatch, cores, 
         perf_counter=lambda: len(calls) / 1e3, process_time=lambda: cores * len(calls) / 1e3
     )
     monkeypatch.setattr(one_core, "time", clocks)
+    monkeypatch.setattr(one_core, "_other_threads_ns", dict)
+    assert one_core.uses_several_cores(lambda: calls.append(1)) == several
+
+
+@pytest.mark.parametrize(("shares", "several"), [((0.5, 0.5), True), ((0.95, 0.05), False), ((1,), False)])
+def test_threads_that_had_to_share_a_core_still_count(monkeypatch, shares, several):
+    calls = []
+
+    def seconds():
+        return len(calls) / 1e3
+
+    monkeypatch.setattr(one_core, "time", SimpleNamespace(perf_counter=seconds, process_time=seconds))
+    monkeypatch.setattr(
+        one_core,
+        "_other_threads_ns",
+        lambda: {at: 1e9 * share * seconds() for at, share in enumerate(shares)},
+    )
     assert one_core.uses_several_cores(lambda: calls.append(1)) == several
 
 

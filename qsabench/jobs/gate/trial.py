@@ -61,7 +61,7 @@ class GatedTrial:
         self._numerics = Numerics(None)
         self._plans: list[SamplePlan] = []
         self._warnings: list[Caution] = []
-        self._retried = False
+        self._retried = self._has_threads = False
         self._ended: _Ended | None = None
 
     @property
@@ -132,7 +132,10 @@ class GatedTrial:
             self._compare(folder)
             self._plans = _agreed(warmed["base"][1], warmed["head"][1])
         # Cores differ in speed from moment to moment, so the sides share one, unless that would hide threads.
-        core = None if any(self._ask(name, UsesSeveralCores()) for name in REVISIONS) else shared_core()
+        self._has_threads = self._has_threads or any(
+            self._ask(name, UsesSeveralCores()) for name in REVISIONS
+        )
+        core = None if self._has_threads else shared_core()
         for plan in self._plans:
             wanted = {
                 side: series for side, series in self._series.items() if series.wants(plan.clock, number)
