@@ -82,7 +82,7 @@ def _attributes(value: Any) -> Mapping[str, Any]:
     kind = type(value)
     if kind in (list, tuple, dict) or isinstance(value, _CODE) or is_array(value):
         return {}
-    found: dict[str, Any] = vars(value) if kind.__dictoffset__ else {}
+    found: dict[str, Any] = getattr(value, "__dict__", {}) if kind.__dictoffset__ else {}
     if not hasattr(kind, "__slots__"):
         return found
     slots = [

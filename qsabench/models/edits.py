@@ -14,6 +14,7 @@ import mlx.core as mx
 from qsabench.arrays import adapter
 from qsabench.arrays.reach import names_in
 from qsabench.checks.failure import fail
+from qsabench.importing.installed import is_installed, module_file
 
 _ABSENT = object()
 _COMPILED: Any = type(mx.compile(abs))
@@ -103,7 +104,7 @@ def _owners(packages: set[str], classes: Iterable[type]) -> list[Any]:
         if type(value) is dict or (
             isinstance(getattr(value, "__module__", None), str)
             and value.__module__ in names
-            and type(value).__dictoffset__
+            and hasattr(value, "__dict__")
             and not isinstance(value, _COMPILED | _CACHED | dict)
         ):
             found[id(value)] = value
@@ -113,9 +114,8 @@ def _owners(packages: set[str], classes: Iterable[type]) -> list[Any]:
 def _is_watched(name: str, module: object, packages: set[str]) -> bool:
     if type(module) is not ModuleType:
         return False
-    package, file = name.partition(".")[0], vars(module).get("__file__") or ""
-    is_library = package in sys.stdlib_module_names or package == "qsabench" or "-packages" in file
-    return package in packages or (bool(file) and not is_library)
+    package, file = name.partition(".")[0], module_file(module)
+    return package in packages or (package != "qsabench" and file is not None and not is_installed(file))
 
 
 def _changes(before: list[tuple[Any, dict[Any, Any]]]) -> list[tuple[Any, Any, Any]]:

@@ -19,8 +19,8 @@ from urllib.parse import unquote, urlsplit
 
 from qsabench.base.errors import InputError
 from qsabench.base.paths import within
+from qsabench.importing.installed import is_installed, module_file
 from qsabench.worker.reads import Reads, mapped_files
-from qsabench.worker.sources import is_installed, module_file
 from qsabench.worker.tree import Tree
 
 # In a gate on qsabench itself, these are the code under test and the rest is the harness.

@@ -3,12 +3,12 @@
 import hashlib
 import importlib.util
 import sys
-import sysconfig
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
 from qsabench.base.privacy import public_path
+from qsabench.importing.installed import is_installed, module_file
 
 PACKAGE = Path(__file__).resolve().parents[1]
 # Python opens these by itself, so no import shows them. Those beside a module count as part of it.
@@ -46,26 +46,6 @@ class Sources:
         """The digests of `names`, also of modules that this process has not needed yet."""
         known = self.current()
         return {name: known.get(name) or _unimported_digest(name) for name in names}
-
-
-def module_file(module: object) -> Path | None:
-    # Not getattr, which makes lazy modules import things.
-    file = getattr(module, "__dict__", {}).get("__file__")
-    if not isinstance(file, str) or not Path(file).is_absolute():
-        return None
-    return Path(file) if is_installed(Path(file)) else Path(file).resolve()
-
-
-def is_installed(path: Path) -> bool:
-    in_packages = "site-packages" in path.parts or "dist-packages" in path.parts
-    return in_packages or any(path.is_relative_to(folder) for folder in _library_folders())
-
-
-@cache
-def _library_folders() -> list[Path]:
-    """The standard library, and folders on the path that `pip install --target` filled."""
-    targets = [Path(entry) for entry in sys.path if entry and any(Path(entry).glob("*.dist-info"))]
-    return [Path(sysconfig.get_path("stdlib")).resolve(), *targets]
 
 
 def _is_made(name: str) -> bool:

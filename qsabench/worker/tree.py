@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qsabench.base.paths import paths_in, within
-from qsabench.worker.sources import is_installed
+from qsabench.importing.installed import is_installed
 
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 

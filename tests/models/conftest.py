@@ -6,10 +6,14 @@ import pytest
 from tests.models.tiny import tiny_model
 
 OWN_MODEL = """
+from typing import TypeVar
+
 import mlx.core as mx
 import mlx.nn as nn
 
 SETTINGS = {"scale": 1.0}
+# From Python 3.12 on, its type has room for attributes and `vars` refuses it.
+T = TypeVar("T")
 
 
 def activation(x):

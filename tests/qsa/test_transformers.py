@@ -1,5 +1,7 @@
 """An outside check of the selection."""
 
+import inspect
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -15,6 +17,8 @@ TOKENS, KEPT = 301, 8
 def test_selections_equal_those_of_transformers_away_from_ties(exact_float32, seed):
     torch = pytest.importorskip("torch")
     model = pytest.importorskip("transformers.models.qwen4_exp.modeling_qwen4_exp")
+    if "past_key_values" in inspect.signature(model.Qwen4ExpTextQSAIndexer.forward).parameters:
+        pytest.skip("needs a transformers whose indexer takes sequence offsets, as 5.27 does")
     config = model.Qwen4ExpTextConfig(
         hidden_size=64,
         head_dim=256,

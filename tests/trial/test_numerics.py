@@ -8,7 +8,7 @@ from unittest import mock
 import mlx.core as mx
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
@@ -69,7 +69,8 @@ def small_pieces():
 
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("dtype", FLOATS)
-@settings(max_examples=30)
+# Hypothesis draws float16 by discarding wider floats, and on some versions it then complains of that.
+@settings(max_examples=30, suppress_health_check=[HealthCheck.filter_too_much])
 @given(data=st.data())
 def test_floats_agree_with_float64_numpy(library, dtype, data):
     bounds = {"min_value": -1e100, "max_value": 1e100} if dtype == "float64" else {}
