@@ -11,10 +11,10 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.base import scaled_dot_product_attention
 from mlx_lm.models.rope_utils import Llama3RoPE
-from qsabench.kernels.prepare.qkv import prepare_qkv
 
 import qsabench
 from qsabench.capture.preparation import Angles, Preparation, Rope
+from qsabench.kernels.prepare.qkv import prepare_qkv
 
 
 def tables_of(rope: Any) -> Callable[[int, int], Rope]:
