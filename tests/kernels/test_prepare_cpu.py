@@ -103,6 +103,15 @@ def test_nan_and_infinity_go_where_mlx_puts_them(case):
             assert all(mx.array_equal(test(found[name]), test(expected)) for test in (mx.isnan, mx.isinf))
 
 
+@pytest.mark.parametrize("case", AWKWARD[:2], ids=str)
+@pytest.mark.parametrize("bits", [0x7FFFFFFF, 0xFFFFFFFF], ids=hex)
+def test_a_nan_of_any_bits_in_a_table_stays_one(case, bits):
+    operands, preparation = make(*case)
+    cos = mx.full(preparation.rope.cos.shape, bits, mx.uint32).view(mx.float32)
+    preparation = replace(preparation, rope=replace(preparation.rope, cos=cos, angles=None))
+    assert mx.isnan(cpu.fuse(operands, preparation)(operands)["q"][..., : preparation.rope.width]).all()
+
+
 @pytest.mark.usefixtures("unfused")
 def test_queued_calls_outlive_their_inputs_and_their_function():
     operands, preparation = make(*USUAL)

@@ -20,12 +20,11 @@ struct Angles {
 // Interleaved channels come apart into pairs by themselves, so their angles stay in order.
 INLINE void arrange(const float* table, float* to) {
   for_steps<0, PAIRS>([&]<int COUNT>(int at) ALWAYS {
-    if constexpr (INTERLEAVED || COUNT == 1) {
-      __builtin_memcpy(to + at, table + at, COUNT * sizeof(float));
-    } else {
-      const Channels<COUNT> x = load<COUNT>(table + at);
-      write(to + at, x.even), write(to + at + COUNT / 2, x.odd);
-    }
+    constexpr int N = Channels<COUNT>::N;
+    const Channels<COUNT> x = load<COUNT>(table + at);
+    const Channels<COUNT> safe = {with_short_nans<N>(x.even), with_short_nans<N>(x.odd)};
+    if constexpr (INTERLEAVED || COUNT == 1) store(to + at, safe);
+    else write(to + at, safe.even), write(to + at + N, safe.odd);
   });
 }
 

@@ -137,11 +137,29 @@ INLINE Shorts<N> to_halves(Floats<N> x) {
   return bits;
 }
 
-// The nearest bfloat16, ties to even, in the upper half of each word. The carry could turn a NaN into zero.
+// The nearest bfloat16, ties to even, in the upper half of each word. The lower half is left over.
+// A NaN must have a lower half of zeros, or the carry could turn it into a number. Those of bfloat16 values
+// have, as have those that arithmetic makes, and `with_short_nans` sees to any other float.
 template <int N>
 INLINE Words<N> nearest_bfloat16(Floats<N> x) {
   const auto bits = as<Words<N>>(x);
-  return ((bits + 0x7fff + (bits >> 16 & 1)) | as<Words<N>>(x != x)) & 0xffff0000;
+  return bits + 0x7fff + (bits >> 16 & 1);
+}
+
+template <int N>
+INLINE Floats<N> with_short_nans(Floats<N> x) {
+  return x == x ? x : __builtin_nanf("");
+}
+
+// The upper half of each word of `even`, and then of `odd`, in one word.
+template <int N>
+INLINE Words<N> upper_halves(Words<N> even, Words<N> odd) {
+#if defined(__AVX2__)
+  if constexpr (N == 8) {
+    return as<Words<N>>(_mm256_blend_epi16(as<__m256i>(even >> 16), as<__m256i>(odd), 0xaa));
+  }
+#endif
+  return even >> 16 | (odd & 0xffff0000);
 }
 
 // COUNT neighbouring channels, the even ones apart from the odd. Two bfloat16 values fill one word, so a
@@ -202,7 +220,7 @@ INLINE void store(T* to, Channels<COUNT> x) {
     write(to, _mm512_permutexvar_epi16(as<__m512i>(LANE | (LANE + 16) << 16), to_bfloat16(x)));
 #endif
   } else if constexpr (__is_same(T, bfloat16)) {
-    write(to, nearest_bfloat16<N>(x.even) >> 16 | nearest_bfloat16<N>(x.odd));
+    write(to, upper_halves<N>(nearest_bfloat16<N>(x.even), nearest_bfloat16<N>(x.odd)));
   } else {
     const auto half = [&](int at, Floats<N> values) ALWAYS {
       if constexpr (__is_same(T, float16)) write(to + at, to_halves<N>(values));
@@ -223,12 +241,13 @@ INLINE Channels<COUNT> rounded(Channels<COUNT> x) {
     return {from_halves<N>(to_halves<N>(x.even)), from_halves<N>(to_halves<N>(x.odd))};
 #if defined(__AVX512BF16__)
   } else if constexpr (COUNT == 32) {
-    const auto upper_halves = [bits = to_bfloat16(x)](Words<16> picked) ALWAYS {
+    const auto widened = [bits = to_bfloat16(x)](Words<16> picked) ALWAYS {
       return as<Floats<16>>(_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, as<__m512i>(picked << 16), bits));
     };
-    return {upper_halves(LANE), upper_halves(LANE + 16)};
+    return {widened(LANE), widened(LANE + 16)};
 #endif
   } else {
-    return {as<Floats<N>>(nearest_bfloat16<N>(x.even)), as<Floats<N>>(nearest_bfloat16<N>(x.odd))};
+    return {as<Floats<N>>(nearest_bfloat16<N>(x.even) & 0xffff0000),
+            as<Floats<N>>(nearest_bfloat16<N>(x.odd) & 0xffff0000)};
   }
 }
