@@ -7,30 +7,29 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_map
 
-from qsabench.arrays import is_array, is_float
+from qsabench.arrays import dtype_name, is_array, is_float
 from qsabench.arrays.tree import Leaves
 from qsabench.capture.trace import uncompiled
 from qsabench.case.tolerance import Tolerance
 from qsabench.checks.numerics import Numerics, compare
 from qsabench.checks.precision import coarsest
-from qsabench.machine.backend import active_backend
+from qsabench.machine.backend import active_backend, may_use_tf32
 from qsabench.models.calls import Around, ModuleCall
 from qsabench.models.phases import Phase
 from qsabench.models.variant import Variant
 
 # Half the gap above 1 in 16 bits, which moves a value to its neighbour. float32 also accumulates in its own
 # precision, and so errs by many of its steps.
-_STEPS = {mx.bfloat16: 2**-8, mx.float16: 2**-11, mx.float32: 2**-18}
+_STEPS = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-18}
 # How many times the disturbed model's error a patch may have, on average and in its worst row.
 _MARGIN, _WORST_MARGIN = 2, 4
 # However unstable a model is, an error beyond these is not put down to rounding.
 _MOST_KL, _MOST_RMS = 0.1, 2**-3
 
 
-def rounding_step(dtype: mx.Dtype) -> float:
-    # On CUDA, MLX multiplies float32 matrices in TF32.
-    is_tf32 = dtype == mx.float32 and active_backend() == "cuda"
-    return _STEPS[mx.float16] if is_tf32 else _STEPS.get(dtype, 0.0)
+def rounding_step(dtype: str) -> float:
+    """TF32 has as many bits as float16."""
+    return _STEPS.get("float16" if may_use_tf32(active_backend(), dtype) else dtype, 0.0)
 
 
 def disturbing(sign: int) -> Around:
@@ -38,7 +37,7 @@ def disturbing(sign: int) -> Around:
     seeds = count()
 
     def moved(value: Any) -> Any:
-        if not isinstance(value, mx.array) or not (step := rounding_step(value.dtype)):
+        if not isinstance(value, mx.array) or not (step := rounding_step(dtype_name(value))):
             return value
         up = mx.random.bernoulli(shape=value.shape, key=mx.random.key(next(seeds)))
         return (value * mx.where(up, 1 + sign * step, 1 - sign * step)).astype(value.dtype)

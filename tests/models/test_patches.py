@@ -5,6 +5,7 @@ import sys
 import mlx.core as mx
 import pytest
 
+from qsabench.models import rounding
 from qsabench.models.load import load
 from qsabench.models.variant import patch_in, patched, stock
 from tests.conftest import ROOT
@@ -62,6 +63,16 @@ def test_other_rounding_passes(llama, write, name):
     for trial in trials(llama, write("change.py", HEAD + HONEST[name])).values():
         assert (trial.status, trial.error, trial.same_as_control) == ("ok", None, False)
         assert trial.kl < 1e-3 and trial.top1 == 1 and trial.item_unit == "tok"
+
+
+@pytest.mark.parametrize(
+    ("backend", "tf32", "step"),
+    [("cpu", "1", 2**-18), ("cuda", "1", 2**-11), ("metal", "1", 2**-11), ("cuda", "0", 2**-18)],
+)
+def test_float32_rounds_as_tf32_on_any_gpu_that_may_use_it(monkeypatch, backend, tf32, step):
+    monkeypatch.setattr(rounding, "active_backend", lambda: backend)
+    monkeypatch.setenv("MLX_ENABLE_TF32", tf32)
+    assert rounding.rounding_step("float32") == step
 
 
 @pytest.mark.parametrize("name", WRONG)
