@@ -30,6 +30,7 @@ class DeletedArray:
 class JaxArrays(Library):
     """Arrays are compared on the host: on the device, each step would be compiled for each shape."""
 
+    writes_in_place = False
     xp = jnp
     array_type = jax.Array
 

@@ -36,6 +36,8 @@ class Library:
     array_type: type
     # The functions of `xp` that open a file in native code, where Python does not see it.
     native_readers: tuple[str, ...] = ()
+    # Otherwise a write gives the array another buffer, unless nothing else holds the old one.
+    writes_in_place = True
 
     def dtype_name(self, array: Array) -> str:
         """The same name in every library, such as "bfloat16"."""
@@ -109,6 +111,13 @@ class Library:
     def duplicate(self, array: Array) -> Array:
         """The same values in other memory, and if possible in the same layout."""
         return self.copy(array)
+
+    def unshare(self, array: Array) -> None:
+        """Give `array` a buffer of its own now, if its first write would otherwise have to."""
+
+    def gradient(self, array: Array) -> Array | None:
+        """What a backward pass has left on `array`."""
+        return None
 
     def can_duplicate(self, array: Array) -> bool:
         """Whether a duplicate can stand in for `array` as an input."""

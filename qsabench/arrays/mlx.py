@@ -22,6 +22,7 @@ class MlxArrays(Library):
     xp = mx
     array_type = mx.array
     native_readers = ("load", "import_function")
+    writes_in_place = False
     _traced: OwnStreams | None = None
 
     def is_dtype(self, value: object) -> bool:
@@ -106,6 +107,10 @@ class MlxArrays(Library):
         # Unlike a copy, a product keeps a transposed layout.
         with self.working_on(array):
             return array * mx.array(1, array.dtype)
+
+    def unshare(self, array: Array) -> None:
+        with self.working_on(array):
+            array[...] = self.duplicate(array)
 
     def poisoned_like(self, array: Array) -> Array:
         # Two axes, because one cannot reach 2**31 elements.

@@ -4,13 +4,12 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from qsabench.arrays import Array, is_array
+from qsabench.arrays import Array, is_array, library_of
 from qsabench.arrays.tree import leaves
 
 _PLAIN = (str, bytes, int, float, bool, type(None))
@@ -26,6 +25,7 @@ def state_leaves(
     seen = set() if seen is None else seen
     if is_array(state):
         yield from ((place, leaf) for place, leaf in leaves(state, path) if is_array(leaf))
+        yield from state_leaves(library_of(state).gradient(state), f"{path}.grad", seen)
     elif isinstance(state, int | float | np.number):
         with suppress(OverflowError):
             yield path, np.asarray(state, np.int64 if isinstance(state, int) else None)
@@ -49,19 +49,22 @@ def state_arrays(state: Any, kinds: tuple[type, ...]) -> list[Array]:
 
 
 def arrays_behind(root: Any) -> list[Array]:
-    """The arrays that `root` could touch: also through closures, bound objects and the globals it names."""
+    """The arrays that `root` could touch."""
+    return list(filter(is_array, objects_behind(root)))
 
-    def walk() -> Iterator[Any]:
-        waiting, seen = deque([root]), {id(root)}
-        while waiting:
-            yield (value := waiting.popleft())
-            if not is_array(value):
-                for item in (*_items(value), *_attributes(value).values(), *_captured(value)):
-                    if type(item) not in _PLAIN and id(item) not in seen:
-                        seen.add(id(item))
-                        waiting.append(item)
 
-    return list(filter(is_array, islice(walk(), _MOST_OBJECTS)))
+def objects_behind(root: Any) -> Iterator[Any]:
+    """What `root` could touch: also through closures, bound objects and the globals that it names."""
+    waiting, seen = deque([root]), {id(root)}
+    for _ in range(_MOST_OBJECTS):
+        if not waiting:
+            return
+        yield (value := waiting.popleft())
+        if not is_array(value):
+            for item in (*_items(value), *_attributes(value).values(), *_captured(value)):
+                if type(item) not in _PLAIN and id(item) not in seen:
+                    seen.add(id(item))
+                    waiting.append(item)
 
 
 def _members(value: Any) -> Iterator[tuple[str, Any]]:

@@ -98,6 +98,9 @@ class TorchArrays(Library):
         # Autograd knows a tensor by its identity.
         return not array.requires_grad
 
+    def gradient(self, array: Array) -> Array | None:
+        return array.grad if array.is_leaf else None
+
     def overwrite(self, array: Array, values: Array) -> None:
         # Autograd does not count a write through `data`, so a retained graph that saved `array` still runs.
         with torch.inference_mode(array.is_inference()):

@@ -14,6 +14,7 @@ from qsabench.arrays import contents, is_array, library_of
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 _PYTHON_FLOAT = {"python": True}
+_LONGEST_RECORD = 16
 CONSTANTS = (str, bytes, int, type(None))
 
 # Arrays and constants by their path in a function's outputs.
@@ -27,9 +28,10 @@ class NothingToEvaluate(Exception):
 def leaves(value: Any, path: str = "", sealed: bool = False) -> Iterator[tuple[str, Any]]:
     """Everything in `value` that is no container, by path. Numbers and lists of them become arrays.
 
-    With `sealed`, a library's own container, such as a torch module, counts as one object.
+    `sealed` gives the leaves that golden records hash. There a library's own container, such as a torch
+    module, is one object, and a record of numbers is one array.
     """
-    if isinstance(value, _NUMBERS) or (isinstance(value, tuple | list) and _is_numbers(value)):
+    if isinstance(value, _NUMBERS) or (_is_numbers(value) and (sealed or not _is_record(value))):
         array = np.asarray(value)
         if array.dtype.kind in "fc" and any(
             type(item) in (float, complex) for item in (value if isinstance(value, tuple | list) else [value])
@@ -58,10 +60,10 @@ def was_python_float(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray) and leaf.dtype.metadata == _PYTHON_FLOAT
 
 
-def output_leaves(outputs: Any) -> Leaves:
+def output_leaves(outputs: Any, sealed: bool = False) -> Leaves:
     """The arrays and constants that a function returned, by path, such as `output[0].scores`."""
     found: dict[str, Any] = {}
-    for path, leaf in _with_masks(leaves(outputs, "output")):
+    for path, leaf in _with_masks(leaves(outputs, "output", sealed)):
         # The keys 1 and "1" give one path, and neither output may be lost.
         found[f"{path}#{len(found)}" if path in found else path] = leaf
         if not is_array(leaf) and not isinstance(leaf, CONSTANTS):
@@ -104,5 +106,12 @@ def _with_masks(found: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
             yield path, leaf
 
 
-def _is_numbers(items: tuple[Any, ...] | list[Any]) -> bool:
-    return bool(items) and all(isinstance(item, _NUMBERS) for item in items)
+def _is_numbers(value: Any) -> bool:
+    return isinstance(value, tuple | list) and bool(value) and all(isinstance(x, _NUMBERS) for x in value)
+
+
+def _is_record(numbers: tuple[Any, ...] | list[Any]) -> bool:
+    """Whether each has a meaning of its own, as a score and an id have."""
+    if hasattr(numbers, "_fields"):
+        return True
+    return len(numbers) <= _LONGEST_RECORD and len({np.asarray(each).dtype for each in numbers}) > 1

@@ -5,6 +5,8 @@ from functools import cached_property
 
 import mlx.core as mx
 
+from qsabench.base.errors import InputError
+
 OPERANDS = ("q", "k", "v")
 
 
@@ -66,6 +68,10 @@ class Preparation:
     norms: dict[str, mx.array] = field(default_factory=dict)
     eps: float = 1e-5
     rope: Rope | None = None
+
+    def __post_init__(self) -> None:
+        if unknown := sorted(self.norms.keys() - set(OPERANDS)):
+            raise InputError(f"The keys of `norms` are the operands 'q' and 'k', not {unknown[0]!r}.")
 
     def arrays(self) -> list[mx.array]:
         """The constants that a kernel reads, to be evaluated before any timing."""

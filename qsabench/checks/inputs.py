@@ -12,7 +12,6 @@ from qsabench.arrays.tree import leaves
 
 # What read-only mappings, overlapping arrays and arrays without arithmetic raise. They are left as they are.
 CANNOT_WRITE = (ValueError, TypeError, RuntimeError, AttributeError)
-_MOST_PARTS = 256
 _SIGNS = np.array([-1, 1], np.float32)
 _GOLDEN_RATIO = 0.6180339887
 
@@ -30,15 +29,14 @@ class GuardedInputs:
         finish(self.arrays)
         found = summaries(self.values)
         self.hash = self._whole_hash = digest_of(found)
-        # Golden records hold `hash`, in which a torch module counts by its type alone.
+        # Golden records hold `hash`, in which some containers are not taken apart.
         if [path for path, _ in leaves(self.values, sealed=True)] != [path for path, _ in found]:
             self.hash = digest_of(summaries(self.values, sealed=True))
         # A digest for each value tells a changed value from a change in how the values are arranged.
-        values = [(path, each) for path, each in found if not isinstance(each, TypeName)]
         self.parts = {
             digest_of([path])[:8]: digest_of([each])[:8]
-            for path, each in values
-            if len(values) <= _MOST_PARTS
+            for path, each in found
+            if not isinstance(each, TypeName)
         }
         self._originals = {id(array): snapshot(array) for array in self.arrays}
         self.spoiled = False
@@ -50,9 +48,9 @@ class GuardedInputs:
         """Whether every array can be changed. Call it only when they hold their own values."""
         return all(try_assign(array, self._originals[id(array)]) for array in self.arrays)
 
-    def restore(self) -> None:
+    def restore(self, arrays: Iterable[Array] | None = None) -> None:
         """Put the values back. If that fails, as after a kernel wrote to its input, they are `spoiled`."""
-        for array in self.arrays:
+        for array in self.arrays if arrays is None else arrays:
             try_assign(array, self._originals[id(array)])
         try:
             self.spoiled = self.are_changed()

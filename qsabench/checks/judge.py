@@ -1,10 +1,12 @@
 """All that a case's candidates are held to: the control's outputs, the tolerance and the reference."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 
-from qsabench.arrays import is_array
+from qsabench.arrays import Array, is_array, is_float
 from qsabench.arrays.fingerprint import fingerprint
+from qsabench.arrays.reach import arrays_behind
 from qsabench.arrays.tree import Leaves
 from qsabench.case.tolerance import Tolerance
 from qsabench.checks.failure import Failed, fail
@@ -14,6 +16,10 @@ from qsabench.checks.precision import coarsest, precision_of
 from qsabench.checks.side import BoundSide, state_part
 
 _PROBES = 3
+_NOTHING_STORED = (
+    "state is left as it began, although the other side stores its work there. A side that needs no such "
+    "state can have its own, with `Candidate(fn, state=...)`."
+)
 
 
 class Judge:
@@ -46,12 +52,18 @@ class Judge:
     def check_control_repeats(self) -> None:
         """Before a candidate is blamed for a difference: whether the control even agrees with itself."""
         once, twice = self.control.again(), self.control.again()
-        if fingerprint(once) != fingerprint(twice) and self.against_control(twice).problem:
-            raise fail(
-                "invalid",
-                "The control gives other outputs in every call, so nothing can be held against it. If it "
-                "keeps a cache, an optimiser or a generator of its own, pass that through `state=`.",
-            )
+        if fingerprint(once) == fingerprint(twice) or not (problem := self.against_control(twice).problem):
+            return
+        advice = (
+            "Make the state the same each time, with zeros in place of empty arrays and no timers in it."
+            if problem.startswith("state")
+            else "If it keeps a cache, an optimiser or a generator of its own, pass that through `state=`."
+        )
+        raise fail(
+            "invalid",
+            "The control gives other outputs in every call, so nothing can be held against it: "
+            f"{problem} {advice}",
+        )
 
     def against_control(self, outputs: Leaves) -> Numerics:
         # Rechecks, and the configs of a race, mostly give the same bits, which need judging once.
@@ -60,7 +72,28 @@ class Judge:
         return self._judged[bits]
 
     def compare(self, expected: Leaves, outputs: Leaves) -> Numerics:
-        return compare(expected, outputs, self.tolerance, self._truth, self._inputs.arrays, self._probe)
+        found = compare(expected, outputs, self.tolerance, self._truth, self._operands, self._probe)
+        if found.problem or self.tolerance or self._truth:
+            return found
+        return replace(found, problem=self.control.change.missed(expected, outputs))
+
+    def compare_unlike_states(self, side: BoundSide, compared: Leaves) -> Numerics:
+        """What can be said of a state that began as that of `side`, and ended in another structure."""
+        ours, theirs = state_part(side.first), state_part(compared)
+        if ours and side.change.is_left_undone_in(theirs):
+            return Numerics(_NOTHING_STORED)
+        shared = [
+            path
+            for path in ours
+            if path in theirs and not other_structure({path: ours[path]}, {path: theirs[path]})
+        ]
+        parts = ({path: each[path] for path in shared} for each in (ours, theirs))
+        return self.compare(*parts) if shared else Numerics(None)
+
+    @cached_property
+    def _operands(self) -> list[Array]:
+        """The floats that the control computes from: its inputs or, as for token ids, its weights."""
+        return list(filter(is_float, self._inputs.arrays)) or arrays_behind(self.control.fn)
 
     def _probe(self) -> Probes:
         """The control's outputs on inputs that are a rounding step away."""

@@ -114,13 +114,16 @@ def _row_sizes(values: Any, library: Library) -> Any:
 
 
 def _varies(values: Any, xp: Any) -> Any:
-    """Whether each element is neither zero nor part of a run along the last axis.
+    """Whether each element is neither zero nor hidden in a run along the last axis.
 
-    A masked element that is left has an unmasked one after it, so however much of a row is masked, the
-    lower median of what is left is no mask.
+    The end of a run shows only beside a larger element. So each masked element that is left has unmasked
+    neighbours that are left too, and however much of a row is masked, the lower median is no mask.
     """
-    apart = xp.abs(values - xp.roll(values, 1, -1)) > _RUN * xp.abs(values)
-    return apart & xp.roll(apart, -1, -1) & (values != 0)
+    size, before = xp.abs(values), xp.roll(values, 1, -1)
+    apart = xp.abs(values - before) > _RUN * size
+    next_apart = xp.roll(apart, -1, -1)
+    under_previous, under_next = apart & (size < xp.abs(before)), next_apart & (size < xp.roll(size, -1, -1))
+    return ((apart & next_apart) | under_previous | under_next) & (values != 0)
 
 
 def _median(magnitudes: Any, counted: Any, library: Library) -> Any:

@@ -20,6 +20,9 @@ from qsabench.checks.precision import Precision, coarsest, precision_of
 from qsabench.checks.reference import further_from_truth
 from qsabench.result.trial import SIDES, Arm, Side, Trial, Worst
 
+# A `relative_rmse` hides errors when they are this share of their local size, and so many times its limit.
+_FAR_OFF, _FAR_OVER = 0.5, 10
+
 
 class Probes(NamedTuple):
     """The control's outputs on inputs that were moved by the share `step`."""
@@ -97,7 +100,8 @@ def compare(
     )
     problem, worst = f"{shown.path} {shown.problem}" if shown.problem else problem, shown.worst()
     if problem and worst:
-        problem += f". Worst at {worst.index}: {_short(worst.candidate)} in place of {_short(worst.control)}"
+        place = f". Worst at {worst.index}" if worst.index else ""
+        problem += f"{place}: {_short(worst.candidate)} in place of {_short(worst.control)}"
     strays = any(each.found.stray_non_finite for each in outputs)
     logits = [each.logits for each in outputs if each.logits]
     numerics = Numerics(
@@ -144,7 +148,7 @@ class _Output:
         self.found = difference(control, candidate)
         self.problem: str | None = None
         self.logits: Divergence | None = None
-        self.pooled = ""
+        self.pooled, self._is_outweighed = "", False
         self._pointer: Difference | LocalError = self.found
 
     def judged(self, tolerance: Tolerance, has_floats: bool, probe: Callable[[], Probes]) -> str | None:
@@ -168,7 +172,11 @@ class _Output:
         # Beside floats, a relative limit is meant for those, and integers are likely to be ids.
         relative = tolerance.relative_rmse if is_float(self._control) or not has_floats else None
         if self.logits or {tolerance.max_abs, tolerance.equal_fraction, relative} != {None}:
-            return self._over(tolerance.relative_rmse, tolerance.max_abs)
+            problem = self._over(tolerance.relative_rmse, tolerance.max_abs)
+            if not problem and is_float(self._control) and tolerance.limits().keys() == {"relative_rmse"}:
+                error = local_error(self._control, self._candidate, self._precision)
+                self._is_outweighed = error.rms > max(_FAR_OFF, _FAR_OVER * (relative or 0))
+            return problem
         if not is_float(self._control):
             return f"differs in {found.count - found.equal:,} {of_all}"
         usual, scale = self._precision, 1 if tolerance.scale is None else tolerance.scale
@@ -195,6 +203,8 @@ class _Output:
         return Worst(output=self.path, index=index, control=control, candidate=candidate)
 
     def blankness(self) -> str | None:
+        if self._is_outweighed:
+            return "loose_tolerance"
         if not self.found.finite:
             return "no_finite_output" if self.found.count else "empty_output"
         # One zero, or integers that are all zero, is often the answer: a difference, a count, a flag.

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from qsabench.arrays import Array, by_library, finish, is_float, snapshot
-from qsabench.checks.inputs import changing, try_assign
+from qsabench.arrays import Array, by_library, finish, is_float, library_of, snapshot
+from qsabench.checks.failure import Failed
+from qsabench.checks.inputs import GuardedInputs, changing, try_assign
+from qsabench.checks.side import BoundSide
 
 _COPIES = 3
 _LARGE_BYTES = 2**28
@@ -22,6 +24,21 @@ def poison_free_buffers(like: Iterable[Any]) -> None:
         library.release_cache()
         copies = [array for array in arrays for _ in range(1 if array.nbytes > _LARGE_BYTES else _COPIES)]
         finish([library.poisoned_like(array) for array in copies])
+
+
+def poison_scratch(side: BoundSide, inputs: GuardedInputs) -> None:
+    """Run `side` on other values, so that any buffer which it shares with the next side holds wrong ones.
+
+    That reaches buffers which are never returned, in native code too. Only libraries whose kernels write in
+    place have them.
+    """
+    floats = [array for array in inputs.arrays if is_float(array) and library_of(array).writes_in_place]
+    if floats:
+        inputs.scale(floats)
+        # It may refuse such values.
+        with suppress(Failed):
+            side.run()
+        inputs.restore(floats)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from qsabench.arrays import at_work, by_library, finish, is_array, seed_generators, snapshot, without_traces
@@ -10,6 +11,7 @@ from qsabench.arrays.tree import Leaves, output_leaves
 from qsabench.case.case import Candidate, Case
 from qsabench.checks.failure import Failed, fail, users_code
 from qsabench.checks.inputs import GuardedInputs
+from qsabench.checks.state import StateChange
 from qsabench.clocks.calls import Workload
 from qsabench.clocks.wall import Clock
 
@@ -19,19 +21,36 @@ class BoundSide:
 
     `first` is a copy of what is compared of that run, and `outputs` are the last call's own arrays and
     constants. `example` has an array for each library and device in use. `work` is for a clock to time.
+    With `sealed`, outputs are taken apart as for a golden record.
     """
 
     def __init__(
-        self, who: str, side: Candidate, case: Case, inputs: GuardedInputs, wall: Clock, seed: int = 0
+        self,
+        who: str,
+        side: Candidate,
+        case: Case,
+        inputs: GuardedInputs,
+        wall: Clock,
+        seed: int = 0,
+        sealed: bool = False,
     ) -> None:
         self.who, self._inputs, self._view, self._seed = who, inputs, case.view, seed
         self.fn = without_traces(side.fn, inputs.arrays)
-        self._make_state, self._steps, self._wall = side.state or case.state, case.steps, wall
+        self.kind_of_state = self._make_state = side.state or case.state
+        self._steps, self._wall = case.steps, wall
         self._compares_state, self.takes_extra_step = case.compare_state, False
+        self._sealed = sealed
         self.first_call_ms: float | None = None
-        self.first, self.outputs, state = self._observed_run()
+        start = self._seeded_state()
+        self.change = StateChange(_arrays_of(start))
+        self.first, self.outputs, state = self._observed_run(start)
+        self.change.end(state)
         if inputs.are_changed():
             raise changed_inputs(who)
+        if self._make_state:
+            if case.compare_state:
+                self.change.refuse_reuse(state, _arrays_of(self._seeded_state()))
+            self._make_state = partial(self.change.with_own_buffers, self._make_state)
         self.state_bytes = sum(array.nbytes for array in state.values())
         self.example = at_work([*self.outputs.values(), *_one_of_each_kind(state)], inputs.arrays)
         self.work = Workload(self.fn, inputs.values, self.example, self._make_state, self._steps)
@@ -47,7 +66,7 @@ class BoundSide:
 
     def again(self) -> Leaves:
         """What is compared of one more run."""
-        return self._observed_run()[0]
+        return self._observed_run(self._seeded_state())[0]
 
     def without_state(self) -> "BoundSide":
         """For a state that cannot be compared. One more step then shows whether it holds what it should."""
@@ -56,24 +75,27 @@ class BoundSide:
         side.first = self.first if self.takes_extra_step else side.again()
         return side
 
-    def _observed_run(self) -> tuple[Leaves, Leaves, Leaves]:
+    def _observed_run(self, state: tuple[Any, ...]) -> tuple[Leaves, Leaves, Leaves]:
         """What is compared, the last call's own outputs, and the arrays of the final state."""
-        seed_generators(self._seed)
-        state, compared = self._new_state(), Leaves()
-        # Two kinds of state may draw different amounts from the generators.
-        if state:
-            seed_generators(self._seed)
+        compared = Leaves()
         for step in range(1, self._steps + self.takes_extra_step + 1):
             returned, outputs = self._call(state)
             lead = f"step {step} " if step > 1 else ""
             compared |= {lead + path: leaf for path, leaf in self._compared(returned)}
-        final = dict(state_leaves(state[0])) if state else {}
+        final = _arrays_of(state)
         if self._compares_state and not self.takes_extra_step:
             compared |= {path: snapshot(array) for path, array in final.items()}
         if not any(map(is_array, compared.values())):
             why = "the states cannot be compared" if final else "its state has none"
             raise fail("invalid", f"The {self.who} returned no arrays, and {why}. Return a result.")
         return compared, outputs, final
+
+    def _seeded_state(self) -> tuple[Any, ...]:
+        seed_generators(self._seed)
+        # Two kinds of state may draw different amounts from the generators.
+        if state := self._new_state():
+            seed_generators(self._seed)
+        return state
 
     def _new_state(self) -> tuple[Any, ...]:
         """The arguments that follow the inputs."""
@@ -99,9 +121,13 @@ class BoundSide:
         """It is a copy, since a function may reuse its output buffer."""
         if returned is not None:
             with users_code("view"):
-                found = output_leaves(self._view(returned) if self._view else returned)
+                found = output_leaves(self._view(returned) if self._view else returned, self._sealed)
                 finish(found.values())
             yield from ((path, snapshot(leaf) if is_array(leaf) else leaf) for path, leaf in found.items())
+
+
+def _arrays_of(state: tuple[Any, ...]) -> Leaves:
+    return dict(state_leaves(state[0])) if state else {}
 
 
 def state_part(compared: Leaves) -> Leaves:

@@ -31,6 +31,9 @@ class Timer:
     def tick_ms(self) -> float:
         return self.clock.tick_ms / self.repeats
 
+    def calls(self, work: Workload) -> int:
+        return self.repeats * self.factors.get(work, 1)
+
     def sample(self, work: Workload) -> Reading:
         """The time of one call."""
         for _ in range(_TRIES - 1):
@@ -55,7 +58,7 @@ class Timer:
         if self.sustain:
             self._slot(work, self.sustain / 2)
             return self._slot(work, self.sustain / 2)
-        repeats = self.repeats * self.factors.get(work, 1)
+        repeats = self.calls(work)
         call = work.ready(repeats, self.waits, self.rotation)
         try:
             if self.evict:

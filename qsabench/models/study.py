@@ -140,7 +140,8 @@ class Study:
                 returned = call.proceed()
             finally:
                 sys.setprofile(profiler)
-            graphs.append(digest_of(operations(arrays_in([returned, call.kwargs]), weights)))
+            arrays = arrays_in([returned, call.kwargs])
+            graphs.append(digest_of([*operations(arrays, weights), *(array.shape for array in arrays)]))
             return returned
 
         outputs = self._phase.outputs(variant.watched(around), self._phase.arguments(variant))

@@ -153,7 +153,8 @@ def unmatched_row(base: Trial | None, head: Trial | None, waivers: Waivers) -> R
         advice = "" if waivers.allow_base_failure else "\nTo pass it all the same, use --allow-base-failure."
         return row("unchecked", not waivers.allow_base_failure, why + advice)
     if head and head.status == "ok":
-        return row("new", False, f"It did not run at the base: {base.error}" if base else None)
+        why = f"It did not run at the base: {base.error}" if base else ""
+        return row("new", waivers.strict and bool(base), why or None)
     if base is None or base.status == "skipped":
         return None
     why = f"It is skipped at the head: {head.error}" if head else "The head no longer has it."
@@ -174,12 +175,26 @@ def not_compared(rows: list[Row]) -> list[Caution]:
     shared = {row.verdict for row in rows} - {"missing", "new"}
     if shared and shared <= {"changed", "unchecked"}:
         return [_NONE_TIMED]
-    changed = [row.id for row in rows if row.verdict == "changed" and not row.fails]
-    message = (
-        f"The inputs of {', '.join(changed[:3])}{' and others' * (len(changed) > 3)} changed, so speed and "
-        "outputs were not compared there. --strict does not pass that."
-    )
-    return [Caution(code="inputs_changed", message=message)] if changed else []
+    passed = [row for row in rows if not row.fails]
+    kinds = {
+        "inputs_changed": (
+            "The inputs of {} changed",
+            [row.id for row in passed if row.verdict == "changed"],
+        ),
+        "base_skipped": (
+            "The base skipped {}",
+            [row.id for row in passed if row.verdict == "new" and row.base],
+        ),
+    }
+    return [
+        Caution(
+            code=code,
+            message=f"{what.format(', '.join(ids[:3]) + ' and others' * (len(ids) > 3))}, so speed and "
+            "outputs were not compared there. --strict does not pass that.",
+        )
+        for code, (what, ids) in kinds.items()
+        if ids
+    ]
 
 
 def percent_change(gain: Estimate) -> tuple[float, tuple[float, float] | None]:

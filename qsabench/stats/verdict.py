@@ -45,3 +45,8 @@ def judge_unpaired(found: Estimate, threshold: float) -> Verdict:
 def hides_stalls(found: Estimate, threshold: float) -> bool:
     """Whether the typical call is so much quicker than the mean one that it would mislead."""
     return -found.hidden > max(log_threshold(threshold), abs(found.log_speedup - found.hidden) / 10)
+
+
+def suspects_stalls(found: Estimate, threshold: float) -> bool:
+    """Whether there are stalls that would matter, but too few to tell from the machine's interruptions."""
+    return found.estimator == "median" and hides_stalls(found, threshold)

@@ -11,8 +11,9 @@ from qsabench.case.case import Candidate
 from qsabench.checks import guards
 from qsabench.checks.failure import Failed, Failure, own_code, users_code
 from qsabench.checks.judge import Judge
+from qsabench.checks.numerics import Numerics
 from qsabench.checks.pair import Pair, Speeds, require_match
-from qsabench.checks.poison import poison_free_buffers
+from qsabench.checks.poison import poison_free_buffers, poison_scratch
 from qsabench.checks.side import BoundSide
 from qsabench.clocks.calls import Workload
 from qsabench.clocks.timer import Timer
@@ -24,11 +25,14 @@ from qsabench.trial.timing import decided, time_by_each_clock
 
 # A side that takes less than this many empty calls may do no work.
 _NEAR_EMPTY = 1.5
+_MOST_STORED_PARTS = 256
 
 
 def run_trial(blank: Trial, setup: Setup, control: Candidate, candidate: Candidate) -> Trial:
     """Fill in `blank`, which holds the trial's names. A fault in the user's code becomes its status."""
     trial = described(blank, setup, control, candidate)
+    if len(trial.input_parts) > _MOST_STORED_PARTS:
+        trial = trial.model_copy(update={"input_parts": {}})
     try:
         with users_code("trial"):
             trial = _with_rates(trial, setup)
@@ -46,6 +50,7 @@ def run_trial(blank: Trial, setup: Setup, control: Candidate, candidate: Candida
                 name: _arm(getattr(done, name), side, given.weight_bytes, done)
                 for (name, side), given in zip(pair.sides.items(), (control, candidate), strict=True)
             }
+            poison_scratch(pair.candidate, setup.inputs)
     except Failed as failed:
         setup.inputs.restore()
         return _explained(failed.failure, candidate).ending(trial)
@@ -67,14 +72,14 @@ def described(blank: Trial, setup: Setup, control: Candidate, candidate: Candida
 
 def first_calls(setup: Setup, judge: Judge, candidate: Candidate) -> Pair:
     """Run the candidate once. Raises `Failed` unless its outputs agree with the control's."""
+    poison_scratch(judge.control, setup.inputs)
     poison_free_buffers(judge.control.outputs.values())
     second = setup.bind("candidate", candidate)
     if not judge.can_compare_state(second.first):
+        if second.kind_of_state is judge.control.kind_of_state:
+            _require_match(judge, judge.compare_unlike_states(judge.control, second.first))
         judge, second = judge.without_state, second.without_state()
-    numerics = judge.against_control(second.first)
-    if numerics.problem:
-        judge.check_control_repeats()
-    require_match(numerics)
+    _require_match(judge, numerics := judge.against_control(second.first))
     return Pair(judge.control, second, setup.inputs, judge, numerics, setup.wall)
 
 
@@ -97,6 +102,12 @@ def check_again(
     return [warning for guard in guards.AFTER_TIMING for warning in guard(pair, speeds)]
 
 
+def _require_match(judge: Judge, numerics: Numerics) -> None:
+    if numerics.problem:
+        judge.check_control_repeats()
+    require_match(numerics)
+
+
 def _explained(failure: Failure, candidate: Candidate) -> Failure:
     if failure.status != "mismatch" or not candidate.explain:
         return failure
@@ -111,7 +122,7 @@ def _explained(failure: Failure, candidate: Candidate) -> Failure:
 def _empty_call_ms(side: BoundSide, timer: Timer, wall: Clock) -> float:
     """The time of a call that only returns arrays which `side` has already computed."""
     empty = Workload(lambda: side.example, (), side.example)
-    alike = Timer(wall, timer.repeats * timer.factors.get(side.work, 1), timer.waits)
+    alike = Timer(wall, timer.calls(side.work), timer.waits)
     return statistics.median(reading.ms for reading in alike.sample_each([empty] * 5))
 
 

@@ -9,6 +9,7 @@ from functools import partial
 
 from qsabench.case.case import Candidate, Fastest, resolve
 from qsabench.checks.failure import Failed, users_code
+from qsabench.checks.poison import poison_scratch
 from qsabench.checks.side import BoundSide, changed_inputs
 from qsabench.clocks.calls import Workload
 from qsabench.clocks.timer import Timer
@@ -76,6 +77,7 @@ class CheckedRace:
         with users_code("candidate"):
             ms = Timer(self._setup.wall, side.work.steps, waits=True).sample(side.work).ms
         self._refuse_changed_inputs()
+        poison_scratch(side, self._setup.inputs)
         self._works[number] = side.work
         if self._quickest is None or ms < self._quickest[0]:
             self._quickest = ms, side

@@ -109,7 +109,7 @@ def _timing(trial: Trial, pair: Pair, setup: Setup, timer: Timer) -> Timing:
     arms: dict[str, Arm] = {
         name: Arm(
             samples_ms=[float(f"{ms:.7g}") for ms in samples.ms(name)],
-            repeats=timer.repeats * timer.factors.get(side.work, 1),
+            repeats=timer.calls(side.work),
             kernels=_kernels(side, timer) if settings.kernels and timer.clock.name == "device" else None,
         )
         for name, side in pair.sides.items()

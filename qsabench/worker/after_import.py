@@ -1,8 +1,8 @@
-"""Acting on an array library as soon as it is there, whoever imports it and whenever."""
+"""Acting on a library as soon as it is there, whoever imports it and whenever."""
 
 import importlib.util
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -15,17 +15,21 @@ def for_each_library(action: Action) -> None:
     """Call `action` for the libraries that are loaded, and for each other one when its import ends."""
     for library in arrays.loaded():
         action(library)
-    sys.meta_path.insert(0, _AfterImport(action))
+    after_import(arrays.LIBRARIES, lambda module: action(arrays.adapter(module.__name__)))
+
+
+def after_import(names: Collection[str], action: Callable[[ModuleType], None]) -> None:
+    sys.meta_path.insert(0, _AfterImport(names, action))
 
 
 class _AfterImport:
-    def __init__(self, action: Action) -> None:
-        self._action, self._searching = action, False
+    def __init__(self, names: Collection[str], action: Callable[[ModuleType], None]) -> None:
+        self._names, self._action, self._searching = names, action, False
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in arrays.LIBRARIES or self._searching:
+        if name not in self._names or self._searching:
             return None
         self._searching = True
         try:
@@ -39,7 +43,7 @@ class _AfterImport:
                 execute(module)
                 # A zip file's loader serves other modules too.
                 if module.__name__ == name:
-                    self._action(arrays.adapter(name))
+                    self._action(module)
 
             spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
         return spec

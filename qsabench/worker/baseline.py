@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from qsabench.arrays.library import Setting
@@ -55,3 +56,5 @@ _PYTHON_SETTINGS: list[Setting] = [
     (sys.getswitchinterval, sys.setswitchinterval),
     (lambda: list(warnings.filters), _set_filters),
 ]
+if sys.platform == "linux":
+    _PYTHON_SETTINGS.append((partial(os.sched_getaffinity, 0), partial(os.sched_setaffinity, 0)))

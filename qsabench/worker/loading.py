@@ -55,7 +55,7 @@ def prepare_child() -> None:
     if inheritance := os.environ.get(_FOR_CHILDREN):
         module, tree, seed = _INHERITANCE.validate_json(inheritance)
         if tree:
-            OwnTree(tree)
+            OwnTree(tree, is_child=True)
         module.install()
         seed_now_and_at_import(seed)
 

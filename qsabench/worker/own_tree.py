@@ -30,7 +30,7 @@ _KERNEL_PACKAGES = ("kernels", "suites", "tables")
 class OwnTree:
     """An import finder that moves whatever the others find in the other side's tree to this side's."""
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: Tree, is_child: bool = False) -> None:
         self._tree, self._folder_twin = tree, cache(tree.twin)
         self._verified: set[str] = set()
         self._used: set[tuple[str, bool]] = set()
@@ -45,7 +45,7 @@ class OwnTree:
         sys.meta_path.insert(0, self)
         if Path(tree.own, "qsabench", "kernels").is_dir():
             use_kernels_of(Path(tree.own, "qsabench"))
-        self._reads = Reads()
+        self._reads = Reads(tree.log, is_child)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

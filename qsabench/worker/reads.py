@@ -2,15 +2,18 @@
 
 import ctypes
 import functools
+import json
 import os
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from qsabench import arrays
 from qsabench.base.paths import paths_in
-from qsabench.worker.after_import import for_each_library
+from qsabench.worker.after_import import after_import, for_each_library
 
 _NATIVE_READ = "qsabench.read"
 # For each of Python's audit events, how many of its first arguments can name a file.
@@ -20,31 +23,40 @@ _EVENTS = _READING | _RUNNING
 
 
 class Reads:
-    """Events are only noted as they happen. They are looked into later, outside any timed call."""
+    """Events are only noted as they happen. They are looked into later, outside any timed call.
 
-    def __init__(self) -> None:
+    A process that `multiprocessing` starts writes its paths to the file `log`, where its worker finds them.
+    """
+
+    def __init__(self, log: str | None, is_child: bool = False) -> None:
         self._events: list[tuple[str, Any, str]] = []
-        events = self._events
+        self._log = os.open(log or os.devnull, os.O_RDWR | os.O_APPEND | os.O_CREAT)
+        self._offset = os.fstat(self._log).st_size
+        events, worker = self._events, None if is_child else os.getpid()
 
         def note(event: str, arguments: tuple[Any, ...]) -> None:
             if event in _EVENTS and not (event == "open" and arguments[2] & (os.O_WRONLY | os.O_TRUNC)):
-                events.append((event, arguments[: _EVENTS[event]], _working_folder()))
+                noted = event, arguments[: _EVENTS[event]], _working_folder()
+                if os.getpid() == worker:
+                    events.append(noted)
+                else:
+                    os.write(self._log, "".join(f"{json.dumps(each)}\n" for each in _paths(*noted)).encode())
 
         sys.addaudithook(note)
         for_each_library(_announce_native_reads)
+        after_import(["safetensors"], _announce_safe_open)
 
     def take(self) -> Iterator[tuple[str, bool]]:
         """Each path that was used since the last call, and whether a program got it or was it."""
         events = self._events[:]
         del self._events[: len(events)]
-        for event, arguments, folder in events:
-            runs = event in _RUNNING
-            for text in _texts(arguments):
-                # The loader does not look for a bare name in the working folder.
-                if "/" in text or event != "ctypes.dlopen":
-                    yield os.path.join(folder, text), runs  # noqa: PTH118 - there are thousands
-                if runs:
-                    yield from ((text[start:end], runs) for start, end in paths_in(text))
+        for noted in events:
+            yield from _paths(*noted)
+        written = os.pread(self._log, os.fstat(self._log).st_size - self._offset, self._offset)
+        for line in written.split(b"\n")[:-1]:
+            self._offset += len(line) + 1
+            path, runs = json.loads(line)
+            yield path, runs
 
 
 def mapped_files() -> set[str]:
@@ -57,6 +69,16 @@ def mapped_files() -> set[str]:
     maps = Path("/proc/self/maps")
     lines = maps.read_bytes().splitlines() if maps.exists() else []
     return {os.fsdecode(line[line.index(b" /") + 1 :]) for line in lines if b" /" in line}
+
+
+def _paths(event: str, arguments: Any, folder: str) -> Iterator[tuple[str, bool]]:
+    runs = event in _RUNNING
+    for text in _texts(arguments):
+        # The loader does not look for a bare name in the working folder.
+        if "/" in text or event != "ctypes.dlopen":
+            yield os.path.join(folder, text), runs  # noqa: PTH118 - there are thousands
+        if runs:
+            yield from ((text[start:end], runs) for start, end in paths_in(text))
 
 
 def _working_folder() -> str:
@@ -85,3 +107,14 @@ def _announce_native_reads(library: arrays.Library) -> None:
 
     for name in library.native_readers:
         setattr(library.xp, name, announcing(getattr(library.xp, name)))
+
+
+def _announce_safe_open(safetensors: ModuleType) -> None:
+    """The class opens its file in `__new__`, and has no `__init__` of its own."""
+
+    def announce(_: object, filename: Any, *arguments: Any, **options: Any) -> None:
+        sys.audit(_NATIVE_READ, filename)
+
+    # A native class need not allow this.
+    with suppress(TypeError):
+        safetensors.safe_open.__init__ = announce

@@ -11,12 +11,16 @@ _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 @dataclass(frozen=True)
 class Tree:
-    """One side of a gate takes the project from `own`, and from `other` only what lies in `shared`."""
+    """One side of a gate takes the project from `own`, and from `other` only what lies in `shared`.
+
+    `log` is a scratch file for the paths that its child processes use.
+    """
 
     own: str
     other: str
     checkout: str
     shared: tuple[str, ...] = ()
+    log: str | None = None
 
     def twin(self, path: str | Path) -> Path | None:
         """This side's place for `path`, if that belongs to the other side's project."""

@@ -7,6 +7,7 @@ import sys
 import zipfile
 from types import SimpleNamespace
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
@@ -23,11 +24,15 @@ from tests.gate.repository import Repository
 
 # Each case evaluates one expression, and its trial is named after the value.
 PROBE = """
-    import ctypes, os, runpy, subprocess, sys
+    import ctypes, multiprocessing, os, runpy, subprocess, sys
     from pathlib import Path
     import mlx.core as mx, numpy as np, qsabench
 
     CHECKOUT = {checkout!r}
+
+    def in_child(method):
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            return pool.apply(Path.read_text, [Path(CHECKOUT, method + ".txt")])
 
     @qsabench.benchmark(number=range({count}))
     def probe(number):
@@ -37,6 +42,9 @@ REFUSED = {
     "open(CHECKOUT + '/gain.txt').read()": "gain.txt",
     "runpy.run_path(CHECKOUT + '/kernel.py')": "kernel.py",
     "mx.load(CHECKOUT + '/weights.npy')": "weights.npy",
+    "__import__('safetensors').safe_open(CHECKOUT + '/table.safetensors', 'np').keys()": "table.safetensors",
+    "in_child('fork')": "fork.txt",
+    "in_child('spawn')": "spawn.txt",
     "np.load(CHECKOUT + '/../alias/built.npy')": "built.npy",
     "ctypes.CDLL('build/libouter.so')": "libinner.so",
     "subprocess.run(['cat', CHECKOUT + '/same.txt'])": "same.txt",
@@ -73,10 +81,13 @@ def base(tmp_path_factory):
     probe = PROBE.format(checkout=str(checkout), count=len(expressions), expressions=expressions)
     repository.commit({"bench.py": probe, "gain.txt": "2", "same.txt": "same", "kernel.py": "GAIN = 2"})
     files = {"gain.txt": "3", "kernel.py": "GAIN = 3", ".venv/pyvenv.cfg": "home", ".cache/model": "model"}
-    for name, text in (files | {"data/big": "big", "old.json": "old"}).items():
+    for name, text in (
+        files | {"data/big": "big", "old.json": "old", "fork.txt": "", "spawn.txt": ""}
+    ).items():
         repository.write(name, text)
     for name in ("weights.npy", "built.npy"):
         np.save(checkout / name, [3])
+    mx.save_safetensors(str(checkout / "table.safetensors"), {"gain": mx.array([3])})
     (checkout.parent / "alias").symlink_to(checkout)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(checkout)

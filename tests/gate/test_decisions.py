@@ -9,7 +9,7 @@ import pytest
 
 from qsabench.checks.failure import fail
 from qsabench.checks.numerics import Numerics
-from qsabench.clocks.wall import Reading
+from qsabench.clocks.wall import Reading, WallClock
 from qsabench.jobs.gate.gate import GateRules, run_gate
 from qsabench.jobs.gate.requests import (
     CompareOutputs,
@@ -38,9 +38,11 @@ EQUAL = Numerics(None, max_abs=0.0, relative_rmse=0.0, equal_fraction=1.0)
 class Scripted(WorkerClient):
     """`time(side, process)` gives each sample. Each process has a bias of its own, as real ones do."""
 
-    def __init__(self, time=lambda side, process: 1.0, bias=0.0, seed=0, variants=("fused",), dies_in=None):
+    def __init__(
+        self, time=lambda side, process: 1.0, bias=0.0, seed=0, variants=("fused",), dies_in=None, blocks=8
+    ):
         super().__init__(
-            Job(target="b.py", suite="b.py", settings=Settings(threshold=3.0, blocks=8)), Launch()
+            Job(target="b.py", suite="b.py", settings=Settings(threshold=3.0, blocks=blocks)), Launch()
         )
         self.time, self.bias, self.variants, self.dies_in = time, bias, variants, dies_in
         self.random, self.processes, self.inputs = random.Random(seed), 0, "the same"
@@ -161,6 +163,23 @@ def test_a_head_that_stalls_fails(gate, every):
     (row,) = gate(Scripted(bias=0.02), head).rows
     assert (row.verdict, row.fails, codes(row)) == ("slower", True, ["stalls"])
     assert row.change_pct == pytest.approx(380, rel=0.15)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rare_stalls_are_sampled_until_they_are_proven(gate, monkeypatch, seed):
+    now, calls = [0.0], count(1)
+    monkeypatch.setattr("qsabench.jobs.gate.trial.WallClock", lambda: WallClock(lambda: now[0], tick_ns=1))
+
+    def taking(ms):
+        now[0] += (4 + ms) * 1e6
+        return ms
+
+    base = Scripted(lambda *_: taking(1), 0.02, seed, variants=["self"], blocks=None)
+    head = Scripted(
+        lambda *_: taking(1 if next(calls) % 50 else 101), 0.02, -seed, variants=["self"], blocks=None
+    )
+    (row,) = gate(base, head).rows
+    assert (row.verdict, row.change_pct) == ("slower", pytest.approx(200, rel=0.2))
 
 
 def test_interruptions_of_both_sides_do_not_fail_a_gate(gate):

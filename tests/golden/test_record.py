@@ -85,6 +85,13 @@ def test_a_stored_file_of_format_1_still_passes(cli, pytestconfig):
     ]
 
 
+def test_a_stored_record_of_mixed_numbers_still_passes(cli, pytestconfig):
+    (checked,) = cli.json("golden", "check", pytestconfig.rootpath / "tests/golden/stored/scalars.jsonl")[
+        "records"
+    ]
+    assert (checked["fields_match"], checked["hashes_match"]) == (True, [True])
+
+
 def test_a_fault_costs_one_record(cli):
     cli.write("bench.py", FAULTY)
     shown = cli("golden", "record", "bench.py", "--out", "r.jsonl", "--timeout", 5 * PATIENCE, code=1).stdout

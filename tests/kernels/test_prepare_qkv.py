@@ -87,3 +87,8 @@ def test_the_metal_kernel_takes_other_constants(run):
     other = case.preparation()
     other = replace(other, norms={name: -x for name, x in other.norms.items()})
     case.verify(run(lambda: metal.fuse(case.operands(), other)(case.operands(), case.preparation())))
+
+
+def test_a_norm_under_another_name_is_refused():
+    with pytest.raises(qsabench.InputError, match="'q' and 'k', not 'q_norm'"):
+        Preparation({"q_norm": mx.ones(8)})

@@ -161,6 +161,11 @@ def test_a_patch_that_changed_nothing_that_ran_gets_a_warning(write, change, is_
     assert ("changed nothing that ran" in str(trial.warnings)) == is_idle
 
 
+def test_a_patch_that_only_changes_shapes_is_not_called_idle(llama, write):
+    file = write("change.py", HEAD + "def patch(model):\n    cache.KVCache.step = 64")
+    assert [trial.same_as_control for trial in trials(llama, file).values()] == [False, False]
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [

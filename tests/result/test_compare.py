@@ -1,4 +1,5 @@
 import json
+from collections import namedtuple
 from dataclasses import dataclass
 
 import numpy as np
@@ -119,6 +120,7 @@ X = np.arange(4.0)
         ((True, X, {"epsilon": 0.1}), True),
         (({"eps": 0.1}, [X]), True),
         ((X, object()), True),
+        ((X, namedtuple("Named", "eps unused")(0.1, 3)), True),
         ((X, {"eps": 0.2}), False),
         ((X + 1, Options()), False),
         ((X.astype(np.float32), {"eps": 0.1}), False),
@@ -131,6 +133,14 @@ def test_inputs_change_only_with_their_values(compared, inputs, same):
 
     (row,) = compared(side((X, {"eps": 0.1}), 1), side(inputs, 9)).rows
     assert row.verdict == ("slower" if same else "changed")
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_trial_that_the_base_skipped_is_called_out(compared, strict):
+    base = result(trial(), untimed("late", "skipped"))
+    found = compared(base, result(trial(), trial("late"), trial("added")), strict=strict)
+    assert [(row.verdict, row.fails) for row in found.rows[1:]] == [("new", strict), ("new", False)]
+    assert codes(found) == ([] if strict else ["base_skipped"])
 
 
 def test_other_bits_from_the_same_inputs_are_warned_of(compared):

@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from qsabench import Tolerance
+from qsabench import Fastest, Tolerance, measure
 from qsabench.arrays import to_numpy
 from qsabench.arrays.exchange import load_leaves, save_leaves
 from qsabench.arrays.fingerprint import fingerprint
@@ -187,7 +187,7 @@ def test_an_unwritten_edge_does_not_inherit_a_freed_answer(eager, size):
 
 @pytest.mark.parametrize("written", [0, 60, 64])
 def test_a_buffer_that_both_sides_return_must_be_written_by_both(xp, written):
-    out = floats(xp, 64)
+    out = integers(xp, [0] * 64)
 
     def writing(count):
         def function(x):
@@ -196,11 +196,34 @@ def test_a_buffer_that_both_sides_return_must_be_written_by_both(xp, written):
 
         return function
 
-    trial = race(writing(64), writing(written), floats(xp, 64))
+    trial = race(writing(64), writing(written), integers(xp, range(64)))
     if written == 64:
         assert_cleared(trial)
     else:
         assert_caught(trial, "mismatch", "written only by the control")
+
+
+@pytest.mark.parametrize("scale", [None, 2], ids=["returned", "scratch"])
+@pytest.mark.parametrize("writer", ["control", "an earlier trial", "an earlier option"])
+@pytest.mark.parametrize("written", [60, 64])
+def test_floats_that_another_side_left_in_a_buffer_are_not_inherited(eager, writer, written, scale):
+    buffer, x = floats(eager, 64), floats(eager, 1, 64)[0]
+
+    def writing(count):
+        def function(x):
+            buffer[:count] = x[:count] * 3
+            return buffer * scale if scale else buffer
+
+        return function
+
+    control = writing(64) if writer == "control" else lambda x: x * 3 * (scale or 1)
+    if writer == "an earlier trial":
+        assert_cleared(race(control, writing(64), x))
+    if writer == "an earlier option":
+        control = Fastest({"plain": control, "whole": writing(64), "tried": writing(written)})
+    trial = measure(control, writing(written), x, blocks=1, warmup=0, budget=0.01)
+    assert trial.status == ("ok" if written == 64 else "mismatch")
+    assert written == 64 or trial.worst.index[0] >= written
 
 
 @pytest.mark.parametrize(

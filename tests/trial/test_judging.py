@@ -186,6 +186,45 @@ def test_a_view_is_warned_of_whatever_it_costs(xp):  # noqa: F811
     assert codes(race(lambda x: x.T, lambda x: x.T, x, ms=2)) == []
 
 
+def test_a_view_beside_a_length_is_warned_of(xp):  # noqa: F811
+    x = floats(xp, 256, 256)
+    assert "near_empty" in codes(race(lambda x: (x.T * 1, len(x)), lambda x: (x.T, len(x)), x))
+
+
+@pytest.mark.parametrize("kind", [tuple, list])
+@pytest.mark.parametrize("tolerance", [None, Tolerance(relative_rmse=0.01)])
+@pytest.mark.parametrize(
+    ("factor", "offset", "status"), [(1.001, 0, "ok"), (1, 1, "mismatch"), (2, 0, "mismatch")]
+)
+def test_a_score_and_an_id_are_judged_apart(kind, tolerance, factor, offset, status):
+    def top(factor, offset):
+        return lambda x: kind([factor * x.max().item(), 100_000 + x.argmax().item() + offset])
+
+    x = floats(mx, 8).astype(mx.bfloat16)
+    assert race(top(1, 0), top(factor, offset), x, tolerance=tolerance).status == status
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1 + 1e-7, "ok"), (1.001, "mismatch")])
+def test_a_loss_from_ids_has_the_precision_of_its_weights(factor, status):
+    table = floats(mx, 8)
+    trial = qsabench.measure(
+        lambda ids: table[ids].sum().item(),
+        lambda ids: table[ids].sum().item() * factor,
+        mx.arange(4),
+        **QUICK,
+    )
+    assert trial.status == status
+
+
+@pytest.mark.parametrize(("factor", "warned"), [(-1, True), (1.001, False)])
+def test_a_relative_limit_that_a_mask_outweighs_is_warned_of(factor, warned):
+    def masked(factor):
+        return lambda x: np.where(np.tri(32), x * factor, -1e9)
+
+    trial = race(masked(1), masked(factor), floats(np, 32, 32), tolerance=Tolerance(relative_rmse=1e-6))
+    assert (trial.status, "loose_tolerance" in codes(trial)) == ("ok", warned)
+
+
 def test_a_rare_wrong_answer_of_a_cheap_candidate_is_found():
     calls = itertools.count(1)
     trial = race(
@@ -201,13 +240,13 @@ def test_a_call_that_now_and_then_leaves_its_buffer_alone_is_found():
 
 
 def test_a_race_refuses_an_option_that_leans_on_anothers_buffer():
-    out = np.zeros(8, np.float32)
+    out = np.zeros(8, int)
 
     def writing(count):
         return lambda x: (np.multiply(x[:count], 3, out=out[:count]), out)[1]
 
     control = Fastest({"plain": triple, "whole": writing(8), "part": writing(7)})
-    trial = qsabench.measure(control, triple, floats(np, 8), **QUICK)
+    trial = qsabench.measure(control, triple, np.arange(8), **QUICK)
     assert (trial.status, "'part'" in trial.error, "another candidate" in trial.error) == (
         "mismatch",
         True,

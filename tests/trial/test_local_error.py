@@ -41,6 +41,15 @@ def test_another_order_passes(operation, dtype):
     assert [seed for seed in range(4) if not rates.is_passed(operation, dtype, seed)] == []
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("large", [[5], [0, 9, 30], [*range(20), 25, 28]], ids=len)
+def test_values_that_are_nearly_equal_are_not_sized_by_a_few_masks(dtype, large):
+    right = 9 + normal(40) / 100
+    right[large] = -6e4
+    wrong = np.where(right > 0, right * 0.6, right)
+    assert judged(*(mx.array(each).astype(dtype) for each in (right, wrong))).problem
+
+
 LARGE = {
     "one outlier": (ROW == 40) & (COLUMN == 9),
     "a row": (ROW == 40) & (COLUMN >= 0),

@@ -199,7 +199,8 @@ class InProcess(Scripted):
         self.session.sides = lambda *_: (card.setup(function, case, warmup=1), side, side)
 
     def ask(self, request):
-        return False if isinstance(request, UsesSeveralCores) else request.serve(self.session)
+        # Two sides that pinned this one process in turn would leave it, and all later tests, on one core.
+        return True if isinstance(request, UsesSeveralCores) else request.serve(self.session)
 
 
 def gated(base, head, folder):
@@ -237,7 +238,20 @@ def test_a_gate_takes_one_more_step_where_the_head_has_another_kind_of_state(mac
 
     row = gated(side(1), side(factor, spare=np.ones(2)), tmp_path)
     assert row.verdict == verdict
-    assert codes(row) == ["state_unchecked"] if factor == 1 else "step 2 output" in row.reason
+    assert codes(row) == ["state_unchecked"] if factor == 1 else "state.total" in row.reason
+
+
+@pytest.mark.parametrize(("stored", "words"), [({"other": 2}, "step 2 output"), ({}, "left as it began")])
+def test_a_gate_fails_a_head_that_stores_something_else_or_nothing(mac, tmp_path, stored, words):
+    def step(stored, x, state):
+        before = sum(state.values())
+        state.update({name: factor * x for name, factor in stored.items()})
+        return mac.function(50)(x) + before
+
+    row = gated(
+        *(InProcess(mac, partial(step, each), {"state": dict}) for each in ({"k": 1}, stored)), tmp_path
+    )
+    assert row.verdict == "failed" and words in row.reason
 
 
 def test_each_call_for_metal_goes_out_with_a_reader_of_the_last(monkeypatch):

@@ -1,5 +1,7 @@
 """Functions with state: in `state=`, where it is timed and compared, or elsewhere, where it is refused."""
 
+import copy
+import itertools
 import json
 import random
 from dataclasses import dataclass
@@ -118,6 +120,96 @@ def test_another_kind_of_state_is_held_to_one_more_step(kept, status):
 
 def test_a_prefill_that_stores_nothing_is_wrong():
     assert measure(append, lambda x, cache: x * 1, X, state=Cache).status == "mismatch"
+
+
+@pytest.mark.parametrize(
+    ("stored", "words"),
+    [({}, "left as it began"), ({"keys": -X, "calls": 1}, "state.keys"), ({"keys": X, "calls": 1}, None)],
+)
+def test_a_state_in_another_structure_is_still_held_to_what_it_shares(stored, words):
+    def storing(stored):
+        return lambda x, cache: cache.update(stored) or x + 1
+
+    trial = measure(storing({"keys": X}), storing(stored), X, state=dict)
+    assert (trial.status, codes(trial).count("state_unchecked")) == (("mismatch", 0) if words else ("ok", 1))
+    assert not words or words in trial.error
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "ok"), (2, "mismatch"), (0, "mismatch")])
+def test_gradients_in_a_torch_state_are_compared(factor, status):
+    torch = pytest.importorskip("torch")
+
+    def step(factor, x, layer):
+        loss = layer(x).square().sum()
+        if factor:
+            (factor * loss).backward()
+        return loss.detach()
+
+    trial = measure(
+        partial(step, 1), partial(step, factor), torch.ones(8), state=lambda: torch.nn.Linear(8, 4)
+    )
+    assert trial.status == status
+
+
+@pytest.mark.parametrize(("rate", "status"), [(0.00401, "ok"), (0, "mismatch"), (-0.004, "mismatch")])
+def test_an_update_within_the_weights_rounding_is_still_checked(rate, status):
+    def step(rate, gradient, state):
+        state["w"] = state["w"] - rate * gradient
+
+    def weights():
+        return {"w": mx.random.normal((32, 32)).astype(mx.bfloat16)}
+
+    gradient = mx.random.normal((32, 32), key=mx.random.key(1)).astype(mx.bfloat16)
+    trial = measure(partial(step, 0.004), partial(step, rate), gradient, state=weights)
+    assert trial.status == status and (status == "ok" or "what the steps change" in trial.error)
+
+
+@pytest.mark.parametrize("xp", [mx, np])
+@pytest.mark.parametrize(("resets", "status"), [(False, "invalid"), (True, "mismatch")])
+def test_a_state_function_that_returns_one_buffer_hides_no_missing_write(xp, resets, status):
+    buffer = xp.zeros(8)
+
+    def state():
+        if resets:
+            buffer[:] = 0
+        return buffer
+
+    def writing(count):
+        return lambda x, cache: cache.__setitem__(slice(count), x[:count])
+
+    for _ in range(2):
+        trial = measure(writing(8), writing(4), xp.arange(1.0, 9), state=state)
+        assert trial.status == status and (resets or "one array every time" in trial.error)
+
+
+def test_a_copied_cache_is_not_copied_again_inside_the_clock():
+    filled, weights = mx.contiguous(mx.zeros(2**18)), mx.contiguous(mx.ones(2**20))
+
+    def write(x, state):
+        state["cache"][:8] = x
+
+    def state():
+        return {"cache": copy.deepcopy(filled), "weights": weights}
+
+    setup = Setup(Case(control=write, state=state), GuardedInputs([X]), Settings())
+    work, before = setup.bind("control", Candidate(write)).work, mx.get_active_memory()
+    call = work.ready(1)
+    assert mx.get_active_memory() - before < weights.nbytes
+    assert library_of(X).peak_memory(lambda: call(1), [X]) < filled.nbytes / 2
+
+
+def test_a_cache_that_grows_in_a_closure_is_refused():
+    def decoder(cache):
+        return lambda x: mx.eval(append(x, cache)) or cache.keys[-1]
+
+    trial = measure(decoder(Cache()), decoder(Cache()), X)
+    assert trial.status == "invalid" and "grows with every call" in trial.error
+
+
+def test_a_state_that_is_never_the_same_is_named():
+    calls = itertools.count()
+    trial = measure(lambda x, _: x, lambda x, _: x, X, state=lambda: {"started": next(calls)})
+    assert trial.status == "invalid" and "state.started" in trial.error and "`state=`" not in trial.error
 
 
 def test_the_state_is_built_outside_the_clock_and_evaluated_inside_it():

@@ -1,6 +1,7 @@
 """Ids are short, distinct and the same in every process."""
 
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import qsabench
 from qsabench.result.ids import shortened
 from qsabench.worker.grid import points_of
 from qsabench.worker.tree import Tree
+
+Flag = Enum("Flag", "Z A M")
 
 
 class Layout:
@@ -47,6 +50,11 @@ def ids(settings=None, **axes):
         (Config(points), "Config(activation=<function points>)"),
         (set("dbca"), "{a, b, c, d}"),
         (Config(set("dbca")), "Config(activation={'a', 'b', 'c', 'd'})"),
+        (
+            Config({(each, 1) for each in "dbca"}),
+            "Config(activation={('a', 1), ('b', 1), ('c', 1), ('d', 1)})",
+        ),
+        (Config({Flag.Z, Flag.A, Flag.M}), "Config(activation={<Flag.A: 2>, <Flag.M: 3>, <Flag.Z: 1>})"),
         (np.random.default_rng(0), "Generator(PCG64)"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",

@@ -1,5 +1,8 @@
 """A benchmark file behaves as it would under pytest or `python -m`."""
 
+import os
+import sys
+
 import mlx.core as mx
 import pytest
 
@@ -183,3 +186,17 @@ def follows(number):
     return report("leaked:", *leaked)
 """
     assert [trial.variant for trial in listed("b.py", text)] == ["same:", "leaked:", "leaked:"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has affinity")
+def test_a_case_that_pins_its_process_does_not_pin_the_next(listed):
+    text = """
+import os
+
+@qsabench.benchmark(number=[1, 2])
+def pins(number):
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    return report(len(cores))
+"""
+    assert [trial.variant for trial in listed("b.py", text)] == [str(len(os.sched_getaffinity(0)))] * 2

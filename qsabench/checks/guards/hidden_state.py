@@ -30,7 +30,10 @@ def state_is_in_sight(pair: Pair) -> list[Caution]:
     # A candidate that left the same object alone would look quick, and as right.
     if {id(array) for array in stored} & {id(array) for array in arrays_behind(pair.inputs.values)}:
         raise changed_inputs("control")
-    return [_UNCOMPARED] if not _check_finishes(pair, pair.candidate) and stored else []
+    by_candidate = _check_finishes(pair, pair.candidate)
+    for side, arrays in ((pair.control, stored), (pair.candidate, by_candidate)):
+        _refuse_growth(pair, side, arrays)
+    return [_UNCOMPARED] if stored and not by_candidate else []
 
 
 def _check_finishes(pair: Pair, side: BoundSide) -> list[Array]:
@@ -50,6 +53,19 @@ def _check_finishes(pair: Pair, side: BoundSide) -> list[Array]:
         "invalid",
         f"The {side.who} leaves work unevaluated outside its outputs, so that is never timed. Return those "
         "arrays, or pass what holds them through `state=`.",
+    )
+
+
+def _refuse_growth(pair: Pair, side: BoundSide, stored: list[Array]) -> None:
+    """The sides are not called equally often, so their calls would come to do different work."""
+    for _ in range(_TRIES):
+        before, stored = stored, stored and _left_by_a_run(pair, side)[0]
+        if not stored or max(each.nbytes for each in stored) <= max(each.nbytes for each in before):
+            return
+    raise fail(
+        "invalid",
+        f"The {side.who} keeps an array that grows with every call, so later calls do more work. Pass what "
+        "holds it through `state=`.",
     )
 
 

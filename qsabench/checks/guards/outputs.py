@@ -1,11 +1,13 @@
 """Guards against outputs whose agreement shows less than it seems to."""
 
-from qsabench.arrays import by_library
+from qsabench.arrays import by_library, is_array
 from qsabench.checks.numerics import listed
 from qsabench.checks.pair import Pair, Speeds
 from qsabench.checks.side import BoundSide
 from qsabench.result.trial import Caution
 
+# An output under this share of the largest one, such as a length, is no work beside it.
+_SLIGHT = 1 / 256
 _BLANKS = {
     "no_finite_output": (
         "only NaN or infinity",
@@ -13,6 +15,10 @@ _BLANKS = {
     ),
     "empty_output": ("no elements", "Look at the shapes and slices."),
     "zero_output": ("only zeros", "Look for underflow, or inputs and weights that are zero."),
+    "loose_tolerance": (
+        "huge values, such as a mask, that outweigh far different ones",
+        "Leave `relative_rmse` out, or use `scale`, so that each value is judged by its neighbours.",
+    ),
 }
 STATE_UNCHECKED = Caution(
     code="state_unchecked",
@@ -50,7 +56,9 @@ def show_something(pair: Pair) -> list[Caution]:
 
 def take_work(pair: Pair, speeds: Speeds) -> list[Caution]:
     def returns_views(side: BoundSide) -> bool:
-        groups = by_library(leaf for leaf in side.outputs.values() if 0 not in getattr(leaf, "shape", ()))
+        arrays = list(filter(is_array, side.outputs.values()))
+        largest = max((array.nbytes for array in arrays), default=0)
+        groups = by_library(array for array in arrays if array.nbytes > _SLIGHT * largest)
         return bool(groups) and all(
             library.are_views(arrays, pair.inputs.arrays, side.run) for library, arrays in groups.items()
         )

@@ -89,23 +89,23 @@ class SaveOutputs(Request[None]):
 class CompareOutputs(Request[dict[Side, Numerics] | None]):
     """The other worker's saved outputs against this one's, by this one's tolerance and reference.
 
-    Gives None if `states` were to be compared, and differ in structure.
+    Gives None if `states` were to be compared, and differ in structure with no fault to be seen.
     """
 
     folder: str
     states: bool
 
     def serve(self, session: Session) -> dict[Side, Numerics] | None:
-        pair, found = session.held(_WarmTrial).pair, {}
+        pair, found, are_unlike = session.held(_WarmTrial).pair, {}, False
         for name, side in pair.sides.items():
             theirs = load_leaves(Path(self.folder, name))
             if not self.states:
                 found[name] = pair.judge.without_state.compare(side.without_state().first, theirs)
             elif other_structure(state_part(side.first), state_part(theirs)):
-                return None
+                found[name], are_unlike = pair.judge.compare_unlike_states(side, theirs), True
             else:
                 found[name] = pair.judge.compare(side.first, theirs)
-        return found
+        return None if are_unlike and not any(each.problem for each in found.values()) else found
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,8 @@ class UseTimer(Request[float]):
 class TakeSample(Request[Reading]):
     """The other process has just had the caches, so `lead_in` untimed calls come first.
 
-    Their number varies, or a stall in every second call could always fall on one of them.
+    Their number varies, or a stall in every second call could always fall on one of them. They do count
+    in the reading's wall time, where a rare stall shows sooner.
     """
 
     side: Side
@@ -150,5 +151,6 @@ class TakeSample(Request[Reading]):
         warm = session.held(_WarmTrial)
         work = warm.pair.sides[self.side].work
         with collector_paused(), users_code(self.side):
-            work.ready(self.lead_in, waits=True)(self.lead_in)
-            return warm.timer.sample(work)
+            lead_in = warm.setup.wall.time(work.ready(self.lead_in, waits=True), self.lead_in)
+            reading, calls = warm.timer.sample(work), warm.timer.calls(work)
+        return Reading(reading.ms, (lead_in.ms + calls * reading.wall_ms) / (self.lead_in + calls))

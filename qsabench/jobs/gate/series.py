@@ -11,7 +11,7 @@ from qsabench.result.derive import STALLS, clocks_disagree, deciding_clock, is_h
 from qsabench.result.trial import Caution
 from qsabench.stats.estimate import in_blocks
 from qsabench.stats.pairs import Evidence
-from qsabench.stats.verdict import hides_stalls
+from qsabench.stats.verdict import hides_stalls, suspects_stalls
 
 Revision = Literal["base", "head"]
 REVISIONS: tuple[Revision, Revision] = ("base", "head")
@@ -35,6 +35,9 @@ class Series:
     def wants(self, clock: str, pair: int) -> bool:
         settled = clock in self._evidence and self._evidence[clock].is_settled
         return self.last_pair.get(clock) != pair and not settled
+
+    def suspects_stalls(self, clock: str) -> bool:
+        return clock in self._evidence and suspects_stalls(self._evidence[clock].estimate, self.threshold)
 
     def add(
         self, clock: str, clocks: int, pair: int, times: Mapping[Revision, list[float]], tick: float

@@ -86,7 +86,7 @@ def make_pair(target: str, flags: Flags, sides: Sides, scratch: Path, progress: 
         folder = _twin(Path.cwd(), checkout, exported)
         folder.mkdir(parents=True, exist_ok=True)
         base_job = _base_job(job, flags, sides, checkout, exported)
-        base_tree = _base_tree(sides, base_job, checkout, exported)
+        base_tree = replace(_base_tree(sides, base_job, checkout, exported), log=str(scratch / "reads"))
         head_tree = Tree(own=str(checkout), other=str(exported), checkout=str(checkout))
         base_launch = replace(base_launch, folder=folder)
         names = [

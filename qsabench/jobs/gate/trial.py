@@ -31,7 +31,9 @@ from qsabench.result.comparison import (
     unmatched_row,
 )
 from qsabench.result.trial import Caution, Side, Trial
-from qsabench.stats.schedule import Blocks
+from qsabench.stats.estimate import estimate, in_blocks
+from qsabench.stats.schedule import MOST_BLOCKS, Blocks
+from qsabench.stats.verdict import suspects_stalls
 from qsabench.trial.plan import SamplePlan
 from qsabench.trial.sampling import Sampler
 from qsabench.worker.client import Planned, WorkerClient
@@ -142,7 +144,8 @@ class GatedTrial:
             }
             tick = max(self._ask(name, UseTimer(plan, core)) for name in REVISIONS) if wanted else 0
             for side, series in wanted.items():
-                series.add(plan.clock, len(self._plans), number, self._sample(side, coin), tick)
+                times = self._sample(side, coin, series.suspects_stalls(plan.clock))
+                series.add(plan.clock, len(self._plans), number, times, tick)
 
     def _row(self, **fields: Any) -> Row:
         return Row(id=self.id, group=self._planned["head"].trial.group, **fields)
@@ -184,19 +187,25 @@ class GatedTrial:
             reason = f"Its outputs could not be compared. {failed}"
             raise _Ended(self._row(verdict="failed", fails=True, reason=reason), retry=True) from None
 
-    def _sample(self, side: Side, coin: random.Random) -> dict[Revision, list[float]]:
+    def _sample(self, side: Side, coin: random.Random, at_length: bool) -> dict[Revision, list[float]]:
+        """Stalls take many calls to prove or rule out, so where they are suspected this uses the budget."""
         settings = self._clients["head"].job.settings
         mirror = coin if settings.order == "mirrored" else None
 
         def take(order: Sequence[Revision]) -> list[Reading]:
             return [self._ask(name, TakeSample(side, lead_in=coin.randint(1, 2))) for name in order]
 
-        blocks = Blocks(REVISIONS, mirror, settings.blocks or _MOST_BLOCKS_A_PAIR)
+        def is_enough() -> bool:
+            is_long = blocks.rounds >= _BLOCKS_A_PAIR and sampler.seconds > _SECONDS_A_PAIR
+            if settings.blocks or at_length or not (is_long or blocks.rounds >= _MOST_BLOCKS_A_PAIR):
+                return False
+            base, head = (in_blocks([each.wall_ms for each in sampler.readings[name]]) for name in REVISIONS)
+            return not suspects_stalls(estimate(base, head), settings.threshold)
+
+        blocks = Blocks(REVISIONS, mirror, settings.blocks or MOST_BLOCKS)
         sampler = Sampler(blocks, take, WallClock(), math.inf if settings.blocks else settings.budget)
-        while not sampler.is_done:
+        while not (sampler.is_done or is_enough()):
             sampler.run(pause_after=0)
-            if not settings.blocks and blocks.rounds >= _BLOCKS_A_PAIR and sampler.seconds > _SECONDS_A_PAIR:
-                break
         return blocks.times
 
 
