@@ -8,7 +8,7 @@ import numpy as np
 
 from qsabench.arrays import Array, Library, dtype_name, is_array, is_dtype
 from qsabench.arrays.chunks import library_for, pieces
-from qsabench.arrays.tree import CONSTANTS, leaves
+from qsabench.arrays.tree import CONSTANTS, leaves, numbers_in
 
 # Odd multipliers with well-spread bits.
 _SPREAD, _MIX = 0x3C6EF35F, 0x2C1B3C6D
@@ -28,8 +28,12 @@ def fingerprint(value: Any) -> str:
 
 def summaries(value: Any, sealed: bool = False) -> list[tuple[str, object]]:
     """The path of each leaf of `value`, and what a fingerprint sees of it."""
-    found = []
+    found: list[tuple[str, object]] = []
     for path, leaf in leaves(value, sealed=sealed):
+        # A named tuple of options may gain a field while the others keep their values.
+        if not sealed and hasattr(numbers := numbers_in(leaf), "_fields"):
+            found += summaries({f"{path}[{index}]": each for index, each in enumerate(numbers)})
+            continue
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "biufc" and dtype_name(leaf) != "bfloat16":
             summary: object = leaf.tolist() if leaf.dtype.kind != "O" else leaf.shape
         elif is_array(leaf):

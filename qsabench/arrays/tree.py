@@ -13,8 +13,6 @@ import numpy as np
 from qsabench.arrays import contents, is_array, library_of
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
-_PYTHON_FLOAT = {"python": True}
-_LONGEST_RECORD = 16
 CONSTANTS = (str, bytes, int, type(None))
 
 # Arrays and constants by their path in a function's outputs.
@@ -28,16 +26,13 @@ class NothingToEvaluate(Exception):
 def leaves(value: Any, path: str = "", sealed: bool = False) -> Iterator[tuple[str, Any]]:
     """Everything in `value` that is no container, by path. Numbers and lists of them become arrays.
 
-    `sealed` gives the leaves that golden records hash. There a library's own container, such as a torch
-    module, is one object, and a record of numbers is one array.
+    With `sealed`, a library's own container, such as a torch module, counts as one object.
     """
-    if isinstance(value, _NUMBERS) or (_is_numbers(value) and (sealed or not _is_record(value))):
+    if isinstance(value, _NUMBERS) or _is_numbers(value):
         array = np.asarray(value)
-        if array.dtype.kind in "fc" and any(
-            type(item) in (float, complex) for item in (value if isinstance(value, tuple | list) else [value])
-        ):
-            array = array.view(np.dtype(array.dtype, metadata=_PYTHON_FLOAT))
-        yield path, repr(value) if array.dtype.hasobject else array
+        numbers = value if isinstance(value, tuple) else tuple(value) if array.ndim else (value,)
+        noted = np.dtype(array.dtype, metadata={"numbers": numbers})
+        yield path, repr(value) if array.dtype.hasobject else array.view(noted)
     elif isinstance(value, tuple | list):
         for index, item in enumerate(value):
             yield from leaves(item, f"{path}[{index}]", sealed)
@@ -55,15 +50,16 @@ def leaves(value: Any, path: str = "", sealed: bool = False) -> Iterator[tuple[s
         yield path, value
 
 
-def was_python_float(leaf: Any) -> bool:
-    """Such a leaf is float64, whatever precision it was computed in."""
-    return isinstance(leaf, np.ndarray) and leaf.dtype.metadata == _PYTHON_FLOAT
+def numbers_in(leaf: Any) -> tuple[Any, ...]:
+    """The numbers that `leaves` made this array of, if any. The array has lost their own types."""
+    noted = leaf.dtype.metadata if isinstance(leaf, np.ndarray) else None
+    return noted.get("numbers", ()) if noted else ()
 
 
-def output_leaves(outputs: Any, sealed: bool = False) -> Leaves:
+def output_leaves(outputs: Any) -> Leaves:
     """The arrays and constants that a function returned, by path, such as `output[0].scores`."""
     found: dict[str, Any] = {}
-    for path, leaf in _with_masks(leaves(outputs, "output", sealed)):
+    for path, leaf in _with_masks(leaves(outputs, "output")):
         # The keys 1 and "1" give one path, and neither output may be lost.
         found[f"{path}#{len(found)}" if path in found else path] = leaf
         if not is_array(leaf) and not isinstance(leaf, CONSTANTS):
@@ -108,10 +104,3 @@ def _with_masks(found: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
 
 def _is_numbers(value: Any) -> bool:
     return isinstance(value, tuple | list) and bool(value) and all(isinstance(x, _NUMBERS) for x in value)
-
-
-def _is_record(numbers: tuple[Any, ...] | list[Any]) -> bool:
-    """Whether each has a meaning of its own, as a score and an id have."""
-    if hasattr(numbers, "_fields"):
-        return True
-    return len(numbers) <= _LONGEST_RECORD and len({np.asarray(each).dtype for each in numbers}) > 1

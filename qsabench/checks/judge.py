@@ -11,14 +11,15 @@ from qsabench.arrays.tree import Leaves
 from qsabench.case.tolerance import Tolerance
 from qsabench.checks.failure import Failed, fail
 from qsabench.checks.inputs import GuardedInputs
-from qsabench.checks.numerics import Numerics, Probes, compare, other_structure
+from qsabench.checks.numerics import Numerics, Probes, alike, compare, other_structure
 from qsabench.checks.precision import coarsest, precision_of
 from qsabench.checks.side import BoundSide, state_part
+from qsabench.checks.state import idle_gradients
 
 _PROBES = 3
-_NOTHING_STORED = (
-    "state is left as it began, although the other side stores its work there. A side that needs no such "
-    "state can have its own, with `Candidate(fn, state=...)`."
+_NOT_STORED = (
+    "is left as it began, although the other side stores its work there. A side that needs no such state "
+    "can have its own, with `Candidate(fn, state=...)`, and `compare_state=False` compares only outputs."
 )
 
 
@@ -73,6 +74,9 @@ class Judge:
 
     def compare(self, expected: Leaves, outputs: Leaves) -> Numerics:
         found = compare(expected, outputs, self.tolerance, self._truth, self._operands, self._probe)
+        if found.problem and not self.tolerance and (idle := idle_gradients(expected, outputs)):
+            outputs = outputs | {path: expected[path] for path in idle}
+            found = compare(expected, outputs, self.tolerance, self._truth, self._operands, self._probe)
         if found.problem or self.tolerance or self._truth:
             return found
         return replace(found, problem=self.control.change.missed(expected, outputs))
@@ -80,13 +84,9 @@ class Judge:
     def compare_unlike_states(self, side: BoundSide, compared: Leaves) -> Numerics:
         """What can be said of a state that began as that of `side`, and ended in another structure."""
         ours, theirs = state_part(side.first), state_part(compared)
-        if ours and side.change.is_left_undone_in(theirs):
-            return Numerics(_NOTHING_STORED)
-        shared = [
-            path
-            for path in ours
-            if path in theirs and not other_structure({path: ours[path]}, {path: theirs[path]})
-        ]
+        if undone := side.change.left_undone_in(ours, theirs):
+            return Numerics(f"{undone[0]} {_NOT_STORED}")
+        shared = alike(ours, theirs)
         parts = ({path: each[path] for path in shared} for each in (ours, theirs))
         return self.compare(*parts) if shared else Numerics(None)
 

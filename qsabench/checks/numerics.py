@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qsabench.arrays import Array, dtype_name, is_array, is_float
-from qsabench.arrays.tree import Leaves, was_python_float
+from qsabench.arrays.tree import Leaves
 from qsabench.case.tolerance import Tolerance
 from qsabench.checks.difference import Difference, difference
 from qsabench.checks.local import LocalError, local_error
 from qsabench.checks.logits import Divergence, divergence, may_be_logits
-from qsabench.checks.precision import Precision, coarsest, precision_of
+from qsabench.checks.numbers import IntegersApart, own_precision
+from qsabench.checks.precision import FLOAT64, Precision
 from qsabench.checks.reference import further_from_truth
 from qsabench.result.trial import SIDES, Arm, Side, Trial, Worst
 
@@ -29,6 +30,9 @@ class Probes(NamedTuple):
 
     outputs: Sequence[Leaves] = ()
     step: float = 1.0
+
+    def through(self, change: Callable[[Leaves], Leaves]) -> "Probes":
+        return Probes(list(map(change, self.outputs)), self.step)
 
 
 @dataclass(frozen=True)
@@ -73,20 +77,20 @@ def compare(
     if problem := other_structure(control, candidate):
         return Numerics(problem)
     tolerance = tolerance or Tolerance()
+    precisions = {path: own_precision(leaf, inputs) for path, leaf in control.items() if is_array(leaf)}
+    apart = IntegersApart(control, candidate)
+    control, candidate, truth = apart(control), apart(candidate), truth and apart(truth)
     arrays = {path: leaf for path, leaf in control.items() if is_array(leaf)}
     has_floats = any(map(is_float, arrays.values()))
     outputs = [
-        _Output(
-            path, leaf, candidate[path], coarsest(inputs) if was_python_float(leaf) else precision_of(leaf)
-        )
-        for path, leaf in arrays.items()
+        _Output(path, leaf, candidate[path], precisions.get(path, FLOAT64)) for path, leaf in arrays.items()
     ]
     count = sum(each.found.count for each in outputs)
     equal_fraction = sum(each.found.equal for each in outputs) / count if count else 1.0
     if tolerance.judges_logits:
         _add_logits(outputs)
     for output in outputs:
-        output.problem = output.judged(tolerance, has_floats, probe)
+        output.problem = output.judged(tolerance, has_floats, lambda: probe().through(apart))
     if equal_fraction < (least := tolerance.equal_fraction or 0):
         problem = f"equal_fraction is {equal_fraction:.9g}, under the limit of {least:.9g}"
     # Whoever asks for equal bits is not content with a better answer.
@@ -133,6 +137,11 @@ def other_structure(
         if _kind(candidate[path], any_precision) != _kind(expected, any_precision):
             return f"{path} is {_kind(candidate[path]):.200} in place of {_kind(expected):.200}."
     return None
+
+
+def alike(control: Mapping[str, Any], candidate: Mapping[str, Any]) -> list[str]:
+    """The paths that have one dtype and shape on both sides."""
+    return [path for path in control if path in candidate and _kind(control[path]) == _kind(candidate[path])]
 
 
 def listed(paths: Iterable[str]) -> str:

@@ -42,6 +42,18 @@ def poison_scratch(side: BoundSide, inputs: GuardedInputs) -> None:
 
 
 @contextmanager
+def leaving_no_answers(side: BoundSide, inputs: GuardedInputs) -> Iterator[None]:
+    """Poison the scratch of `side` after the block. One that was refused may have left right values too."""
+    try:
+        yield
+    except Failed as failed:
+        if failed.failure.status in ("mismatch", "invalid"):
+            poison_scratch(side, inputs)
+        raise
+    poison_scratch(side, inputs)
+
+
+@contextmanager
 def poisoned(arrays: Sequence[Array]) -> Iterator[None]:
     """Make every element of `arrays` wrong, in place, until the block ends."""
     saved = [snapshot(array) for array in arrays]

@@ -21,25 +21,16 @@ class BoundSide:
 
     `first` is a copy of what is compared of that run, and `outputs` are the last call's own arrays and
     constants. `example` has an array for each library and device in use. `work` is for a clock to time.
-    With `sealed`, outputs are taken apart as for a golden record.
     """
 
     def __init__(
-        self,
-        who: str,
-        side: Candidate,
-        case: Case,
-        inputs: GuardedInputs,
-        wall: Clock,
-        seed: int = 0,
-        sealed: bool = False,
+        self, who: str, side: Candidate, case: Case, inputs: GuardedInputs, wall: Clock, seed: int = 0
     ) -> None:
         self.who, self._inputs, self._view, self._seed = who, inputs, case.view, seed
         self.fn = without_traces(side.fn, inputs.arrays)
         self.kind_of_state = self._make_state = side.state or case.state
         self._steps, self._wall = case.steps, wall
         self._compares_state, self.takes_extra_step = case.compare_state, False
-        self._sealed = sealed
         self.first_call_ms: float | None = None
         start = self._seeded_state()
         self.change = StateChange(_arrays_of(start))
@@ -121,7 +112,7 @@ class BoundSide:
         """It is a copy, since a function may reuse its output buffer."""
         if returned is not None:
             with users_code("view"):
-                found = output_leaves(self._view(returned) if self._view else returned, self._sealed)
+                found = output_leaves(self._view(returned) if self._view else returned)
                 finish(found.values())
             yield from ((path, snapshot(leaf) if is_array(leaf) else leaf) for path, leaf in found.items())
 

@@ -1,7 +1,8 @@
 """The steps of a trial: `check`, warm up and sample, `check_again`. A gate samples between them itself."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from qsabench.arrays import by_library
@@ -13,7 +14,7 @@ from qsabench.checks.failure import Failed, Failure, own_code, users_code
 from qsabench.checks.judge import Judge
 from qsabench.checks.numerics import Numerics
 from qsabench.checks.pair import Pair, Speeds, require_match
-from qsabench.checks.poison import poison_free_buffers, poison_scratch
+from qsabench.checks.poison import leaving_no_answers, poison_free_buffers, poison_scratch
 from qsabench.checks.side import BoundSide
 from qsabench.clocks.calls import Workload
 from qsabench.clocks.timer import Timer
@@ -36,8 +37,7 @@ def run_trial(blank: Trial, setup: Setup, control: Candidate, candidate: Candida
     try:
         with users_code("trial"):
             trial = _with_rates(trial, setup)
-        with own_code():
-            pair = first_calls(setup, setup.judge(control, candidate), candidate)
+        with own_code(), paired(setup, setup.judge(control, candidate), candidate) as pair:
             trial = pair.numerics.added_to(trial)
             trial = trial.warned(check(pair))
             with users_code("control or the candidate"):
@@ -50,7 +50,6 @@ def run_trial(blank: Trial, setup: Setup, control: Candidate, candidate: Candida
                 name: _arm(getattr(done, name), side, given.weight_bytes, done)
                 for (name, side), given in zip(pair.sides.items(), (control, candidate), strict=True)
             }
-            poison_scratch(pair.candidate, setup.inputs)
     except Failed as failed:
         setup.inputs.restore()
         return _explained(failed.failure, candidate).ending(trial)
@@ -70,17 +69,19 @@ def described(blank: Trial, setup: Setup, control: Candidate, candidate: Candida
     return trial.warned([Caution(code="implementation", message=text) for text in remarks])
 
 
-def first_calls(setup: Setup, judge: Judge, candidate: Candidate) -> Pair:
-    """Run the candidate once. Raises `Failed` unless its outputs agree with the control's."""
+@contextmanager
+def paired(setup: Setup, judge: Judge, candidate: Candidate) -> Iterator[Pair]:
+    """The candidate's turn. Raises `Failed` unless its first outputs agree with the control's."""
     poison_scratch(judge.control, setup.inputs)
     poison_free_buffers(judge.control.outputs.values())
     second = setup.bind("candidate", candidate)
-    if not judge.can_compare_state(second.first):
-        if second.kind_of_state is judge.control.kind_of_state:
-            _require_match(judge, judge.compare_unlike_states(judge.control, second.first))
-        judge, second = judge.without_state, second.without_state()
-    _require_match(judge, numerics := judge.against_control(second.first))
-    return Pair(judge.control, second, setup.inputs, judge, numerics, setup.wall)
+    with leaving_no_answers(second, setup.inputs):
+        if not judge.can_compare_state(second.first):
+            if second.kind_of_state is judge.control.kind_of_state:
+                _require_match(judge, judge.compare_unlike_states(judge.control, second.first))
+            judge, second = judge.without_state, second.without_state()
+        _require_match(judge, numerics := judge.against_control(second.first))
+        yield Pair(judge.control, second, setup.inputs, judge, numerics, setup.wall)
 
 
 def check(pair: Pair) -> list[Caution]:

@@ -9,12 +9,11 @@ from functools import partial
 
 from qsabench.case.case import Candidate, Fastest, resolve
 from qsabench.checks.failure import Failed, users_code
-from qsabench.checks.poison import poison_scratch
 from qsabench.checks.side import BoundSide, changed_inputs
 from qsabench.clocks.calls import Workload
 from qsabench.clocks.timer import Timer
 from qsabench.stats.race import Race
-from qsabench.trial.pipeline import check, first_calls
+from qsabench.trial.pipeline import check, paired
 from qsabench.trial.plan import SamplePlan, clocks_for, plan_of, warmed_timer
 from qsabench.trial.sampling import Sampler
 from qsabench.trial.setup import Setup
@@ -64,20 +63,18 @@ class CheckedRace:
     def close(self) -> None:
         self._running.close()
 
-    def check(self, candidate: Candidate) -> BoundSide:
-        """Raises `Failed` unless the candidate's outputs are right, by the checks that start a trial."""
-        pair = first_calls(self._setup, self._judge, candidate)
-        check(pair)
-        self._refuse_changed_inputs()
-        return pair.candidate
-
-    def admit(self, number: int, candidate: Candidate) -> None:
-        side = self.check(candidate)
-        side.work.on_start = partial(self._note, number)
-        with users_code("candidate"):
-            ms = Timer(self._setup.wall, side.work.steps, waits=True).sample(side.work).ms
-        self._refuse_changed_inputs()
-        poison_scratch(side, self._setup.inputs)
+    def admit(self, number: int | None, candidate: Candidate) -> None:
+        """Raises `Failed` unless it passes the checks that start a trial. With a `number` it will race."""
+        with paired(self._setup, self._judge, candidate) as pair:
+            check(pair)
+            self._refuse_changed_inputs()
+            if number is None:
+                return
+            side = pair.candidate
+            side.work.on_start = partial(self._note, number)
+            with users_code("candidate"):
+                ms = Timer(self._setup.wall, side.work.steps, waits=True).sample(side.work).ms
+            self._refuse_changed_inputs()
         self._works[number] = side.work
         if self._quickest is None or ms < self._quickest[0]:
             self._quickest = ms, side

@@ -21,9 +21,9 @@ class Setup:
     settings: Settings
     wall: Clock = field(default_factory=WallClock)
 
-    def bind(self, who: str, side: Candidate, sealed: bool = False) -> BoundSide:
+    def bind(self, who: str, side: Candidate) -> BoundSide:
         """Make the first run of `side`. `who` names it in errors."""
-        return BoundSide(who, side, self.case, self.inputs, self.wall, self.settings.seed, sealed)
+        return BoundSide(who, side, self.case, self.inputs, self.wall, self.settings.seed)
 
     def tolerance(self, control: Candidate, candidate: Candidate | None) -> Tolerance | None:
         return self.case.tolerance or (candidate and candidate.tolerance) or control.tolerance

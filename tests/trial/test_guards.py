@@ -226,6 +226,20 @@ def test_floats_that_another_side_left_in_a_buffer_are_not_inherited(eager, writ
     assert written == 64 or trial.worst.index[0] >= written
 
 
+def test_floats_that_a_refused_side_left_in_a_buffer_are_not_inherited(eager):
+    buffer, x = floats(eager, 64), floats(eager, 1, 64)[0]
+
+    def writing(part):
+        def function(x):
+            buffer[part] = x[part] * 3
+            return buffer * 2
+
+        return function
+
+    halves = [writing(slice(32)), writing(slice(32, None))]
+    assert [race(lambda x: x * 6, half, x).status for half in halves * 2] == ["mismatch"] * 4
+
+
 @pytest.mark.parametrize(
     "is_wrong", [lambda call: call > 0, lambda call: call > 20, lambda call: call % 7 == 6]
 )

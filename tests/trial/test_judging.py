@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+from collections import namedtuple
 
 import mlx.core as mx
 import numpy as np
@@ -202,6 +203,26 @@ def test_a_score_and_an_id_are_judged_apart(kind, tolerance, factor, offset, sta
 
     x = floats(mx, 8).astype(mx.bfloat16)
     assert race(top(1, 0), top(factor, offset), x, tolerance=tolerance).status == status
+
+
+@pytest.mark.parametrize(
+    ("control", "candidate", "status"),
+    [
+        (namedtuple("Top", "score id")(0.5, 7), (0.5, 7), "ok"),
+        (namedtuple("Range", "low high")(0.5, 0.7), [0.5, 0.7], "ok"),
+        ((0.5, 7), (np.float32(0.5), np.int64(7)), "ok"),
+        ((np.float32(0.5), np.int64(7)), (0.5000001, 7), "ok"),
+        ((np.float32(0.5), np.int64(10**7)), (0.5, 10**7 + 1), "mismatch"),
+        ([0, 0.5, 0.7], [1e-9, 0.5, 0.7], "ok"),
+        ([1e-9, 0.5, 0.7], [0, 0.5, 0.7], "ok"),
+        ([0, 0.5, 0.7], [0.1, 0.5, 0.7], "mismatch"),
+        ([0, 0.5, 0.7], [float("nan"), 0.5, 0.7], "mismatch"),
+        ([*[0.5] * 99, 10**7], [*[0.5] * 99, 10**7 + 1], "mismatch"),
+    ],
+)
+def test_numbers_agree_by_value_whatever_holds_them(control, candidate, status):
+    trial = race(lambda x: (x + 1, control), lambda x: (x + 1, candidate), floats(mx, 8))
+    assert trial.status == status
 
 
 @pytest.mark.parametrize(("factor", "status"), [(1 + 1e-7, "ok"), (1.001, "mismatch")])

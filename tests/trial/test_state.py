@@ -198,9 +198,14 @@ def test_a_copied_cache_is_not_copied_again_inside_the_clock():
     assert library_of(X).peak_memory(lambda: call(1), [X]) < filled.nbytes / 2
 
 
-def test_a_cache_that_grows_in_a_closure_is_refused():
+@pytest.mark.parametrize("beside", [1, 2**16])
+def test_a_cache_that_grows_in_a_closure_is_refused(beside):
     def decoder(cache):
-        return lambda x: mx.eval(append(x, cache)) or cache.keys[-1]
+        def step(x):
+            cache.scratch = mx.zeros(beside)
+            return mx.eval(append(x, cache), cache.scratch) or cache.keys[-1]
+
+        return step
 
     trial = measure(decoder(Cache()), decoder(Cache()), X)
     assert trial.status == "invalid" and "grows with every call" in trial.error
@@ -387,3 +392,72 @@ def test_a_cache_that_a_queue_would_copy_is_always_timed_with_waits(seed):
 
     options = {"state": state, "steps": 8, "clock": "queued", "blocks": 1, "warmup": 1, "seed": seed}
     assert qsabench.measure(write, write, mx.ones((8, 1, 64)), **options).waits
+
+
+@pytest.mark.parametrize(
+    ("layers", "counts", "undone"), [(2, False, None), (1, True, "state.1"), (0, True, "state.0")]
+)
+def test_a_side_that_stores_only_a_part_is_wrong(layers, counts, undone):
+    def prefill(layers, counts, x, cache):
+        cache.update({layer: x + layer for layer in range(layers)}, **{"offset": len(x)} if counts else {})
+        return x + 1
+
+    trial = measure(partial(prefill, 2, True), partial(prefill, layers, counts), X, state=dict)
+    assert trial.status == ("mismatch" if undone else "ok")
+    assert not undone or f"{undone} is left as it began" in trial.error
+
+
+@pytest.mark.parametrize(("stray", "status"), [(0, "ok"), (0.01, "mismatch"), (float("nan"), "mismatch")])
+def test_a_gradient_that_is_zero_but_for_rounding_is_judged_beside_the_others(stray, status):
+    torch = pytest.importorskip("torch")
+
+    def step(flipped, x, layer):
+        y = layer(x.flip(0) if flipped else x)
+        loss = (y - y.mean(0)).square().sum()
+        loss.backward()
+        layer.bias.grad += stray if flipped else 0
+        return loss.detach()
+
+    x = torch.randn(64, 8, generator=torch.Generator().manual_seed(0))
+    trial = measure(partial(step, False), partial(step, True), x, state=lambda: torch.nn.Linear(8, 40))
+    assert trial.status == status and (status == "ok" or "bias.grad" in trial.error)
+
+
+@pytest.mark.parametrize("clears", ["before", "after", "after, to zeros"])
+@pytest.mark.parametrize(("factor", "status"), [(1, "ok"), (2, "mismatch")])
+def test_a_training_step_may_reload_its_model_and_clear_gradients_in_any_way(clears, factor, status):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(8, 4)
+    weights = copy.deepcopy(layer.state_dict())
+
+    def state():
+        layer.load_state_dict(weights)
+        return layer, torch.optim.SGD(layer.parameters(), 0.1)
+
+    def step(clears, factor, x, state):
+        layer, optimizer = state
+        if clears == "before":
+            optimizer.zero_grad()
+        (factor * (loss := layer(x).square().mean())).backward()
+        optimizer.step()
+        if clears != "before":
+            optimizer.zero_grad(set_to_none=clears == "after")
+        return loss.detach()
+
+    trial = measure(partial(step, clears, 1), partial(step, clears, factor), torch.randn(8), state=state)
+    assert (trial.status, codes(trial).count("zero_output")) == (status, 0)
+
+
+@pytest.mark.parametrize("other", [False, True])
+def test_gradients_may_be_cleared_in_another_way_than_the_controls(other):
+    torch = pytest.importorskip("torch")
+
+    def step(to_none, x, layer):
+        layer(x).square().mean().backward()
+        layer.weight.data -= layer.weight.grad
+        layer.zero_grad(set_to_none=to_none)
+        return layer(x).detach()
+
+    sides = partial(step, other), partial(step, not other)
+    assert measure(*sides, torch.ones(8), state=lambda: torch.nn.Linear(8, 4)).status == "ok"

@@ -60,7 +60,7 @@ def _refuse_growth(pair: Pair, side: BoundSide, stored: list[Array]) -> None:
     """The sides are not called equally often, so their calls would come to do different work."""
     for _ in range(_TRIES):
         before, stored = stored, stored and _left_by_a_run(pair, side)[0]
-        if not stored or max(each.nbytes for each in stored) <= max(each.nbytes for each in before):
+        if not stored or sum(each.nbytes for each in stored) <= sum(each.nbytes for each in before):
             return
     raise fail(
         "invalid",

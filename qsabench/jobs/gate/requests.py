@@ -15,7 +15,7 @@ from qsabench.clocks.timer import Timer
 from qsabench.clocks.wall import Reading
 from qsabench.machine.one_core import on_one_core, uses_several_cores
 from qsabench.result.trial import Side, Trial
-from qsabench.trial.pipeline import check, check_again, described, first_calls
+from qsabench.trial.pipeline import check, check_again, described, paired
 from qsabench.trial.plan import SamplePlan, clocks_for, make_timer, plan_of, warmed_timer
 from qsabench.trial.sampling import collector_paused
 from qsabench.trial.setup import Setup
@@ -52,8 +52,10 @@ class WarmUp(Request[Warmed]):
         setup = replace(setup, settings=setup.settings.model_copy(update={"budget": _WARM_UP_BUDGET_S}))
         trial, timed = described(self.blank, setup, control, candidate), []
         try:
-            with users_code("control or the candidate"):
-                pair = first_calls(setup, setup.judge(control, candidate), candidate)
+            with (
+                users_code("control or the candidate"),
+                paired(setup, setup.judge(control, candidate), candidate) as pair,
+            ):
                 trial, sides = pair.numerics.added_to(trial).warned(check(pair)), list(pair.sides.values())
                 for clock in clocks_for(sides, setup):
                     with warmed_timer(clock, sides, setup) as timer:

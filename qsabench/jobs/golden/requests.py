@@ -56,7 +56,7 @@ class HashOutputs(Request[TrialOutputs]):
 
 def _repeatable(who: str, entry: Candidate, setup: Setup) -> _Summary | None:
     """The outputs' hashes, unless a second call gives others."""
-    side = setup.bind(who, entry, sealed=True)
+    side = setup.bind(who, entry)
     first = _summary(who, side.first)
     return first if first == _summary(who, side.again()) else None
 

@@ -98,11 +98,7 @@ class AdmitConfig(Request[None]):
     number: int | None
 
     def serve(self, session: Session) -> None:
-        race, candidate = session.held(CheckedRace), _candidate(session, self.case, self.config)
-        if self.number is None:
-            race.check(candidate)
-        else:
-            race.admit(self.number, candidate)
+        session.held(CheckedRace).admit(self.number, _candidate(session, self.case, self.config))
 
 
 @dataclass(frozen=True)
