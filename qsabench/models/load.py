@@ -107,8 +107,9 @@ def load_language_model(source: str) -> LanguageModel:
             folder = _downloaded(source)
         model, config = load_model(folder := folder.resolve(), lazy=True)
     except Exception as error:  # The hub and mlx-lm each have errors of their own.
+        cause = describe(error).splitlines()[0].rstrip(": ")
         raise InputError(
-            f"{source}: cannot load the model ({describe(error).splitlines()[0]}). Give a Hugging Face "
+            f"{source}: cannot load the model ({cause}). Give a Hugging Face "
             "name, or a folder with config.json and safetensors weights, of a kind that mlx-lm supports."
         ) from None
     return LanguageModel(name, model, lambda: load_model(folder, lazy=True)[0], folder, config)

@@ -12,10 +12,11 @@ from qsabench.cli.capture import capture as command
 from qsabench.models.load import DEFAULT_TEXT_FILE
 from qsabench.suites.attention import attention
 from qsabench.suites.projection import projection
-from tests.models.tiny import KINDS, SMOL, tiny_model
+from tests.models.tiny import KINDS, tiny_model
 
 mlx_lm = pytest.importorskip("mlx_lm")
 
+GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT, IDS = "the ferry left late and the café left", [1, 2, 3, 4, 6, 1, 5, 3]
 
 
@@ -35,6 +36,13 @@ def own_attention_output(model, layer, path, ids):
     with pytest.raises(Seen) as seen:
         model(mx.array([ids]))
     return seen.value.args[0][0]
+
+
+def cached_weights(name):
+    from huggingface_hub import try_to_load_from_cache
+
+    found = try_to_load_from_cache(name, "model.safetensors")
+    return found if isinstance(found, str) else None
 
 
 def control_output(suite, capture):
@@ -70,27 +78,28 @@ def test_the_control_gives_the_models_own_attention_output(tmp_path, kind):
             assert mx.allclose(found, capture[name].flatten(1), rtol=2**-6, atol=2**-6)
 
 
-def test_smollm2(cli):
-    from huggingface_hub import try_to_load_from_cache
-
-    weights = try_to_load_from_cache(SMOL, "model.safetensors")
-    if not isinstance(weights, str):
-        pytest.skip(f"needs {SMOL} in the Hugging Face cache; `qsabench capture` downloads it")
-    cli("capture", SMOL, "--tokens", 300, "--out", "c.safetensors", env={"HF_HUB_OFFLINE": "1"})
+@pytest.mark.parametrize("name", [GPT2, SMOL] if cached_weights(SMOL) else [GPT2])
+def test_a_published_checkpoint(cli, name):
+    """CI downloads GPT-2. Where SmolLM2 has been downloaded too, it also proves the origin of `sample`."""
+    if not (weights := cached_weights(name)):
+        pytest.skip(f"needs {name} in the Hugging Face cache; `qsabench capture {name}` downloads it")
+    projection_path, heads = {GPT2: ("attn.c_proj", 12), SMOL: ("self_attn.o_proj", 9)}[name]
+    cli("capture", name, "--tokens", 300, "--out", "c.safetensors", env={"HF_HUB_OFFLINE": "1"})
     model, tokenizer = mlx_lm.load(weights.removesuffix("model.safetensors"))
     ids = (tokenizer.encode(DEFAULT_TEXT_FILE.read_text(encoding="utf-8")) * 2)[:300]
     capture = load_capture(cli.folder / "c.safetensors")
-    assert_replays(capture, own_attention_output(model, 0, "self_attn.o_proj", ids))
+    assert_replays(capture, own_attention_output(model, 0, projection_path, ids))
 
     sample = load_capture("sample")
-    for name in ("q", "k", "v", "fc2"):
-        error = mx.abs(sample[name] - capture[name][: sample.shape(name)[0]]).max()
-        assert error <= 2**-5 * mx.abs(sample[name]).max()
+    if sample.recipe.model == name:
+        for key in ("q", "k", "v", "fc2"):
+            error = mx.abs(sample[key] - capture[key][: sample.shape(key)[0]]).max()
+            assert error <= 2**-5 * mx.abs(sample[key]).max()
 
     result = cli.json("run", "attention", "--capture", "c.safetensors", "--variant", "qkv", "--blocks", 1)
     assert [trial["status"] for trial in result["trials"]] == ["ok"]
-    assert (result["inputs"]["origin"], result["inputs"]["model"]) == ("real", SMOL)
-    assert result["activation_ranges"]["q"]["shape"] == [300, 9, 64]
+    assert (result["inputs"]["origin"], result["inputs"]["model"]) == ("real", name)
+    assert result["activation_ranges"]["q"]["shape"] == [300, heads, 64]
 
 
 def test_a_text_file_from_powershell_gives_what_the_text_does(qwen, tmp_path):

@@ -9,7 +9,6 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = ["?", "the", "ferry", "left", "late", "café", "and", "tide"]
 COMMON = {
     "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4,
