@@ -59,6 +59,7 @@ _CSV_FIELDS = (
 _MOST_IMPLEMENTATIONS = 4
 _MOST_NAMED = 4
 _MOST_BLOCKS = 1_000_000
+_HOUR_S = 3600
 
 
 def report_of_result(result: Result) -> Report:
@@ -143,6 +144,8 @@ def _advice_on_inconclusive(result: Result) -> str:
     seconds, settings = slowest.seconds_to_decide, result.settings
     if seconds <= (slowest.sampling_seconds or 0):
         return " The inconclusive lie on the threshold itself, which another --threshold would settle."
+    if seconds > _HOUR_S:
+        return " Deciding the inconclusive may take over an hour a trial, and less with a wider --threshold."
     advice = f"--budget {math.ceil(seconds)}"
     # More budget changes nothing for a trial that stopped at a fixed count, or on its interval's width.
     if settings and (settings.blocks or seconds <= settings.budget) and slowest.sampling_seconds:

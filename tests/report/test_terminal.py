@@ -63,6 +63,7 @@ def test_identical_errors_appear_once_with_their_count(report_of):
         ({"blocks": 16}, 20.0, "--blocks 320"),
         ({}, 2.0, "--blocks 32"),
         ({}, 1.0, "--threshold"),
+        ({"blocks": 8}, 58_884.0, "over an hour a trial, and less with a wider --threshold"),
     ],
 )
 def test_the_inconclusive_name_the_flag_that_would_decide_them(report_of, settings, seconds, advice):
