@@ -6,6 +6,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,8 +90,9 @@ def compare(
     equal_fraction = sum(each.found.equal for each in outputs) / count if count else 1.0
     if tolerance.judges_logits:
         _add_logits(outputs)
+    probe_apart = cache(lambda: probe().through(apart))
     for output in outputs:
-        output.problem = output.judged(tolerance, has_floats, lambda: probe().through(apart))
+        output.problem = output.judged(tolerance, has_floats, probe_apart)
     if equal_fraction < (least := tolerance.equal_fraction or 0):
         problem = f"equal_fraction is {equal_fraction:.9g}, under the limit of {least:.9g}"
     # Whoever asks for equal bits is not content with a better answer.
