@@ -19,17 +19,22 @@ def for_each_library(action: Action) -> None:
 
 
 def after_import(names: Collection[str], action: Callable[[ModuleType], None]) -> None:
-    sys.meta_path.insert(0, _AfterImport(names, action))
+    for name in names:
+        _FINDER.actions.setdefault(name, []).append(action)
+    sys.meta_path[:] = [_FINDER, *(finder for finder in sys.meta_path if finder is not _FINDER)]
 
 
 class _AfterImport:
-    def __init__(self, names: Collection[str], action: Callable[[ModuleType], None]) -> None:
-        self._names, self._action, self._searching = names, action, False
+    """One serves all actions. Several would ask each other for an absent module, in every order."""
+
+    def __init__(self) -> None:
+        self.actions: dict[str, list[Callable[[ModuleType], None]]] = {}
+        self._searching = False
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in self._names or self._searching:
+        if name not in self.actions or self._searching:
             return None
         self._searching = True
         try:
@@ -43,7 +48,11 @@ class _AfterImport:
                 execute(module)
                 # A zip file's loader serves other modules too.
                 if module.__name__ == name:
-                    self._action(module)
+                    for action in tuple(self.actions[name]):
+                        action(module)
 
             spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
         return spec
+
+
+_FINDER = _AfterImport()

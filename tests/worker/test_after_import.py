@@ -1,0 +1,36 @@
+"""Actions that wait for a module's import."""
+
+import importlib
+import sys
+from functools import partial
+
+import pytest
+
+from qsabench.worker.after_import import after_import
+
+
+def test_every_action_runs_once_in_the_order_given(tmp_path, monkeypatch):
+    (tmp_path / "awaited_module.py").write_text("seen = []")
+    monkeypatch.syspath_prepend(tmp_path)
+    for number in range(3):
+        after_import(["awaited_module"], partial(lambda number, module: module.seen.append(number), number))
+    assert importlib.import_module("awaited_module").seen == [0, 1, 2]
+
+
+def test_more_actions_do_not_lengthen_the_search_for_an_absent_module(monkeypatch):
+    asked = []
+
+    class Last:
+        def find_spec(self, name, path, target=None):
+            asked.append(name)
+
+    def searches_with(more_actions):
+        for _ in range(more_actions):
+            after_import(["absent_module"], print)
+        asked.clear()
+        with pytest.raises(ModuleNotFoundError):
+            importlib.import_module("absent_module")
+        return asked.count("absent_module")
+
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path, Last()])
+    assert searches_with(1) == searches_with(4) > 0
