@@ -85,6 +85,8 @@ def test_the_examples_in_the_docs_work(cli, monkeypatch, page):
     blocks = re.findall(r"^```(\w+)\n(.*?)^```", (DOCS / page).read_text(encoding="utf-8"), re.M | re.S)
     unused, scope, ran = set(), {}, False
     for language, code in blocks:
+        if "import torch" in code:
+            pytest.importorskip("torch")
         if named := re.match(r"# (\w+\.(py|toml))\n", code):
             unused.add(cli.write(named[1], code).name)
         elif language == "python":
