@@ -18,6 +18,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 import qsabench
+from qsabench.clocks import clock_type
 from qsabench.machine.environment import describe_environment
 from qsabench.result.trial import Trial
 from qsabench.suites.attention import attention
@@ -57,6 +58,8 @@ def main() -> None:
     )
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
+    if reason := clock_type("device").unavailable():
+        sys.exit(f"There is no device clock to try: {reason}.")
 
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(COUNT) as pool:
         runs = pool.map(run_attention, [Path(scratch, str(number)) for number in range(COUNT)])

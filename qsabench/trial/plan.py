@@ -92,7 +92,7 @@ def _plan(clock: Clock, sides: Sequence[BoundSide], single: list[Reading], setup
     costs, asked = [Cost(*each) for each in single], sizing.whole(settings.repeats or 0)
     queued = _queued_costs(sides, costs, sizing, asked, floors) if queues else costs
     waits = clock.waits_for_each or queued is None
-    sizing, costs = (waited, costs) if queued is None else (sizing, queued)
+    sizing, costs = (waited, costs) if queued is None else (sizing.burying(costs, queued), queued)
 
     if settings.cache == "cold" and not (by_host and _can_rotate(sides, setup.inputs)):
         return SamplePlan(clock.name, steps, waits)
@@ -127,6 +127,9 @@ def _queued_costs(
             wait_ms = floor * clock.counts_host
             if not (ms := queued_ms(side, Timer(clock, depth), wait_ms, sizing.budget)):
                 return None
+            if sizing.fills_gpu_queue:
+                # A single call pays the whole wait, and each of the queue's calls a share of it.
+                wait_ms = floor = max(floor, (costs[at].best - ms) * depth / (depth - 1))
             costs[at] = Cost(max(ms - wait_ms / depth, ms / 4), max(costs[at].mean - floor, ms))
     return costs
 

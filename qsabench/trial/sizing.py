@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from qsabench.clocks.wall import Clock
@@ -44,6 +44,16 @@ class Sizing:
 
     def whole(self, calls: float) -> int:
         return self.steps * math.ceil(calls / self.steps)
+
+    def burying(self, alone: Sequence[Cost], queued: Sequence[Cost]) -> "Sizing":
+        """On a GPU, a long wait costs several floors, since threads fall asleep in it.
+
+        What a call takes alone, beyond its time in a queue, is what each sample pays once.
+        """
+        if not self.fills_gpu_queue:
+            return self
+        waits = (one.best - each.best for one, each in zip(alone, queued, strict=True))
+        return replace(self, floor_ms=max(self.floor_ms, *waits))
 
     def calls(self, costs: Sequence[Cost], shortest_ms: float = 0.0) -> int:
         """One count that suits all of these sides."""

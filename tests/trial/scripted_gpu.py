@@ -24,11 +24,15 @@ class Polled(np.ndarray):
 
 
 class Card:
-    """Times are in microseconds. It is also the tracer, which makes each launch `tracing` dearer."""
+    """Times are in microseconds. It is also the tracer, which makes each launch `tracing` dearer.
+
+    A wait for over 100 µs of work costs `waking` more.
+    """
 
     current = None
 
-    def __init__(self, monkeypatch, wait=200.0, tracing=None):
+    def __init__(self, monkeypatch, wait=200.0, tracing=None, waking=0.0):
+        self.waking = waking
         self.host = self.busy_until = 1000.0
         self.wait, self.tracing, self.is_traced, self.spans, self.named = wait, tracing, False, [], False
         self.clock = WallClock(lambda: self.host * 1e3, tick_ns=1)
@@ -82,9 +86,8 @@ class CardArrays(NumpyArrays):
         def wait(_):
             # Waiting for work that is done already costs a tenth as much.
             card = Card.current
-            card.host = (
-                card.busy_until + card.wait if card.busy_until > card.host else card.host + card.wait / 10
-            )
+            left = card.busy_until - card.host
+            card.host += left + card.wait + card.waking * (left > 100) if left > 0 else card.wait / 10
 
         return wait
 

@@ -57,6 +57,14 @@ def test_queued_time_is_the_larger_of_host_and_device_work(nvidia, kernel, host,
     assert nvidia.trial(side, side, clock="queued").control.median_ms == pytest.approx(ms, rel=0.12)
 
 
+@pytest.mark.parametrize("control", [300, 560])
+def test_a_sample_buries_a_wait_that_is_far_longer_than_the_floor(monkeypatch, control):
+    card = Card(monkeypatch, wait=20.0, waking=400.0)
+    trial = card.trial(card.function(control), card.function(200))
+    assert trial.candidate.median_ms == pytest.approx(0.2, rel=0.06)
+    assert trial.speedup == pytest.approx(control / 200, rel=0.04)
+
+
 def test_a_quick_side_buries_its_wait_also_beside_a_far_slower_one(mac):
     trial = mac.trial(mac.function(10_000), mac.function(20))
     assert trial.speedup == pytest.approx(500, rel=0.12)
