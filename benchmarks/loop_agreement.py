@@ -97,16 +97,22 @@ def main() -> None:
     )
     parser.add_argument("--budget", type=float, default=0.5, help="qsabench's, for each turn")
     parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument(
+        "--only", metavar="PAIR", help="measure this pair again, and keep the file's other rows"
+    )
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
 
-    rows = []
-    for name, make in pairs_for(active_backend()).items():
-        rows.append(row := row_of(name, make(), arguments.budget, arguments.turns))
+    pairs, rows = pairs_for(active_backend()), {}
+    if arguments.only:
+        pairs = {arguments.only: pairs[arguments.only]}
+        rows = {row["pair"]: row for row in json.loads(arguments.out.read_text())["rows"]}
+    for name, make in pairs.items():
+        rows[name] = row = row_of(name, make(), arguments.budget, arguments.turns)
         figures = [f"{row[key] or 0:.3f}" for key in ("loop_speedup", "queued_speedup", "device_speedup")]
         print(f"{name:<34} loop, queued, device: {' '.join(figures)}  {row['verdicts']}", flush=True)
         environment = describe_environment(None).model_dump(exclude_none=True)
-        record = {"environment": environment, "budget": arguments.budget, "rows": rows}
+        record = {"environment": environment, "budget": arguments.budget, "rows": list(rows.values())}
         arguments.out.write_text(json.dumps(record, indent=1) + "\n")
 
 

@@ -1,12 +1,12 @@
 """`qsabench model` against `mlx_lm.benchmark`: their tokens a second, and their error on an unchanged model.
 
-    python benchmarks/random_model.py /tmp/random-8b
-    python benchmarks/model_agreement.py /tmp/random-8b --out results/h100-model.json
+    python benchmarks/random_model.py /tmp/random-1b 1b
+    python benchmarks/model_agreement.py /tmp/random-1b --out results/h100-model.json
 
 The two take turns, each in new processes. An error is the rms of the log ratios that should be 0: between
-every two runs of `mlx_lm.benchmark`, and between the sides of each qsabench run. The two runs of one
-comparison time `2 * --trials` generations. qsabench times as many of each phase, or fewer, unless --blocks
-asks for more. The record has each tool's whole time for a comparison, loading and checks included.
+every two runs of `mlx_lm.benchmark`, and between the sides of each qsabench run. Choose --trials and --budget
+so that a qsabench run takes as long as two of `mlx_lm.benchmark`. The record has each run's whole time, with
+its loading and checks.
 """
 
 import argparse
@@ -44,8 +44,7 @@ def qsabench_run(options: argparse.Namespace, seed: int) -> dict[str, Any]:
     sizes = ["--prefill", options.prefill, "--decode", options.decode, "--seed", seed]
     with tempfile.TemporaryDirectory() as scratch:
         output = ["--format", "json", "--out", Path(scratch, "result.json")]
-        blocks = options.blocks or options.trials // 2
-        text, seconds = timed("qsabench", "model", options.model, *sizes, "--blocks", blocks, *output)
+        text, seconds = timed("qsabench", "model", options.model, *sizes, "--budget", options.budget, *output)
     result = json.loads(text)
     trials = {trial["group"]: trial for trial in result["trials"]}
     return {
@@ -79,10 +78,10 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("model")
-    parser.add_argument("--prefill", type=int, default=8192)
+    parser.add_argument("--prefill", type=int, default=2048)
     parser.add_argument("--decode", type=int, default=64)
-    parser.add_argument("--trials", type=int, default=5, help="for each run of mlx_lm.benchmark")
-    parser.add_argument("--blocks", type=int)
+    parser.add_argument("--trials", type=int, default=28, help="for each run of mlx_lm.benchmark")
+    parser.add_argument("--budget", type=float, default=6, help="qsabench's, for each phase")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, required=True)
     options = parser.parse_args()
@@ -94,7 +93,7 @@ def main() -> None:
         theirs.append(mlx_lm_run(options))
         phases = {phase: summary(phase, theirs, ours) for phase in PHASES}
         print(json.dumps(phases), flush=True)
-        sizes = {key: getattr(options, key) for key in ("prefill", "decode", "trials", "blocks")}
+        sizes = {key: getattr(options, key) for key in ("prefill", "decode", "trials", "budget")}
         record = {"model": Path(options.model).name, **sizes, "phases": phases}
         record |= {"mlx_lm_runs": theirs, "qsabench_runs": ours, "environment": environment}
         options.out.write_text(json.dumps(record, indent=1) + "\n")

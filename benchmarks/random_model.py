@@ -1,6 +1,6 @@
 """Write a language model with seeded random weights, in a real architecture, as a download would leave it.
 
-python benchmarks/random_model.py FOLDER
+python benchmarks/random_model.py FOLDER 1b|8b
 """
 
 import json
@@ -13,16 +13,19 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import llama
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-# The sizes of Llama 3.1 8B.
-CONFIG = {
+LLAMA_3_1_8B = {
     "model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
     "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "rms_norm_eps": 1e-5,
     "rope_theta": 500000.0, "max_position_embeddings": 131072, "tie_word_embeddings": False,
 }  # fmt: skip
+LLAMA_3_2_1B = LLAMA_3_1_8B | {
+    "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True,
+}  # fmt: skip
+CONFIGS = {"1b": LLAMA_3_2_1B, "8b": LLAMA_3_1_8B}
 TENSORS_A_FILE = 36
 
 
-def write_model(folder: Path, config: dict[str, Any] = CONFIG) -> None:
+def write_model(folder: Path, config: dict[str, Any]) -> None:
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
     mx.random.seed(0)
@@ -43,4 +46,4 @@ def write_model(folder: Path, config: dict[str, Any] = CONFIG) -> None:
 
 
 if __name__ == "__main__":
-    write_model(Path(sys.argv[1]))
+    write_model(Path(sys.argv[1]), CONFIGS[sys.argv[2]])

@@ -76,8 +76,8 @@ class LanguageModel(Loaded):
 
     def check_fits(self, tokens: int, flags: str) -> None:
         # A learned position table has `n_positions` rows, and MLX would read past its end without an error.
-        if tokens > self.config.get("n_positions", tokens):
-            raise InputError(f"{self.name} takes at most {self.config['n_positions']} tokens. Lower {flags}.")
+        if tokens > (most := self.config.get("n_positions", tokens)):
+            raise InputError(f"{self.name} takes at most {most} tokens, and this is {tokens}. Lower {flags}.")
 
 
 def repeated(ids: list[int], count: int) -> mx.array:

@@ -101,29 +101,57 @@ class FillCache(Phase):
         _fill(variant, *arguments)
 
 
-class _NextLogits(tuple[mx.array]):
+@dataclass
+class _Decoding:
+    cache: list[Any]
+    position: int = 0
+    chosen: mx.array = field(default_factory=lambda: mx.zeros(1, mx.uint32))
+
+    def next_logits(self, variant: Variant, text: mx.array) -> mx.array:
+        """After the text's next token, whatever the model would have chosen."""
+        previous = self.chosen
+        # The minimum is 0. It makes this step wait for the last one's choice, as a real one has to.
+        token = text[:, self.position] + mx.minimum(previous, 0).astype(text.dtype)
+        logits: mx.array = variant(token[None], cache=self.cache)[:, -1]
+        self.position, self.chosen = self.position + 1, mx.argmax(logits, -1)
+        # The device starts on this step before the host reads the last one's token.
+        submit([self.chosen])
+        previous.item()
+        return logits
+
+
+class _LastLogits(tuple[mx.array, ...]):
     """The `earlier` positions' logits are compared too, but a user never waits for them."""
 
     earlier: list[mx.array]
 
 
-class Prefill(FillCache):
-    """From the prompt to the logits of the first new token."""
+class Prefill(Phase):
+    """From the prompt until the first new token is read, which mlx-lm does after it has begun the second."""
 
-    def step(self, variant: Variant, *arguments: Any) -> _NextLogits:
-        prompt, cache = arguments
-        earlier = _fill(variant, prompt[:, :-1], cache)
-        logits = _NextLogits([variant(prompt[:, -1:], cache=cache)[:, -1]])
+    name = "prefill"
+
+    def __init__(self, loaded: LanguageModel, tokens: int) -> None:
+        loaded.check_fits(_checked("prefill", tokens) + 1, "--prefill")
+        self.inputs, self.tokens = (loaded.tokens(tokens + 1),), tokens
+
+    def new_state(self, variant: Variant) -> Callable[[], Any]:
+        return lambda: _Decoding(variant.new_cache())
+
+    def step(self, variant: Variant, *arguments: Any) -> _LastLogits:
+        text, state = arguments
+        earlier, last = _fill(variant, text[:, :-2], state.cache), text[:, -2:]
+        logits = _LastLogits(state.next_logits(variant, last) for _ in range(2))
         logits.earlier = earlier
         return logits
 
-    def view(self, returned: _NextLogits) -> mx.array:
+    def view(self, returned: _LastLogits) -> mx.array:
         """Every position's logits. For a long prompt, each is the largest of a group of tokens."""
-        pieces = [*(mx.squeeze(piece, 0) for piece in returned.earlier), returned[0]]
-        if (rows := sum(map(len, pieces))) != self.tokens:
+        pieces = [*(mx.squeeze(piece, 0) for piece in returned.earlier), *returned]
+        if (rows := sum(map(len, pieces))) != (positions := self.inputs[0].size):
             raise fail(
                 "invalid",
-                f"The model gave logits for {rows:,} of {self.tokens:,} positions. Return them all, so that "
+                f"The model gave logits for {rows:,} of {positions:,} positions. Return them all, so that "
                 "they can be checked. They cost nothing: as in mlx-lm, the timing evaluates only the last.",
             )
         vocabulary = returned[0].shape[-1]
@@ -135,15 +163,8 @@ class Prefill(FillCache):
         return mx.concatenate(pieces)
 
 
-@dataclass
-class _Decoding:
-    cache: list[Any]
-    position: int = 0
-    chosen: mx.array = field(default_factory=lambda: mx.zeros(1, mx.uint32))
-
-
 class Decode(Phase):
-    """One token a step, after a prompt. The tokens are the text's, whatever the model would have chosen."""
+    """One token a step, after a prompt."""
 
     name = "decode"
 
@@ -162,16 +183,7 @@ class Decode(Phase):
 
     def step(self, variant: Variant, *arguments: Any) -> mx.array:
         text, state = arguments
-        # The minimum is 0. It makes this step wait for the last one's choice, as a real one has to.
-        previous, token = (
-            state.chosen,
-            text[:, state.position] + mx.minimum(state.chosen, 0).astype(text.dtype),
-        )
-        logits: mx.array = variant(token[None], cache=state.cache)[:, -1]
-        state.position, state.chosen = state.position + 1, mx.argmax(logits, -1)
-        # The device starts on this step before the host reads the last one's token.
-        submit([state.chosen])
-        previous.item()
+        logits: mx.array = state.next_logits(variant, text)
         return logits
 
     @contextmanager

@@ -108,7 +108,7 @@ class _Probe:
             outputs.append(own := [])
             own += collect(returned := call.proceed(), mx.array, [])
             if call.path == ROOT:
-                needed = _state_of(call) + ([] if type(phase) is FillCache else own)
+                needed = _state_of(call) + ([] if isinstance(phase, FillCache) else own)
                 idle = iter(never_computed([array for each in outputs for array in each], needed))
                 self._idle += [sum(islice(idle, len(each))) == len(each) for each in outputs]
                 outputs.clear()

@@ -13,10 +13,11 @@ from qsabench.arrays.reach import arrays_behind
 from qsabench.base.errors import InputError
 from qsabench.checks.failure import fail
 from qsabench.importing.file import import_file
+from qsabench.machine.backend import device_info
 from qsabench.machine.memory import total_memory
 from qsabench.models.calls import Around, ModuleCall, arrays_in, find_modules, watching
 from qsabench.models.edits import Edits
-from qsabench.models.load import Loaded
+from qsabench.models.load import LanguageModel, Loaded
 
 Patch = Callable[[Any], Any]
 
@@ -97,6 +98,9 @@ def check_memory(*models: Loaded) -> None:
 
 
 def stock(loaded: Loaded) -> Variant:
+    # On a Mac, mlx-lm pins its memory while it generates. A large model is far slower without that.
+    if isinstance(loaded, LanguageModel) and (size := device_info().get("max_recommended_working_set_size")):
+        mx.set_wired_limit(size)
     mx.eval(arrays_in(loaded.model))
     return Variant(loaded.model)
 

@@ -4,7 +4,8 @@ import mlx.core as mx
 import pytest
 
 from qsabench import Tolerance, measure
-from qsabench.models import phases
+from qsabench.models import phases, variant
+from qsabench.models.calls import ROOT, watching
 from qsabench.models.load import load
 from qsabench.models.variant import stock
 
@@ -17,11 +18,36 @@ def test_the_caches_are_real(llama, monkeypatch, prompt, piece):
     whole = loaded.model(loaded.tokens(prompt + 3))[0]
     first = phases.Prefill(loaded, prompt).outputs(stock(loaded))["output"]
     decode = phases.Decode(loaded, prompt, 3)
-    assert mx.allclose(first, whole[:prompt], atol=0.02)
+    assert mx.allclose(first, whole[: prompt + 1], atol=0.02)
     for _ in range(2):
         assert mx.allclose(
             mx.concatenate(list(decode.outputs(stock(loaded)).values())), whole[prompt:], atol=0.02
         )
+
+
+def test_prefill_makes_the_calls_that_mlx_lm_makes_before_its_first_token(llama):
+    from mlx_lm.generate import generate_step
+
+    loaded, lengths = load(llama), []
+
+    def around(call):
+        if call.path == ROOT:
+            lengths.append(call.args[0].shape[1])
+        return call.proceed()
+
+    with watching(loaded.model, around):
+        next(generate_step(loaded.tokens(9)[0], loaded.model))
+        phases.Prefill(loaded, 9).outputs(stock(loaded))
+    assert lengths == 2 * [8, 1, 1]
+
+
+def test_a_mac_pins_a_language_model_as_mlx_lm_does(llama, write, monkeypatch):
+    monkeypatch.setattr(variant, "device_info", lambda: {"max_recommended_working_set_size": 7})
+    monkeypatch.setattr(mx, "set_wired_limit", (limits := []).append)
+    stock(load("net.py:build"))
+    assert not limits
+    stock(load(llama))
+    assert limits == [7]
 
 
 def test_the_steps_of_a_run_are_the_rows_of_its_logits():
@@ -40,7 +66,7 @@ def test_the_steps_of_a_run_are_the_rows_of_its_logits():
 def test_a_long_prompt_is_compared_on_the_largest_of_each_group(llama, monkeypatch):
     loaded = load(llama)
     whole = phases.Prefill(loaded, 9).outputs(stock(loaded))["output"]
-    monkeypatch.setattr(phases, "_VALUES_KEPT", 9 * 3)
+    monkeypatch.setattr(phases, "_VALUES_KEPT", 10 * 3)
     monkeypatch.setattr(phases, "_FEWEST_COLUMNS", 1)
     kept = phases.Prefill(loaded, 9).outputs(stock(loaded))["output"]
     assert mx.array_equal(kept, mx.stack([whole[:, at::3].max(axis=1) for at in range(3)], axis=1))
