@@ -45,7 +45,7 @@ def source(tmp_path_factory):
 def wheel(source):
     pytest.importorskip("build")
     # By way of the source archive, as a release is built.
-    call(sys.executable, "-m", "build", "--no-isolation", cwd=source)
+    call(sys.executable, "-m", "build", "--no-isolation", cwd=source, PYTHONPATH=os.pathsep.join(BORROWED))
     return next((source / "dist").glob("*.whl"))
 
 

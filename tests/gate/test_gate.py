@@ -193,7 +193,7 @@ def test_the_base_can_run_in_another_environment(tmp_path):
     assert "7 in place of 14" in found["rows"][0]["reason"]
 
     (packages / "libraries.pth").unlink()
-    message = repository.refusal("gate", "bench.py", "--base-python", python, env={"PYTHONPATH": ""})
+    message = repository.refusal("gate", "bench.py", "--base-python", python, "--base-env", "PYTHONPATH=")
     assert f"Is qsabench installed for {python}?" in message
 
 

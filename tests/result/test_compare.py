@@ -1,4 +1,5 @@
 import json
+import os
 from collections import namedtuple
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from qsabench.base.errors import InputError
 from qsabench.checks.inputs import GuardedInputs
 from qsabench.result.compare import Rules, compare
 from qsabench.result.runs import read_runs
+from tests.conftest import PYTHONPATH
 from tests.jobs.scripted import codes
 from tests.result.made import ENVIRONMENT, result, save, trial, untimed
 
@@ -284,7 +286,7 @@ def test_an_empty_folder_is_refused(tmp_path):
 def test_the_command_needs_no_mlx_and_exits_as_the_gate_says(cli):
     cli.write("blocked/mlx/__init__.py", "raise SystemExit('MLX was imported')")
     cli.write("blocked/sitecustomize.py", "import sys, os\nsys.path.insert(0, os.path.dirname(__file__))")
-    no_mlx = {"env": {"PYTHONPATH": str(cli.folder / "blocked")}}
+    no_mlx = {"env": {"PYTHONPATH": os.pathsep.join([str(cli.folder / "blocked"), PYTHONPATH])}}
     base = save(cli.folder / "résultat de base.json", result(trial()))
     head = save(cli.folder / "head.json", result(trial(candidate=2)))
     shown = cli("compare", base, head, **no_mlx).stdout

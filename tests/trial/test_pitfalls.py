@@ -18,6 +18,7 @@ from qsabench.clocks.wall import WallClock
 from qsabench.result.schema import Result
 from qsabench.result.write import to_bytes
 from qsabench.trial import plan
+from tests.conftest import ON_GPU
 from tests.jobs.scripted import Machine, codes, timed_call
 
 X = np.linspace(1, 2, 16)
@@ -75,7 +76,10 @@ def test_a_cold_cache_is_really_emptied_and_recorded(cli):
         "Caches were emptied" in cli("run", "bench.py", "--cache", "cold", "--blocks", 2, "--out", "r").stdout
     )
     result = qsabench.read_result(cli.folder / "r")
-    assert (result.settings.cache, result.trials[0].status, result.trials[0].repeats) == ("cold", "ok", 1)
+    (trial,) = result.trials
+    assert (result.settings.cache, trial.status) == ("cold", "ok")
+    # On a GPU the queue may decide. Its sample has several calls, each on its own copy of the inputs.
+    assert trial.repeats == 1 or (ON_GPU and trial.clock == "queued")
 
 
 @pytest.mark.parametrize("other", [{"sustain": 0.1}, {"repeats": 2}])
