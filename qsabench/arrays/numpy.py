@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qsabench.arrays.library import Array, Library, Setting, without_ml_dtypes
+from qsabench.arrays.mapped import is_view_of_file
 
 
 class NumpyArrays(Library):
@@ -50,6 +51,8 @@ class NumpyArrays(Library):
         return array.copy(order="K")
 
     def overwrite(self, array: Array, values: Array) -> None:
+        if is_view_of_file(array):
+            raise ValueError("The array's memory is a file.")
         locked = array.flags.owndata and not array.flags.writeable
         if locked:
             array.flags.writeable = True

@@ -5,14 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial, reduce
 from operator import attrgetter
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from qsabench.arrays.library import GPU_CACHE_BYTES, POISON, Array, Library, OnOutputs, Setting
+from qsabench.arrays.mapped import lies_in_file
 
 _WORD = 2**32 - 1
+_IS_FILE = WeakKeyDictionary[Any, bool]()
 # Attributes of `torch.backends`. The older flags for TF32 go first, because they overwrite the newer.
 _FLAGS = (
     "cudnn.enabled cudnn.benchmark cudnn.deterministic cudnn.allow_tf32 mkldnn.enabled "
@@ -102,6 +105,8 @@ class TorchArrays(Library):
         return array.grad if array.is_leaf else None
 
     def overwrite(self, array: Array, values: Array) -> None:
+        if _is_file(array.untyped_storage()):
+            raise ValueError("The tensor's memory is a file.")
         # Autograd does not count a write through `data`, so a retained graph that saved `array` still runs.
         with torch.inference_mode(array.is_inference()):
             array.data[...] = values
@@ -181,6 +186,14 @@ class TorchArrays(Library):
 
     def wrapped(self, words: Array) -> Array:
         return words & _WORD
+
+
+def _is_file(storage: Any) -> bool:
+    if storage.device.type != "cpu" or storage.resizable():
+        return False
+    if storage not in _IS_FILE:
+        _IS_FILE[storage] = lies_in_file(storage.data_ptr())
+    return _IS_FILE[storage]
 
 
 def _set_flag(flag: str, value: object) -> None:

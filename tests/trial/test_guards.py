@@ -6,6 +6,7 @@ Every candidate here is scripted to be the faster, so only a guard stands betwee
 import dataclasses
 import itertools
 import random
+import sys
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -105,6 +106,40 @@ def test_a_read_only_input_does_not_hide_a_cached_answer():
     answer, x.flags.writeable = x * 3, False
     assert_caught(race(triple, lambda x: answer.copy(), x), "invalid", "cached answer")
     assert not x.flags.writeable
+
+
+MAPPED = {
+    "a memmap": lambda file: np.load(file, "r+"),
+    "a view": lambda file: np.asarray(np.load(file, "r+"))[1:].T,
+    "a buffer": lambda file: np.frombuffer(np.load(file, "r+").base, np.float32, offset=128),
+    "a tensor": lambda file: pytest.importorskip("torch").from_numpy(np.load(file, "r+")),
+    "a read-only tensor": lambda file: pytest.importorskip("torch").from_numpy(np.load(file, "r")),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+@pytest.mark.parametrize("kind", MAPPED)
+def test_the_guards_never_write_to_a_mapped_file(tmp_path, kind):
+    if "tensor" in kind and sys.platform != "linux":
+        pytest.skip("Only Linux says whether a tensor's memory is a file.")
+    np.save(file := tmp_path / "x.npy", floats(np, 8, 8))
+    seen = {file.read_bytes()}
+
+    def watching(x):
+        seen.add(file.read_bytes())
+        return x * 3
+
+    trial = race(triple, watching, MAPPED[kind](file), ms=0.1)
+    assert_cleared(trial)
+    assert len(seen) == 1 and "cache_unchecked" in codes(trial)
+
+
+@pytest.mark.parametrize("kind", ["copy on write", "shared tensor"])
+def test_memory_that_only_looks_like_a_file_is_still_varied(tmp_path, kind):
+    np.save(file := tmp_path / "x.npy", floats(np, 8, 8))
+    x = np.load(file, "c") if kind == "copy on write" else floats(library("torch"), 8, 8).share_memory_()
+    answer = x * 3
+    assert_caught(race(triple, lambda x: answer + 0, x), "invalid", "cached answer")
 
 
 def memo_trial(key, x, lookup_ms=0.05, work_ms=1.0):
