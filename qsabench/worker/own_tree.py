@@ -106,8 +106,8 @@ class OwnTree:
         twin = self._twin(path)
         if twin is None:
             return
-        # A file with the same bytes on both sides hides nothing. A program could go on to read others.
-        if not runs and (not Path(path).is_file() or (twin.is_file() and filecmp.cmp(path, twin, False))):
+        # What reads the same on both sides hides nothing. A program could go on to read other files.
+        if not runs and _reads_as(Path(path), twin):
             return
         raise InputError(
             f"Both sides would {'use' if runs else 'read'} the same {path}, so the gate could not see a "
@@ -121,6 +121,14 @@ class OwnTree:
         if is_plain and not self._folder_twin(path.rpartition("/")[0]):
             return None
         return self._tree.twin(path)
+
+
+def _reads_as(path: Path, twin: Path) -> bool:
+    """A folder reads as its names, apart from those that git and Python keep there."""
+    if path.is_dir():
+        ours, theirs = ({each.name for each in folder.glob("[!.]*")} for folder in (path, twin))
+        return ours ^ theirs <= {"__pycache__"}
+    return not path.is_file() or (twin.is_file() and filecmp.cmp(path, twin, False))
 
 
 def installed_from(checkout: str) -> Iterator[tuple[Path, Path, bool]]:

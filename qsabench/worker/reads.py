@@ -1,4 +1,4 @@
-"""Noticing which files this process reads, loads and runs."""
+"""Noticing which files this process reads, lists, loads and runs."""
 
 import ctypes
 import functools
@@ -19,7 +19,8 @@ _NATIVE_READ = "qsabench.read"
 # For each of Python's audit events, how many of its first arguments can name a file.
 _READING = {"open": 1, "ctypes.dlopen": 1, "sqlite3.connect": 1, _NATIVE_READ: 1}
 _RUNNING = {"subprocess.Popen": 3, "os.system": 1, "os.exec": 2, "os.posix_spawn": 2, "os.chdir": 1}
-_EVENTS = _READING | _RUNNING
+_LISTING = {"os.listdir": 1, "os.scandir": 1}
+_EVENTS = _READING | _RUNNING | _LISTING
 
 
 class Reads:
@@ -35,7 +36,7 @@ class Reads:
         events, worker = self._events, None if is_child else os.getpid()
 
         def note(event: str, arguments: tuple[Any, ...]) -> None:
-            if event in _EVENTS and not (event == "open" and arguments[2] & (os.O_WRONLY | os.O_TRUNC)):
+            if event in _EVENTS and _is_a_use(event, arguments):
                 noted = event, arguments[: _EVENTS[event]], _working_folder()
                 if os.getpid() == worker:
                     events.append(noted)
@@ -69,6 +70,13 @@ def mapped_files() -> set[str]:
     maps = Path("/proc/self/maps")
     lines = maps.read_bytes().splitlines() if maps.exists() else []
     return {os.fsdecode(line[line.index(b" /") + 1 :]) for line in lines if b" /" in line}
+
+
+def _is_a_use(event: str, arguments: tuple[Any, ...]) -> bool:
+    """Writing is none. Nor is an import's search, whose find is redirected."""
+    if event in _LISTING:
+        return not sys._getframe(2).f_globals.get("__name__", "").startswith("importlib.")
+    return not (event == "open" and arguments[2] & (os.O_WRONLY | os.O_TRUNC))
 
 
 def _paths(event: str, arguments: Any, folder: str) -> Iterator[tuple[str, bool]]:

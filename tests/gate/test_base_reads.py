@@ -43,6 +43,8 @@ REFUSED = {
     "runpy.run_path(CHECKOUT + '/kernel.py')": "kernel.py",
     "mx.load(CHECKOUT + '/weights.npy')": "weights.npy",
     "__import__('safetensors').safe_open(CHECKOUT + '/table.safetensors', 'np').keys()": "table.safetensors",
+    "os.listdir(CHECKOUT + '/shapes')": "shapes",
+    "list(Path(CHECKOUT, 'cases').glob('*.json'))": "cases",
     "in_child('fork')": "fork.txt",
     "in_child('spawn')": "spawn.txt",
     "np.load(CHECKOUT + '/../alias/built.npy')": "built.npy",
@@ -57,6 +59,7 @@ ANSWERED = {
     "Path('from-setup.txt').read_text()": "22",
     "subprocess.getoutput(sys.executable + ' -P -c \"import kernel; print(kernel.GAIN)\"')": "2",
     "Path(CHECKOUT, 'same.txt').read_text()": "same",
+    "len(os.listdir(CHECKOUT + '/fixed'))": "1",
     "Path(CHECKOUT, 'log.txt').write_text('note')": "4",
     "Path(os.environ['VIRTUAL_ENV'], 'pyvenv.cfg').read_text()": "home",
     "Path(os.environ['HF_HOME'], 'model').read_text()": "model",
@@ -79,11 +82,11 @@ def base(tmp_path_factory):
     repository.git("init", "-q")
     np.save(checkout / "weights.npy", [2])
     probe = PROBE.format(checkout=str(checkout), count=len(expressions), expressions=expressions)
+    repository.commit({"shapes/a.json": "", "fixed/a.json": ""})
     repository.commit({"bench.py": probe, "gain.txt": "2", "same.txt": "same", "kernel.py": "GAIN = 2"})
     files = {"gain.txt": "3", "kernel.py": "GAIN = 3", ".venv/pyvenv.cfg": "home", ".cache/model": "model"}
-    for name, text in (
-        files | {"data/big": "big", "old.json": "old", "fork.txt": "", "spawn.txt": ""}
-    ).items():
+    files |= dict.fromkeys(["fork.txt", "spawn.txt", "shapes/b.json", "cases/a.json"], "")
+    for name, text in (files | {"data/big": "big", "old.json": "old"}).items():
         repository.write(name, text)
     for name in ("weights.npy", "built.npy"):
         np.save(checkout / name, [3])
