@@ -100,5 +100,5 @@ def listing(environment: Environment) -> dict[str, str]:
 
 def _spread(percent: float) -> str:
     if percent >= 9.95:
-        return f"{percent:.0f}%" if percent < 1e4 else f"{percent:.0e}%"
+        return f"{percent:.0f}%" if percent < 999.5 else ">999%"
     return f"{percent:.{2 if percent < 0.095 else 1}f}%"

@@ -84,6 +84,11 @@ def test_durations(ms, text):
     assert words.duration(ms) == text
 
 
+@pytest.mark.parametrize(("most", "text"), [(1.02, "±2.0%"), (10.0, "±900%"), (400.0, "±>999%")])
+def test_intervals(most, text):
+    assert words.speedup(1.0, (1 / most, most)) == f"1.000x {text}"
+
+
 @pytest.mark.parametrize("no_color", ["", "1"])
 def test_a_terminal_has_colour_unless_told_not_to(cli, no_color):
     save(cli.folder / "r.json", result(trial()))
