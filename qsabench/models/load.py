@@ -41,7 +41,8 @@ class Loaded:
         arrays = self.model.filter_and_map(
             lambda _module, _key, value: isinstance(value, dict | list | mx.array)
         )
-        return twin.update(tree_map(copy.copy, arrays))
+        # A table that this model made as it ran has no place in the twin, which makes its own.
+        return twin.update(tree_map(copy.copy, arrays), strict=False)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from types import CodeType, FrameType
@@ -15,7 +16,7 @@ from qsabench.arrays.fingerprint import digest_of, fingerprint
 from qsabench.arrays.tree import Leaves
 from qsabench.case.case import Candidate, Case, Deferred
 from qsabench.case.tolerance import Tolerance
-from qsabench.checks.failure import fail, users_code
+from qsabench.checks.failure import Failed, fail, users_code
 from qsabench.checks.numerics import compare
 from qsabench.models.calls import ROOT, ModuleCall, arrays_in
 from qsabench.models.divergence import first_divergence
@@ -92,6 +93,9 @@ class Study:
         before, tolerance = self._baseline
         with users_code("patch"):
             variant = patched(self._loaded, patch)
+        # A model may refuse such inputs. A fault of the patch's shows again on the real ones.
+        with suppress(Failed), users_code("patched model"):
+            self._phase.run_on_other_inputs(variant)
         with users_code("patched model"):
             theirs = self._observed(variant)
         with users_code("model, after the patch,"), self._phase.from_the_start():

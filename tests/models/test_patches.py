@@ -225,6 +225,32 @@ def patch(model):
     assert trial.failed and words in trial.error, trial.error
 
 
+KEEPING = """
+def keeping(module):
+    kept = {}
+    def call(x):
+        # One token alone has the shape of the next, and would give itself away.
+        if x.shape not in kept or x.shape[-2] == 1:
+            kept[x.shape] = KEPT
+        return RETURNED
+    return call
+def patch(model):
+    qsabench.replace_modules(model, "*.mlp", keeping)
+"""
+
+
+@pytest.mark.parametrize("phase", ["prefill", "forward"])
+@pytest.mark.parametrize(
+    ("kept", "returned", "status"),
+    [("module(x)", "kept[x.shape]", "mismatch"), ("mx.ones_like(x)", "module(x) * kept[x.shape]", "ok")],
+)
+def test_a_patch_may_keep_only_what_suits_any_input(llama, write, phase, kept, returned, status):
+    source = HEAD + KEEPING.replace("KEPT", kept).replace("RETURNED", returned)
+    trial = trials(llama if phase == "prefill" else "net.py:build", write("change.py", source))[phase]
+    assert trial.status == status, trial.error
+    assert status == "ok" or ".0.mlp" in trial.error
+
+
 AWKWARD = """
 import functools
 import mlx.core as mx, mlx.nn as nn, numpy as np
@@ -249,6 +275,11 @@ class Unseeded(Layer):
         super().__init__()
         self._table = mx.array(np.random.default_rng().random(32), mx.float32)
     def __call__(self, x): return self.linear(x) + self._table
+class Keeping(Layer):
+    def __call__(self, x):
+        if "_first" not in self:
+            self._first = mx.sin(x)
+        return self.linear(x) + self._first
 class Unstable(nn.Module):
     def __init__(self):
         super().__init__()
@@ -270,6 +301,8 @@ def build(): return KIND(), (mx.random.normal((16, 32)),)
         ("Dropping", "return mx.compile(model)", "mismatch"),
         ("Dropping", "pass", "ok"),
         ("Normed", "pass", "ok"),
+        ("Keeping", "pass", "ok"),
+        ("Keeping", "mx.sin = mx.cos", "mismatch"),
         ("Unseeded", "pass", "ok"),
     ],
 )
