@@ -34,22 +34,27 @@ INLINE Channels<COUNT> arranged(const float* from) {
   return {read<Half>(from), read<Half>(from + COUNT / 2)};
 }
 
-INLINE float mean_square(const T* row) {
-  Floats<LANES> whole = {};
-  float rest = 0.0f;
-  for_steps<0, WIDTH>([&]<int COUNT>(int at) ALWAYS {
-    const Channels<COUNT> x = load<COUNT>(row + at), squares = x * x;
-    if constexpr (COUNT == 2 * LANES) whole += squares.even + squares.odd;
-    else rest += sum<Channels<COUNT>::N>(squares.even + squares.odd);
-  });
-  return (sum<LANES>(whole) + rest) / WIDTH;
+// Its lanes add up to the sum of the row's squares.
+INLINE Floats<LANES> squares(const T* row) {
+  Floats<LANES> total = {};
+  for_steps<0, WIDTH>([&]<int COUNT>(int at) ALWAYS { total = plus_squares<COUNT>(total, row + at); });
+  return total;
 }
 
-// Rounds where MLX does: after the scaling, and again after the weight.
-INLINE void normalise(const T* row, float scale, const T* weight, T* out) {
-  for_steps<0, WIDTH>([&]<int COUNT>(int at) ALWAYS {
-    store(out + at, rounded<T>(load<COUNT>(row + at) * scale) * load<COUNT>(weight + at));
-  });
+// One head of one token. It is normalised as it is read, and rounded where MLX does: after the scaling, and
+// again after the weight.
+template <bool NORMED>
+struct Row {
+  const T* values;
+  const T* weight;
+  float scale;
+};
+
+template <int COUNT, bool NORMED>
+INLINE Channels<COUNT> channels(Row<NORMED> row, int at) {
+  const Channels<COUNT> x = load<COUNT>(row.values + at);
+  if constexpr (NORMED) return rounded<T>(rounded<T>(x * row.scale) * load<COUNT>(row.weight + at));
+  else return x;
 }
 
 template <int COUNT>
@@ -58,69 +63,80 @@ INLINE Channels<COUNT> product(Channels<COUNT> x, Channels<COUNT> factor) {
   else return x * factor;
 }
 
-INLINE void rotate_halves(const T* row, const float* cos, const float* sin, T* out) {
+INLINE void rotate_halves(auto row, const float* cos, const float* sin, T* out) {
   for_steps<0, PAIRS>([&]<int COUNT>(int at) ALWAYS {
-    const Channels<COUNT> a = load<COUNT>(row + at), b = load<COUNT>(row + PAIRS + at);
+    const Channels<COUNT> a = channels<COUNT>(row, at), b = channels<COUNT>(row, PAIRS + at);
     const Channels<COUNT> c = arranged<COUNT>(cos + at), s = arranged<COUNT>(sin + at);
     store(out + at, product(a, c) - product(b, s));
     store(out + PAIRS + at, product(a, s) + product(b, c));
   });
 }
 
-INLINE void rotate_neighbours(const T* row, const float* cos, const float* sin, T* out) {
+INLINE void rotate_neighbours(auto row, const float* cos, const float* sin, T* out) {
   for_steps<0, PAIRS, LANES>([&]<int N>(int at) ALWAYS {
-    const Channels<2 * N> x = load<2 * N>(row + 2 * at), partners = {x.odd, x.even};
+    const Channels<2 * N> x = channels<2 * N>(row, 2 * at), partners = {x.odd, x.even};
     const auto c = read<Floats<N>>(cos + at), s = read<Floats<N>>(sin + at);
     store(out + 2 * at, product(x, {c, c}) + product(partners, {-s, s}));
   });
 }
 
-template <int BEGIN>
-INLINE void copy_from(const T* row, T* out) {
-  for_steps<BEGIN, WIDTH, LANES * sizeof(float) / sizeof(T)>(
-      [&]<int N>(int at) ALWAYS { __builtin_memcpy(out + at, row + at, N * sizeof(T)); });
+template <int BEGIN, bool NORMED>
+INLINE void copy_from(Row<NORMED> row, T* out) {
+  if constexpr (NORMED) {
+    for_steps<BEGIN, WIDTH>([&]<int COUNT>(int at) ALWAYS { store(out + at, channels<COUNT>(row, at)); });
+  } else if (row.values != out) {
+    for_steps<BEGIN, WIDTH, LANES * sizeof(float) / sizeof(T)>(
+        [&]<int N>(int at) ALWAYS { __builtin_memcpy(out + at, row.values + at, N * sizeof(T)); });
+  }
 }
 
-// The processor's own prefetcher does not follow rows that lie a token apart.
-INLINE void prefetch(const T* row) {
-  constexpr int CACHE_LINE = 64;
-  for (int at = 0; at < WIDTH; at += CACHE_LINE / sizeof(T)) __builtin_prefetch(row + at);
-}
+// Fetches the next block while this one is worked on, one row for each and in the order of memory. The
+// processor's own prefetcher does not follow rows that lie a token apart.
+struct Ahead {
+  int64_t token, head = 0;
 
-// One head of `count` tokens from `first` on. Each step is a loop of its own over these rows, which are in
-// the cache by then: as one chain, every head would wait for its own square root.
-INLINE void prepare_run(const Operand& x, const Angles& angles, int64_t head, int64_t first, int count) {
-  const T* const given = static_cast<const T*>(x.in) + first * x.token_stride + head * x.head_stride;
+  INLINE void fetch(const Operand& x) {
+    constexpr int CACHE_LINE = 64;
+    if (token >= x.tokens) return;
+    const T* row = static_cast<const T*>(x.in) + token * x.token_stride + head * x.head_stride;
+    for (int at = 0; at < WIDTH; at += CACHE_LINE / sizeof(T)) __builtin_prefetch(row + at);
+    if (++head == x.heads) head = 0, ++token;
+  }
+};
+
+// One head of `count` tokens from `first` on.
+INLINE void prepare_run(const Operand& x, const Angles& angles, Ahead& ahead, int64_t head, int64_t first,
+                        int count) {
+  const T* rows = static_cast<const T*>(x.in) + first * x.token_stride + head * x.head_stride;
   T* const out = static_cast<T*>(x.out) + (head * x.tokens + first) * WIDTH;
-  const T* rows = given;
   int64_t stride = x.token_stride;
-  // Once a step has written the rows to `out`, the later ones work there in place.
+  // Scattered channels are gathered into `out`, and worked on there in place.
   if (x.channel_stride != 1) {
     for (int i = 0; i < count; ++i) {
       for (int at = 0; at < WIDTH; ++at) out[i * WIDTH + at] = rows[i * stride + at * x.channel_stride];
     }
     rows = out, stride = WIDTH;
   }
-  if (x.weight) {
-    float scales[TOKEN_BLOCK] = {};
-    for (int i = 0; i < count; ++i) scales[i] = mean_square(rows + i * stride);
-    for (float& scale : scales) scale = 1.0f / __builtin_sqrtf(scale + x.eps);
-    for (int i = 0; i < count; ++i) {
-      normalise(rows + i * stride, scales[i], static_cast<const T*>(x.weight), out + i * WIDTH);
+  const auto write_rows = [&](auto row) ALWAYS {
+    if (!x.cos) {
+      for (int i = 0; i < count; ++i) ahead.fetch(x), copy_from<0>(row(i), out + i * WIDTH);
+      return;
     }
-    rows = out, stride = WIDTH;
-  }
-  if (x.cos) {
     for (int i = 0; i < count; ++i) {
-      if (head + 1 < x.heads) prefetch(given + i * x.token_stride + x.head_stride);
-      const float *cos = angles.cos[i], *sin = angles.sin[i];
-      if constexpr (INTERLEAVED) rotate_neighbours(rows + i * stride, cos, sin, out + i * WIDTH);
-      else rotate_halves(rows + i * stride, cos, sin, out + i * WIDTH);
-      if (rows != out) copy_from<ROTATED>(rows + i * stride, out + i * WIDTH);
+      ahead.fetch(x);
+      if constexpr (INTERLEAVED) rotate_neighbours(row(i), angles.cos[i], angles.sin[i], out + i * WIDTH);
+      else rotate_halves(row(i), angles.cos[i], angles.sin[i], out + i * WIDTH);
+      copy_from<ROTATED>(row(i), out + i * WIDTH);
     }
-  } else if (rows != out) {
-    for (int i = 0; i < count; ++i) copy_from<0>(rows + i * stride, out + i * WIDTH);
-  }
+  };
+  if (!x.weight) return write_rows([&](int i) ALWAYS { return Row<false>{rows + i * stride}; });
+  // The scales come first and together: as one chain, every row would wait for its own square root.
+  float scales[TOKEN_BLOCK];
+  const auto squares_of = [&](int i) ALWAYS { return squares(rows + (i < count ? i : 0) * stride); };
+  for (int at = 0; at < TOKEN_BLOCK; at += LANES) write(scales + at, sums(at, squares_of));
+  for (float& scale : scales) scale = 1.0f / __builtin_sqrtf(scale / WIDTH + x.eps);
+  const T* const weight = static_cast<const T*>(x.weight);
+  write_rows([&](int i) ALWAYS { return Row<true>{rows + i * stride, weight, scales[i]}; });
 }
 
 }  // namespace
@@ -135,6 +151,7 @@ extern "C" void prepare_operand(const Operand* given) {
       arrange(x.cos + (first + i) * PAIRS, angles.cos[i]);
       arrange(x.sin + (first + i) * PAIRS, angles.sin[i]);
     }
-    for (int64_t head = 0; head < x.heads; ++head) prepare_run(x, angles, head, first, count);
+    Ahead ahead = {first + TOKEN_BLOCK};
+    for (int64_t head = 0; head < x.heads; ++head) prepare_run(x, angles, ahead, head, first, count);
   }
 }

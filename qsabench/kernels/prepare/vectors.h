@@ -96,6 +96,19 @@ INLINE float sum(Floats<N> x) {
   }
 }
 
+// Lane i of the result is the sum of the lanes of `vector(first + i)`. That takes far fewer steps than a
+// `sum` of each.
+template <int COUNT = LANES>
+INLINE Floats<LANES> sums(int first, auto vector) {
+  if constexpr (COUNT == 1) {
+    return vector(first);
+  } else {
+    const auto x = sums<COUNT / 2>(first, vector), y = sums<COUNT / 2>(first + COUNT / 2, vector);
+    return shuffle<LANES>(x, y, [](uint32_t i) { return 2 * i; }) +
+           shuffle<LANES>(x, y, [](uint32_t i) { return 2 * i + 1; });
+  }
+}
+
 #if defined(__F16C__)
 INLINE float from_half(uint16_t bits) { return _cvtsh_ss(bits); }
 INLINE uint16_t to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
@@ -229,6 +242,21 @@ INLINE void store(T* to, Channels<COUNT> x) {
     half(0, shuffle<N>(x.even, x.odd, [](uint32_t i) { return i / 2 + i % 2 * N; }));
     half(N, shuffle<N>(x.even, x.odd, [](uint32_t i) { return (N + i) / 2 + (N + i) % 2 * N; }));
   }
+}
+
+// Adds the squares of COUNT channels to the lanes of `total`, in no particular places.
+template <int COUNT, typename T>
+INLINE Floats<LANES> plus_squares(Floats<LANES> total, const T* from) {
+#if defined(__AVX512BF16__)
+  if constexpr (COUNT == 32 && __is_same(T, bfloat16)) {
+    const auto x = read<__m512bh>(from);
+    return as<Floats<LANES>>(_mm512_dpbf16_ps(as<__m512>(total), x, x));
+  }
+#endif
+  const Channels<COUNT> x = load<COUNT>(from), squares = x * x;
+  if constexpr (COUNT == 2 * LANES) total += squares.even + squares.odd;
+  else total[0] += sum<Channels<COUNT>::N>(squares.even + squares.odd);
+  return total;
 }
 
 // What `x` would be after it was stored as T and loaded again.
