@@ -75,6 +75,13 @@ def test_a_norm_of_another_dtype_falls_back():
     assert mx.array_equal(qkv.prepare_qkv(q, k, v, preparation)[0], prepare("q", q, preparation))
 
 
+@pytest.mark.parametrize("rows", [1, 4])
+def test_tables_with_too_few_rows_are_refused(rows):
+    x, rope = mx.ones((8, 2, 16)), Rope(mx.ones((rows, 8)), mx.ones((rows, 8)), False)
+    with pytest.raises(qsabench.InputError, match=f"each of 8 tokens, not {rows}"):
+        qkv.prepare_qkv(x, x, x, Preparation({}, 1e-5, rope))
+
+
 def test_a_batch_axis_is_refused():
     *operands, preparation = arguments(*arrays(0))
     with pytest.raises(qsabench.InputError, match=r"\[tokens, heads, width\]"):
