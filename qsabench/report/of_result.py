@@ -119,15 +119,15 @@ def _notes(result: Result, timed: list[Trial]) -> list[str]:
         names = [name for name in dict.fromkeys(getattr(trial, field) for trial in timed) if name]
         if 0 < len(names) <= _MOST_IMPLEMENTATIONS:
             notes.append(f"{title}: {'; '.join(names)}.")
-    return notes + _on_the_controls_own_code(timed)
+    return notes + _on_the_controls_own_code(timed, len(result.trials))
 
 
-def _on_the_controls_own_code(timed: list[Trial]) -> list[str]:
+def _on_the_controls_own_code(timed: list[Trial], trials: int) -> list[str]:
     """Rows of `same` would otherwise read as a kernel that gains nothing."""
     own = [trial for trial in timed if trial.same_as_control]
     if not own:
         return []
-    if len(own) == len(timed):
+    if len(own) == trials:
         return ["Every candidate runs the control's own code, so expect no gain."]
     # A variant stands for its trials only if it is true of them all.
     others = {trial.variant for trial in timed if not trial.same_as_control}

@@ -17,6 +17,7 @@ BENCH = """
                 "again": control,
                 "small": qsabench.Candidate(lambda x: control(x), same_as_control=size == 8),
                 "sum": lambda x: x + x,
+                "wrong": lambda x: x + 1,
             },
         )
 """
@@ -25,7 +26,10 @@ BENCH = """
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ((), "These run the control's own code, so expect no gain: again, double/small[size=8]."),
+        (
+            ("--variant", "again", "--variant", "small", "--variant", "sum"),
+            "These run the control's own code, so expect no gain: again, double/small[size=8].",
+        ),
         (("--variant", "again"), "Every candidate runs the control's own code"),
         (("--variant", "sum"), None),
     ],
@@ -33,6 +37,11 @@ BENCH = """
 def test_in_a_users_benchmark(cli, flags, words):
     shown = " ".join(cli("run", cli.write("bench.py", BENCH), *flags, *BRIEF).stdout.split())
     assert words in shown if words else "own code" not in shown
+
+
+def test_a_candidate_that_failed_is_not_among_them(cli):
+    flags = ("--variant", "again", "--variant", "wrong", *BRIEF)
+    assert "expect no gain: again." in cli("run", cli.write("bench.py", BENCH), *flags, code=1).stdout
 
 
 def test_the_fallback_of_a_cpu_without_a_compiler(cli):
