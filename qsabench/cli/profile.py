@@ -55,7 +55,7 @@ def profile(
     if out:
         check_out(out, job)
     with ShownProgress() as progress:
-        found, benchmark = profile_job(job, progress, bool(file), module)
+        found, benchmark = profile_job(job, progress, file, module)
     found = found.model_copy(update={"command": public_command(sys.argv[1:])})
     show(found, output)
     if out:

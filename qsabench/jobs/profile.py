@@ -1,6 +1,7 @@
 """`profile`: time a model's modules in a worker."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qsabench.base.errors import InputError
@@ -65,6 +66,7 @@ class WriteBenchmark(Request[tuple[str, str]]):
     """Gives the whole path of the modules at `path`, and the text of a benchmark file for them."""
 
     path: str
+    folder: str
 
     def serve(self, session: Session) -> tuple[str, str]:
         from qsabench.models.one_module import benchmark_source
@@ -72,27 +74,27 @@ class WriteBenchmark(Request[tuple[str, str]]):
         sizes = [point.params for point in session.points]
         prompts = list(dict.fromkeys(each["prefill"] for each in sizes if each))
         model, decodes = session.held(_Subject).asked.loaded.model, any("decode" in each for each in sizes)
-        return benchmark_source(session.job.params["model"], model, self.path, prompts, decodes)
+        return benchmark_source(session.job.params["model"], model, self.path, prompts, decodes, self.folder)
 
 
 def profile(
-    job: Job, progress: Progress, emit: bool, module: str | None
+    job: Job, progress: Progress, emit: Path | None, module: str | None
 ) -> tuple[Profile, tuple[str, str] | None]:
-    """With `emit`, also the benchmark file for `module`, or else for the costliest one."""
+    """With a file to `emit`, also its text: a benchmark of `module`, or else of the costliest one."""
     with WorkerClient(job, Launch()) as client:
         opened = client.opened
         try:
             with gpu_lock([client], progress):
                 name, phases = client.ask(LoadModel()), []
                 # A misspelt path is worth hearing of before the wait.
-                source = client.ask(WriteBenchmark(module)) if module else None
+                source = client.ask(WriteBenchmark(module, str(emit.parent))) if emit and module else None
                 progress.begin(len(opened.cases))
                 for index, case in enumerate(opened.cases):
                     progress.working_on(case.case)
                     phases.append(client.ask(ProfileCase(index)))
                     progress.advance()
                 if emit and not source:
-                    source = client.ask(WriteBenchmark(_costliest(phases[0])))
+                    source = client.ask(WriteBenchmark(_costliest(phases[0]), str(emit.parent)))
         except Failed as failed:
             lead = "The patch skips this model: " * (failed.failure.status == "skipped")
             raise InputError(f"{lead}{failed}\n{failed.failure.detail or ''}".strip()) from None

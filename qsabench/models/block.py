@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from qsabench.base.errors import InputError, unknown
+from qsabench.base.errors import InputError
 from qsabench.capture.capture import Capture
 from qsabench.capture.record import NO_ATTENTION, record
 from qsabench.capture.trace import uncompiled
-from qsabench.models.calls import ModuleCall, find_modules, modules_of, watching
+from qsabench.models.calls import ModuleCall, ambiguous, find_modules, modules_of, watching
 
 
 class _BlockReached(BaseException):
@@ -19,7 +19,7 @@ def find_block(model: Any, path: str) -> Any:
     """The module at `path`, such as `blocks.3`. Leading parts may be left out where only one module fits."""
     found = find_modules(model, path, "--block")
     if len(found) > 1:
-        raise unknown("full path", path, found, "--block")
+        raise ambiguous(path, found, "--block")
     return next(iter(found.values()))
 
 

@@ -1,9 +1,11 @@
 """A model's modules by path, and watching them being called."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import islice
+from operator import contains
 from typing import Any
 from unittest import mock
 
@@ -11,12 +13,13 @@ import mlx.core as mx
 
 from qsabench.arrays import library_of
 from qsabench.arrays.reach import state_arrays
-from qsabench.base.errors import unknown
+from qsabench.base.errors import InputError, unknown
 
 ROOT = "(model)"
 submit: Callable[[list[mx.array]], None] = mx.async_eval
 # An embedding that is tied to the output layer does that work in `as_linear`.
 _METHODS = ("__call__", "as_linear")
+_MOST_LISTED = 24
 
 
 @dataclass(frozen=True)
@@ -105,17 +108,27 @@ def find_modules(model: Any, pattern: str, where: str) -> dict[str, Any]:
     """
     modules, folded = modules_of(model), folded_paths(model)
     pattern, _, kind = pattern.partition(":")
-    found = [path for path in modules if pattern in (path, folded[path])] or [
-        path for path in modules if any(name.endswith(f".{pattern}") for name in (path, folded[path]))
-    ]
+    wanted = pattern.split(".")
+
+    def ends_so(path: str) -> bool:
+        names = list(zip(path.split("."), folded[path].split("."), strict=True))[-len(wanted) :]
+        return len(names) == len(wanted) and all(map(contains, names, wanted))
+
+    found = list(filter(ends_so, modules))
+    found = [path for path in found if path.count(".") == pattern.count(".")] or found
     if not found:
         raise unknown("module", pattern, [*modules, *(folded[path] for path in modules)], where)
     if len({folded[path] for path in found}) > 1:
-        raise unknown("full path", pattern, found, where)
+        raise ambiguous(pattern, found, where)
     kinds = {path: type(modules[path]).__name__ for path in found}
     if kind and kind not in kinds.values():
         raise unknown("class", kind, kinds.values(), where)
     return {path: modules[path] for path in found if kind in ("", kinds[path])}
+
+
+def ambiguous(pattern: str, paths: Collection[str], where: str) -> InputError:
+    listed = ", ".join(islice(paths, _MOST_LISTED)) + ", ..." * (len(paths) > _MOST_LISTED)
+    return InputError(f"{where}: {pattern!r} fits several modules. Give a full path, such as: {listed}")
 
 
 def arrays_in(value: Any) -> list[mx.array]:

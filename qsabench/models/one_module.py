@@ -1,7 +1,9 @@
 """One module of a model as a case, on the inputs that the model gives it. `profile --emit` writes these."""
 
 import inspect
+import os
 from functools import partial
+from pathlib import Path
 from string import Template
 from typing import Any
 
@@ -12,8 +14,8 @@ from qsabench.arrays.tree import CONSTANTS, leaves
 from qsabench.base.errors import unknown
 from qsabench.case.case import Candidate, Case, Deferred
 from qsabench.models.block import arguments_of
-from qsabench.models.calls import arrays_in, find_modules, folded_paths, separate_copy
-from qsabench.models.load import load
+from qsabench.models.calls import arrays_in, find_modules, separate_copy
+from qsabench.models.load import load, names_a_function
 from qsabench.models.phases import phase_of
 from qsabench.models.variant import Patch, Variant, patched, replace_modules, stock
 
@@ -23,7 +25,7 @@ _FILE = Template('''\
 Edit `candidate`. Then use this file with `qsabench run`, and with `qsabench model --patch`.
 """
 
-import qsabench
+${imports}import qsabench
 
 MODEL = $model
 PATH = $path
@@ -83,12 +85,16 @@ def module_case(
 
 
 def benchmark_source(
-    source: str, model: Any, path: str, prompts: list[int], decodes: bool
+    source: str, model: Any, path: str, prompts: list[int], decodes: bool, folder: str = "."
 ) -> tuple[str, str]:
-    """The whole path of the modules at `path`, and a file for them. A module with inputs has no `prompts`."""
+    """The whole path of the modules at `path`, and a file for them, to be saved in `folder`.
+
+    A module with inputs has no `prompts`.
+    """
     found = find_modules(model, path, "--emit")
-    place, module = next(iter(found.items()))
-    path = folded_paths(model)[place] if len(found) > 1 else place
+    module = next(iter(found.values()))
+    parts = zip(*(each.split(".") for each in found), strict=True)
+    path = ".".join(names[0] if len(set(names)) == 1 else "*" for names in parts)
     name = ["module", *filter(str.isidentifier, path.split("."))][-1]
     if len({type(each) for each in find_modules(model, path, "--emit").values()}) > 1:
         path += f":{type(module).__name__}"
@@ -99,8 +105,11 @@ def benchmark_source(
         written = ", ".join(str(each.replace(annotation=each.empty)) for each in parameters)
         passed = ", ".join(each.name for each in parameters)
     phases = ["prefill", "decode"] if decodes else ["prefill"]
+    is_relative = (names_a_function(source) or Path(source).is_dir()) and not source.startswith(("/", "~"))
+    beside = os.path.relpath(Path(source), Path(folder).resolve())
     return path, _FILE.substitute(
-        model=repr(source),
+        imports="from pathlib import Path\n\n" * is_relative,
+        model=f"str(Path(__file__).parent / {beside!r})" if is_relative else repr(source),
         path=repr(path),
         kind=type(module).__name__,
         parameters=written,

@@ -87,6 +87,17 @@ def test_from_a_profile_to_a_benchmark(cli):
     assert "Did you mean" in cli.refusal(*quick, "--emit", "b.py", "--module", "blocks.*.mpl")
 
 
+def test_an_emitted_file_finds_its_model_from_any_folder(cli):
+    cli.write("net.py", OWN_MODEL)
+    (cli.folder / "sub").mkdir()
+    cli("profile", "net.py:build", "--budget", 0.01, "--emit", "sub/b.py")
+    moved = cli.folder / "moved"
+    moved.mkdir()
+    for name in ("net.py", "sub"):
+        (cli.folder / name).rename(moved / name)
+    assert [trial["status"] for trial in cli.json("run", "moved/sub/b.py", *QUICK)["trials"]] == ["ok"]
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -93,6 +93,12 @@ def test_only_layers_of_one_class_are_folded():
         find_modules(model, "layer.*", "--emit")
 
 
+def test_a_path_may_have_both_a_star_and_an_index():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2)) for _ in range(2)))
+    assert list(find_modules(model, "*.layers.2", "")) == ["layers.0.layers.2", "layers.1.layers.2"]
+    assert benchmark_source("m", model, "*.layers.2", [], decodes=False)[0] == "layers.*.layers.2"
+
+
 @pytest.mark.parametrize("path", ["mlp", "self_attn", "layers.1", "own"])
 def test_an_emitted_file_is_a_benchmark_and_a_patch(llama, write, path):
     model, path, prompts = ("net.py:build", "mlp", []) if path == "own" else (llama, path, [5])
