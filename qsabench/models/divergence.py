@@ -2,12 +2,15 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from qsabench.arrays import is_array, to_mlx
+from qsabench.arrays.fingerprint import fingerprint
 from qsabench.arrays.tree import leaves
 from qsabench.capture.trace import uncompiled
 from qsabench.models.calls import ROOT, Around, ModuleCall
@@ -18,7 +21,15 @@ from qsabench.models.variant import Variant
 _SKETCH_SIZE = 1024
 # A call has diverged when its error is this many times what rounding gives it.
 _MARGIN = 2
+# It is the source of its error when that is this many times the one in its inputs.
+_GROWTH = 4
+# Where the model's outputs pass, a smaller error than this is not worth a warning.
+_NOTABLE = 0.03
 _MOST_NAMED = 3
+_SAME_WHEN_RERUN = (
+    "Run from the start without compiling, the sides agree. So a compiled function may have frozen a value "
+    "such as an offset, or the patch keeps state that belongs in the model's cache."
+)
 
 
 class _Sketch(NamedTuple):
@@ -28,7 +39,7 @@ class _Sketch(NamedTuple):
     sums: mx.array
 
 
-@dataclass
+@dataclass(eq=False)
 class _Call:
     """`key` is the path, and how often it was called before."""
 
@@ -38,45 +49,86 @@ class _Call:
     outputs: list[_Sketch] = field(default_factory=list)
     children: list["_Call"] = field(default_factory=list)
 
+    @property
+    def name(self) -> str:
+        return self.key[0].rpartition(".")[2]
 
-def first_divergence(phase: Phase, control: Variant, candidate: Variant) -> str | None:
-    """In words. It follows an error inwards from the model's outputs, to the module that got good inputs."""
-    ours, theirs = _recorded(phase, control), _recorded(phase, candidate)
-    rounded = _recorded(phase, control, disturbing(1))
 
-    def has_diverged(call: _Call, part: str, margin: float) -> bool:
-        if call.key not in theirs:
-            return False
-        found, usual = (
-            _error(getattr(call, part), getattr(calls.get(call.key, call), part))
-            for calls in (theirs, rounded)
+class _Run(NamedTuple):
+    """Its calls in the order that they ended, and a digest of its outputs."""
+
+    calls: dict[tuple[str, int], _Call]
+    bits: str
+
+    def error(self, call: _Call, part: str) -> float:
+        """In the inputs or outputs of the same call of this run. 0 if it made no such call."""
+        return _error(getattr(call, part), getattr(self.calls.get(call.key, call), part))
+
+
+class Divergence:
+    """Both sides run again without compiling, and their modules' calls are held against each other."""
+
+    def __init__(self, phase: Phase, control: Variant, candidate: Variant) -> None:
+        self._phase, self._control = phase, control
+        self._ours, self._theirs = _recorded(phase, control), _recorded(phase, candidate)
+
+    def first(self) -> str | None:
+        """In words, for a mismatch."""
+        if self._ours.bits == self._theirs.bits:
+            return _SAME_WHEN_RERUN
+        # A tolerance of the user's may be tighter than rounding.
+        if not (found := self._from_outside(_MARGIN) or self._from_outside(0)):
+            return None
+        # An error can build up over many layers, and come to light in a module that only passes it on.
+        sources = list(self._sources())
+        if found in sources:
+            sources = [call for call in sources if call.kind == found.kind and call.name == found.name]
+        call, theirs = next(iter(sources), found), self._theirs.calls
+        text = f"The first module whose output diverges is {self._described(call)}."
+        if gone := list(dict.fromkeys(child.key[0] for child in call.children if child.key not in theirs)):
+            text += f" In it, the candidate no longer calls {', '.join(gone[:_MOST_NAMED])}."
+        return text
+
+    def hidden(self) -> str | None:
+        """In words, for outputs that passed: a large change that the rest of the model hides."""
+        if not (call := next(self._sources(_NOTABLE), None)):
+            return None
+        return (
+            f"The model's outputs pass, but the patch changes the output of {self._described(call)}, which "
+            "rounding does not explain. Unless another module is meant to make up for that, it is a fault."
         )
-        return found > margin * usual
 
-    # A tolerance of the user's may be tighter than rounding.
-    for margin in (_MARGIN, 0):
-        found, calls = None, [call for call in ours.values() if call.key[0] == ROOT]
-        while first := next((call for call in calls if has_diverged(call, "outputs", margin)), None):
-            if found and has_diverged(first, "inputs", margin) and not has_diverged(found, "inputs", margin):
+    @cached_property
+    def _rounded(self) -> _Run:
+        return _recorded(self._phase, self._control, disturbing(1))
+
+    def _from_outside(self, margin: float) -> _Call | None:
+        """Follows an error inwards from the model's outputs, to the module that got good inputs."""
+        found, calls = None, [call for call in self._ours.calls.values() if call.key[0] == ROOT]
+        diverged = partial(self._has_diverged, margin=margin)
+        while first := next((call for call in calls if diverged(call, "outputs")), None):
+            if found and diverged(first, "inputs") and not diverged(found, "inputs"):
                 break
             found, calls = first, first.children
-        if found:
-            return _described(found, theirs)
-    return None
+        return found
+
+    def _sources(self, least: float = 0) -> Iterator[_Call]:
+        """The calls that return a far larger error than they were given, in the order that they end."""
+        for call in self._ours.calls.values():
+            given, returned = (self._theirs.error(call, part) for part in ("inputs", "outputs"))
+            if returned > max(least, _GROWTH * given) and self._has_diverged(call, "outputs", _MARGIN):
+                yield call
+
+    def _has_diverged(self, call: _Call, part: str, margin: float) -> bool:
+        return self._theirs.error(call, part) > margin * self._rounded.error(call, part)
+
+    def _described(self, call: _Call) -> str:
+        error = self._theirs.error(call, "outputs")
+        amount = f", by {100 * error:.2g}% of its size" if error < 0.99 else ""
+        return f"{call.key[0]} ({call.kind}){amount}"
 
 
-def _described(call: _Call, theirs: dict[tuple[str, int], _Call]) -> str:
-    error = _error(call.outputs, theirs[call.key].outputs)
-    amount = f", by {100 * error:.2g}% of its size" if error < 1 else ""
-    text = f"The first module whose output diverges is {call.key[0]} ({call.kind}){amount}."
-    if gone := list(dict.fromkeys(child.key[0] for child in call.children if child.key not in theirs)):
-        text += f" In it, the candidate no longer calls {', '.join(gone[:_MOST_NAMED])}."
-    return text
-
-
-def _recorded(
-    phase: Phase, variant: Variant, inner: Around = ModuleCall.proceed
-) -> dict[tuple[str, int], _Call]:
+def _recorded(phase: Phase, variant: Variant, inner: Around = ModuleCall.proceed) -> _Run:
     calls: dict[tuple[str, int], _Call] = {}
     running: list[_Call] = []
     counts = Counter[str]()
@@ -84,17 +136,16 @@ def _recorded(
     def around(call: ModuleCall) -> Any:
         key = call.path, counts[call.path]
         counts[call.path] += 1
-        calls[key] = record = _Call(key, type(call.module).__name__, _sketches((call.args, call.kwargs)))
+        record = _Call(key, type(call.module).__name__, _sketches((call.args, call.kwargs)))
         if running:
             running[-1].children.append(record)
         running.append(record)
         record.outputs = _sketches(returned := inner(call))
-        running.pop()
+        calls[key] = running.pop()
         return returned
 
     with uncompiled(), phase.from_the_start():
-        phase.outputs(variant.watched(around))
-    return calls
+        return _Run(calls, fingerprint(phase.outputs(variant.watched(around))))
 
 
 def _sketches(value: Any) -> list[_Sketch]:

@@ -49,6 +49,12 @@ class Phase:
         """In this block, a run also repeats the work that its state is made from."""
         return nullcontext()
 
+    def shortened(self) -> "Phase":
+        """With only as many steps as show what each module does."""
+        short = copy.copy(self)
+        short.steps = min(self.steps, 2)
+        return short
+
     def arguments(self, variant: Variant) -> tuple[Any, ...]:
         """Those for one run of `steps` calls, evaluated."""
         seed_generators(0)
@@ -237,5 +243,6 @@ def _fill(variant: Variant, prompt: mx.array, cache: list[Any]) -> list[mx.array
 
 def _checked(name: str, count: object) -> int:
     if type(count) is not int or not 1 <= count <= MOST_TOKENS[name]:
-        raise InputError(f"{name} should be a whole number from 1 to {MOST_TOKENS[name]:,}, not {count!r}.")
+        span = f"from 1 to {MOST_TOKENS[name]:,}{' (or 0 to leave it out)' * (name == 'decode')}"
+        raise InputError(f"{name} should be a whole number {span}, not {count!r}.")
     return count

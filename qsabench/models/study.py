@@ -19,7 +19,7 @@ from qsabench.case.tolerance import Tolerance
 from qsabench.checks.failure import Failed, fail, users_code
 from qsabench.checks.numerics import compare
 from qsabench.models.calls import ROOT, ModuleCall, arrays_in
-from qsabench.models.divergence import first_divergence
+from qsabench.models.divergence import Divergence
 from qsabench.models.graph import operations
 from qsabench.models.load import LanguageModel, Loaded
 from qsabench.models.phases import Phase
@@ -106,9 +106,14 @@ class Study:
                 "The patch changes the control too, through something that both models share. Change the "
                 "model that `patch` is given, its classes, or their modules' globals.",
             )
-        is_same = (ours.operations, ours.functions) == (theirs.operations, theirs.functions)
-        is_same = is_same and fingerprint(ours.outputs) == fingerprint(theirs.outputs)
-        return replace(self._side(variant), warning=_UNCHANGED if is_same else None, same_as_control=is_same)
+        is_same, warning = False, None
+        if fingerprint(ours.outputs) == fingerprint(theirs.outputs):
+            is_same = (ours.operations, ours.functions) == (theirs.operations, theirs.functions)
+            warning = _UNCHANGED if is_same else None
+        elif not compare(ours.outputs, theirs.outputs, tolerance).problem:
+            with suppress(Failed), users_code("patched model"):
+                warning = Divergence(self._phase.shortened(), self._stock, variant).hidden()
+        return replace(self._side(variant), warning=warning, same_as_control=is_same)
 
     def _other(self, other: Loaded, *_: Any) -> Candidate:
         variant = stock(other)
@@ -123,7 +128,7 @@ class Study:
             partial(self._phase.step, variant),
             state=self._phase.new_state(variant),
             weight_bytes=variant.weight_bytes,
-            explain=partial(first_divergence, self._phase, self._stock, variant),
+            explain=lambda: Divergence(self._phase, self._stock, variant).first(),
         )
 
     def _observed(self, variant: Variant) -> _Observed:

@@ -63,6 +63,7 @@ def test_other_rounding_passes(llama, write, name):
     for trial in trials(llama, write("change.py", HEAD + HONEST[name])).values():
         assert (trial.status, trial.error, trial.same_as_control) == ("ok", None, False)
         assert trial.kl < 1e-3 and trial.top1 == 1 and trial.item_unit == "tok"
+        assert "implementation" not in codes(trial)
 
 
 @pytest.mark.parametrize(
@@ -102,6 +103,7 @@ def test_the_examples_change_the_model_and_pass(llama, write, tmp_path, example,
     model = quantised(tiny_model(tmp_path, "llama"), 4) if kind == "4-bit" else tiny_model(tmp_path, kind)
     for trial in trials(model, str(example)).values():
         assert (trial.status, trial.error, trial.same_as_control) == ("ok", None, False)
+        assert "implementation" not in codes(trial)
 
 
 @pytest.mark.parametrize("function", ["build", "one_for_all"])
