@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from qsabench.arrays import is_array, to_mlx
+from qsabench.arrays import is_array, is_float, to_mlx
 from qsabench.arrays.fingerprint import fingerprint
 from qsabench.arrays.tree import leaves
 from qsabench.capture.trace import uncompiled
@@ -23,8 +23,8 @@ _SKETCH_SIZE = 1024
 _MARGIN = 2
 # It is the source of its error when that is this many times the one in its inputs.
 _GROWTH = 4
-# Where the model's outputs pass, a smaller error than this is not worth a warning.
-_NOTABLE = 0.03
+# Where the model's outputs pass, a warning takes an error of this size, and a wider margin.
+_NOTABLE, _WIDE_MARGIN = 0.03, 4
 _MOST_NAMED = 3
 _SAME_WHEN_RERUN = (
     "Run from the start without compiling, the sides agree. So a compiled function may have frozen a value "
@@ -37,6 +37,7 @@ class _Sketch(NamedTuple):
 
     shape: tuple[int, ...]
     sums: mx.array
+    is_float: bool
 
 
 @dataclass(eq=False)
@@ -64,6 +65,11 @@ class _Run(NamedTuple):
         """In the inputs or outputs of the same call of this run. 0 if it made no such call."""
         return _error(getattr(call, part), getattr(self.calls.get(call.key, call), part))
 
+    def has_same_integers(self, call: _Call) -> bool:
+        """Among the inputs of the same call of this run."""
+        sides = call, self.calls.get(call.key, call)
+        return not _error(*([each for each in side.inputs if not each.is_float] for side in sides))
+
 
 class Divergence:
     """Both sides run again without compiling, and their modules' calls are held against each other."""
@@ -80,7 +86,7 @@ class Divergence:
         if not (found := self._from_outside(_MARGIN) or self._from_outside(0)):
             return None
         # An error can build up over many layers, and come to light in a module that only passes it on.
-        sources = list(self._sources())
+        sources = [call for call in self._ours.calls.values() if self._is_source(call, _MARGIN)]
         if found in sources:
             sources = [call for call in sources if call.kind == found.kind and call.name == found.name]
         call, theirs = next(iter(sources), found), self._theirs.calls
@@ -91,7 +97,10 @@ class Divergence:
 
     def hidden(self) -> str | None:
         """In words, for outputs that passed: a large change that the rest of the model hides."""
-        if not (call := next(self._sources(_NOTABLE), None)):
+        # Rounding can tip a choice, such as one of experts, and from there on the sides do other work.
+        calls = takewhile(self._theirs.has_same_integers, self._ours.calls.values())
+        notable = (call for call in calls if self._theirs.error(call, "outputs") > _NOTABLE)
+        if not (call := next((call for call in notable if self._is_source(call, _WIDE_MARGIN)), None)):
             return None
         return (
             f"The model's outputs pass, but the patch changes the output of {self._described(call)}, which "
@@ -112,12 +121,9 @@ class Divergence:
             found, calls = first, first.children
         return found
 
-    def _sources(self, least: float = 0) -> Iterator[_Call]:
-        """The calls that return a far larger error than they were given, in the order that they end."""
-        for call in self._ours.calls.values():
-            given, returned = (self._theirs.error(call, part) for part in ("inputs", "outputs"))
-            if returned > max(least, _GROWTH * given) and self._has_diverged(call, "outputs", _MARGIN):
-                yield call
+    def _is_source(self, call: _Call, margin: float) -> bool:
+        given, returned = (self._theirs.error(call, part) for part in ("inputs", "outputs"))
+        return returned > _GROWTH * given and self._has_diverged(call, "outputs", margin)
 
     def _has_diverged(self, call: _Call, part: str, margin: float) -> bool:
         return self._theirs.error(call, part) > margin * self._rounded.error(call, part)
@@ -159,8 +165,8 @@ def _sketches(value: Any) -> list[_Sketch]:
             else flat[None]
         )
         up = mx.random.bernoulli(shape=rows.shape, key=mx.random.key(0))
-        found.append(_Sketch(array.shape, mx.where(up, rows, -rows).sum(axis=0)))
-    mx.eval(found)
+        found.append(_Sketch(array.shape, mx.where(up, rows, -rows).sum(axis=0), is_float(array)))
+    mx.eval([each.sums for each in found])
     return found
 
 

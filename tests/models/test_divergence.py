@@ -1,7 +1,13 @@
 """Which module is named, after a mismatch and where the model's outputs hide a fault."""
 
+import mlx.core as mx
+import mlx.nn as nn
 import pytest
 
+from qsabench.models.divergence import Divergence
+from qsabench.models.load import load
+from qsabench.models.phases import Forward
+from qsabench.models.variant import StandIn, patched, stock
 from tests.models.trials import trials
 
 DEEP = """
@@ -42,6 +48,31 @@ def test_a_fault_that_the_outputs_hide_gets_a_warning(write):
 def test_a_change_that_another_module_makes_up_for_passes(write):
     trial = patched_deep(write, "block = model.layers[2]; block.norm.weight *= 3; block.up.weight /= 3")
     assert trial.status == "ok" and "layers.2.norm (RMSNorm)" in remarks(trial)[0]
+
+
+ROUTED = """
+import mlx.core as mx, mlx.nn as nn
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router, self.experts = nn.Identity(), nn.Embedding(2, 64)
+    def __call__(self, scores): return self.experts(self.router(scores).argmax(-1))
+def build():
+    return nn.Sequential(Routed(), lambda x: 1 + x / 100), (mx.ones((1, 2), mx.bfloat16),)
+"""
+
+
+def test_a_tie_that_rounding_tips_is_no_fault(write):
+    write("routed.py", ROUTED)
+    loaded = load("routed.py:build")
+
+    def tipped(model):
+        model.layers[0].router = StandIn(nn.Identity(), lambda x: x * mx.array([1, 1 + 2**-7], x.dtype))
+
+    divergence = Divergence(Forward(loaded), stock(loaded), patched(loaded, tipped))
+    # Rounding need not tip the same ties in every run.
+    divergence._rounded = divergence._ours
+    assert "layers.0" in divergence.first() and divergence.hidden() is None
 
 
 @pytest.mark.parametrize(
