@@ -15,7 +15,7 @@ from qsabench.arrays.tree import leaves
 from qsabench.capture.trace import uncompiled
 from qsabench.models.calls import ROOT, Around, ModuleCall
 from qsabench.models.phases import Phase
-from qsabench.models.rounding import disturbing
+from qsabench.models.rounding import disturbing, of_pieces
 from qsabench.models.variant import Variant
 
 _SKETCH_SIZE = 1024
@@ -155,19 +155,18 @@ def _recorded(phase: Phase, variant: Variant, inner: Around = ModuleCall.proceed
 
 
 def _sketches(value: Any) -> list[_Sketch]:
-    found = []
-    for array in (to_mlx(leaf) for _, leaf in leaves(value) if is_array(leaf)):
-        flat = array.reshape(-1).astype(mx.float32)
-        flat = mx.where(mx.isfinite(flat), flat, mx.where(mx.isnan(flat), 1e18, 0))
-        rows = (
-            mx.pad(flat, (0, -flat.size % _SKETCH_SIZE)).reshape(-1, _SKETCH_SIZE)
-            if flat.size
-            else flat[None]
-        )
-        up = mx.random.bernoulli(shape=rows.shape, key=mx.random.key(0))
-        found.append(_Sketch(array.shape, mx.where(up, rows, -rows).sum(axis=0), is_float(array)))
-    mx.eval([each.sums for each in found])
-    return found
+    arrays = [to_mlx(leaf) for _, leaf in leaves(value) if is_array(leaf)]
+    sums = [mx.stack(of_pieces(_signed_sums, array)).sum(axis=0) for array in arrays]
+    mx.eval(sums)
+    return [_Sketch(array.shape, each, is_float(array)) for array, each in zip(arrays, sums, strict=True)]
+
+
+def _signed_sums(piece: mx.array, seed: int) -> mx.array:
+    flat = piece.astype(mx.float32)
+    flat = mx.where(mx.isfinite(flat), flat, mx.where(mx.isnan(flat), 1e18, 0))
+    rows = mx.pad(flat, (0, -flat.size % _SKETCH_SIZE)).reshape(-1, _SKETCH_SIZE) if flat.size else flat[None]
+    up = mx.random.bernoulli(shape=rows.shape, key=mx.random.key(seed))
+    return mx.where(up, rows, -rows).sum(axis=0)
 
 
 def _error(ours: list[_Sketch], theirs: list[_Sketch]) -> float:

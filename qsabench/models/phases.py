@@ -167,6 +167,8 @@ class Prefill(Phase):
     def view(self, returned: _LastLogits) -> mx.array:
         """Every position's logits. For a long prompt, each is the largest of a group of tokens."""
         pieces = [*(mx.squeeze(piece, 0) for piece in returned.earlier), *returned]
+        # Each piece is freed once it is reduced. A long prompt's logits can outweigh the model.
+        returned.earlier.clear()
         if (rows := sum(map(len, pieces))) != (positions := self.inputs[0].size):
             raise fail(
                 "invalid",
@@ -214,7 +216,10 @@ class Decode(Phase):
             self._filled = kept
 
     def _fill_once(self, variant: Variant) -> list[Any]:
-        _fill(variant, self.prompt, filled := variant.new_cache())
+        filled = variant.new_cache()
+        # A watched run evaluates the logits, so no more than one piece's are held.
+        for start in range(0, self.prompt.shape[1], _PIECE):
+            _fill(variant, self.prompt[:, start : start + _PIECE], filled)
         return filled
 
 

@@ -1,6 +1,7 @@
 """How far rounding alone moves a model's outputs. The default tolerance follows from that."""
 
 import math
+from collections.abc import Callable
 from itertools import count
 from typing import Any
 
@@ -25,6 +26,7 @@ _STEPS = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-18}
 _MARGIN, _WORST_MARGIN = 2, 4
 # However unstable a model is, an error beyond these is not put down to rounding.
 _MOST_KL, _MOST_RMS = 0.1, 2**-3
+_PIECE = 2**21
 
 
 def rounding_step(dtype: str) -> float:
@@ -32,15 +34,29 @@ def rounding_step(dtype: str) -> float:
     return _STEPS.get("float16" if may_use_tf32(active_backend(), dtype) else dtype, 0.0)
 
 
+def of_pieces(function: Callable[[mx.array, int], mx.array], array: mx.array) -> list[mx.array]:
+    """`function` of each flat piece and its start. On whole logits, its temporaries could take gigabytes."""
+    flat, found = array.reshape(-1), []
+    for start in range(0, flat.size or 1, _PIECE):
+        found.append(function(flat[start : start + _PIECE], start))
+        if flat.size > _PIECE:
+            mx.eval(found[-1])
+    return found
+
+
 def disturbing(sign: int) -> Around:
     """Moves each float that a module returns by one rounding step. `sign` flips the directions."""
     seeds = count()
 
+    def stepped(piece: mx.array, _: int) -> mx.array:
+        step = sign * rounding_step(dtype_name(piece))
+        up = mx.random.bernoulli(shape=piece.shape, key=mx.random.key(next(seeds)))
+        return (piece * mx.where(up, 1 + step, 1 - step)).astype(piece.dtype)
+
     def moved(value: Any) -> Any:
-        if not isinstance(value, mx.array) or not (step := rounding_step(dtype_name(value))):
+        if not isinstance(value, mx.array) or not rounding_step(dtype_name(value)):
             return value
-        up = mx.random.bernoulli(shape=value.shape, key=mx.random.key(next(seeds)))
-        return (value * mx.where(up, 1 + sign * step, 1 - sign * step)).astype(value.dtype)
+        return mx.concatenate(of_pieces(stepped, value)).reshape(value.shape)
 
     def around(call: ModuleCall) -> Any:
         returned = call.proceed()
