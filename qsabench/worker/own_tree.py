@@ -124,10 +124,10 @@ class OwnTree:
 
 
 def _reads_as(path: Path, twin: Path) -> bool:
-    """A folder reads as its names, apart from those that git and Python keep there."""
-    if path.is_dir():
+    """A folder reads as its names, hidden ones aside. Any library may search those on `sys.path`."""
+    if path.is_dir() or twin.is_dir():
         ours, theirs = ({each.name for each in folder.glob("[!.]*")} for folder in (path, twin))
-        return ours ^ theirs <= {"__pycache__"}
+        return ours ^ theirs <= {"__pycache__"} or path in map(Path, sys.path)
     return not path.is_file() or (twin.is_file() and filecmp.cmp(path, twin, False))
 
 

@@ -60,6 +60,7 @@ ANSWERED = {
     "subprocess.getoutput(sys.executable + ' -P -c \"import kernel; print(kernel.GAIN)\"')": "2",
     "Path(CHECKOUT, 'same.txt').read_text()": "same",
     "len(os.listdir(CHECKOUT + '/fixed'))": "1",
+    "sys.path.append(CHECKOUT) or bool(os.listdir(CHECKOUT))": "True",
     "Path(CHECKOUT, 'log.txt').write_text('note')": "4",
     "Path(os.environ['VIRTUAL_ENV'], 'pyvenv.cfg').read_text()": "home",
     "Path(os.environ['HF_HOME'], 'model').read_text()": "model",
