@@ -104,7 +104,8 @@ class Divergence:
             return None
         return (
             f"The model's outputs pass, but the patch changes the output of {self._described(call)}, which "
-            "rounding does not explain. Unless another module is meant to make up for that, it is a fault."
+            "rounding does not explain. That is a fault, unless another module makes up for it or those "
+            "values are never used."
         )
 
     @cached_property

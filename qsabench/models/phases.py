@@ -10,11 +10,11 @@ from typing import Any, cast
 
 import mlx.core as mx
 
-from qsabench.arrays import finish, is_float, seed_generators
+from qsabench.arrays import dtype_name, finish, seed_generators
 from qsabench.arrays.tree import Leaves, output_leaves
 from qsabench.base.errors import InputError
 from qsabench.checks.failure import fail
-from qsabench.checks.inputs import GuardedInputs
+from qsabench.checks.inputs import GuardedInputs, try_assign
 from qsabench.machine.backend import active_backend
 from qsabench.models.calls import arrays_in, separate_copy, submit
 from qsabench.models.load import LanguageModel, ModuleWithInputs
@@ -67,7 +67,10 @@ class Phase:
         """A patch that keeps something of its first inputs is then wrong on the real ones."""
         others = GuardedInputs(copy.deepcopy(self.inputs))
         others.scale(others.arrays)
-        others.nudge([array for array in others.arrays if not is_float(array)])
+        for array in others.arrays:
+            # Ids stay in range, and a count or a stride stays above zero.
+            if "int" in dtype_name(array):
+                try_assign(array, array - (array > 0) * (array // 2))
         self.outputs(variant, (*others.values, *self.arguments(variant)[len(self.inputs) :]))
 
     def outputs(self, variant: Variant, arguments: tuple[Any, ...] | None = None) -> Leaves:
@@ -97,11 +100,6 @@ class Forward(Phase):
         if self._updates_itself:
             submit(arrays_in([returned, variant.model]))
         return returned
-
-    def run_on_other_inputs(self, variant: Variant) -> None:
-        # The stock model may keep something of its first inputs too, such as the angles of their positions.
-        if not self._updates_itself:
-            super().run_on_other_inputs(variant)
 
 
 class FillCache(Phase):

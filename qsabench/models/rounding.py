@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
@@ -40,7 +41,9 @@ def of_pieces(function: Callable[[mx.array, int], mx.array], array: mx.array) ->
     for start in range(0, flat.size or 1, _PIECE):
         found.append(function(flat[start : start + _PIECE], start))
         if flat.size > _PIECE:
-            mx.eval(found[-1])
+            # Under `mx.vmap` nothing can be evaluated.
+            with suppress(ValueError):
+                mx.eval(found[-1])
     return found
 
 

@@ -74,6 +74,19 @@ class Study:
             clean = self._observed(self._stock)
         return clean, tolerance_for(clean.outputs, disturbed, self._are_logits)
 
+    @cached_property
+    def _takes_other_inputs(self) -> bool:
+        """A user's module may refuse them, or itself keep something of them, such as a table of positions."""
+        if self._are_logits:
+            return True
+        before, tolerance = self._baseline
+        with suppress(Failed), users_code("model"):
+            # It is kept, since a table may be stored under its modules' ids, which the next twin could get.
+            self._tried = twin = patched(self._loaded, lambda _: None)
+            self._phase.run_on_other_inputs(twin)
+            return not compare(before.outputs, self._phase.outputs(twin), tolerance).problem
+        return False
+
     def _view(self, returned: Any) -> Any:
         """Logits in another precision are as good."""
         seen = self._phase.view(returned)
@@ -91,11 +104,13 @@ class Study:
 
     def _patched(self, patch: Patch, *_: Any) -> Candidate:
         before, tolerance = self._baseline
+        takes_other_inputs = self._takes_other_inputs
         with users_code("patch"):
             variant = patched(self._loaded, patch)
-        # A model may refuse such inputs. A fault of the patch's shows again on the real ones.
-        with suppress(Failed), users_code("patched model"):
-            self._phase.run_on_other_inputs(variant)
+        if takes_other_inputs:
+            # A fault of the patch's shows again on the real ones.
+            with suppress(Failed), users_code("patched model"):
+                self._phase.run_on_other_inputs(variant)
         with users_code("patched model"):
             theirs = self._observed(variant)
         with users_code("model, after the patch,"), self._phase.from_the_start():

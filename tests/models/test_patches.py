@@ -7,6 +7,7 @@ import pytest
 
 from qsabench.models import rounding
 from qsabench.models.load import load
+from qsabench.models.phases import Phase
 from qsabench.models.variant import patch_in, patched, stock
 from tests.conftest import ROOT
 from tests.jobs.scripted import codes
@@ -253,6 +254,14 @@ def test_a_patch_may_keep_only_what_suits_any_input(llama, write, phase, kept, r
     assert status == "ok" or ".0.mlp" in trial.error
 
 
+def test_other_inputs_keep_their_range_and_their_counts_above_zero():
+    phase, seen = Phase(), []
+    phase.inputs = (mx.array([-1, 0, 1, 9]), mx.array([True, False]))
+    phase.step = lambda _, *inputs: seen.extend(each.tolist() for each in inputs) or inputs
+    phase.run_on_other_inputs(None)
+    assert seen == [[-1, 0, 1, 5], [True, False]] and phase.inputs[0].tolist() == [-1, 0, 1, 9]
+
+
 AWKWARD = """
 import functools
 import mlx.core as mx, mlx.nn as nn, numpy as np
@@ -282,6 +291,13 @@ class Keeping(Layer):
         if "_first" not in self:
             self._first = mx.sin(x)
         return self.linear(x) + self._first
+class Noting(Layer):
+    first = None
+    def __call__(self, x):
+        self.first = self.first or x[0, 0].item()
+        return self.linear(x) + self.first
+class Mapped(Layer):
+    def __call__(self, x): return mx.vmap(self.linear)(x[None])
 class Unstable(nn.Module):
     def __init__(self):
         super().__init__()
@@ -304,11 +320,14 @@ def build(): return KIND(), (mx.random.normal((16, 32)),)
         ("Dropping", "pass", "ok"),
         ("Normed", "pass", "ok"),
         ("Keeping", "pass", "ok"),
+        ("Noting", "pass", "ok"),
+        ("Mapped", "pass", "ok"),
         ("Keeping", "mx.sin = mx.cos", "mismatch"),
         ("Unseeded", "pass", "ok"),
     ],
 )
-def test_awkward_modules(write, kind, change, status):
+def test_awkward_modules(write, monkeypatch, kind, change, status):
+    monkeypatch.setattr(rounding, "_PIECE", 100)
     write("awkward.py", AWKWARD.replace("KIND", kind))
     source = f"import mlx.core as mx, mlx.nn as nn, awkward\ndef patch(model):\n    {change}"
     trial = trials("awkward.py:build", write("change.py", source))["forward"]

@@ -50,8 +50,8 @@ def _chosen(steps: _Steps, q: mx.array, k: mx.array, *arrays: mx.array) -> Choic
     # A probe would learn nothing from weights and tables of zeros.
     filled = [noise(x.shape, x.dtype, seed) for seed, x in enumerate(arrays)]
     norms, tables = dict(zip(steps.normed, filled, strict=False)), filled[len(steps.normed) :]
-    if tables and len(tables[0]) < len(q):
-        raise InputError(f"RoPE's tables need a row for each of {len(q):,} tokens, not {len(tables[0]):,}.")
+    if tables and len(tables[0]) < (tokens := max(len(q), len(k))):
+        raise InputError(f"RoPE's tables need a row for each of {tokens:,} tokens, not {len(tables[0]):,}.")
     angles = Angles(None) if steps.angles else None
     rope = Rope(tables[0], tables[1], steps.interleaved, angles) if tables else None
     arguments = {"q": q, "k": k}, Preparation(norms, steps.eps, rope)
