@@ -71,7 +71,7 @@ class _Run(NamedTuple):
         return not _error(*([each for each in side.inputs if not each.is_float] for side in sides))
 
 
-class Divergence:
+class Diagnosis:
     """Both sides run again without compiling, and their modules' calls are held against each other."""
 
     def __init__(self, phase: Phase, control: Variant, candidate: Variant) -> None:

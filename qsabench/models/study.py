@@ -19,7 +19,7 @@ from qsabench.case.tolerance import Tolerance
 from qsabench.checks.failure import Failed, fail, users_code
 from qsabench.checks.numerics import compare
 from qsabench.models.calls import ROOT, ModuleCall, arrays_in
-from qsabench.models.divergence import Divergence
+from qsabench.models.divergence import Diagnosis
 from qsabench.models.graph import operations
 from qsabench.models.load import LanguageModel, Loaded
 from qsabench.models.phases import Phase
@@ -127,7 +127,7 @@ class Study:
             warning = _UNCHANGED if is_same else None
         elif not compare(ours.outputs, theirs.outputs, tolerance).problem:
             with suppress(Failed), users_code("patched model"):
-                warning = Divergence(self._phase.shortened(), self._stock, variant).hidden()
+                warning = Diagnosis(self._phase.shortened(), self._stock, variant).hidden()
         return replace(self._side(variant), warning=warning, same_as_control=is_same)
 
     def _other(self, other: Loaded, *_: Any) -> Candidate:
@@ -143,7 +143,7 @@ class Study:
             partial(self._phase.step, variant),
             state=self._phase.new_state(variant),
             weight_bytes=variant.weight_bytes,
-            explain=lambda: Divergence(self._phase, self._stock, variant).first(),
+            explain=lambda: Diagnosis(self._phase, self._stock, variant).first(),
         )
 
     def _observed(self, variant: Variant) -> _Observed:

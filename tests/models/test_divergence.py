@@ -4,7 +4,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
-from qsabench.models.divergence import Divergence
+from qsabench.models.divergence import Diagnosis
 from qsabench.models.load import load
 from qsabench.models.phases import Forward
 from qsabench.models.variant import StandIn, patched, stock
@@ -69,10 +69,10 @@ def test_a_tie_that_rounding_tips_is_no_fault(write):
     def tipped(model):
         model.layers[0].router = StandIn(nn.Identity(), lambda x: x * mx.array([1, 1 + 2**-7], x.dtype))
 
-    divergence = Divergence(Forward(loaded), stock(loaded), patched(loaded, tipped))
+    diagnosis = Diagnosis(Forward(loaded), stock(loaded), patched(loaded, tipped))
     # Rounding need not tip the same ties in every run.
-    divergence._rounded = divergence._ours
-    assert "layers.0" in divergence.first() and divergence.hidden() is None
+    diagnosis._rounded = diagnosis._ours
+    assert "layers.0" in diagnosis.first() and diagnosis.hidden() is None
 
 
 @pytest.mark.parametrize(
