@@ -2,7 +2,7 @@
 
 import io
 import subprocess
-import tarfile
+import zipfile
 
 import pytest
 
@@ -30,12 +30,14 @@ ORIGINS = """
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
     """The Python of an environment that has the release installed, and the package's folder there."""
-    done = subprocess.run(["git", "archive", RELEASE, "qsabench"], cwd=ROOT, capture_output=True)
+    done = subprocess.run(
+        ["git", "archive", "--format=zip", RELEASE, "qsabench"], cwd=ROOT, capture_output=True
+    )
     if done.returncode:
         pytest.skip(f"{NO_HISTORY}, for commit {RELEASE}")
     python, packages = make_environment(tmp_path_factory.mktemp("released"))
-    with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
-        archive.extractall(packages, filter="data")
+    with zipfile.ZipFile(io.BytesIO(done.stdout)) as archive:
+        archive.extractall(packages)
     return python, packages / "qsabench"
 
 
