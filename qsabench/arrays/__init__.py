@@ -47,6 +47,10 @@ def _library_of_type(kind: Any) -> Library | None:
     return next((library for library in loaded() if issubclass(kind, library.array_type)), None)
 
 
+def is_array_type(kind: type) -> bool:
+    return _library_of_type(kind) is not None
+
+
 def is_array(value: Any) -> bool:
     return _library_of_type(value.__class__) is not None
 

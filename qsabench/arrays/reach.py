@@ -3,16 +3,16 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from qsabench.arrays import Array, is_array, library_of
+from qsabench.arrays import Array, is_array, is_array_type, library_of
 from qsabench.arrays.tree import leaves
 
-_PLAIN = (str, bytes, int, float, bool, type(None))
+_PLAIN = {str, bytes, int, float, bool, type(None)}
 _CODE = (type, ModuleType, FunctionType, MethodType, partial)
 # A function's globals can lead anywhere, so that search gives up after this many objects.
 _MOST_OBJECTS = 20_000
@@ -41,8 +41,8 @@ def state_arrays(state: Any, kinds: tuple[type, ...]) -> list[Array]:
     for value in waiting:
         if isinstance(value, kinds):
             found.append(value)
-        elif type(value) not in _PLAIN and id(value) not in seen:
-            seen.add(id(value))
+        elif type(value) not in _PLAIN and (key := id(value)) not in seen:
+            seen.add(key)
             waiting += _items(value)
             waiting += _attributes(value).values()
     return found
@@ -82,19 +82,20 @@ def _items(value: Any) -> Iterable[Any]:
 
 
 def _attributes(value: Any) -> Mapping[str, Any]:
-    kind = type(value)
-    if kind in (list, tuple, dict) or isinstance(value, _CODE) or is_array(value):
-        return {}
-    found: dict[str, Any] = getattr(value, "__dict__", {}) if kind.__dictoffset__ else {}
-    if not hasattr(kind, "__slots__"):
-        return found
-    slots = [
-        name
-        for base in kind.__mro__
-        for name, each in vars(base).items()
-        if isinstance(each, MemberDescriptorType)
+    has_dict, slots = _attributes_of(cast(Any, type(value)))
+    found: dict[str, Any] = getattr(value, "__dict__", {}) if has_dict else {}
+    return found | {name: getattr(value, name, None) for name in slots} if slots else found
+
+
+@lru_cache(maxsize=1024)
+def _attributes_of(kind: Any) -> tuple[bool, list[str]]:
+    """Whether to look into an instance's `__dict__`, and its slots."""
+    if issubclass(kind, _CODE) or is_array_type(kind):
+        return False, []
+    members = [each for base in kind.__mro__ for each in vars(base).items() if hasattr(kind, "__slots__")]
+    return bool(kind.__dictoffset__), [
+        name for name, each in members if isinstance(each, MemberDescriptorType)
     ]
-    return found | {name: getattr(value, name, None) for name in slots}
 
 
 def _captured(value: Any) -> Iterator[Any]:

@@ -126,11 +126,11 @@ class _Decoding:
 
     def next_logits(self, variant: Variant, text: mx.array) -> mx.array:
         """After the text's next token, whatever the model would have chosen."""
-        previous = self.chosen
-        # The minimum is 0. It makes this step wait for the last one's choice, as a real one has to.
-        token = text[:, self.position] + mx.minimum(previous, 0).astype(text.dtype)
-        logits: mx.array = variant(token[None], cache=self.cache)[:, -1]
-        self.position, self.chosen = self.position + 1, mx.argmax(logits, -1)
+        previous, at = self.chosen, self.position
+        # Reading the last step's choice makes this one wait for it, as a real one has to.
+        token = mx.where(True, text[:, at : at + 1], previous.view(text.dtype))
+        logits: mx.array = variant(token, cache=self.cache)[:, -1]
+        self.position, self.chosen = at + 1, mx.argmax(logits, -1)
         # The device starts on this step before the host reads the last one's token.
         submit([self.chosen])
         previous.item()
