@@ -183,14 +183,16 @@ class Prefill(Phase):
 
 
 class Decode(Phase):
-    """One token a step, after a prompt."""
+    """One token a step, from where `Prefill` ends: after a prompt and one step, which may grow the cache."""
 
     name = "decode"
 
     def __init__(self, loaded: LanguageModel, prompt: int, steps: int) -> None:
-        loaded.check_fits(_checked("prefill", prompt) + _checked("decode", steps), "--prefill or --decode")
-        text = loaded.tokens(prompt + steps)
-        self.prompt, self.inputs, self.steps, self.tokens = text[:, :prompt], (text[:, prompt:],), steps, 1
+        count = _checked("prefill", prompt) + 1 + _checked("decode", steps)
+        loaded.check_fits(count, "--prefill or --decode")
+        text = loaded.tokens(count)
+        self.prompt, self._first_token = text[:, :prompt], text[:, prompt : prompt + 1]
+        self.inputs, self.steps, self.tokens = (text[:, prompt + 1 :],), steps, 1
         self._filled: Callable[[Variant], list[Any]] = cache(self._fill_once)
 
     def new_state(self, variant: Variant) -> Callable[[], Any]:
@@ -218,6 +220,7 @@ class Decode(Phase):
         # A watched run evaluates the logits, so no more than one piece's are held.
         for start in range(0, self.prompt.shape[1], _PIECE):
             _fill(variant, self.prompt[:, start : start + _PIECE], filled)
+        _fill(variant, self._first_token, filled)
         return filled
 
 

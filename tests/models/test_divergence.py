@@ -91,7 +91,7 @@ def test_a_mismatch_that_a_plain_run_lacks_gets_its_likely_causes(llama, write, 
         frozen = mx.compile(lambda x, _: rope(x, offset=box["at"]))
         def count(x, offset):
             box["calls"] = 0 if offset == 0 else box["calls"] + 1
-            return offset if box["calls"] <= 8 else 0
+            return offset if box["calls"] <= 10 else 0
         return {wrapper}
     def patch(model):
         qsabench.replace_modules(model, "layers.*.self_attn.rope", wrap)

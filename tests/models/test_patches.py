@@ -211,7 +211,7 @@ def test_another_checkpoint_is_measured_and_not_failed(write, llama, tmp_path):
     [
         ("prefill", "mx.where(at == 61, y * 1.3, y)", "in one row"),
         ("prefill", "mx.where(at == 7, mx.nan, y)", "NaN"),
-        ("decode", "mx.where(at == 100, y * 1.3, y)", "step 11 output has a kl of"),
+        ("decode", "mx.where(at == 100, y * 1.3, y)", "step 10 output has a kl of"),
         ("prefill", "y[:, -1:]", "gave logits for 3 of 91 positions"),
     ],
 )

@@ -15,13 +15,13 @@ def test_the_caches_are_real(llama, monkeypatch, prompt, piece):
     monkeypatch.setattr(phases, "_PIECE", piece)
     loaded = load(llama)
     loaded.model.set_dtype(mx.float32)
-    whole = loaded.model(loaded.tokens(prompt + 3))[0]
+    whole = loaded.model(loaded.tokens(prompt + 4))[0]
     first = phases.Prefill(loaded, prompt).outputs(stock(loaded))["output"]
     decode = phases.Decode(loaded, prompt, 3)
     assert mx.allclose(first, whole[: prompt + 1], atol=0.02)
     for _ in range(2):
         assert mx.allclose(
-            mx.concatenate(list(decode.outputs(stock(loaded)).values())), whole[prompt:], atol=0.02
+            mx.concatenate(list(decode.outputs(stock(loaded)).values())), whole[prompt + 1 :], atol=0.02
         )
 
 
@@ -39,6 +39,15 @@ def test_prefill_makes_the_calls_that_mlx_lm_makes_before_its_first_token(llama)
         next(generate_step(loaded.tokens(9)[0], loaded.model))
         phases.Prefill(loaded, 9).outputs(stock(loaded))
     assert lengths == 2 * [8, 1, 1]
+
+
+def test_decode_does_not_pay_again_for_the_cache_that_prefill_grew(llama):
+    loaded = load(llama)
+    decode, model = phases.Decode(loaded, 256, 2), stock(loaded)
+    text, state = decode.arguments(model)
+    room = state.cache[0].keys.shape
+    decode.step(model, text, state)
+    assert (state.cache[0].keys.shape, state.cache[0].offset) == (room, 258)
 
 
 def test_a_mac_pins_a_language_model_as_mlx_lm_does(llama, write, monkeypatch):
