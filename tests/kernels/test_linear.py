@@ -124,6 +124,19 @@ def test_the_tile_leaves_no_wave_mostly_idle(n, height):
     assert cuda_linear.best_config(cuda.DENSE, 4181, n, 132, Epilogue.NONE).tile[0] == height
 
 
+@pytest.mark.parametrize(
+    ("name", "bits", "n", "walk"),
+    [
+        (cuda.DENSE, 16, 5376, 13),
+        (cuda.FUSED, 8, 5376, 6),
+        (cuda.FUSED, 8, 28672, 6),
+        (cuda.FUSED, 4, 5376, 5),
+    ],
+)
+def test_smaller_weights_get_lower_bands(name, bits, n, walk):
+    assert cuda_linear.best_config(name, 4181, n, 132, Epilogue.NONE, bits).walk == walk
+
+
 @pytest.mark.parametrize("epilogue", Epilogue)
 def test_a_mac_without_mpp_runs_the_simdgroup_kernel(epilogue, any_size, monkeypatch):
     monkeypatch.setattr(dispatch, "active_backend", lambda: "metal")

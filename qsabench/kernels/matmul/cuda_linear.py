@@ -1,5 +1,6 @@
 """The linear layers on Hopper: the tile that suits a shape, with the epilogue inside the kernel."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -17,20 +18,20 @@ TILES = {
     cuda.DENSE: ((200, 256, 8), (168, 256, 8), (128, 256, 8)),
     cuda.FUSED: ((248, 128, 8), (192, 128, 8), (184, 192, 12), (128, 128, 8)),
 }
-# About this many rows of tiles make a band of the walk.
-BAND = 12
 # A tile takes as long as this many more rows would. In the `mpp` sweep, tall tiles are a little ahead.
-_OVERHEAD_ROWS = 12
+_OVERHEAD_ROWS = 16
 
 
 def configurations(name: str, epilogue: Epilogue = Epilogue.NONE) -> list[TileConfig]:
     """The tiles of a kernel of cuda.py that have room for the epilogue."""
-    configs = [TileConfig((m, n, cuda_plan.TILE_K), warps, BAND) for m, n, warps in TILES[name]]
+    configs = [TileConfig((m, n, cuda_plan.TILE_K), warps, 0) for m, n, warps in TILES[name]]
     storage = cuda_plan.OperandFormat(mx.bfloat16, 8 if name == cuda.FUSED else cuda_plan.DENSE_BITS)
     return [config for config in configs if not cuda_plan.unsupported_tile(config, storage, epilogue)]
 
 
-def best_config(name: str, m: int, n: int, multiprocessors: int, epilogue: Epilogue) -> TileConfig:
+def best_config(
+    name: str, m: int, n: int, multiprocessors: int, epilogue: Epilogue, bits: int = cuda_plan.DENSE_BITS
+) -> TileConfig:
     """The tile whose waves end soonest, for an [m, n] product. A partial wave costs a whole one."""
 
     def cost(config: TileConfig) -> int:
@@ -39,9 +40,12 @@ def best_config(name: str, m: int, n: int, multiprocessors: int, epilogue: Epilo
         return -(-tiles // multiprocessors) * (tile_m + _OVERHEAD_ROWS) * tile_n
 
     best = min(configurations(name, epilogue), key=cost)
+    tile_m, tile_n, _ = best.tile
+    # A wave reads the fewest bytes when it reads as many of X as of W.
+    band = math.sqrt(multiprocessors * tile_n * bits / (tile_m * cuda_plan.DENSE_BITS))
     # The bands are equal, since a short last one would read all of W for few rows.
-    rows = -(-m // best.tile[0])
-    return replace(best, walk=-(-rows // max(1, round(rows / BAND))))
+    rows = -(-m // tile_m)
+    return replace(best, walk=-(-rows // math.ceil(rows / band)))
 
 
 def kernel(epilogue: Epilogue) -> Kernel[..., Callable[..., mx.array]]:
@@ -67,5 +71,6 @@ def _unsupported(epilogue: Epilogue, x: mx.array, weight: Weight, *operands: mx.
 
 def _bind(epilogue: Epilogue, x: mx.array, weight: Weight, *_: mx.array) -> Callable[..., mx.array]:
     name, n = _name(weight), arrays_of(weight)[0].shape[0]
-    config = best_config(name, x.shape[0], n, cuda_device.multiprocessors(), epilogue)
+    bits = weight.bits if isinstance(weight, QuantizedWeight) else cuda_plan.DENSE_BITS
+    config = best_config(name, x.shape[0], n, cuda_device.multiprocessors(), epilogue, bits)
     return cuda.bind(name, x, weight, config, epilogue)
