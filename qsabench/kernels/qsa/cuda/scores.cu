@@ -116,13 +116,14 @@ INLINE void store_tile(const Dots& dots, int start, int visible, Scores scores, 
     }
     best[part] = larger(larger(four[0], four[1]), larger(four[2], four[3]));
     float4* const piece = reinterpret_cast<float4*>(to + part * SCORES_PIECE * INTERLEAVED);
-    if (wanted) *piece = {four[0], four[1], four[2], four[3]};
+    // Most scores are never read, so they should be the first to leave the L2 cache.
+    if (wanted) __stcs(piece, {four[0], four[1], four[2], four[3]});
   }
   const float2 pair = group_maxima(best);
   if (wanted) reinterpret_cast<float2*>(maxima.at(start / 8))[threadIdx.x % 4] = pair;
 }
 
-// A row of `scores` has `pitch` elements, a whole number of tiles, and a row of `maxima` an eighth of that.
+// A row of `scores` has `pitch` elements, and a row of `maxima` an eighth of that, in whole pieces.
 // The first row lies `skipped` rows past `first_position`. `after` and `done` are never touched: they order
 // launches that share those two arrays.
 extern "C" __global__ void __launch_bounds__(32 * WARPS + LOADERS, 1)

@@ -24,6 +24,8 @@ from qsabench.kernels.qsa.plans import Plan
 WORKSPACE_BYTES = 160 * 2**20
 # One maximum is kept for each group of this many scores.
 GROUP = 8
+# The scores behind one piece of maxima in workspace.cuh. It is a whole number of tiles.
+PITCH_STEP = 32 * GROUP
 BLOCK_ROWS = 96
 # The rows of a warp of scores.cu.
 INTERLEAVED = 8
@@ -118,7 +120,7 @@ def chunk_rows(blocks: int) -> int:
 
 
 def _pitch(blocks: int) -> int:
-    return ceil_div(blocks, TILE) * TILE
+    return ceil_div(blocks, PITCH_STEP) * PITCH_STEP
 
 
 def _scorer(workspace: _Workspace, dtype: mx.Dtype, ratio: int, rows: int, start: int = 0) -> Launcher:

@@ -35,7 +35,7 @@ INLINE void load_keys(Keys& keys, Row<const float, PIECE> row, int first, int en
   if (first + OWN <= end && is_aligned(from)) {
 #pragma unroll
     for (int i = 0; i < OWN; i += 4) {
-      const float4 four = *reinterpret_cast<const float4*>(from + i);
+      const float4 four = __ldcs(reinterpret_cast<const float4*>(from + i));
       keys[i] = key_of(four.x), keys[i + 1] = key_of(four.y);
       keys[i + 2] = key_of(four.z), keys[i + 3] = key_of(four.w);
     }

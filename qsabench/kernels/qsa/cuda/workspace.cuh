@@ -8,7 +8,7 @@
 #endif
 
 // One row of a matrix in which INTERLEAVED rows take turns, PIECE columns at a time. With eight, each store
-// of a warp of scores.cu is contiguous. With one, the matrix is row-major.
+// of a warp's scores is contiguous. With one, the matrix is row-major.
 template <typename Element, int PIECE>
 struct Row {
   Element* start;
@@ -22,4 +22,5 @@ struct Row {
   }
 };
 
-constexpr int SCORES_PIECE = 16, MAXIMA_PIECE = 8;
+// top.cu reads all of a row's maxima, so a piece of them is a whole cache line.
+constexpr int SCORES_PIECE = 16, MAXIMA_PIECE = 32;
