@@ -1,6 +1,6 @@
 """Our `silu_mul_fp8` kernel against `torch.compile`, and against Helion with a table's configs.
 
-    qsabench run benchmarks/silu_mul_fp8_peers.py --filter 'torch_compile/*'
+    qsabench run benchmarks/silu_mul_fp8_peers.py --filter 'torch_compile*'
     qsabench run benchmarks/silu_mul_fp8_peers.py --filter 'helion/*' --set table=PATH
 
 It needs an NVIDIA GPU and torch. The second also needs helion==1.4.0, and as `table` vLLM 0.17's
@@ -67,6 +67,14 @@ def torch_compile(
         return _warmed_peers("", compilers).compiled(), label
 
     return _case(peer, intermediate, numtokens, backend, launch)
+
+
+@qsabench.benchmark(intermediate=WIDTHS, numtokens=(TOKENS[0], TOKENS[-1]))
+def torch_compile_default(
+    intermediate: int, numtokens: int, backend: str, compilers: int = COMPILERS
+) -> qsabench.Case:
+    """Called from Python, as `torch.compile` is by default. This is for the queued clock."""
+    return torch_compile(intermediate, numtokens, backend, "stream", compilers)
 
 
 def _case(

@@ -72,7 +72,9 @@ def _bind(config: SiluConfig, dtype: mx.Dtype, shape: tuple[int, ...]) -> tiling
         threadgroup=(config.threads, 1, 1),
         ensure_row_contiguous=True,
     )
-    return lambda x, scale: launch(inputs=[x, _factor(scale)])[0]
+    # For every direct launch MLX copies and hashes the kernel's machine code. A traced one does that once.
+    replay = mx.compile(lambda x, factor: launch(inputs=[x, factor])[0])
+    return lambda x, scale: replay(x, _factor(scale))
 
 
 def _factor(scale: Scale) -> mx.array:
