@@ -1,6 +1,7 @@
 """A model's modules by path, and watching them being called."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -77,21 +78,24 @@ def modules_of(model: Any) -> dict[str, Any]:
     return {path: found[path] for path in sorted(found, key=order)}
 
 
-def folded_paths(model: Any) -> dict[str, str]:
-    """Each module's path with * for an index, where the module shares its class with a neighbour."""
+def folded_paths(model: Any, by_size: bool = False) -> dict[str, str]:
+    """Each module's path with * for an index, where the module shares its class with a neighbour.
+
+    `by_size` keeps the indices of those whose own weights differ in shape, such as an MLP's two projections.
+    """
     modules, folded = modules_of(model), {ROOT: ROOT}
-    lists: dict[tuple[str, type], int] = {}
+    lists = defaultdict[tuple[str, type], list[object]](list)
     for path, module in modules.items():
-        key = path.rpartition(".")[0], type(module)
-        lists[key] = lists.get(key, 0) + 1
+        sizes = tuple(each.shape for each in module.values() if by_size and isinstance(each, mx.array))
+        lists[path.rpartition(".")[0], type(module)].append(sizes)
 
     def is_layer(path: str) -> bool:
         parent, _, index = path.rpartition(".")
         if not index.isdigit() or path not in modules:
             return index.isdigit()
-        return lists[parent, type(modules[path])] > 1 or not any(
-            each == parent and kind is not type(modules[path]) for each, kind in lists
-        )
+        if len(alike := lists[parent, type(modules[path])]) > 1:
+            return len(set(alike)) == 1
+        return not any(each == parent and kind is not type(modules[path]) for each, kind in lists)
 
     for path in modules:
         parts = path.split(".")

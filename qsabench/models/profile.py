@@ -96,7 +96,7 @@ class _Probe:
     def __init__(self, phase: Phase, variant: Variant, wall: Clock) -> None:
         self._phase, self._variant, self._wall = phase, variant, wall
         self._waits = Waits(wall)
-        self._folded, self._idle = folded_paths(variant.model), list[bool]()
+        self._folded, self._idle = folded_paths(variant.model, by_size=True), list[bool]()
         self.rows, self.bound_by = defaultdict[_Name, _Row](_Row), "device"
         outputs: list[list[mx.array]] = []
 

@@ -93,6 +93,22 @@ def test_only_layers_of_one_class_are_folded():
         find_modules(model, "layer.*", "--emit")
 
 
+def test_projections_of_different_sizes_get_a_row_each(write, now):
+    source = """
+        import mlx.core as mx
+        import mlx.nn as nn
+        def build():
+            blocks = (nn.Sequential(nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, 2)) for _ in range(3))
+            return nn.Sequential(*blocks), (mx.ones((1, 2)),)
+        """
+    loaded = load(f"{write('stacked.py', source)}:build")
+    rows = profiled(now, loaded, stock(loaded), None, None).modules
+    linears = {each.path: (each.calls, each.shapes) for each in rows if each.kind == "Linear"}
+    assert linears == {"layers.*.layers.0": (3, ["1x2"]), "layers.*.layers.2": (3, ["1x8"])}
+    assert len(find_modules(loaded.model, "layers.*.layers.2", "")) == 3
+    assert len(find_modules(loaded.model, "layers.*.layers.*", "")) == 6
+
+
 def test_a_path_may_have_both_a_star_and_an_index():
     model = nn.Sequential(*(nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2)) for _ in range(2)))
     assert list(find_modules(model, "*.layers.2", "")) == ["layers.0.layers.2", "layers.1.layers.2"]
