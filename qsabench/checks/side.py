@@ -44,7 +44,9 @@ class BoundSide:
             self._make_state = partial(self.change.with_own_buffers, self._make_state)
         self.state_bytes = sum(array.nbytes for array in state.values())
         self.example = at_work([*self.outputs.values(), *_one_of_each_kind(state)], inputs.arrays)
-        self.work = Workload(self.fn, inputs.values, self.example, self._make_state, self._steps)
+        self.work = Workload(
+            self.fn, inputs.values, self.example, self._make_state, self._steps, not case.compare_state
+        )
 
     def run(self) -> Leaves:
         """One untimed run. Returns the last call's own outputs."""

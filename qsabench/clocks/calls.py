@@ -17,8 +17,9 @@ Call = Callable[[int], Any]
 class Workload:
     """`fn(*inputs)`, as a clock times it. The arrays in `example` show the libraries and devices to wait for.
 
-    With `make_state`, each `steps` calls share a new state as their last argument. `on_start` is told
-    whenever the work is about to run.
+    With `make_state`, each `steps` calls share a new state as their last argument. It is evaluated with each
+    call's outputs, or with the last one's if `outputs_read_state`. `on_start` is told whenever the work is
+    about to run.
     """
 
     def __init__(
@@ -28,8 +29,11 @@ class Workload:
         example: Iterable[Any],
         make_state: Callable[[], Any] | None = None,
         steps: int = 1,
+        outputs_read_state: bool = False,
     ) -> None:
         self.make_state, self.steps = make_state, steps
+        # Finding the arrays in a model's caches takes the host 1% of a decode step on a fast GPU.
+        self._state_every = steps if outputs_read_state else 1
         self.on_start: Callable[[], object] | None = None
         self._fn, self._inputs = fn, tuple(inputs)
         groups = by_library(example)
@@ -75,17 +79,18 @@ class Workload:
         fn, inputs, kinds, wait = self._fn, self._inputs, self._kinds, self._wait
         stateful, wait_between = self.make_state is not None, wait if waits else None
         # JAX needs no submitting, but waits only for the arrays that it is shown.
-        unseen_state = stateful and not submit
+        unseen_state, every = stateful and not submit, self._state_every
 
         def call(repeats: int) -> Any:
             if self.on_start:
                 self.on_start()
+            left = repeats
             for arguments in self._arguments or repeat(inputs, repeats):
                 # Outputs that are still held would keep MLX from updating a buffer in place.
                 outputs = arrays = None
                 outputs = arrays = fn(*arguments)
                 if submit:
-                    if stateful:
+                    if stateful and (left := left - 1) % every == 0:
                         arrays = collect(outputs, kinds, state_arrays(arguments[-1], kinds))
                     elif type(outputs) not in kinds:
                         arrays = collect(outputs, kinds, [])

@@ -229,6 +229,24 @@ def test_the_state_is_built_outside_the_clock_and_evaluated_inside_it():
     assert len(made) == 2 and not any(library_of(X).unstarted_work(cache.keys) for cache in made)
 
 
+@pytest.mark.parametrize(("compare_state", "lazy"), [(True, [False] * 3), (False, [False, True, True])])
+def test_a_state_that_the_outputs_read_is_evaluated_at_its_last_step(compare_state, lazy):
+    seen, caches = [], []
+
+    def step(x, cache):
+        seen.append(cache.keys is not None and bool(library_of(x).unstarted_work(cache.keys)))
+        caches.append(cache)
+        cache.keys = x + 1
+        return x * 2
+
+    case = Case(control=step, state=Cache, steps=3, compare_state=compare_state)
+    work = Setup(case, GuardedInputs([X]), Settings()).bind("control", Candidate(step)).work
+    seen.clear()
+    work.ready(6)(6)
+    assert seen == lazy * 2
+    assert not any(library_of(X).unstarted_work(cache.keys) for cache in caches)
+
+
 @pytest.mark.parametrize("repeats", [None, 1, 3, 20])
 def test_the_verdict_does_not_depend_on_repeats(repeats):
     """The control's cost grows with its state, and the candidate's does not."""
