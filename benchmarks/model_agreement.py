@@ -52,6 +52,7 @@ def qsabench_run(options: argparse.Namespace, seed: int) -> dict[str, Any]:
         "peak_gb": max(trial["candidate"]["peak_memory_bytes"] for trial in trials.values()) / 1e9,
         "tokens_per_s": {phase: trial["control"]["items_per_s"] for phase, trial in trials.items()},
         "speedups": {phase: trial["speedup"] for phase, trial in trials.items()},
+        "intervals": {phase: trial["speedup_ci"] for phase, trial in trials.items()},
         "waits": [trial["waits"] for trial in trials.values()],
         "sampling_seconds": sum(trial["sampling_seconds"] for trial in trials.values()),
         "environment": result["environment"],
@@ -80,8 +81,8 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--prefill", type=int, default=2048)
     parser.add_argument("--decode", type=int, default=64)
-    parser.add_argument("--trials", type=int, default=28, help="for each run of mlx_lm.benchmark")
-    parser.add_argument("--budget", type=float, default=6, help="qsabench's, for each phase")
+    parser.add_argument("--trials", type=int, default=75, help="for each run of mlx_lm.benchmark")
+    parser.add_argument("--budget", type=float, default=20, help="qsabench's, for each phase")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, required=True)
     options = parser.parse_args()
