@@ -1,9 +1,9 @@
 """Remembering each device's peaks from its last calibration, in the user's cache folder."""
 
 import hashlib
-import os
 from pathlib import Path
 
+from qsabench.base.cache import cache_folder
 from qsabench.base.errors import InputError
 from qsabench.base.files import read_bytes, replacing
 from qsabench.result.sameness import device_of
@@ -38,7 +38,6 @@ def remembered_peaks(environment: Environment) -> Peaks | None:
 
 def _path(environment: Environment) -> Path:
     """Machines may share a home folder, so each kind of device has its own file."""
-    given = Path(os.environ.get("XDG_CACHE_HOME", ""))
     device = repr((*device_of(environment), (environment.cpu or {}).get("cores")))
     name = f"peaks-{environment.backend}-{hashlib.sha256(device.encode()).hexdigest()[:12]}.json"
-    return (given if given.is_absolute() else Path.home() / ".cache") / "qsabench" / name
+    return cache_folder() / name
