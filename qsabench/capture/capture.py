@@ -15,6 +15,8 @@ from qsabench.capture.preparation import Preparation, Rope
 from qsabench.capture.recipe import Recipe
 from qsabench.capture.stored import LazyTensor
 from qsabench.machine.backend import active_backend
+from qsabench.result.trial import Caution
+from qsabench.result.warnings import Layout, NonFiniteInput, PartialCapture, SlowBackend
 
 SAMPLE = "sample"
 # MLX's CPU back end does a few GFLOP/s, while a GPU needs thousands of tokens to be busy.
@@ -29,7 +31,11 @@ class Usage:
 
     ranges: dict[str, tuple[list[int], float]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    warnings: dict[str, str] = field(default_factory=dict)
+    warnings: dict[str, Caution] = field(default_factory=dict)
+
+    def warn(self, warning: Caution) -> None:
+        """Keep the first warning of each kind."""
+        self.warnings.setdefault(warning.code, warning)
 
 
 class Capture:
@@ -51,7 +57,7 @@ class Capture:
         self._loaded: dict[str, mx.array] = {}
         self._resized: dict[int, Capture] = {}
         if recipe.gaps:
-            self.usage.warnings["partial_capture"] = f"The capture is not the whole block. {recipe.gaps}"
+            self.usage.warn(PartialCapture(gaps=recipe.gaps))
         if recipe.remarks:
             self.note(recipe.remarks)
 
@@ -138,10 +144,7 @@ class Capture:
         tokens = self.shape(lead)[0]
         if self.name != SAMPLE:
             if backend == "cpu" and tokens > _SLOW_ON_CPU_TOKENS:
-                self.usage.warnings["slow_backend"] = (
-                    f"MLX's CPU back end may take minutes a call on {tokens:,} tokens. "
-                    f"--set tokens={CPU_TOKENS} runs on the first few."
-                )
+                self.usage.warn(SlowBackend(tokens=tokens, fewer=CPU_TOKENS))
             return self
         if backend == "cpu":
             wanted = CPU_TOKENS
@@ -202,11 +205,7 @@ class Capture:
             and x.shape[1] > x.shape[0]
             and not (self.recipe.layout or self.recipe.model)
         ):
-            self.usage.warnings.setdefault(
-                "layout",
-                f"{name} reads as [tokens, heads, head width] = {list(x.shape)}: more heads than tokens. "
-                f"{layout.ADVICE}",
-            )
+            self.usage.warn(Layout(tensor=name, shape=list(x.shape), advice=layout.ADVICE))
         if self.recipe.tokens is not None and name in layout.PER_TOKEN:
             x = layout.with_tokens(x, self.recipe.tokens)
         return x
@@ -229,10 +228,7 @@ class Capture:
             peak = float(mx.abs(x if "float" in stored.dtype else x.astype(mx.float32)).max())
             self.usage.ranges[name] = (list(x.shape), peak)
             if name in layout.STANDARD and not math.isfinite(peak):
-                self.usage.warnings["non_finite_input"] = (
-                    f"{name} holds NaN or infinity, and outputs that are NaN on both sides count as equal. "
-                    "Capture it again, or use a dtype with a wider range."
-                )
+                self.usage.warn(NonFiniteInput(tensor=name))
         return x
 
     def _usual_outputs(self, linear: str) -> int:

@@ -21,6 +21,7 @@ from qsabench.checks.numbers import IntegersApart, own_precision
 from qsabench.checks.precision import FLOAT64, Precision
 from qsabench.checks.reference import further_from_truth
 from qsabench.result.trial import SIDES, Arm, Side, Trial, Worst
+from qsabench.result.warnings import listed
 
 # A `relative_rmse` hides errors when they are this share of their local size, and so many times its limit.
 _FAR_OFF, _FAR_OVER = 0.5, 10
@@ -144,11 +145,6 @@ def other_structure(
 def alike(control: Mapping[str, Any], candidate: Mapping[str, Any]) -> list[str]:
     """The paths that have one dtype and shape on both sides."""
     return [path for path in control if path in candidate and _kind(control[path]) == _kind(candidate[path])]
-
-
-def listed(paths: Iterable[str]) -> str:
-    paths = list(paths)
-    return ", ".join(paths[:4]) + (f" and {len(paths) - 4} more" if len(paths) > 4 else "")
 
 
 class _Output:

@@ -18,7 +18,8 @@ from qsabench.jobs.select import in_shard
 from qsabench.result.merge import Provenance, combined, edited_sources
 from qsabench.result.read import read_result
 from qsabench.result.schema import Result
-from qsabench.result.trial import Caution, Trial
+from qsabench.result.trial import Trial
+from qsabench.result.warnings import CodeChanged
 from qsabench.result.write import GrowingFile, write_result
 from qsabench.stats.estimate import METHOD
 from qsabench.worker.client import Planned, WorkerClient
@@ -92,7 +93,7 @@ class Journal:
     def add(self, trial: Trial, provenance: Provenance | None = None) -> None:
         if provenance:
             if edited := edited_sources(self.result, provenance):
-                trial = trial.warned([_code_changed(edited)])
+                trial = trial.warned([CodeChanged(modules=edited)])
             self.result = combined(self.result, provenance)
         self.result = self.result.model_copy(update={"control_rankings": dict(self.client.rankings)})
         self.trials.append(trial)
@@ -137,14 +138,6 @@ class Journal:
         self.client.rankings |= earlier.control_rankings
         self.trials = list(earlier.trials)
         self.result = combined(earlier, self.result).model_copy(update={"complete": False, "trials": []})
-
-
-def _code_changed(modules: list[str]) -> Caution:
-    return Caution(
-        code="code_changed",
-        message=f"The code changed during the run ({', '.join(modules[:5])}), and a new worker loaded it, so "
-        "earlier trials measured other code. Run again.",
-    )
 
 
 def _new_path(name: str, shard: tuple[int, int] | None) -> Path:

@@ -9,12 +9,8 @@ from qsabench.base.files import read_bytes, replacing
 from qsabench.result.sameness import device_of
 from qsabench.result.schema import Environment, Peaks
 from qsabench.result.trial import Caution
+from qsabench.result.warnings import PeaksNotSaved
 
-_NOT_SAVED = Caution(
-    code="peaks_not_saved",
-    message="The peaks could not be saved in the cache folder, so runs will not show shares of them. Set "
-    "XDG_CACHE_HOME to a folder that you can write to.",
-)
 # The last is what `Path.home` raises for a user without a home.
 _UNUSABLE = (InputError, ValueError, RuntimeError)
 
@@ -24,7 +20,7 @@ def remember_peaks(environment: Environment, peaks: Peaks) -> list[Caution]:
         with replacing(_path(environment)) as scratch:
             scratch.write_text(peaks.model_dump_json(indent=1) + "\n", encoding="utf-8")
     except _UNUSABLE:
-        return [_NOT_SAVED]
+        return [PeaksNotSaved()]
     return []
 
 

@@ -10,7 +10,7 @@ from qsabench.checks.failure import Failed, users_code
 from qsabench.jobs.gpu_lock import gpu_lock
 from qsabench.jobs.progress import Progress
 from qsabench.result.profile import PhaseProfile, Profile
-from qsabench.result.trial import Caution
+from qsabench.result.warnings import ProfileRough
 from qsabench.worker.client import WorkerClient
 from qsabench.worker.job import Job
 from qsabench.worker.process import Launch
@@ -99,10 +99,10 @@ def profile(
             lead = "The patch skips this model: " * (failed.failure.status == "skipped")
             raise InputError(f"{lead}{failed}\n{failed.failure.detail or ''}".strip()) from None
     patch = next(iter(job.params.get("patch", [])), None)
-    warnings = [
-        *opened.warnings,
-        *(_rough(phase) for phase in phases if abs(phase.modules_ms - phase.ms) > _ROUGH * phase.ms),
-    ]
+    warnings = list(opened.warnings)
+    for phase in phases:
+        if abs(phase.modules_ms - phase.ms) > _ROUGH * phase.ms:
+            warnings.append(ProfileRough(phase=phase.name, share=phase.modules_ms / phase.ms))
     found = Profile(
         model=name,
         patch=patch and public_path(patch),
@@ -122,11 +122,3 @@ def _costliest(phase: PhaseProfile) -> str:
     if not inner:
         raise InputError("The model calls no module of its own, so there is none to write a benchmark for.")
     return inner[0]
-
-
-def _rough(phase: PhaseProfile) -> Caution:
-    return Caution(
-        code="profile_rough",
-        message=f"In {phase.name}, the modules add up to {phase.modules_ms / phase.ms:.0%} of the whole, so "
-        "take their shares as rough. Modules that are about as quick as a wait cannot be timed well alone.",
-    )

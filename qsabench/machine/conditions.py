@@ -10,28 +10,10 @@ from typing import Any
 
 from qsabench.machine import nvidia
 from qsabench.result.trial import Caution
+from qsabench.result.warnings import Battery, LowPower, OtherProcesses, PowerCap, Throttling
 
 _POWER_SUPPLIES = Path("/sys/class/power_supply")
 _PLATFORM_PROFILE = Path("/sys/firmware/acpi/platform_profile")
-# For each key of the state: the warning's code, and its text.
-_WARNINGS = {
-    "on_battery": ("battery", "The machine is on battery, where clocks are lower and vary more. Plug it in."),
-    "low_power_mode": ("low_power", "Low-power mode is on, which holds the clocks down. Turn it off."),
-    "throttled": (
-        "throttling",
-        "The chip is slowing itself down because of heat. Let it cool, and run again.",
-    ),
-    "power_capped": (
-        "power_cap",
-        "The GPU is at its power cap, so alternating calls share one clock speed, and a gain or loss from "
-        "power draw is hidden. --sustain 1 shows it.",
-    ),
-    "gpu_shared": (
-        "other_processes",
-        "Another process is using this GPU, which disturbs the times. Stop it, or choose another card with "
-        "CUDA_VISIBLE_DEVICES.",
-    ),
-}
 
 
 def power_state() -> dict[str, Any]:
@@ -45,10 +27,14 @@ def current_state() -> dict[str, Any]:
 
 
 def warnings_for(state: Mapping[str, Any], own_processes: int = 1, sustained: bool = False) -> list[Caution]:
-    flags = {**state, "gpu_shared": state.get("gpu_processes", 0) > own_processes}
-    if sustained:
-        flags["power_capped"] = False
-    return [Caution(code=code, message=text) for key, (code, text) in _WARNINGS.items() if flags.get(key)]
+    holds = {
+        Battery(): state.get("on_battery"),
+        LowPower(): state.get("low_power_mode"),
+        Throttling(): state.get("throttled"),
+        PowerCap(): state.get("power_capped") and not sustained,
+        OtherProcesses(): state.get("gpu_processes", 0) > own_processes,
+    }
+    return [warning for warning, is_so in holds.items() if is_so]
 
 
 def command_output(*command: str, cwd: Path | None = None) -> str:

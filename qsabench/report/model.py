@@ -1,12 +1,12 @@
 """The table that every format is drawn from. Its strings are plain text: each format escapes them."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from qsabench.result.trial import Caution
+from qsabench.result.warnings import merge_key, merged_message
 from qsabench.result.write import Saved
 
 Outcome = Literal["passed", "failure", "error", "skipped"]
@@ -15,7 +15,6 @@ Tone = Literal["good", "bad", "plain", "unsure"]
 # When more untimed rows than this have the same message, it is shown once with a count in their place.
 _MOST_ALIKE = 3
 _NAMES_LISTED = 3
-_FIGURE = re.compile(r"((?<![\d,])\d+(?:\.\d+)?%|\bslower\b|\bfaster\b)")
 _TONES: dict[str, Tone] = {"faster": "good", "same": "plain", "new": "plain", "slower": "bad"}
 _TONES |= dict.fromkeys(("mismatch", "invalid", "error", "failed", "missing", "unchecked"), "bad")
 
@@ -148,24 +147,16 @@ def grouped(entries: Iterable[tuple[str, str, str]]) -> list[Remark]:
 def warnings_once(of_whole: Iterable[Caution], by_id: Mapping[str, Iterable[Caution]]) -> list[Remark]:
     """Each warning once, with its trials. Those that differ only in a figure give its range."""
     whole = {each.message: Remark(each.code, each.message) for each in of_whole}
-    alike: dict[tuple[str, ...], list[tuple[str, list[str]]]] = defaultdict(list)
+    alike: dict[tuple[str, str], list[tuple[str, Caution]]] = defaultdict(list)
     for identifier, warnings in by_id.items():
-        for each in (each for each in warnings if each.message not in whole):
-            parts = _FIGURE.split(each.message)
-            alike[each.code, *parts[::2]].append((identifier, parts))
+        for each in warnings:
+            if each.message not in whole:
+                alike[merge_key(each)].append((identifier, each))
     remarks = list(whole.values())
-    for (code, *_), found in alike.items():
-        ids, messages = zip(*found, strict=True)
-        message = "".join(_spanned(set(texts)) for texts in zip(*messages, strict=True))
-        remarks.append(Remark(code, message, list(dict.fromkeys(ids))))
+    for (code, _), found in alike.items():
+        ids, warnings = zip(*found, strict=True)
+        remarks.append(Remark(code, merged_message(warnings), list(dict.fromkeys(ids))))
     return remarks
-
-
-def _spanned(texts: set[str]) -> str:
-    if len(texts) == 1 or not all(text.endswith("%") for text in texts):
-        return " or ".join(sorted(texts))
-    low, *_, high = sorted(texts, key=lambda text: float(text[:-1]))
-    return f"{low} to {high}"
 
 
 def _is_used(column: Column, rows: Sequence[ReportRow]) -> bool:

@@ -51,7 +51,8 @@ def _section(phase: PhaseProfile) -> ReportSection:
     title = f"{_name(phase)}: {words.duration(phase.ms)}"
     if phase.tokens and phase.ms:
         title += f", {words.figure(1e3 * phase.tokens / phase.ms)} tok/s"
-    title += ", bound by the host's launches" * (phase.bound_by == "host")
+    if phase.bound_by == "host":
+        title += ", bound by the host's launches"
     # `--emit` takes a path without its leading parts too.
     paths = phase.names()
     short = [re.sub(r"^[^*]+\.(?=\w+\.\*)", "", path) for path in paths]
@@ -66,7 +67,7 @@ def _row(phase: PhaseProfile, module: ModuleTime, label: str, top: float) -> Rep
     cells = {
         "class": module.kind,
         "calls": f"{module.calls:g}",
-        "inputs": "".join(module.shapes[:1]) + ", ..." * (len(module.shapes) > 1),
+        "inputs": "".join(module.shapes[:1]) + (", ..." if len(module.shapes) > 1 else ""),
         "own": words.duration(module.ms),
         "share": f"{module.share:.1%}",
         "with children": words.duration(module.ms_with_children) if has_children else "",

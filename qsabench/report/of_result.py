@@ -132,7 +132,7 @@ def _on_the_controls_own_code(timed: list[Trial], trials: int) -> list[str]:
     # A variant stands for its trials only if it is true of them all.
     others = {trial.variant for trial in timed if not trial.same_as_control}
     names = list(dict.fromkeys(trial.id if trial.variant in others else trial.variant for trial in own))
-    more = f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
     return [f"These run the control's own code, so expect no gain: {', '.join(names[:_MOST_NAMED])}{more}."]
 
 

@@ -20,11 +20,19 @@ from qsabench.result.runs import Runs
 from qsabench.result.sameness import Change, changes, environment_changes, same_device
 from qsabench.result.settings import Settings
 from qsabench.result.trial import SELF, SIDES, WHOLE_CASE, Arm, Caution, Trial
+from qsabench.result.warnings import (
+    AbsoluteChange,
+    Incomplete,
+    OtherClock,
+    OtherDevice,
+    OtherMode,
+    OutputsChanged,
+)
 from qsabench.stats.estimate import Estimate
 from qsabench.stats.verdict import judge_unpaired
 
 DEFAULT_THRESHOLD = 10.0
-_LARGE_ABSOLUTE_PCT = 10.0
+_LARGE_CHANGE = 0.1
 _UNCOMPARABLE_MODES = {"settings.cache", "settings.sustain"}
 _ONLY_SELF = (
     "these trials run their control against itself, so their speedup is always 1 and this gate could never "
@@ -170,26 +178,20 @@ def _method_changes(base: Runs, head: Runs) -> list[Change]:
 
 
 def _warnings(compared: list[Row], base: Runs, one_device: bool, one_mode: bool) -> list[Caution]:
-    found = {}
+    found: list[Caution] = []
     if not base.complete:
-        found["incomplete"] = f"{base.name} is incomplete, so trials that it lacks count as new."
+        found.append(Incomplete(base=base.name))
     if not one_device:
-        found["other_device"] = "The runs come from different devices, so absolute times are never gated."
+        found.append(OtherDevice())
     if not one_mode:
-        found["other_mode"] = "The runs differ in --cache or --sustain, so their times are not comparable."
+        found.append(OtherMode())
     if not all(map(_has_one_clock, compared)):
-        found["other_clock"] = "The runs used different clocks, so their absolute times are not comparable."
-    moved = [
-        row for row in filter(_has_one_clock, compared) if abs(_control_change(row)) > _LARGE_ABSOLUTE_PCT
-    ]
+        found.append(OtherClock())
+    moved = [row for row in filter(_has_one_clock, compared) if abs(_control_change(row)) > _LARGE_CHANGE]
     if moved and one_device and one_mode:
         worst = max(moved, key=lambda row: abs(_control_change(row)))
-        found["absolute_change"] = (
-            f"The control's absolute time moved in {len(moved)} of the trials, most in {worst.id} "
-            f"({_control_change(worst):+.0f}%). That is the machine, or a change to both arms, which "
-            "speedups hide. `qsabench gate` tells which."
-        )
-    return [Caution(code=code, message=message) for code, message in found.items()]
+        found.append(AbsoluteChange(trials=len(moved), worst=worst.id, change=_control_change(worst)))
+    return found
 
 
 def _changed_outputs(compared: list[tuple[Trial, Trial]]) -> list[Caution]:
@@ -200,13 +202,9 @@ def _changed_outputs(compared: list[tuple[Trial, Trial]]) -> list[Caution]:
         return any(before and after and before != after for before, after in hashes)
 
     changed = [head.id for base, head in compared if differ(base, head)]
-    message = (
-        f"From the same inputs, {', '.join(changed[:3])}{' and others' * (len(changed) > 3)} gave other "
-        "bits at the head. That may be rounding or a fault: `qsabench gate` judges it by the tolerance."
-    )
-    return [Caution(code="outputs_changed", message=message)] if changed else []
+    return [OutputsChanged(ids=changed)] if changed else []
 
 
 def _control_change(row: Row) -> float:
     assert row.base and row.head and row.base.control_ms and row.head.control_ms
-    return 100 * (row.head.control_ms / row.base.control_ms - 1)
+    return row.head.control_ms / row.base.control_ms - 1

@@ -9,6 +9,7 @@ from pydantic import Field
 from qsabench.result.sameness import Change
 from qsabench.result.schema import Environment
 from qsabench.result.trial import Amount, Caution, Ratio, Record, Side, Status, Time, Trial
+from qsabench.result.warnings import BaseSkipped, InputsChanged, NothingTimed
 from qsabench.stats.estimate import Estimate
 from qsabench.stats.verdict import Verdict
 
@@ -16,12 +17,6 @@ FORMAT = "qsabench-comparison/1"
 
 RowVerdict = Verdict | Literal["missing", "new", "changed", "failed", "unchecked"]
 Percent = Annotated[float, Field(ge=-100, le=1e250)]
-
-_NONE_TIMED = Caution(
-    code="nothing_timed",
-    message="Every shared trial has other inputs or failed at the base, so this says nothing about speed or "
-    "outputs.",
-)
 
 
 class Figures(Record):
@@ -174,27 +169,14 @@ def not_compared(rows: list[Row]) -> list[Caution]:
     """The warnings for trials that pass without having been compared."""
     shared = {row.verdict for row in rows} - {"missing", "new"}
     if shared and shared <= {"changed", "unchecked"}:
-        return [_NONE_TIMED]
+        return [NothingTimed()]
     passed = [row for row in rows if not row.fails]
-    kinds = {
-        "inputs_changed": (
-            "The inputs of {} changed",
-            [row.id for row in passed if row.verdict == "changed"],
-        ),
-        "base_skipped": (
-            "The base skipped {}",
-            [row.id for row in passed if row.verdict == "new" and row.base],
-        ),
-    }
-    return [
-        Caution(
-            code=code,
-            message=f"{what.format(', '.join(ids[:3]) + ' and others' * (len(ids) > 3))}, so speed and "
-            "outputs were not compared there. --strict does not pass that.",
-        )
-        for code, (what, ids) in kinds.items()
-        if ids
-    ]
+    found: list[Caution] = []
+    if changed := [row.id for row in passed if row.verdict == "changed"]:
+        found.append(InputsChanged(ids=changed))
+    if skipped := [row.id for row in passed if row.verdict == "new" and row.base]:
+        found.append(BaseSkipped(ids=skipped))
+    return found
 
 
 def percent_change(gain: Estimate) -> tuple[float, tuple[float, float] | None]:

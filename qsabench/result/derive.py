@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from qsabench.result.trial import Arm, Caution, Trial
+from qsabench.result.warnings import ClocksDisagree, Drift, FewBlocks, Stalls
 from qsabench.stats.drift import find_drift
 from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS, Estimate, estimate, in_blocks
 from qsabench.stats.verdict import Verdict, effort_to_decide, hides_stalls, judge
@@ -91,17 +92,17 @@ def _from_blocks(trial: Trial, control: Arm, candidate: Arm, threshold: float) -
     verdict = judge(found, threshold)
     derived: dict[str, Any] = {"speedup": found.speedup, "speedup_ci": found.interval}
     derived["estimator"] = found.estimator
-    warnings = []
+    warnings: list[Caution] = []
 
     if verdict == "inconclusive" and (effort := effort_to_decide(found, threshold)):
         spent = trial.sampling_seconds or float(control_times.sum() + candidate_times.sum()) / 1e3
         derived["seconds_to_decide"] = min(spent * effort, _FOR_EVER_S)
     if hides_stalls(found, threshold):
-        warnings.append(STALLS)
+        warnings.append(Stalls())
     if trial.blocks < FEWEST_TRUSTED_BLOCKS:
-        warnings.append(_FEW_BLOCKS)
+        warnings.append(FewBlocks(least=FEWEST_TRUSTED_BLOCKS))
     if (drift := find_drift(control_times)) is not None:
-        warnings.append(_drift(drift))
+        warnings.append(Drift(change=drift))
     if control.wall_samples_ms and len(control.wall_samples_ms) == len(candidate.wall_samples_ms or []) > 1:
         wall = estimate(in_blocks(control.wall_samples_ms), in_blocks(candidate.wall_samples_ms or []))
         derived["wall_speedup"] = wall.speedup
@@ -109,34 +110,10 @@ def _from_blocks(trial: Trial, control: Arm, candidate: Arm, threshold: float) -
     return derived | {"verdict": verdict, "warnings": warnings}
 
 
-_FEW_BLOCKS = Caution(
-    code="few_blocks",
-    message=f"Under {FEWEST_TRUSTED_BLOCKS} blocks, so the interval is wide, and rare stalls are missed. "
-    "Raise --budget or --blocks.",
-)
-STALLS = Caution(
-    code="stalls",
-    message="Some calls take far longer than the usual one. The verdict counts them, so it need not follow "
-    "the median times. Look for recompiling, allocation or locks.",
-)
-
-
-def _drift(change: float) -> Caution:
-    return Caution(
-        code="drift",
-        message=f"The machine ran {'slower' if change > 0 else 'faster'} by the end of the trial. The "
-        "speedup holds, but not the absolute times: close other work, and let a hot machine cool.",
-    )
-
-
 def clocks_disagree(verdicts: Mapping[str, Verdict | None], deciding: str) -> list[Caution]:
     """A warning if the device clock and a loop's, or else wall time, have opposed verdicts."""
     host = "queued" if "queued" in verdicts else "wall"
-    both = verdicts.get("device"), verdicts.get(host)
-    if both[0] == both[1] or {None, "inconclusive"} & set(both):
+    by_device, by_host = verdicts.get("device"), verdicts.get(host)
+    if not by_device or not by_host or by_device == by_host or "inconclusive" in (by_device, by_host):
         return []
-    message = (
-        f"The GPU's own time says {both[0]}, but {host} time, which includes launching the work, says "
-        f"{both[1]}. The verdict is by the {deciding} clock, and --clock chooses another."
-    )
-    return [Caution(code="clocks_disagree", message=message)]
+    return [ClocksDisagree(by_device=by_device, host=host, by_host=by_host, deciding=deciding)]

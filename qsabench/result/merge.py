@@ -8,6 +8,7 @@ from qsabench.base.errors import InputError
 from qsabench.result.sameness import job_changes
 from qsabench.result.schema import ActivationRange, Inputs, Result
 from qsabench.result.trial import Caution, Trial
+from qsabench.result.warnings import OtherControl
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ def combined(result: Result, more: Provenance | Result) -> Result:
             "activation_ranges": result.activation_ranges | more.activation_ranges,
             # The first digest stands: an edit in the middle of a run must not look like no change.
             "sources": more.sources | result.sources,
-            "warnings": result.warnings + [each for each in more.warnings if each not in result.warnings],
+            "warnings": list(dict.fromkeys(result.warnings + more.warnings)),
         }
     )
 
@@ -88,11 +89,7 @@ def _with_rankings(merged: Result, part: Result) -> Result:
     """Shards cannot tell each other which option of a `Fastest` control won."""
     known = merged.control_rankings
     warnings = [
-        Caution(
-            code="other_control",
-            message=f"The shards of {case} chose different controls, {known[case][0]} and {ranking[0]}, so "
-            "its speedups are not comparable with each other. Measure that case in one run, with --filter.",
-        )
+        OtherControl(case=case, first=known[case][0], second=ranking[0])
         for case, ranking in part.control_rankings.items()
         if ranking and known.get(case) and known[case][0] != ranking[0]
     ]

@@ -38,7 +38,7 @@ class PhaseProfile(Record):
     def names(self) -> list[str]:
         """The modules' paths, with the class where layers have unlike modules at one path."""
         paths = Counter(each.path for each in self.modules)
-        return [each.path + f":{each.kind}" * (paths[each.path] > 1) for each in self.modules]
+        return [f"{each.path}:{each.kind}" if paths[each.path] > 1 else each.path for each in self.modules]
 
 
 class Profile(Record):

@@ -33,10 +33,18 @@ class Record(BaseModel):
 
 
 class Caution(Record):
-    """A warning. The message says what to do about it."""
+    """A warning as it is stored. `result/warnings.py` has each kind."""
 
     code: str
     message: str
+    figures: dict[str, Any] = {}
+
+    def __eq__(self, other: object) -> bool:
+        """A warning equals its stored form, which has lost its class."""
+        return isinstance(other, Caution) and (self.code, self.message) == (other.code, other.message)
+
+    def __hash__(self) -> int:
+        return hash((self.code, self.message))
 
 
 class KernelTime(Record):

@@ -21,6 +21,7 @@ from qsabench.clocks.timer import Timer
 from qsabench.clocks.wall import Clock, Reading
 from qsabench.result.settings import Settings
 from qsabench.result.trial import Arm, Caution, Side, Trial
+from qsabench.result.warnings import Implementation
 from qsabench.trial.setup import Setup
 from qsabench.trial.timing import decided, time_by_each_clock
 
@@ -66,7 +67,7 @@ def described(blank: Trial, setup: Setup, control: Candidate, candidate: Candida
     )
     limits = tolerance.limits() if (tolerance := setup.tolerance(control, candidate)) else None
     trial = blank.model_copy(update={**labels, **inputs, "same_as_control": same, "limits": limits})
-    return trial.warned([Caution(code="implementation", message=text) for text in remarks])
+    return trial.warned([Implementation(remark=text) for text in remarks])
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from qsabench.base.errors import InputError
 from qsabench.checks.failure import Failed
 from qsabench.result.merge import Provenance
 from qsabench.result.trial import Caution, Trial
+from qsabench.result.warnings import CudaGraphsOff
 from qsabench.worker.job import Job
 from qsabench.worker.process import Launch, WorkerProcess
 from qsabench.worker.protocol import Request, Value, decode_reply, encode_request, value_of
@@ -20,11 +21,6 @@ _SHORTEST_START_LIMIT_S = 60.0
 # Nor is hashing a large capture.
 _HASHING_LIMIT_S = 3600.0
 _GRAPHS = "MLX_USE_CUDA_GRAPHS"
-_GRAPHS_OFF = Caution(
-    code="cuda_graphs_off",
-    message=f"CUPTI crashed on one of MLX's CUDA graphs, so this was measured with {_GRAPHS}=0 on both "
-    "sides, where independent kernels do not overlap. --clock queued keeps the graphs.",
-)
 
 
 class TracerCrashed(Exception):
@@ -137,7 +133,7 @@ class WorkerClient:
         """For every worker from now on. Trials that they measure should carry `warnings`."""
         self.stop()
         self.launch = replace(self.launch, environment={**self.launch.environment, _GRAPHS: "0"})
-        self.warnings = [_GRAPHS_OFF]
+        self.warnings = [CudaGraphsOff()]
 
     def provenance(self) -> Provenance:
         return self.ask(GetProvenance(), _HASHING_LIMIT_S)

@@ -14,6 +14,7 @@ from qsabench.machine.environment import describe_environment
 from qsabench.result.merge import Provenance
 from qsabench.result.schema import ActivationRange, Environment, Inputs
 from qsabench.result.trial import WHOLE_CASE, Caution, Trial
+from qsabench.result.warnings import NoDeviceClock
 from qsabench.trial.race import rank_options
 from qsabench.trial.settings import check_usable
 from qsabench.worker.job import Job
@@ -54,7 +55,7 @@ class Open(Request[Opened]):
         lasting = {key: (environment.power or {}).get(key) for key in ("on_battery", "low_power_mode")}
         warnings = conditions.warnings_for(lasting)
         if environment.cuda and job.settings.clock == "auto" and (why := clock_type("device").unavailable()):
-            warnings.append(Caution(code="no_device_clock", message=f"No device clock: {why}."))
+            warnings.append(NoDeviceClock(why=why))
         # Otherwise the collection after each trial would walk every module and every case of the grid.
         gc.collect()
         gc.freeze()
@@ -112,7 +113,7 @@ class GetProvenance(Request[Provenance]):
                 for name, (shape, peak) in usage.ranges.items()
             },
             sources=sources,
-            warnings=[Caution(code=code, message=text) for code, text in usage.warnings.items()],
+            warnings=list(usage.warnings.values()),
         )
 
 

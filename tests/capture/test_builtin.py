@@ -78,7 +78,7 @@ def test_synthetic_h3_gives_its_shapes_without_generating_anything():
     assert (preparation.rope.width, list(preparation.norms)) == (96, ["q", "k"])
     assert mx.get_active_memory() - before < 2**23
     assert capture.sized_for("cpu") is capture
-    assert "--set tokens=" in capture.usage.warnings["slow_backend"]
+    assert "--set tokens=" in capture.usage.warnings["slow_backend"].message
 
 
 @pytest.mark.parametrize("name", LINEARS)

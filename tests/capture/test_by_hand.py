@@ -142,7 +142,7 @@ def test_what_cannot_be_described_is_said_and_stored(saved, form, words, kept):
         capture = saved(block)
     assert_replays(capture, block, 2**-5)
     assert {"q_norm", "rope_cos"} & set(capture) == kept
-    assert words in capture.usage.warnings["partial_capture"]
+    assert words in capture.usage.warnings["partial_capture"].message
     assert "qkv.weight" in capture
 
 

@@ -152,7 +152,7 @@ def test_the_other_layout_is_noticed_and_can_be_set(tmp_path, change, layout):
     # A user's own benchmark only reads the tensor.
     capture = load_capture(tmp_path / "c", tokens=100)
     capture["q"]
-    assert "more heads than tokens" in capture.usage.warnings["layout"]
+    assert "more heads than tokens" in capture.usage.warnings["layout"].message
 
 
 def test_cutting_to_a_few_tokens_is_no_sign_of_a_wrong_layout():
@@ -190,7 +190,7 @@ def test_values_that_are_not_finite_are_warned_of(tmp_path, value, settings):
     npz({"q": q})(tmp_path / "c")
     capture = load_capture(tmp_path / "c", **settings)
     capture["q"]
-    assert "NaN or infinity" in capture.usage.warnings["non_finite_input"]
+    assert "NaN or infinity" in capture.usage.warnings["non_finite_input"].message
 
 
 def test_the_digest_is_the_files_sha256_and_follows_a_folders_contents(tmp_path):

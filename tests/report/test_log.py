@@ -8,6 +8,7 @@ import pytest
 from qsabench.cli.actions_log import defused
 from qsabench.report.model import warnings_once
 from qsabench.result.trial import Caution
+from qsabench.result.warnings import Battery, Drift, ZeroOutput
 from tests.gate.repository import WIDE, Repository
 
 COMMAND = re.compile(r"^\s*::|##\[", re.MULTILINE)
@@ -63,19 +64,26 @@ def test_a_gate_s_log(tmp_path):
 
 
 def test_a_warning_is_given_once():
-    def stalls(percent):
-        return Caution(code="stalls", message=f"It stalls by {percent}%.")
+    def stored(warning):
+        return Caution.model_validate_json(warning.model_dump_json(include=set(Caution.model_fields)))
 
-    battery, outputs = (
-        Caution(code="battery", message="Plug in."),
-        [Caution(code="o", message=n) for n in "01"],
-    )
+    drifts = [stored(Drift(change=change)) for change in (1.2, -0.15)]
+    others = [ZeroOutput(paths=[name]) for name in "xy"]
     found = warnings_once(
-        [battery] * 2, {"a": [battery, stalls(120), stalls(120)], "b": [stalls(9), *outputs]}
+        [Battery()] * 2, {"a": [Battery(), drifts[0], drifts[0]], "b": [drifts[1], *others]}
     )
-    assert [(each.message, list(each.ids)) for each in found] == [
-        ("Plug in.", []),
-        ("It stalls by 9% to 120%.", ["a", "b"]),
-        ("0", ["b"]),
-        ("1", ["b"]),
+    assert [(each.word, list(each.ids)) for each in found] == [
+        ("battery", []),
+        ("drift", ["a", "b"]),
+        ("zero_output", ["b"]),
+        ("zero_output", ["b"]),
     ]
+    assert "changed by -15% to +120% during" in found[1].message
+    assert [each.message for each in found[2:]] == [each.message for each in others]
+
+
+@pytest.mark.parametrize("figures", [{}, {"change": "much"}, {"rate": 0.5}, {"change": 0.5, "more": 1.0}])
+def test_a_warning_of_another_release_keeps_its_message(figures):
+    warning = Caution(code="drift", message="The machine ran {slower}.", figures=figures)
+    (found,) = warnings_once([], {"a": [warning], "b": [warning]})
+    assert (found.message, found.ids) == (warning.message, ["a", "b"])

@@ -16,6 +16,7 @@ from qsabench.checks.numerics import compare
 from qsabench.checks.pair import Pair, Speeds
 from qsabench.checks.poison import poisoned
 from qsabench.result.trial import Caution
+from qsabench.result.warnings import CacheUnchecked
 
 # A memo that gains nothing is not called faster, and needs no catching.
 _SUSPICIOUS_SPEEDUP = 1.0
@@ -27,11 +28,6 @@ _FRESH_CALLS, _FRESH_CALLS_IF_BUSY = 10, 80
 # Slow is twice a call on old values, and also either most of the control's time or five such calls.
 _LEAST_MISS, _CONTROL_SHARE, _CLEAR_MISS = 2.0, 0.7, 5.0
 _ADVICE = "Compute the outputs from the inputs in every call."
-_UNCHECKED = Caution(
-    code="cache_unchecked",
-    message="The candidate was not seen to follow its inputs, so a cached answer cannot be ruled out. Pass "
-    "the arrays that it reads in `inputs`.",
-)
 
 
 def answer_is_not_cached(pair: Pair, speeds: Speeds) -> list[Caution]:
@@ -39,7 +35,7 @@ def answer_is_not_cached(pair: Pair, speeds: Speeds) -> list[Caution]:
         return []
     if "control" not in speeds.near_empty and (speeds.near_empty or speeds.speedup > _IMPLAUSIBLE_SPEEDUP):
         _check_writes_outputs(pair)
-    return [_UNCHECKED] if speeds.speedup > _NOTABLE_SPEEDUP else []
+    return [CacheUnchecked()] if speeds.speedup > _NOTABLE_SPEEDUP else []
 
 
 def is_seen_to_compute(pair: Pair, speedup: float) -> bool:

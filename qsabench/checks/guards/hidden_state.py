@@ -11,15 +11,11 @@ from qsabench.checks.pair import Pair
 from qsabench.checks.side import BoundSide, changed_inputs
 from qsabench.clocks.floor import floor_ms
 from qsabench.result.trial import Caution
+from qsabench.result.warnings import HiddenState
 
 # Leftover work matters from this many waits on, and this share of the call's own time.
 _FLOORS, _SHARE = 3, 0.05
 _TRIES = 3
-_UNCOMPARED = Caution(
-    code="hidden_state",
-    message="The control stores arrays in every call that are not among its outputs, so they are not "
-    "compared. If they matter, as a cache does, pass them through `state=`.",
-)
 
 
 def state_is_in_sight(pair: Pair) -> list[Caution]:
@@ -33,7 +29,7 @@ def state_is_in_sight(pair: Pair) -> list[Caution]:
     by_candidate = _check_finishes(pair, pair.candidate)
     for side, arrays in ((pair.control, stored), (pair.candidate, by_candidate)):
         _refuse_growth(pair, side, arrays)
-    return [_UNCOMPARED] if stored and not by_candidate else []
+    return [HiddenState()] if stored and not by_candidate else []
 
 
 def _check_finishes(pair: Pair, side: BoundSide) -> list[Array]:

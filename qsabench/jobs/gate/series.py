@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from qsabench.result.comparison import ArmChange, percent_change
-from qsabench.result.derive import STALLS, clocks_disagree, deciding_clock, is_host_bound
+from qsabench.result.derive import clocks_disagree, deciding_clock, is_host_bound
 from qsabench.result.trial import Caution
+from qsabench.result.warnings import Stalls
 from qsabench.stats.estimate import in_blocks
 from qsabench.stats.pairs import Evidence
 from qsabench.stats.verdict import hides_stalls, suspects_stalls
@@ -93,8 +94,8 @@ class Series:
 
     def warnings(self) -> list[Caution]:
         clock, verdicts = self.clock, {name: each.verdict for name, each in self._evidence.items()}
-        stalls = [STALLS] if hides_stalls(self._evidence[clock].estimate, self.threshold) else []
-        return stalls + clocks_disagree(verdicts, clock)
+        stalls = [Stalls()] if hides_stalls(self._evidence[clock].estimate, self.threshold) else []
+        return [*stalls, *clocks_disagree(verdicts, clock)]
 
     def _ms(self, clock: str, revision: Revision) -> float:
         return statistics.median(self._samples[clock, revision])

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from qsabench.checks.failure import Failed
-from qsabench.checks.guards.outputs import STATE_UNCHECKED
 from qsabench.checks.numerics import Numerics
 from qsabench.clocks.wall import Reading, WallClock
 from qsabench.jobs.gate.requests import (
@@ -31,6 +30,7 @@ from qsabench.result.comparison import (
     unmatched_row,
 )
 from qsabench.result.trial import Caution, Side, Trial
+from qsabench.result.warnings import StateUnchecked
 from qsabench.stats.estimate import estimate, in_blocks
 from qsabench.stats.schedule import MOST_BLOCKS, Blocks
 from qsabench.stats.verdict import suspects_stalls
@@ -118,7 +118,7 @@ class GatedTrial:
             head=head,
             arm=side,
             arms=arms,
-            warnings=[each for at, each in enumerate(warnings) if each not in warnings[:at]],
+            warnings=list(dict.fromkeys(warnings)),
         )
 
     def _sample_arms(self, number: int, folder: str, coin: random.Random) -> None:
@@ -169,7 +169,7 @@ class GatedTrial:
         if not have_same_inputs(self._checked["base"], self._checked["head"]):
             raise _Ended(self._row(**changed_inputs(self._waivers)))
         if (found := self._differences(folder, states=True)) is None:
-            found, self._warnings = self._differences(folder, states=False), [STATE_UNCHECKED]
+            found, self._warnings = self._differences(folder, states=False), [StateUnchecked()]
         assert found
         self._numerics = max(found.values(), key=lambda each: (bool(each.problem), each.relative_rmse or 0))
         if changed := [side for side in self._series if found[side].problem]:
