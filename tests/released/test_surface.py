@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 import qsabench
+from qsabench.result.warnings import Known
 from tests.conftest import ROOT
 
 FILES = ROOT / "tests/released/files"
@@ -168,9 +169,10 @@ def test_exit_codes(cli, output):
 
 
 def test_warning_codes_and_variables():
-    """Most need a certain machine to appear, so this only finds each as a string in the source."""
+    """Most need a certain machine to appear, so this only finds where each is defined."""
     source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "qsabench").rglob("*.py"))
-    assert {*WARNING_CODES.split(), *VARIABLES.split()} <= set(re.findall(r'"(\w+)"', source))
+    assert set(VARIABLES.split()) <= set(re.findall(r'"(\w+)"', source))
+    assert set(WARNING_CODES.split()) <= {kind.stored_code() for kind in Known.__subclasses__()}
 
 
 def test_the_inputs_of_the_action():
