@@ -5,8 +5,9 @@ one back end. `Operator.choose` takes the same steps for all of them:
 
 1. `unsupported`: can the kernel take these arguments on this machine, and if not, why?
 2. `probe`: does it give the right answer on a small input?
-3. `bind`: plan and compile it, and return the function to call.
-4. If every kernel refused, fall back to MLX's own operations, and keep the reason.
+3. `no_gain`: would MLX's own operations be as quick for these arguments?
+4. `bind`: plan and compile it, and return the function to call.
+5. If every kernel refused, fall back to MLX's own operations, and keep the reason.
 
 All the slow work belongs in these steps, so that the bound function has only to launch.
 """
@@ -47,9 +48,9 @@ class Choice(Generic[Function]):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Kernel(Generic[Args, Function]):
-    """One implementation of an operator. Its three functions all take the operator's arguments.
+    """One implementation of an operator. Its functions all take the operator's arguments.
 
-    `unsupported` and `probe` return a reason, or None if all is well. A kernel without a probe is trusted.
+    All but `bind` return a reason, or None if all is well. A kernel without a probe is trusted.
     """
 
     backend: str
@@ -57,6 +58,7 @@ class Kernel(Generic[Args, Function]):
     unsupported: Callable[Args, str | None]
     bind: Callable[Args, Function]
     probe: Callable[Args, str | None] | None = None
+    no_gain: Callable[Args, str | None] | None = None
 
     def refusal(self, *args: Args.args, **kwargs: Args.kwargs) -> Refusal | None:
         """Why this kernel must not be bound to these arguments, or None if it may be."""
@@ -95,7 +97,10 @@ class Operator(Generic[Args, Function]):
         """The active back end's first kernel that accepts these arguments, or else the first refusal."""
         backend, first = active_backend(), None
         for kernel in self.kernels_for(backend):
-            if (refusal := kernel.refusal(*args, **kwargs)) is None:
+            refusal = kernel.refusal(*args, **kwargs)
+            if not refusal and kernel.no_gain and (reason := kernel.no_gain(*args, **kwargs)):
+                refusal = Refusal(reason)
+            if not refusal:
                 return kernel
             first = first or refusal
         return first or Refusal(f"there are no kernels for {'the CPU' if backend == 'cpu' else backend}")

@@ -1,9 +1,12 @@
 """Which of MLX's back ends is in use."""
 
 import os
+import re
 from typing import Any, Literal
 
 Backend = Literal["metal", "cuda", "cpu"]
+
+_M5_GENERATION = 17
 
 
 def active_backend() -> Backend:
@@ -16,9 +19,31 @@ def active_backend() -> Backend:
     return "metal" if mx.metal.is_available() else "cuda"
 
 
+def has_matrix_units() -> bool:
+    """Whether this is a Mac on which MLX multiplies with the GPU's matrix units: an M5 or later."""
+    import mlx.core as mx
+
+    if hasattr(mx.metal, "is_nax_available"):
+        return bool(mx.metal.is_nax_available())
+    # MLX 0.32.4 does not say.
+    generation = re.match(r"applegpu_g(\d+)", str(device_info().get("architecture")))
+    return generation is not None and int(generation[1]) >= _M5_GENERATION
+
+
 def may_use_tf32(backend: str, dtype: str) -> bool:
     """Whether MLX's matmuls and attention may cut operands of this dtype to TF32."""
-    return backend != "cpu" and dtype == "float32" and os.environ.get("MLX_ENABLE_TF32") != "0"
+    if backend == "cpu" or dtype != "float32":
+        return False
+    return is_tf32_enabled() and (backend != "metal" or has_matrix_units())
+
+
+def is_tf32_enabled() -> bool:
+    """MLX's setting `MLX_ENABLE_TF32`, which `mx.config` can change from 0.32.5."""
+    import mlx.core as mx
+
+    if hasattr(mx, "config"):
+        return bool(mx.config.get("MLX_ENABLE_TF32", 1))
+    return os.environ.get("MLX_ENABLE_TF32") != "0"
 
 
 def device_info() -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """A sweep of tiled matmul kernels against MLX's own matmul."""
 
-import re
 from dataclasses import replace
 from functools import partial
 
@@ -11,7 +10,7 @@ from qsabench.kernels.matmul import fast, plain
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.plain import QuantizedWeight, Weight
 from qsabench.kernels.matmul.tiled import TiledKernel
-from qsabench.machine.backend import device_info, may_use_tf32
+from qsabench.machine.backend import has_matrix_units, may_use_tf32
 
 OPERATORS = ("qkv", "out", "fc1", "fc2")
 BITS = (8, 4)
@@ -19,8 +18,6 @@ GROUP_SIZES = (32, 64, 128)
 
 # Outputs of `sample` that the CPU computes: several tiles and a ragged one, at a few GFLOP/s.
 _CPU_OUTPUTS = 72
-# The number in an M5's architecture, such as applegpu_g17s.
-_M5_GENERATION = 17
 # TF32 keeps 10 bits of each float32 operand. MLX uses it where the GPU has it, and the kernels do not.
 _TF32 = qsabench.Tolerance(relative_rmse=2**-9)
 
@@ -96,16 +93,10 @@ def _choose(key: str, value: object, choices: tuple[object, ...]) -> None:
 def _swept(kernels: dict[str, TiledKernel], named: str | None) -> list[TiledKernel]:
     if named is None:
         # MPP also runs on an M1 to M4, but no faster than the kernel that it otherwise supersedes.
-        keep_all = _lacks_matrix_units()
+        keep_all = mx.metal.is_available() and not has_matrix_units()
         return [kernel for kernel in kernels.values() if keep_all or not kernel.superseded()]
     _choose("kernel", named, tuple(kernels))
     return [kernels[named]]
-
-
-def _lacks_matrix_units() -> bool:
-    """Whether this is an Apple GPU from before the M5."""
-    generation = re.match(r"applegpu_g(\d+)", str(device_info().get("architecture")))
-    return generation is not None and int(generation[1]) < _M5_GENERATION
 
 
 def _params(config: TileConfig) -> dict[str, object]:

@@ -1,7 +1,7 @@
 """The linear layers as single calls: their choice anywhere, and the epilogues' results on a GPU."""
 
 import re
-from functools import partial
+from functools import cache, partial
 
 import mlx.core as mx
 import numpy as np
@@ -9,7 +9,8 @@ import pytest
 
 from qsabench.kernels import cuda_device, dispatch
 from qsabench.kernels.dispatch import Kernel
-from qsabench.kernels.matmul import cuda, cuda_linear, linear, metal, plain
+from qsabench.kernels.matmul import cuda, cuda_linear, linear, metal, metal_linear, plain
+from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.plain import Epilogue, QuantizedWeight
 from qsabench.kernels.probe import check, noise
 from tests.kernels.test_matmul_cuda import exact_operands, host, needs_gpu, strided, unaligned
@@ -35,7 +36,7 @@ TILES = [
 def any_size(monkeypatch):
     """Even small products go to the kernels, and no choice outlives the test."""
     monkeypatch.setattr(linear, "FEWEST_ROWS", 1)
-    monkeypatch.setattr(linear, "FEWEST_OUTPUTS", 1)
+    monkeypatch.setattr(cuda_linear, "FEWEST_OUTPUTS", 1)
     fresh = {each: linear.LAYERS[each].once_per_shape(partial(linear._choose, each)) for each in Epilogue}
     monkeypatch.setattr(linear, "_CHOOSERS", fresh)
     for operator in linear.LAYERS.values():
@@ -137,14 +138,60 @@ def test_smaller_weights_get_lower_bands(name, bits, n, walk):
     assert cuda_linear.best_config(name, 4181, n, 132, Epilogue.NONE, bits).walk == walk
 
 
-@pytest.mark.parametrize("epilogue", Epilogue)
-def test_a_mac_without_mpp_runs_the_simdgroup_kernel(epilogue, any_size, monkeypatch):
+def test_hopper_leaves_a_product_that_cannot_fill_it_to_mlx():
+    x, weight = mx.zeros((2048, 64)), mx.zeros((2048, 64))
+    assert cuda_linear.kernel(Epilogue.SWIGLU).no_gain(x, weight) is None
+    assert "too small" in cuda_linear.kernel(Epilogue.SWIGLU).no_gain(x[1:], weight)
+    assert "too small" in cuda_linear.kernel(Epilogue.NONE).no_gain(x, weight)
+
+
+@pytest.fixture
+def m5(any_size, monkeypatch):
     monkeypatch.setattr(dispatch, "active_backend", lambda: "metal")
-    monkeypatch.setattr(metal, "mpp_unavailable", lambda: "no MPP")
-    given = arguments(epilogue, (6, 16, 64), lead=(2,))
+    monkeypatch.setattr(metal_linear, "has_matrix_units", lambda: True)
+    monkeypatch.setattr(metal, "mpp_unavailable", lambda: None)
+    monkeypatch.setattr(metal_linear, "CONFIG", TileConfig((32, 64, 32), 2, walk=1))
+    monkeypatch.setattr(metal_linear, "_share_of_stock", cache(metal_linear._share_of_stock.__wrapped__))
+
+
+@pytest.mark.parametrize(("bits", "depth"), [(None, 64), (None, 40), (4, 64)])
+@pytest.mark.parametrize("epilogue", Epilogue)
+def test_an_m5_runs_the_epilogue_inside_its_kernel(epilogue, bits, depth, m5, monkeypatch):
+    monkeypatch.setattr(metal_linear, "_share_of_stock", lambda *_: 0.9)
+    given = arguments(epilogue, (38, 150, depth), bits, lead=(2,))
     y = emulate(lambda: mx.contiguous(CALLS[epilogue](*given)))
-    assert linear.choose(epilogue, *given).implementation == "Metal kernel simdgroup"
+    assert linear.choose(epilogue, *given).implementation == "Metal kernel mpp_layer"
     assert check(lambda: [y], [plain.finished(epilogue, *given)]) is None
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "answer", "words"),
+    [
+        (metal_linear, "has_matrix_units", False, "matrix units"),
+        (metal, "mpp_unavailable", "MPP does not work", "MPP does not work"),
+        (metal_linear, "check", "wrong values", "wrong values"),
+    ],
+)
+def test_a_mac_that_cannot_run_the_kernel_keeps_mlx_and_says_why(
+    module, name, answer, words, m5, monkeypatch
+):
+    monkeypatch.setattr(module, name, lambda *_: answer)
+    choice = linear.choose(Epilogue.SWIGLU, *arguments(Epilogue.SWIGLU, (6, 16, 64)))
+    assert choice.implementation == "plain MLX" and words in choice.reason
+
+
+@pytest.mark.parametrize(
+    ("ours", "reason"), [(0.9, None), (1.3, "on this Mac the kernel takes 1.30 of MLX's time")]
+)
+@pytest.mark.parametrize(("epilogue", "bits"), [(Epilogue.RESIDUAL, None), (Epilogue.SWIGLU, 8)])
+def test_a_mac_takes_the_kernel_only_if_it_wins_one_race(epilogue, bits, ours, reason, m5, monkeypatch):
+    times = iter(5 * [ours, 1.0])
+    monkeypatch.setattr(metal_linear, "check", lambda *_: None)
+    monkeypatch.setattr(metal_linear, "bind", lambda *_: partial(plain.finished, epilogue))
+    monkeypatch.setattr(metal_linear, "_seconds", lambda call: mx.eval(call()) or next(times))
+    linear.LAYERS[epilogue].kernels = (metal_linear.kernel(epilogue),)
+    for rows in (8, 15):
+        assert linear.choose(epilogue, *arguments(epilogue, (rows, 16, 64), bits)).reason == reason
 
 
 def on_hopper():

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from qsabench.kernels.matmul import metal
+from qsabench.kernels.matmul import metal, metal_linear
+from qsabench.kernels.matmul.plain import Epilogue
 from qsabench.kernels.norm import metal as norm
 from qsabench.kernels.silu_mul_fp8 import metal as silu
 from qsabench.kernels.silu_mul_fp8.config import DEFAULT, SiluConfig
@@ -35,6 +36,7 @@ def calls():
     for dtype in metal.DTYPES:
         yield Prepared(dtype=dtype)
         yield partial(_norm, dtype)
+        yield from (partial(_layer, epilogue, dtype) for epilogue in Epilogue)
         yield Prepared("kv", rotated=0, norms="", dtype=dtype)
         yield Prepared(tokens=1, heads=(4, 1), width=2, rotated=2, interleaved=True, dtype=dtype)
         yield from (Rotated(dtype=dtype), Rotated(ratio=4, promoted=True, dtype=dtype))
@@ -45,6 +47,11 @@ def calls():
     yield from (Top(topk=512), Top(rows=1, blocks=5))
     for config in (DEFAULT, SiluConfig((2, 8), (True,), ((1, 0),))):
         yield from (partial(_silu, config, dtype) for dtype in (mx.bfloat16, mx.float16))
+
+
+def _layer(epilogue, dtype):
+    x = mx.zeros((16, 16), dtype)
+    return metal_linear.bind(epilogue, x, x)(x, x)
 
 
 def _norm(dtype):

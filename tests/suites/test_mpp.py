@@ -83,6 +83,8 @@ def test_the_reference_decodes_and_multiplies_without_rounding_to_bfloat16():
 )
 def test_a_mac_without_matrix_units_keeps_the_simdgroup_grid_beside_mpp(monkeypatch, architecture, kept):
     monkeypatch.setattr(mx, "device_info", lambda: {"architecture": architecture})
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    monkeypatch.delattr(mx.metal, "is_nax_available", raising=False)
     monkeypatch.setattr("qsabench.kernels.matmul.metal.mpp_unavailable", lambda: None)
     candidates = mpp(qsabench.load_capture(), "metal", "fc1").candidates
     assert ("mpp" in candidates, "simdgroup" in candidates) == (True, kept)

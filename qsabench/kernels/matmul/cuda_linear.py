@@ -20,6 +20,10 @@ TILES = {
 }
 # A tile takes as long as this many more rows would. In the `mpp` sweep, tall tiles are a little ahead.
 _OVERHEAD_ROWS = 16
+# A product needs this many outputs to fill an H100 with tiles.
+FEWEST_OUTPUTS = 2**22
+# With nothing to fuse and nothing to decode, cuBLAS stays ahead up to this many times that.
+_BARE_FACTOR = 4
 
 
 def configurations(name: str, epilogue: Epilogue = Epilogue.NONE) -> list[TileConfig]:
@@ -53,6 +57,7 @@ def kernel(epilogue: Epilogue) -> Kernel[..., Callable[..., mx.array]]:
         backend="cuda",
         label="CUDA kernel",
         unsupported=partial(_unsupported, epilogue),
+        no_gain=partial(_no_gain, epilogue),
         bind=partial(_bind, epilogue),
     )
 
@@ -67,6 +72,13 @@ def _unsupported(epilogue: Epilogue, x: mx.array, weight: Weight, *operands: mx.
         return "the kernel takes one gate for each column and a whole residual, both in X's dtype"
     name = _name(weight)
     return cuda.unsupported(name, x, weight, configurations(name, epilogue)[0], epilogue)
+
+
+def _no_gain(epilogue: Epilogue, x: mx.array, weight: Weight, *_: mx.array) -> str | None:
+    is_bare = epilogue is Epilogue.NONE and not isinstance(weight, QuantizedWeight)
+    if x.shape[0] * arrays_of(weight)[0].shape[0] < FEWEST_OUTPUTS * (_BARE_FACTOR if is_bare else 1):
+        return "the product is too small for the kernel to gain"
+    return None
 
 
 def _bind(epilogue: Epilogue, x: mx.array, weight: Weight, *_: mx.array) -> Callable[..., mx.array]:

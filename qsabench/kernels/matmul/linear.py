@@ -18,11 +18,8 @@ from qsabench.kernels.probe import noise
 
 Layer = Callable[..., mx.array]
 
-# The tiles are large, so a product needs this many rows to fill them, and outputs to fill a GPU with them.
+# The tiles are large, so a product needs this many rows to fill them.
 FEWEST_ROWS = 128
-FEWEST_OUTPUTS = 2**22
-# With nothing to fuse and nothing to decode, cuBLAS stays ahead up to this many times that.
-_BARE_FACTOR = 4
 
 
 def linear(x: mx.array, weight: Weight) -> mx.array:
@@ -53,9 +50,7 @@ def _choose(
     operands, stock = arrays[3 if storage else 1 :], partial(plain.finished, epilogue)
     # This computes nothing, but raises MLX's own error for operands that do not fit together.
     shape = stock(x, weight, *operands).shape
-    rows = math.prod(x.shape[:-1])
-    fewest = FEWEST_OUTPUTS * (_BARE_FACTOR if epilogue is Epilogue.NONE and not storage else 1)
-    if rows < FEWEST_ROWS or rows * arrays[0].shape[0] < fewest:
+    if math.prod(x.shape[:-1]) < FEWEST_ROWS:
         return Choice(stock, "plain MLX", "the product is too small for the kernel to gain")
     if shape[:-1] != x.shape[:-1] or not _are_foldable(shape, *operands):
         return Choice(stock, "plain MLX", "the kernel takes one gate for each column, and a whole residual")
@@ -99,7 +94,7 @@ def _operator(epilogue: Epilogue) -> Operator[..., Layer]:
         fallback=lambda *_: Choice(partial(plain.finished, epilogue), "plain MLX"),
         example=partial(_example, epilogue),
     )
-    operator.register(cuda_linear.kernel(epilogue), *metal_linear.kernels(epilogue))
+    operator.register(cuda_linear.kernel(epilogue), metal_linear.kernel(epilogue))
     return operator
 
 

@@ -2,10 +2,10 @@
 
 import math
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import mlx.core as mx
 
@@ -19,7 +19,12 @@ DTYPES = (mx.bfloat16, mx.float16, mx.float32)
 BITS = (8, 4)
 
 # Each kernel's .metal files. The last has the body, and the others lend their headers.
-_FILES = {"mpp": ["mpp"], "mpp_pieces": ["mpp", "mpp_pieces"], "simdgroup": ["simdgroup"]}
+_FILES = {
+    "mpp": ["mpp"],
+    "mpp_pieces": ["mpp", "mpp_pieces"],
+    "mpp_layer": ["mpp", "mpp_layer"],
+    "simdgroup": ["simdgroup"],
+}
 _WALKS = (0, 8)
 # Tile M, tile N and simdgroups.
 _MPP_SHAPES = ((64, 128, 4), (64, 128, 8), (128, 128, 4), (128, 128, 8), (128, 256, 8), (64, 256, 8))
@@ -38,7 +43,7 @@ _MAX_THREADS = 1024
 _MAX_GRID = 2**31 - 1
 _THREADGROUP_BYTES = 32 * 1024
 # MLX passes a smaller input in the constant address space, which the kernels cannot read from.
-_MIN_ELEMENTS = 8
+MIN_ELEMENTS = 8
 _DECODED_PER_THREAD = 8
 _DECODE_THREADS = 256
 
@@ -91,20 +96,34 @@ def bind(kernel: str, x: mx.array, weight: Weight, config: TileConfig) -> Produc
     """Fix the launches for operands of these shapes and this dtype. Each call decodes a quantised weight."""
     if reason := unsupported(kernel, x, weight, config):
         raise ValueError(reason)
-    return _bind(_matmul_kernel(kernel), _decode_kernel(), x, weight, config)
+    return _bind(matmul_kernel(kernel), decoder(weight), x, weight, config)
 
 
 def probe(kernel: str, x: mx.array, weight: Weight, config: TileConfig) -> str | None:
     """Why this configuration fails on a small ragged product of operands like these, if it does."""
     if reason := unsupported(kernel, x, weight, config):
         return reason
-    # The small product has whole tiles and partial ones, in two bands of the walk. Its depth leaves the same
-    # remainder as the real one, because that decides whether MPP takes its edge-tested path.
+    small_x, small, expected = small_product(x, weight, config)
+
+    def run() -> list[mx.array]:
+        multiply, dense = prefilled(matmul_kernel(kernel)), decoder(small, for_probe=True)
+        return [_bind(multiply, dense, small_x, small, config)(small_x, small)]
+
+    return check(run, [expected.astype(x.dtype)])
+
+
+def small_product(
+    x: mx.array, weight: Weight, config: TileConfig, halves: int = 1
+) -> tuple[mx.array, Weight, mx.array]:
+    """A probe's operands and their float32 product, with whole and partial tiles in two bands of the walk.
+
+    The depth leaves the same remainder as X's, because that decides whether MPP takes its edge-tested path.
+    """
     tile_m, tile_n, tile_k = config.tile
     unit = math.lcm(tile_k, weight.group_size if isinstance(weight, QuantizedWeight) else 1)
     depth = 2 * unit + x.shape[1] % unit
     small_x = noise((max(config.walk, 1) * tile_m + 21, depth), x.dtype, seed=0)
-    dense = noise((tile_n + 19, depth), x.dtype, seed=1)
+    dense = noise((halves * (tile_n + 19), depth), x.dtype, seed=1)
     small: Weight = dense
     if isinstance(weight, QuantizedWeight):
         small = QuantizedWeight.of(dense, weight.bits, weight.group_size)
@@ -115,15 +134,28 @@ def probe(kernel: str, x: mx.array, weight: Weight, config: TileConfig) -> str |
             .astype(x.dtype)
         )
     # On the CPU, because an M5 rounds float32 operands to TF32.
-    expected = mx.matmul(small_x.astype(mx.float32), dense.astype(mx.float32).T, stream=mx.cpu)
+    return small_x, small, mx.matmul(small_x.astype(mx.float32), dense.astype(mx.float32).T, stream=mx.cpu)
 
-    def run() -> list[mx.array]:
-        product = _bind(
-            prefilled(_matmul_kernel(kernel)), prefilled(_decode_kernel()), small_x, small, config
-        )
-        return [product(small_x, small)]
 
-    return check(run, [expected.astype(x.dtype)])
+def launch_arguments(x: mx.array, n: int, config: TileConfig) -> dict[str, Any]:
+    """What MLX needs to launch one of the matmul kernels for an output of `n` columns."""
+    threads = _SIMD_WIDTH * config.simdgroups
+    sizes = zip(("TILE_M", "TILE_N", "TILE_K"), config.tile, strict=True)
+    return {
+        "template": [("T", x.dtype), *sizes, ("SIMDGROUPS", config.simdgroups), ("WALK", config.walk)],
+        "grid": (_tiles(x.shape[0], n, config) * threads, 1, 1),
+        "threadgroup": (threads, 1, 1),
+        "output_shapes": [(x.shape[0], n)],
+        "output_dtypes": [x.dtype],
+    }
+
+
+def decoder(weight: Weight, for_probe: bool = False) -> Callable[[Any], mx.array]:
+    """The function that gives the dense form of weights like this one."""
+    if not isinstance(weight, QuantizedWeight):
+        return lambda dense: dense
+    launch = fixed_launch(prefilled(_decode_kernel()) if for_probe else _decode_kernel(), **_decoding(weight))
+    return lambda stored: launch(stored.packed, stored.scales, stored.biases)[0]
 
 
 def _stepped(
@@ -143,8 +175,8 @@ def _unsupported_operands(x: mx.array, weight: Weight) -> str | None:
         return f"the Metal kernels do not take {x.dtype}"
     if stored.dtype != x.dtype:
         return "the input and the weight differ in dtype"
-    if min(x.shape[0], stored.shape[0]) * x.shape[1] < _MIN_ELEMENTS:
-        return f"an operand has fewer than {_MIN_ELEMENTS} elements"
+    if min(x.shape[0], stored.shape[0]) * x.shape[1] < MIN_ELEMENTS:
+        return f"an operand has fewer than {MIN_ELEMENTS} elements"
     return None
 
 
@@ -176,27 +208,14 @@ def _unsupported_config(kernel: str, config: TileConfig) -> str | None:
 
 
 def _bind(
-    multiply: KernelFunction, decode: KernelFunction, x: mx.array, weight: Weight, config: TileConfig
+    multiply: KernelFunction,
+    dense: Callable[[Weight], mx.array],
+    x: mx.array,
+    weight: Weight,
+    config: TileConfig,
 ) -> Product:
-    n, _ = _shape(weight)
-    threads = _SIMD_WIDTH * config.simdgroups
-    sizes = zip(("TILE_M", "TILE_N", "TILE_K"), config.tile, strict=True)
-    multiplying = {
-        "template": [("T", x.dtype), *sizes, ("SIMDGROUPS", config.simdgroups), ("WALK", config.walk)],
-        "grid": (_tiles(x.shape[0], n, config) * threads, 1, 1),
-        "threadgroup": (threads, 1, 1),
-        "output_shapes": [(x.shape[0], n)],
-        "output_dtypes": [x.dtype],
-    }
-    launch = fixed_launch(multiply, **multiplying)
-    decoded = fixed_launch(decode, **(_decoding(weight) if isinstance(weight, QuantizedWeight) else {}))
-
-    def product(left: mx.array, right: Weight) -> mx.array:
-        if isinstance(right, QuantizedWeight):
-            right = decoded(right.packed, right.scales, right.biases)[0]
-        return launch(left, right)[0]
-
-    return product
+    launch = fixed_launch(multiply, **launch_arguments(x, _shape(weight)[0], config))
+    return lambda left, right: launch(left, dense(right))[0]
 
 
 def _decoding(weight: QuantizedWeight) -> dict[str, object]:
@@ -225,13 +244,13 @@ def _tiles(m: int, n: int, config: TileConfig) -> int:
     return -(-m // config.tile[0]) * -(-n // config.tile[1])
 
 
-def _matmul_kernel(kernel: str) -> KernelFunction:
+def matmul_kernel(kernel: str, inputs: Sequence[str] = ("x", "w")) -> KernelFunction:
     sources = [read_source(Path(__file__).with_name(f"{name}.metal")) for name in _FILES[kernel]]
     header = Path(__file__).with_name("tile.metal").read_text(encoding="utf-8")
     header += "".join(source.header for source in sources)
     return cast(
         KernelFunction,
-        mx.fast.metal_kernel(f"qsabench_{kernel}", ["x", "w"], ["y"], sources[-1].body, header),
+        mx.fast.metal_kernel(f"qsabench_{kernel}", list(inputs), ["y"], sources[-1].body, header),
     )
 
 

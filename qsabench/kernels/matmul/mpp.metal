@@ -17,23 +17,32 @@ METAL_FUNC void clear_sums(thread Sums& sums) {
   }
 }
 
+// An epilogue is a type with a function `finished`, which gives the value to store in y[at]. This one only rounds.
+struct Rounded {};
+
+template <typename T>
+METAL_FUNC T finished(Rounded, float sum, device T* y, size_t at, int column) {
+  return static_cast<T>(sum);
+}
+
 // A cooperative tensor's own store() neither rounds float to T nor respects the edges of Y.
-template <typename T, typename Sums>
-METAL_FUNC void write_sums(thread Sums& sums, device T* y, int n, int rows, int columns) {
+template <typename T, typename Sums, typename Epilogue>
+METAL_FUNC void write_sums(thread Sums& sums, device T* y, int n, int rows, int columns, Epilogue epilogue) {
 #pragma clang loop unroll(full)
   for (ushort i = 0; i < sums.get_capacity(); ++i) {
     if (sums.is_valid_element(i)) {
       auto position = sums.get_multidimensional_index(i);
       const int column = static_cast<int>(position[0]);
       const int row = static_cast<int>(position[1]);
-      if (row < rows && column < columns) y[static_cast<size_t>(row) * n + column] = static_cast<T>(sums[i]);
+      const size_t at = static_cast<size_t>(row) * n + column;
+      if (row < rows && column < columns) y[at] = finished(epilogue, sums[i], y, at, column);
     }
   }
 }
 
 // For a whole tile, when TILE_K divides the depth. Slices of a fixed size skip all edge tests.
-template <typename T, int TILE_M, int TILE_N, int TILE_K, int SIMDGROUPS>
-METAL_FUNC void multiply_whole(device T* x, device T* w, device T* y, int n, int depth) {
+template <typename T, int TILE_M, int TILE_N, int TILE_K, int SIMDGROUPS, typename Epilogue>
+METAL_FUNC void multiply_whole(device T* x, device T* w, device T* y, int n, int depth, Epilogue epilogue) {
   using View = metal::tensor<device T, metal::dextents<int32_t, 2>, metal::tensor_inline>;
   constexpr auto fixed_depth = matmul2d_descriptor(
       TILE_M, TILE_N, TILE_K, false, true, false, matmul2d_descriptor::mode::multiply_accumulate);
@@ -54,14 +63,14 @@ METAL_FUNC void multiply_whole(device T* x, device T* w, device T* y, int n, int
     auto right = w_rows.template slice<TILE_K, TILE_N>(k, 0);
     product.run(left, right, sums);
   }
-  write_sums(sums, y, n, TILE_M, TILE_N);
+  write_sums(sums, y, n, TILE_M, TILE_N, epilogue);
 }
 
 // For any tile and depth. matmul2d tests edges only when its k is dynamic. The sums are this operation's
 // own, since two descriptors need not spread a tile over the threads in the same way.
-template <typename T, int TILE_M, int TILE_N, int TILE_K, int SIMDGROUPS>
+template <typename T, int TILE_M, int TILE_N, int TILE_K, int SIMDGROUPS, typename Epilogue>
 METAL_FUNC void multiply_ragged(
-    device T* x, device T* w, device T* y, int n, int depth, int rows, int columns) {
+    device T* x, device T* w, device T* y, int n, int depth, int rows, int columns, Epilogue epilogue) {
   using View = metal::tensor<device T, metal::dextents<int32_t, 2>, metal::tensor_inline>;
   constexpr auto any_depth = matmul2d_descriptor(
       TILE_M, TILE_N, static_cast<int>(metal::dynamic_extent), false, true, false,
@@ -78,7 +87,41 @@ METAL_FUNC void multiply_ragged(
     View right(w + k, metal::dextents<int32_t, 2>(span, columns), metal::array<int32_t, 2>{1, depth});
     product.run(left, right, sums);
   }
-  write_sums(sums, y, n, rows, columns);
+  write_sums(sums, y, n, rows, columns, epilogue);
+}
+
+// The part of a tile that one simdgroup multiplies by itself. It has no rows or no columns if it lies outside Y.
+struct Piece {
+  int row;
+  int column;
+  int rows;
+  int columns;
+  bool is_whole;
+};
+
+constant constexpr int PIECE = 32;
+
+template <int TILE_M, int TILE_N, int TILE_K, int WALK>
+METAL_FUNC Piece piece_at(int index, int group, int m, int n, int depth) {
+  const Tile tile = tile_at<TILE_M, TILE_N, WALK>(index, m, n);
+  Piece piece;
+  piece.row = tile.row + group / (TILE_N / PIECE) * PIECE;
+  piece.column = tile.column + group % (TILE_N / PIECE) * PIECE;
+  piece.rows = metal::min(int(PIECE), m - piece.row);
+  piece.columns = metal::min(int(PIECE), n - piece.column);
+  // The tile decides, not the piece, because the whole path has a barrier that every simdgroup must reach.
+  piece.is_whole = tile.rows == TILE_M && tile.columns == TILE_N && depth % TILE_K == 0;
+  return piece;
+}
+
+template <typename T, int TILE_K, typename Epilogue>
+METAL_FUNC void multiply_piece(
+    device T* x, device T* w, device T* y, int n, int depth, Piece piece, Epilogue epilogue) {
+  if (piece.is_whole) {
+    multiply_whole<T, PIECE, PIECE, TILE_K, 1>(x, w, y, n, depth, epilogue);
+  } else {
+    multiply_ragged<T, PIECE, PIECE, TILE_K, 1>(x, w, y, n, depth, piece.rows, piece.columns, epilogue);
+  }
 }
 
 }  // namespace qsabench
@@ -97,8 +140,8 @@ device T* w_tile = (device T*)w + static_cast<size_t>(tile.column) * depth;
 device T* y_tile = y + static_cast<size_t>(tile.row) * n + tile.column;
 
 if (tile.rows == TILE_M && tile.columns == TILE_N && depth % TILE_K == 0) {
-  qsabench::multiply_whole<T, TILE_M, TILE_N, TILE_K, SIMDGROUPS>(x_tile, w_tile, y_tile, n, depth);
+  qsabench::multiply_whole<T, TILE_M, TILE_N, TILE_K, SIMDGROUPS>(x_tile, w_tile, y_tile, n, depth, qsabench::Rounded{});
 } else {
   qsabench::multiply_ragged<T, TILE_M, TILE_N, TILE_K, SIMDGROUPS>(
-      x_tile, w_tile, y_tile, n, depth, tile.rows, tile.columns);
+      x_tile, w_tile, y_tile, n, depth, tile.rows, tile.columns, qsabench::Rounded{});
 }
