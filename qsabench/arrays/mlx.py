@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qsabench.arrays.library import GPU_CACHE_BYTES, POISON, Array, Library, OnOutputs, Setting
+from qsabench.arrays.mlx_order import InOrder
 from qsabench.arrays.mlx_streams import OwnStreams
 
 # A float32 sum stops growing at 2**24 terms, so the device adds short rows and the host adds those.
@@ -151,24 +152,6 @@ class MlxArrays(Library):
     def total(self, values: Array) -> float:
         rows = mx.pad(values, (0, -values.size % _ROW)).reshape(-1, _ROW).sum(axis=1)
         return float(np.asarray(rows, np.float64).sum())
-
-
-class InOrder:
-    """Submits each call so that Metal runs it after the one before. This has not run on Apple hardware.
-
-    Metal overlaps command buffers unless one reads what another writes, and `mx.depends` only orders their
-    submission. So each call goes out together with a tiny kernel that reads the last call's output.
-    """
-
-    def __init__(self) -> None:
-        self._reader: mx.array | None = None
-
-    def __call__(self, arrays: Any) -> None:
-        cast(Any, mx).async_eval(self._reader, arrays)
-        listed = arrays if isinstance(arrays, list) else [arrays]
-        outputs = [each for each in listed if isinstance(each, mx.array) and each.size]
-        outputs = [each for each in outputs if each.dtype != mx.float64]
-        self._reader = mx.logical_not(outputs[-1][(0,) * outputs[-1].ndim]) if outputs else None
 
 
 def _wait(arrays: Any) -> None:

@@ -118,6 +118,15 @@ class ClocksDisagree(Known):
     )
 
 
+class OrderingCost(Known):
+    microseconds: float
+    share: float
+    text = (
+        "Keeping queued calls in order adds up to {microseconds:.0f} µs to each, which is {share:.0%} of the "
+        "quicker side's time, so the sides may be further apart than they read. Use larger inputs."
+    )
+
+
 class NoDeviceClock(Known):
     why: str
     text = "No device clock: {why}."

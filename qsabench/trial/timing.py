@@ -1,6 +1,7 @@
 """Sampling a checked pair by each of its clocks, and choosing the clock that gives the verdict."""
 
 import random
+import statistics
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from qsabench.checks.failure import Failed, fail
 from qsabench.checks.pair import Pair
 from qsabench.checks.side import BoundSide
+from qsabench.clocks.ordering import ordering_warnings
 from qsabench.clocks.timer import Timer
 from qsabench.clocks.wall import Reading
 from qsabench.machine import conditions
@@ -106,6 +108,9 @@ def _timing(trial: Trial, pair: Pair, setup: Setup, timer: Timer) -> Timing:
     settings, works = setup.settings, {name: side.work for name, side in pair.sides.items()}
     samples = sample_blocks(timer, works, settings, random.Random(f"{settings.seed}/{trial.id}"))
     warnings = conditions.warnings_for(conditions.current_state(), sustained=bool(settings.sustain))
+    if timer.clock.name == "queued" and not timer.waits:
+        quickest_ms = min(statistics.median(samples.ms(name)) for name in SIDES)
+        warnings += ordering_warnings(pair.sides["control"].example, setup.wall, quickest_ms)
     arms: dict[str, Arm] = {
         name: Arm(
             samples_ms=[float(f"{ms:.7g}") for ms in samples.ms(name)],

@@ -73,7 +73,8 @@ def test_other_rounding_passes(llama, write, name):
 )
 def test_float32_rounds_as_tf32_on_any_gpu_that_may_use_it(monkeypatch, backend, tf32, step):
     monkeypatch.setattr(rounding, "active_backend", lambda: backend)
-    monkeypatch.setenv("MLX_ENABLE_TF32", tf32)
+    monkeypatch.setattr("qsabench.machine.backend.is_tf32_enabled", lambda: tf32 == "1")
+    monkeypatch.setattr("qsabench.machine.backend.has_matrix_units", lambda: True)
     assert rounding.rounding_step("float32") == step
 
 

@@ -26,13 +26,14 @@ class Polled(np.ndarray):
 class Card:
     """Times are in microseconds. It is also the tracer, which makes each launch `tracing` dearer.
 
-    A wait for over 100 µs of work costs `waking` more.
+    A wait for over 100 µs of work costs `waking` more. Keeping a queued call in order takes a kernel
+    of `ordering`.
     """
 
     current = None
 
-    def __init__(self, monkeypatch, wait=200.0, tracing=None, waking=0.0):
-        self.waking = waking
+    def __init__(self, monkeypatch, wait=200.0, tracing=None, waking=0.0, ordering=0.0):
+        self.waking, self.ordering = waking, ordering
         self.host = self.busy_until = 1000.0
         self.wait, self.tracing, self.is_traced, self.spans, self.named = wait, tracing, False, [], False
         self.clock = WallClock(lambda: self.host * 1e3, tick_ns=1)
@@ -81,6 +82,14 @@ class CardArrays(NumpyArrays):
 
     def evict(self, example):
         pass
+
+    def submitter(self, example):
+        return (lambda _: None) if Card.current.ordering else None
+
+    def queue(self, example):
+        return (
+            (lambda _: Card.current.launch(Card.current.ordering, host=0)) if Card.current.ordering else None
+        )
 
     def waiter(self, example):
         def wait(_):

@@ -19,6 +19,7 @@ from qsabench.jobs.gate.gate import GateRules, run_gate
 from qsabench.jobs.gate.requests import UsesSeveralCores
 from qsabench.jobs.gate.sides import WorkerPair
 from qsabench.jobs.progress import Progress
+from qsabench.models.graph import operations
 from qsabench.report import markdown, terminal
 from qsabench.report.of_result import report_of_result
 from qsabench.trial.race import CheckedRace
@@ -30,7 +31,7 @@ from tests.trial.scripted_gpu import Card, Polled
 
 @pytest.fixture
 def mac(monkeypatch):
-    return Card(monkeypatch, wait=200.0)
+    return Card(monkeypatch, wait=200.0, ordering=0.5)
 
 
 @pytest.fixture
@@ -262,12 +263,38 @@ def test_a_gate_fails_a_head_that_stores_something_else_or_nothing(mac, tmp_path
     assert row.verdict == "failed" and words in row.reason
 
 
+@pytest.mark.parametrize(("kernel", "warned"), [(20, True), (400, False)])
+def test_a_dear_ordering_is_reported_where_it_is_a_large_share(mac, kernel, warned):
+    mac.ordering = 8.0
+    trial = mac.trial(mac.function(2.5 * kernel), mac.function(kernel))
+    costs = [each.microseconds for each in trial.warnings if each.code == "ordering_cost"]
+    assert costs == ([pytest.approx(8, abs=1.1)] if warned else [])
+    assert (trial.speedup == pytest.approx(2.5, rel=0.05)) != warned
+
+
 def test_each_call_for_metal_goes_out_with_a_reader_of_the_last(monkeypatch):
     submitted, submit = [], InOrder()
     monkeypatch.setattr(mx, "async_eval", lambda reader, arrays: submitted.append(reader))
-    for outputs in (mx.array([[0.0, 1.0]]), [mx.array(3), mx.zeros(0)], [], mx.ones(2)):
+    for outputs in (mx.array([[0.0, 1.0]]), [mx.array(np.nan), mx.zeros(0)], [], mx.ones(2)):
         submit(outputs)
     assert [None if reader is None else reader.item() for reader in submitted] == [None, True, False, None]
+
+
+@pytest.mark.parametrize("view", [lambda x: x, mx.transpose, lambda x: x.reshape(-1)[2:], mx.contiguous])
+def test_the_reader_is_one_dispatch_on_an_output_that_was_computed(view, monkeypatch):
+    x, submitted, submit = mx.array(np.ones((4, 4), np.float32)), [], InOrder()
+    monkeypatch.setattr(mx, "async_eval", lambda reader, arrays: submitted.append(reader))
+    for _ in range(3):
+        submit([view(x), mx.exp(x), view(x)])
+    assert [each.label for each in operations(submitted[-1:], {})] == ["Exp", "Slice", "Equal"]
+
+
+@pytest.mark.skipif(not hasattr(mx, "config"), reason="needs MLX 0.32.5")
+def test_a_long_call_for_metal_goes_out_in_one_buffer(monkeypatch):
+    limits, limit = [], partial(mx.config.get, "MLX_MAX_OPS_PER_BUFFER", 50)
+    monkeypatch.setattr(mx, "async_eval", lambda *_: limits.append(limit()))
+    InOrder()(mx.ones(2))
+    assert limits[0] > 10_000 and limit() == 50
 
 
 def test_the_default_clock_waits_only_for_what_needs_it():

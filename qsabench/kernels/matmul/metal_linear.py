@@ -69,9 +69,10 @@ def _unsupported(epilogue: Epilogue, x: mx.array, weight: Weight, *operands: mx.
 def _probe(epilogue: Epilogue, x: mx.array, weight: Weight, *_: mx.array) -> str | None:
     small_x, small, product = metal.small_product(x, weight, CONFIG, epilogue.halves)
     shapes = [product.shape[1:], product.shape] if epilogue is Epilogue.RESIDUAL else []
-    given = [small_x, small, *(noise(shape, x.dtype, seed=2) for shape in shapes)]
-    expected = epilogue.apply(product, *given[2:]).astype(x.dtype)
-    return check(lambda: [bind(epilogue, *given, for_probe=True)(*given)], [expected])
+    operands = [noise(shape, x.dtype, seed=2) for shape in shapes]
+    layer = bind(epilogue, small_x, small, for_probe=True)
+    expected = epilogue.apply(product, *operands).astype(x.dtype)
+    return check(lambda: [layer(small_x, small, *operands)], [expected])
 
 
 def _no_gain(epilogue: Epilogue, x: mx.array, weight: Weight, *_: mx.array) -> str | None:
