@@ -24,6 +24,10 @@ Prefill = Annotated[
     list[str] | None, o.option("N[,N...]", "The prompt's length. Repeatable. [default: 512, or 16 on a CPU]")
 ]
 Decode = Annotated[int | None, o.option("N", "New tokens after it, or 0. [default: 64, or 4 on a CPU]")]
+Trust = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Let a model's folder run its own Python, as you.")
+]
+Revision = Annotated[str | None, o.option("NAME", "MODEL's branch, tag or commit on Hugging Face.")]
 
 
 @o.job_flags(
@@ -50,6 +54,8 @@ def model(
         list[str] | None,
         o.option("KEY=VALUE", "A limit, such as kl=0.01 or top1=0.98. [default: what rounding explains]"),
     ] = None,
+    trust_remote_code: Trust = False,
+    revision: Revision = None,
     given: o.Given,
     out: Out = None,
     resume: o.Resume = False,
@@ -59,7 +65,8 @@ def model(
     from qsabench.case.tolerance import make_tolerance
     from qsabench.jobs.flags import parse_value
 
-    job = model_job(source, prefill, decode, given, patch=patch, against=against)
+    access = {"trust_remote_code": trust_remote_code or None, "revision": revision}
+    job = model_job(source, prefill, decode, given, patch=patch, against=against, **access)
     if limits := {key: parse_value(value) for key, value in o.assignments("--tolerance", tolerance).items()}:
         make_tolerance(limits, "--tolerance")
         job = job.model_copy(update={"tolerance": limits})

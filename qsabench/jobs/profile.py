@@ -74,7 +74,8 @@ class WriteBenchmark(Request[tuple[str, str]]):
         sizes = [point.params for point in session.points]
         prompts = list(dict.fromkeys(each["prefill"] for each in sizes if each))
         model, decodes = session.held(_Subject).asked.loaded.model, any("decode" in each for each in sizes)
-        return benchmark_source(session.job.params["model"], model, self.path, prompts, decodes, self.folder)
+        source, revision = session.job.params["model"], session.job.params.get("revision")
+        return benchmark_source(source, model, self.path, prompts, decodes, self.folder, revision)
 
 
 def profile(

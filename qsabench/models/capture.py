@@ -3,17 +3,23 @@
 from qsabench.base.errors import InputError
 from qsabench.capture.capture import Capture
 from qsabench.models.block import find_block, record_inside
+from qsabench.models.checkpoint import Access
 from qsabench.models.load import load_language_model, repeated
 
 
 def capture_model(
-    source: str, text: str, tokens: int | None = None, layer: int = 0, path: str | None = None
+    source: str,
+    text: str,
+    tokens: int | None = None,
+    layer: int = 0,
+    path: str | None = None,
+    access: Access | None = None,
 ) -> Capture:
     """Run `text`, cut or repeated to `tokens`, through a model from Hugging Face or a folder.
 
     The block is the module at `path`, or else number `layer`.
     """
-    loaded = load_language_model(source)
+    loaded = load_language_model(source, access or Access())
     model = loaded.model
     if not 0 <= layer < len(model.layers):
         raise InputError(f"--layer {layer}: {source} has the blocks 0 to {len(model.layers) - 1}.")

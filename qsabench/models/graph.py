@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -11,16 +11,19 @@ _LINE = re.compile(r'^(?:\{ \d+ \[label ="(.*)".*|"(\w+)" -> \d+|\d+ -> "(\w+)")
 
 
 class Operation(NamedTuple):
-    """Its arrays are named in the order in which they appear."""
+    """One step of a graph. Its arrays are named in the order in which they appear."""
 
     label: str
     inputs: list[str]
     outputs: list[str]
 
 
-def operations(outputs: Sequence[mx.array], named: Mapping[str, mx.array]) -> list[Operation]:
-    """Those behind `outputs` and `named`. Equal work on the same named arrays gives equal lists."""
-    mx.export_to_dot(drawing := io.StringIO(), *outputs, **named)
+def operations(arrays: Sequence[mx.array]) -> list[Operation]:
+    """The operations behind `arrays`, and a last one whose inputs end with their names.
+
+    Equal work gives equal lists. Naming the arrays by keyword would fail from 1,025 of them on.
+    """
+    mx.export_to_dot(drawing := io.StringIO(), mx.depends(mx.array(0), list(arrays)))
     found = []
     # An operation's edges follow it. Its address would not do, since compiled functions reuse theirs.
     for label, source, end in _LINE.findall(drawing.getvalue()):
@@ -33,10 +36,8 @@ def operations(outputs: Sequence[mx.array], named: Mapping[str, mx.array]) -> li
 
 def never_computed(arrays: Sequence[mx.array], needed: Sequence[mx.array]) -> list[bool]:
     """For each of `arrays`, whether it would still be waiting once those that are `needed` were done."""
-    # One array can be listed twice, and then shows under one of its names. A view of each has its own.
-    views = {f"view{at}": mx.stop_gradient(array) for at, array in enumerate([*arrays, *needed])}
-    sources = {name: each.inputs for each in operations([], views) for name in each.outputs}
-    nodes = [sources[name][0] for name in views]
+    *steps, last = operations([*arrays, *needed])
+    sources, nodes = {name: each.inputs for each in steps for name in each.outputs}, last.inputs[1:]
     reached, waiting = set[str](), nodes[len(arrays) :]
     while waiting:
         if (node := waiting.pop()) not in reached:

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,8 +13,9 @@ import mlx.nn as nn
 from mlx.utils import tree_map
 
 from qsabench.arrays import seed_generators
-from qsabench.base.errors import InputError, describe, missing_extra, unknown
+from qsabench.base.errors import InputError, unknown
 from qsabench.importing.file import blaming, import_file
+from qsabench.models.checkpoint import Access, Checkpoint
 
 DEFAULT_TEXT_FILE = Path(__file__).with_name("prompt.txt")
 _EXPECTED = "an mlx.nn module and a tuple of its inputs, as in `return block, (x,)`"
@@ -52,22 +52,18 @@ class ModuleWithInputs(Loaded):
 
 @dataclass(frozen=True)
 class LanguageModel(Loaded):
-    folder: Path
+    checkpoint: Checkpoint
     config: dict[str, Any]
 
-    @property
+    @cached_property
     def vocabulary(self) -> int:
-        return int(self.config.get("vocab_size") or self.config["text_config"]["vocab_size"])
+        """A configuration may leave it to the architecture."""
+        stated = self.config.get("vocab_size") or (self.config.get("text_config") or {}).get("vocab_size")
+        return int(stated or self.model(mx.zeros((1, 1), mx.int32)).shape[-1])
 
     @cached_property
     def tokenizer(self) -> Any:
-        """None if the folder has none, as one with random weights may not."""
-        from mlx_lm.utils import load_tokenizer
-
-        if not any(self.folder.glob("*token*")) and not any(self.folder.glob("vocab*")):
-            return None
-        with blaming(f"The tokenizer of {self.name} could not be loaded"):
-            return load_tokenizer(self.folder)
+        return self.checkpoint.read_tokenizer()
 
     def tokens(self, count: int) -> mx.array:
         """[1, count] ids of a built-in story, repeated as needed. Without a tokenizer, random ones."""
@@ -90,41 +86,18 @@ def names_a_function(model: str) -> bool:
     return (model.endswith(".py") or ":" in model) and not Path(model).is_dir()
 
 
-def load(source: str) -> LanguageModel | ModuleWithInputs:
-    return load_function(source) if names_a_function(source) else load_language_model(source)
+def load(source: str, access: Access | None = None) -> LanguageModel | ModuleWithInputs:
+    access = access or Access()
+    if not names_a_function(source):
+        return load_language_model(source, access)
+    access.refuse_revision(source)
+    return load_function(source)
 
 
-def load_language_model(source: str) -> LanguageModel:
-    try:
-        from mlx_lm.utils import load_model
-    except ImportError:
-        raise missing_extra("A language model", "capture") from None
-    folder = Path(source).expanduser()
-    if source.startswith((".", "/", "~")) and not folder.is_dir():
-        raise InputError(f"{source}: no such folder. Give a model's folder, or its name on Hugging Face.")
-    name = folder.resolve().name if folder.exists() else source
-    try:
-        if not folder.exists():
-            folder = _downloaded(source)
-        model, config = load_model(folder := folder.resolve(), lazy=True)
-    except Exception as error:  # The hub and mlx-lm each have errors of their own.
-        cause = describe(error).splitlines()[0].rstrip(": ")
-        raise InputError(
-            f"{source}: cannot load the model ({cause}). Give a Hugging Face "
-            "name, or a folder with config.json and safetensors weights, of a kind that mlx-lm supports."
-        ) from None
-    return LanguageModel(name, model, lambda: load_model(folder, lazy=True)[0], folder, config)
-
-
-def _downloaded(name: str) -> Path:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache, utils
-
-    # A worker's output is passed on line by line, which a progress bar does not survive.
-    utils.disable_progress_bars()
-    if not isinstance(try_to_load_from_cache(name, "config.json"), str):
-        print(f"Fetching {name} from Hugging Face...", file=sys.stderr, flush=True)
-    wanted = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
-    return Path(snapshot_download(name, allow_patterns=wanted))
+def load_language_model(source: str, access: Access) -> LanguageModel:
+    checkpoint = Checkpoint.find(source, access)
+    model, config = checkpoint.read_model()
+    return LanguageModel(checkpoint.name, model, lambda: checkpoint.read_model()[0], checkpoint, config)
 
 
 def load_function(target: str) -> ModuleWithInputs:

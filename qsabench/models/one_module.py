@@ -15,6 +15,7 @@ from qsabench.base.errors import unknown
 from qsabench.case.case import Candidate, Case, Deferred
 from qsabench.models.block import arguments_of
 from qsabench.models.calls import arrays_in, find_modules, separate_copy
+from qsabench.models.checkpoint import Access
 from qsabench.models.load import load, names_a_function
 from qsabench.models.phases import phase_of
 from qsabench.models.variant import Patch, Variant, patched, replace_modules, stock
@@ -51,7 +52,14 @@ def $name($axis_names):
 
 
 def module_case(
-    model: str, path: str, candidate: Patch, phase: str = "prefill", tokens: int | None = None
+    model: str,
+    path: str,
+    candidate: Patch,
+    phase: str = "prefill",
+    tokens: int | None = None,
+    *,
+    trust_remote_code: bool = False,
+    revision: str | None = None,
 ) -> Case:
     """The first module at `path` against `candidate(module)`, on the arguments of its first call.
 
@@ -59,7 +67,7 @@ def module_case(
     """
     if phase not in ("prefill", "decode"):
         raise unknown("phase", phase, ("prefill", "decode"), "module_case")
-    loaded = load(model)
+    loaded = load(model, Access.of({"trust_remote_code": trust_remote_code, "revision": revision}))
     work = phase_of(loaded, tokens, 1 if phase == "decode" else None)
     control = stock(loaded)
     place, module = next(iter(find_modules(loaded.model, path, "module_case").items()))
@@ -85,11 +93,17 @@ def module_case(
 
 
 def benchmark_source(
-    source: str, model: Any, path: str, prompts: list[int], decodes: bool, folder: str = "."
+    source: str,
+    model: Any,
+    path: str,
+    prompts: list[int],
+    decodes: bool,
+    folder: str = ".",
+    revision: str | None = None,
 ) -> tuple[str, str]:
     """The whole path of the modules at `path`, and a file for them, to be saved in `folder`.
 
-    A module with inputs has no `prompts`.
+    A module with inputs has no `prompts`. Consent to run a model's own Python is never written down.
     """
     found = find_modules(model, path, "--emit")
     module = next(iter(found.values()))
@@ -99,7 +113,7 @@ def benchmark_source(
     if len({type(each) for each in find_modules(model, path, "--emit").values()}) > 1:
         path += f":{type(module).__name__}"
     parameters = list(inspect.signature(module).parameters.values()) if callable(module) else []
-    if any(each.kind != each.POSITIONAL_OR_KEYWORD or not _is_literal(each) for each in parameters):
+    if not all(map(_can_be_written, parameters)):
         written = passed = "*args, **kwargs"
     else:
         written = ", ".join(str(each.replace(annotation=each.empty)) for each in parameters)
@@ -107,8 +121,13 @@ def benchmark_source(
     phases = ["prefill", "decode"] if decodes else ["prefill"]
     is_relative = (names_a_function(source) or Path(source).is_dir()) and not source.startswith(("/", "~"))
     beside = os.path.relpath(Path(source), Path(folder).resolve())
+    case = "MODEL, PATH, candidate"
+    if prompts:
+        case += ", phase, tokens, trust_remote_code=trust_remote_code"
+    if revision:
+        case += f", revision={revision!r}"
     return path, _FILE.substitute(
-        imports="from pathlib import Path\n\n" * is_relative,
+        imports="from pathlib import Path\n\n" if is_relative else "",
         model=f"str(Path(__file__).parent / {beside!r})" if is_relative else repr(source),
         path=repr(path),
         kind=type(module).__name__,
@@ -116,8 +135,8 @@ def benchmark_source(
         arguments=passed,
         name=f"{name}_alone",
         axes=f"phase={phases}, tokens={prompts}" if prompts else "",
-        axis_names="phase, tokens" if prompts else "",
-        case="MODEL, PATH, candidate" + ", phase, tokens" * bool(prompts),
+        axis_names="phase, tokens, trust_remote_code=False" if prompts else "",
+        case=case,
     )
 
 
@@ -128,5 +147,7 @@ def _is_plain(value: Any) -> bool:
     )
 
 
-def _is_literal(parameter: inspect.Parameter) -> bool:
-    return parameter.default is parameter.empty or isinstance(parameter.default, CONSTANTS)
+def _can_be_written(parameter: inspect.Parameter) -> bool:
+    """Whether the file can repeat the parameter: its default is a literal, and it hides no name."""
+    is_literal = parameter.default is parameter.empty or type(parameter.default) in (*CONSTANTS, bool)
+    return is_literal and parameter.kind == parameter.POSITIONAL_OR_KEYWORD and parameter.name != "module"

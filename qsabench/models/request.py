@@ -7,6 +7,7 @@ from typing import Any
 
 from qsabench.base.errors import InputError
 from qsabench.base.files import reading
+from qsabench.models.checkpoint import Access
 from qsabench.models.load import LanguageModel, ModuleWithInputs, load, names_a_function
 from qsabench.models.variant import Patch, check_memory, patch_in
 
@@ -36,7 +37,8 @@ class ModelRequest:
             raise InputError(f"Two candidates would be called {repeated}. Rename one of them.")
         if names_a_function(source) and settings.keys() & {"prefill", "decode"}:
             raise InputError(f"prefill and decode are for language models. {source} gives its own inputs.")
-        loaded, others = load(source), {_short_name(each): load(each) for each in against}
+        loaded = load(source, access := Access.of(settings))
+        others = {_short_name(each): load(each, Access(access.trust_remote_code)) for each in against}
         check_memory(loaded, *others.values())
         for other in others.values():
             if getattr(other, "vocabulary", None) != getattr(loaded, "vocabulary", None):

@@ -149,7 +149,7 @@ class Study:
     def _observed(self, variant: Variant) -> _Observed:
         # A module may have left new values in itself, as a BatchNorm in training does.
         mx.eval(arrays_in(variant.model))
-        weights = {f"weight{at}": each for at, each in enumerate(arrays_in(self._stock.model))}
+        weights = arrays_in(self._stock.model)
         graphs, functions = list[str](), Counter[CodeType]()
 
         def count(frame: FrameType, event: str, _: object) -> None:
@@ -165,7 +165,7 @@ class Study:
             finally:
                 sys.setprofile(profiler)
             arrays = arrays_in([returned, call.kwargs])
-            graphs.append(digest_of([*operations(arrays, weights), *(array.shape for array in arrays)]))
+            graphs.append(digest_of([*operations([*weights, *arrays]), *(array.shape for array in arrays)]))
             return returned
 
         outputs = self._phase.outputs(variant.watched(around), self._phase.arguments(variant))

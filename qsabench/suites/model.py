@@ -12,20 +12,28 @@ from qsabench.models.study import Study
 
 
 def model_benchmarks(settings: Mapping[str, Any]) -> list[Benchmark]:
-    """The functions name `model`, `patch` and `against` only so that --set may."""
+    """One benchmark for each phase. Their functions name the other settings only so that --set may."""
     asked = ModelRequest.of(settings)
     loaded, sides = asked.loaded, (asked.patches, asked.others)
     if isinstance(loaded, ModuleWithInputs):
 
         @qsabench.benchmark()
-        def forward(model: str, patch: object = None, against: object = None) -> qsabench.Case:
+        def forward(
+            model: str, patch: object = None, against: object = None, trust_remote_code: bool = False
+        ) -> qsabench.Case:
             return Study(loaded, Forward(loaded)).case(*sides)
 
         return [forward]
 
     @qsabench.benchmark("prefill", prefill=lambda backend: default_tokens(backend)[0])
     def reading(
-        prefill: int, model: str, patch: object = None, against: object = None, decode: object = None
+        prefill: int,
+        model: str,
+        patch: object = None,
+        against: object = None,
+        decode: object = None,
+        trust_remote_code: bool = False,
+        revision: object = None,
     ) -> qsabench.Case:
         return Study(loaded, Prefill(loaded, prefill)).case(*sides)
 
