@@ -20,8 +20,6 @@ from qsabench.arrays.library import (
 )
 from qsabench.arrays.tree import collect
 
-_OPTIONS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_default_device", "jax_disable_jit")
-
 
 class DeletedArray:
     """Stands for an array that was donated or deleted."""
@@ -49,8 +47,10 @@ class JaxArrays(Library):
     def tiny_call(self, example: Array) -> Callable[[], Array]:
         return partial(jnp.abs, jnp.ones(16, device=_device(example)))
 
-    def settings(self) -> list[Setting]:
-        return [(partial(getattr, jax.config, name), partial(jax.config.update, name)) for name in _OPTIONS]
+    def settings(self) -> dict[str, Setting]:
+        return {
+            name: (partial(_option, name), partial(jax.config.update, name)) for name in jax.config.values
+        }
 
     def read(self, array: Array) -> NDArray[Any]:
         return without_ml_dtypes(np.asarray(array))
@@ -76,6 +76,10 @@ class JaxArrays(Library):
 
     def evict(self, example: Array) -> None:
         _large_buffer(_device(example)).max().block_until_ready()
+
+
+def _option(name: str) -> object:
+    return jax.config.values[name]
 
 
 def _wait(outputs: Any) -> None:

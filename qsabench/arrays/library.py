@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 Array = Any
 # Takes one call's output arrays, of any libraries: one array alone, or a list.
 OnOutputs = Callable[[Any], object]
-# A process-wide setting: the function that reads it, and the one that sets it.
-Setting = tuple[Callable[[], Any], Callable[[Any], object]]
+# A process-wide setting: the function that reads it, and the one that sets it, if it can be put back.
+Setting = tuple[Callable[[], Any], Callable[[Any], object] | None]
 
 # All bits set is NaN in every float format, and -1 or the largest value in an integer.
 POISON = 0xFF
@@ -92,9 +92,12 @@ class Library:
         ones = self.like(example, np.ones(16))
         return lambda: ones * ones
 
-    def settings(self) -> list[Setting]:
-        """What one benchmark may change for the whole process, in the order to put it back."""
-        return []
+    def settings(self) -> dict[str, Setting]:
+        """What a benchmark may change for the whole process, by name, in the order to put it back."""
+        return {}
+
+    def forget_compiled(self) -> None:
+        """Drop compiled code, if what was compiled earlier affects how the next function is compiled."""
 
     def read(self, array: Array) -> NDArray[Any]:
         """The values on the host, exactly. bfloat16 comes as two raw bytes, and 8-bit floats as float32."""

@@ -12,11 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qsabench.arrays.library import GPU_CACHE_BYTES, POISON, Array, Library, OnOutputs, Setting
+from qsabench.arrays.mlx_config import WatchedConfig
 from qsabench.arrays.mlx_order import InOrder
 from qsabench.arrays.mlx_streams import OwnStreams
 
 # A float32 sum stops growing at 2**24 terms, so the device adds short rows and the host adds those.
 _ROW = 256
+_FIRST_DEVICE = mx.default_device()
+# MLX 0.32.4 has no `config`.
+_CONFIG = WatchedConfig(mx.config) if hasattr(mx, "config") else None
 
 
 class MlxArrays(Library):
@@ -76,15 +80,20 @@ class MlxArrays(Library):
         ones = mx.contiguous(mx.ones(16))
         return lambda: mx.abs(ones)
 
-    def settings(self) -> list[Setting]:
-        devices = [mx.default_device(), mx.Device(mx.cpu)]
-        return [
-            (mx.default_device, mx.set_default_device),
-            *((partial(mx.default_stream, device), mx.set_default_stream) for device in devices),
-            (_compiles, lambda enabled: mx.enable_compile() if enabled else mx.disable_compile()),
-            (mx.get_memory_limit, mx.set_memory_limit),
-            *((partial(_limit, change), change) for change in (mx.set_cache_limit, mx.set_wired_limit)),
-        ]
+    def settings(self) -> dict[str, Setting]:
+        settings: dict[str, Setting] = {
+            "mx.set_default_device": (mx.default_device, mx.set_default_device),
+            "mx.disable_compile": (_compiles, lambda on: mx.enable_compile() if on else mx.disable_compile()),
+            "mx.set_memory_limit": (mx.get_memory_limit, mx.set_memory_limit),
+            "mx.set_cache_limit": (partial(_limit, mx.set_cache_limit), mx.set_cache_limit),
+            "mx.set_wired_limit": (partial(_limit, mx.set_wired_limit), mx.set_wired_limit),
+        }
+        for device in (_FIRST_DEVICE, mx.Device(mx.cpu)):
+            name = f"mx.set_default_stream ({device.type.name})"
+            settings[name] = partial(mx.default_stream, device), mx.set_default_stream
+        if _CONFIG:
+            settings["mx.config"] = _CONFIG.changes, _CONFIG.set_changes
+        return settings
 
     def read(self, array: Array) -> NDArray[Any]:
         if array.dtype == mx.bfloat16:

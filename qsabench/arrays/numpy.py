@@ -31,12 +31,13 @@ class NumpyArrays(Library):
     def generator_state(self) -> Callable[[], object]:
         return partial(np.random.set_state, np.random.get_state(legacy=False))
 
-    def settings(self) -> list[Setting]:
-        return [
-            (np.geterr, lambda modes: np.seterr(**modes)),
-            (np.getbufsize, np.setbufsize),
-            (np.get_printoptions, lambda options: np.set_printoptions(**options)),
-        ]
+    def settings(self) -> dict[str, Setting]:
+        return {
+            "np.seterr": (np.geterr, lambda modes: np.seterr(**modes)),
+            "np.seterrcall": (np.geterrcall, np.seterrcall),
+            "np.setbufsize": (np.getbufsize, np.setbufsize),
+            "np.set_printoptions": (np.get_printoptions, lambda options: np.set_printoptions(**options)),
+        }
 
     def read(self, array: Array) -> NDArray[Any]:
         if self.dtype_name(array).startswith("float8"):

@@ -2,8 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial, reduce
-from operator import attrgetter
+from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,18 +10,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from qsabench.arrays import torch_settings
 from qsabench.arrays.library import GPU_CACHE_BYTES, POISON, Array, Library, OnOutputs, Setting
 from qsabench.arrays.mapped import lies_in_file
 
 _WORD = 2**32 - 1
 _IS_FILE = WeakKeyDictionary[Any, bool]()
-# Attributes of `torch.backends`. The older flags for TF32 go first, because they overwrite the newer.
-_FLAGS = (
-    "cudnn.enabled cudnn.benchmark cudnn.deterministic cudnn.allow_tf32 mkldnn.enabled "
-    "cuda.matmul.allow_fp16_reduced_precision_reduction cuda.matmul.allow_bf16_reduced_precision_reduction "
-    "fp32_precision cudnn.fp32_precision mkldnn.fp32_precision cuda.matmul.fp32_precision "
-    "cudnn.conv.fp32_precision cudnn.rnn.fp32_precision mkldnn.matmul.fp32_precision"
-)
 
 
 class MetaTensor:
@@ -62,28 +55,13 @@ class TorchArrays(Library):
     def tiny_call(self, example: Array) -> Callable[[], Array]:
         return partial(torch.abs, torch.ones(16, device=example.device))
 
-    def settings(self) -> list[Setting]:
-        cuda, attention = torch.backends.cuda, ("flash", "mem_efficient", "math", "cudnn")
-        return [
-            (torch.get_num_threads, torch.set_num_threads),
-            (torch.get_default_dtype, torch.set_default_dtype),
-            # Naming even the CPU would slow every later call.
-            (torch.get_default_device, lambda to: torch.set_default_device(None if to.type == "cpu" else to)),
-            (torch.is_grad_enabled, torch.set_grad_enabled),
-            (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
-            (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
-            (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-            (lambda: not sys.float_info.min / 2, torch.set_flush_denormal),
-            *(
-                (partial(torch.is_autocast_enabled, on), partial(torch.set_autocast_enabled, on))
-                for on in ("cpu", "cuda")
-            ),
-            *((getattr(cuda, f"{k}_sdp_enabled"), getattr(cuda, f"enable_{k}_sdp")) for k in attention),
-            *(
-                (partial(attrgetter(flag), torch.backends), partial(_set_flag, flag))
-                for flag in _FLAGS.split()
-            ),
-        ]
+    def settings(self) -> dict[str, Setting]:
+        return torch_settings.settings()
+
+    def forget_compiled(self) -> None:
+        # From the second shape on, torch compiles a function for any shape, and from the ninth not at all.
+        if "torch._dynamo" in sys.modules:
+            torch.compiler.reset()
 
     def read(self, array: Array) -> NDArray[Any]:
         tensor = array.detach().cpu().resolve_conj()
@@ -194,11 +172,6 @@ def _is_file(storage: Any) -> bool:
     if storage not in _IS_FILE:
         _IS_FILE[storage] = lies_in_file(storage.data_ptr())
     return _IS_FILE[storage]
-
-
-def _set_flag(flag: str, value: object) -> None:
-    *owners, name = flag.split(".")
-    setattr(reduce(getattr, owners, torch.backends), name, value)
 
 
 class FreshGradients:

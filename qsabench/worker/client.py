@@ -56,7 +56,7 @@ class WorkerClient:
         self._open = Open(job, tree, measuring)
         self._process: WorkerProcess | None = None
         self._opened: Opened | None = None
-        self._ranked: set[int] = set()
+        self._ranked: int | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -88,7 +88,7 @@ class WorkerClient:
         return self._opened
 
     def stop(self) -> None:
-        self._ranked.clear()
+        self._ranked = None
         if self._process:
             self._process.close()
 
@@ -115,6 +115,8 @@ class WorkerClient:
             raise
         if not reply.healthy:
             self.stop()
+        if reply.unserved:
+            return self.ask(request, timeout)
         if reply.refusal is not None:
             raise InputError(reply.refusal)
         if reply.failure:
@@ -123,11 +125,11 @@ class WorkerClient:
 
     def settle_control(self, case: int) -> None:
         """Ask for this before a case is timed. If its control is a `Fastest`, only the first worker races."""
-        if case not in self._ranked:
+        if case != self._ranked:
             name = self.opened.cases[case].case
             if ranking := self.ask(RankControls(case, self.rankings.get(name))):
                 self.rankings.setdefault(name, ranking)
-            self._ranked.add(case)
+            self._ranked = case
 
     def turn_graphs_off(self) -> None:
         """For every worker from now on. Trials that they measure should carry `warnings`."""

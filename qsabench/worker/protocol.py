@@ -34,6 +34,8 @@ class Reply:
     failure: Failure | None = None
     refusal: str | None = None
     healthy: bool = True
+    # The request is for a new worker to serve.
+    unserved: bool = False
 
 
 def encode_request(request: Request[Any]) -> bytes:

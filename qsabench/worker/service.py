@@ -6,6 +6,7 @@ from typing import Any
 
 from qsabench.base.errors import InputError, describe
 from qsabench.checks.failure import Failed, fail, locate, own_code
+from qsabench.worker.baseline import NeedsNewWorker
 from qsabench.worker.protocol import Reply, Request, decode_request, encode_reply
 from qsabench.worker.session import Session
 
@@ -26,6 +27,8 @@ def answer(request: Request[Any], session: Session) -> Reply:
             reply = Reply(failure=failed.failure)
             if failed.failure.status != "skipped":
                 session.recover()
+        except NeedsNewWorker:
+            return Reply(healthy=False, unserved=True)
         except KeyboardInterrupt as error:  # Ctrl-C never reaches a worker, so the user's code raised it.
             return Reply(failure=fail("error", describe(error), locate(error)).failure, healthy=False)
         session.check_imports()

@@ -71,7 +71,8 @@ class Session:
         self._built, point = None, self.points[index]
         supplied = {"capture": self.capture, "backend": self._backend}
         arguments = {name: supplied[name] for name in point.benchmark.arguments if name in supplied}
-        self._baseline.restore()
+        self._baseline.restore_for(index)
+        _forget_compiled()
         arrays.seed_generators(self.job.settings.seed)
         with users_code("benchmark", (InputError,)):
             case = point.benchmark(**(arguments | point.options | point.params))
@@ -110,6 +111,7 @@ class Session:
             raise fail("error", "The benchmark gave other candidates when it was built again.")
         if isinstance(entry, Candidate) and entry.skip and self._backend == active_backend():
             raise fail("skipped", entry.skip)
+        _forget_compiled()
         setup, control = self.setup(index), self.control(index)
         with users_code("set-up", (InputError,)):
             return (
@@ -176,6 +178,11 @@ class Session:
         settings = {key: value for key, value in job.params.items() if key in keys}
         on_gpu = None if self._backend == "cpu" else job.gpu_capture
         return load_capture(on_gpu or job.capture or "sample", job.tensor_names, **settings)
+
+
+def _forget_compiled() -> None:
+    for library in arrays.loaded():
+        library.forget_compiled()
 
 
 def _chosen_backend(wanted: object) -> str:
