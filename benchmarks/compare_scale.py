@@ -31,7 +31,7 @@ def write_made_up(path: Path, count: int, seed: int) -> None:
     from qsabench.result.ids import trial_id
     from qsabench.result.schema import Result
     from qsabench.result.trial import Arm, Trial
-    from qsabench.result.write import write_result
+    from qsabench.result.write import to_bytes
 
     generator = np.random.default_rng(seed)
 
@@ -60,7 +60,7 @@ def write_made_up(path: Path, count: int, seed: int) -> None:
         )
         return with_statistics(measured, 1.0)
 
-    write_result(Result(trials=[trial(number) for number in range(count)]), path)
+    path.write_bytes(to_bytes(Result(trials=[trial(number) for number in range(count)])))
 
 
 def measure(files: list[Path]) -> dict[str, float]:

@@ -5,7 +5,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -30,7 +30,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Path, flag: str = "--out") -> Iterator[None]:
     """Turn the system's errors about `path` into messages."""
     try:
         yield
@@ -38,11 +38,11 @@ def writing(path: Path) -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise InputError(
                 f"{path}: cannot be written: the disk is full or a size limit was reached "
-                f"({error.strerror}). Free some space, or choose another --out."
+                f"({error.strerror}). Free some space, or choose another {flag}."
             ) from None
         # "File exists" here means that a file stands where a folder above `path` should be.
         reason = os.strerror(errno.ENOTDIR) if error.errno == errno.EEXIST else error.strerror
-        raise InputError(f"{path}: cannot be written ({reason}). Choose another --out.") from None
+        raise InputError(f"{path}: cannot be written ({reason}). Choose another {flag}.") from None
 
 
 def reject_placeholder(path: Path, start: bytes) -> None:
@@ -77,44 +77,32 @@ def read_text(path: Path, limit_mib: int) -> str:
         ) from None
 
 
-def check_writable(path: Path) -> None:
-    """Fail now, rather than after the work, if `path` cannot be created or replaced."""
-    with writing(path):
-        if path.exists() and not path.is_file():
-            kind = "a folder" if path.is_dir() else "not a regular file"
-            raise InputError(f"{path} is {kind}. Give --out a file name.")
-        if path.exists() and not os.access(path, os.W_OK):
-            raise InputError(f"{path} is read-only. Choose another --out.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        probe = _scratch_beside(_resolved(path))
-        try:
-            probe.write_bytes(b"\n")
-        finally:
-            probe.unlink(missing_ok=True)
-
-
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Give a scratch path to write to. It then takes the place of `path`, whole or not at all."""
+def replacing(path: Path, last_check: Callable[[Path], None] = lambda draft: None) -> Iterator[Path]:
+    """Give a draft to write to, which then takes the place of `path`, whole or not at all.
+
+    This is for qsabench's own cache. A file that a user names is written through a `Destination`.
+    """
     with writing(path):
-        target = _resolved(path)
+        target = resolved(path)
         target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = _scratch_beside(target)
+        draft = draft_beside(target)
         try:
-            yield scratch
-            with scratch.open("rb+") as file:
+            yield draft
+            with draft.open("rb+") as file:
                 os.fsync(file.fileno())
+            last_check(draft)
             with suppress(OSError):
-                shutil.copymode(target, scratch)
-            scratch.replace(target)
+                shutil.copymode(target, draft)
+            draft.replace(target)
         finally:
-            scratch.unlink(missing_ok=True)
+            draft.unlink(missing_ok=True)
 
 
-def _resolved(path: Path) -> Path:
-    # Path.resolve raises RuntimeError for a loop of links.
+def resolved(path: str | Path) -> Path:
+    """`path` with its links followed. Unlike `Path.resolve`, this does not raise for a loop of links."""
     return Path(os.path.realpath(path))
 
 
-def _scratch_beside(path: Path) -> Path:
+def draft_beside(path: Path) -> Path:
     return path.with_name(f".qsabench-{secrets.token_hex(4)}.tmp")

@@ -21,21 +21,19 @@ def calibrate(
     """Measure what this machine can resolve, and a threshold for CI."""
     from rich.text import Text
 
-    from qsabench.base.files import check_writable, replacing
     from qsabench.cli.output import ShownProgress, print_text, warn
     from qsabench.jobs.calibrate import calibrate as work
     from qsabench.report.of_calibration import lines_of_calibration
+    from qsabench.result.kinds import CALIBRATION
 
     o.check_amount("--seconds", seconds)
     flags = o.make_flags(given)
-    if out:
-        check_writable(out)
+    file = o.destination(out, CALIBRATION)
     with ShownProgress() as progress:
         found = work.calibrate(seconds, flags.measure, progress)
     document = found.model_dump_json(indent=1) + "\n"
-    if out:
-        with replacing(out) as scratch:
-            scratch.write_text(document, encoding="utf-8")
+    if file:
+        file.write(document.encode())
     if output is o.PlainFormat.JSON:
         sys.stdout.write(document)
     else:

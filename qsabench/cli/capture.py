@@ -36,12 +36,12 @@ def capture(
     ] = None,
 ) -> None:
     """Save the activations and weights of one block of a model."""
-    from qsabench.base.files import check_writable
+    from qsabench.base.destination import Destination
     from qsabench.base.install import require_backend
     from qsabench.cli.output import warn
 
     require_backend()
-    from qsabench.capture.save import save_capture
+    from qsabench.capture.save import CAPTURE, write_capture
     from qsabench.models.load import names_a_function
 
     if text is not None and text_file is not None:
@@ -59,21 +59,21 @@ def capture(
                 f"{flag} is for language models. The function gives the inputs of {model}, and --block PATH "
                 "chooses a block inside it."
             )
-    check_writable(out)
-    destination = out.absolute()  # The user's file may change the working folder.
+    destination = Destination(out, CAPTURE, filter(None, [model.rpartition(":")[0], text_file]))
+    destination.check()
     with warnings.catch_warnings(record=True) as raised:
         if names_a_function(model):
             recorded = _from_function(model, block)
         else:
             recorded = _from_language_model(model, _prompt(text, text_file), tokens, layer or 0, block)
     names = [name for name in recorded if weights or not name.endswith(".weight")]
-    save_capture(destination, {name: recorded[name] for name in names}, **recorded.recipe.model_dump())
+    size = write_capture(destination, {name: recorded[name] for name in names}, recorded.recipe)
     # The gaps come from the recipe, because the user's file may have silenced Python's warnings.
     gaps = recorded.recipe.gaps or ""
     for message in dict.fromkeys([*(str(w.message) for w in raised if str(w.message) not in gaps), gaps]):
         if message:
             warn(message)
-    _print_summary(recorded, names, out, destination.stat().st_size)
+    _print_summary(recorded, names, out, size)
 
 
 def _prompt(text: str | None, text_file: Path | None) -> str:

@@ -11,6 +11,7 @@ from qsabench.base.errors import InputError
 from qsabench.cli import options as o
 
 if TYPE_CHECKING:
+    from qsabench.base.destination import Destination
     from qsabench.result.comparison import Comparison
 
 
@@ -31,16 +32,15 @@ def compare(
     output: o.Output = o.Format.TABLE,
 ) -> None:
     """Set two saved results side by side."""
-    from qsabench.base.files import check_writable
     from qsabench.result import compare as unpaired
+    from qsabench.result.kinds import COMPARISON
     from qsabench.result.runs import read_runs
 
     o.check_amount("--threshold", threshold)
     o.check_amount("--absolute", absolute)
-    if out:
-        if {out.resolve(), out.resolve().parent} & {base.resolve(), head.resolve()}:
-            raise InputError(f"--out {out} would replace or join the results being compared. Choose another.")
-        check_writable(out)
+    if out and out.resolve().parent in (base.resolve(), head.resolve()):
+        raise InputError(f"--out {out} would join the results being compared. Choose another.")
+    file = o.destination(out, COMPARISON, [base, head])
     rules = unpaired.Rules(
         gate,
         unpaired.DEFAULT_THRESHOLD if threshold is None else threshold,
@@ -51,18 +51,18 @@ def compare(
     )
     # The collector would walk millions of samples again and again, and they hold no cycles.
     gc.disable()
-    conclude(unpaired.compare(read_runs(base), read_runs(head), rules), out, output)
+    conclude(unpaired.compare(read_runs(base), read_runs(head), rules), file, output)
 
 
-def conclude(comparison: "Comparison", out: Path | None, output: o.Format) -> None:
+def conclude(comparison: "Comparison", file: "Destination | None", output: o.Format) -> None:
     """Save and show a comparison, and exit as it says."""
     from qsabench.base.privacy import public_command
     from qsabench.cli.output import show
-    from qsabench.result.write import write_result
+    from qsabench.result.write import to_bytes
 
     comparison = comparison.model_copy(update={"command": public_command(sys.argv[1:])})
-    if out:
-        write_result(comparison, out)
+    if file:
+        file.write(to_bytes(comparison))
     show(comparison, output)
     if comparison.problem:
         raise InputError(comparison.problem)

@@ -41,17 +41,18 @@ def gate(
     output: o.Output = o.Format.TABLE,
 ) -> None:
     """Time and check a base revision against the working tree, live."""
-    from qsabench.base.files import check_writable
     from qsabench.cli.output import ShownProgress
+    from qsabench.jobs.flags import make_job
     from qsabench.jobs.gate.export import scratch_folder
     from qsabench.jobs.gate.gate import DEFAULT_THRESHOLD, GateRules, run_gate
     from qsabench.jobs.gate.sides import Sides, make_pair
+    from qsabench.result.kinds import COMPARISON
 
     # A scenario's threshold is for `run`. Two processes differ more than two functions in one.
     flags = o.make_flags({"threshold": DEFAULT_THRESHOLD} | given)
     variables = o.assignments("--base-env", base_env), o.assignments("--head-env", head_env)
-    if out:
-        check_writable(out)
+    job = make_job(target, flags)
+    file = o.destination(out, COMPARISON, [*job.inputs, *(share or ()), *(base_with or ())])
     rules = GateRules(
         pairs, strict=strict, allow_missing=allow_missing, allow_base_failure=allow_base_failure
     )
@@ -61,4 +62,4 @@ def gate(
         pair = make_pair(target, flags, sides, scratch, progress)
         with progress:
             comparison = run_gate(pair, rules, scratch, progress)
-    conclude(comparison, out, output)
+    conclude(comparison, file, output)

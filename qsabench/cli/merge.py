@@ -21,19 +21,23 @@ def merge(
 
     It exits 1 if a trial failed or is in none of them.
     """
-    from qsabench.base.files import check_writable
+    from qsabench.base.destination import Destination
     from qsabench.cli.output import show
     from qsabench.report.text import one_line
     from qsabench.result import merge as joining
+    from qsabench.result.kinds import RESULT
     from qsabench.result.read import read_result
-    from qsabench.result.write import write_result
+    from qsabench.result.write import to_bytes
 
     if repeated := [file for index, file in enumerate(files) if file in files[:index]]:
         raise InputError(f"{repeated[0]} is given twice. Give each shard once.")
-    check_writable(out)
     parts = {file: read_result(file) for file in files}
+    # Adding a late shard to an earlier merge updates that file, which is this command's job.
+    kept = [file for file, part in parts.items() if part.shard or part.complete]
+    destination = Destination(out, RESULT, kept)
+    destination.check()
     merged, missing = joining.merge(parts)
-    write_result(merged, out)
+    destination.write(to_bytes(merged))
     show(merged, output)
     lines = [f"Missing: shard {name}" for name in joining.absent_shards(parts)[:_MOST_NAMED] if missing]
     lines += [f"Missing: {identifier}" for identifier in missing[:_MOST_NAMED]]

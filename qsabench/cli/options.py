@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,6 +15,7 @@ from qsabench.base.errors import InputError
 from qsabench.report.formats import ReportFormat
 
 if TYPE_CHECKING:
+    from qsabench.base.destination import Destination, FileKind
     from qsabench.jobs.flags import Flags
 
 
@@ -149,6 +150,19 @@ def make_flags(given: Given) -> "Flags":
         tensor_names=assignments("--map", given.get("map")),
         measure=measure,
     )
+
+
+def destination(
+    path: Path | None, kind: "FileKind", inputs: Iterable[str | Path] = (), flag: str = "--out"
+) -> "Destination | None":
+    """The file that `flag` names, if it was given. One that may not be written is refused now."""
+    from qsabench.base.destination import Destination
+
+    if path is None:
+        return None
+    file = Destination(path, kind, inputs, flag)
+    file.check()
+    return file
 
 
 def assignments(flag: str, texts: list[str] | None) -> dict[str, str]:

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
+from qsabench.base.destination import SOURCE
 from qsabench.base.errors import InputError
 from qsabench.cli import options as o
 from qsabench.cli.model import Decode, Model, Prefill, model_job
@@ -39,31 +40,29 @@ def profile(
     output: o.Output = o.Format.TABLE,
 ) -> None:
     """Show where a model's time goes, by module."""
-    from qsabench.base.files import check_writable, replacing
     from qsabench.base.privacy import public_command
     from qsabench.cli.output import ShownProgress, show
-    from qsabench.jobs.destination import check_out
     from qsabench.jobs.profile import profile as profile_job
-    from qsabench.result.write import write_result
+    from qsabench.result.kinds import PROFILE
+    from qsabench.result.write import to_bytes
 
     job = model_job(source, prefill, decode, {"budget": 5.0} | given, patch=[patch] if patch else None)
     file, module = _emitted(emit, module)
     if file and patch:
         raise InputError("--emit writes a benchmark of the stock model, so leave out --patch.")
-    if file:
-        check_writable(file)
-    if out:
-        check_out(out, job)
+    if file and out and file.resolve() == out.resolve():
+        raise InputError("--emit and --out name the same file. Choose another for one of them.")
+    emitted = o.destination(file, SOURCE, job.inputs, "--emit FILE.py, with --module")
+    saved = o.destination(out, PROFILE, job.inputs)
     with ShownProgress() as progress:
         found, benchmark = profile_job(job, progress, file, module)
     found = found.model_copy(update={"command": public_command(sys.argv[1:])})
     show(found, output)
-    if out:
-        write_result(found, out)
+    if saved:
+        saved.write(to_bytes(found))
         progress.say(f"Saved {out}")
-    if file and benchmark:
-        with replacing(file) as scratch:
-            scratch.write_text(benchmark[1], encoding="utf-8")
+    if emitted and benchmark:
+        emitted.write(benchmark[1].encode())
         progress.say(f"Wrote a benchmark of {benchmark[0]} to {file}. Edit its `candidate`, and then:")
         for command in (["run", str(file)], ["model", source, "--patch", str(file)]):
             progress.say(f"  qsabench {shlex.join(command)}")
@@ -80,8 +79,4 @@ def _emitted(emit: str | None, module: str | None) -> tuple[Path | None, str | N
         file, module = Path(f"bench_{name}.py"), emit
     else:
         return None, None
-    if file.exists():
-        raise InputError(
-            f"{file} exists, and may hold your edits. Give --emit another FILE.py, with --module."
-        )
     return file, module

@@ -6,21 +6,21 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+from qsabench.base.destination import Destination
 from qsabench.base.errors import InputError
-from qsabench.base.files import check_writable
 from qsabench.base.privacy import public_command
-from qsabench.jobs.destination import check_out
 from qsabench.jobs.gpu_lock import gpu_lock
 from qsabench.jobs.peaks import remembered_peaks
 from qsabench.jobs.progress import Progress
 from qsabench.jobs.resume import check_resumable, latest_unfinished
 from qsabench.jobs.select import in_shard
+from qsabench.result.kinds import RESULT
 from qsabench.result.merge import Provenance, combined, edited_sources
 from qsabench.result.read import read_result
 from qsabench.result.schema import Result
 from qsabench.result.trial import Trial
 from qsabench.result.warnings import CodeChanged
-from qsabench.result.write import GrowingFile, write_result
+from qsabench.result.write import GrowingFile, to_bytes
 from qsabench.stats.estimate import METHOD
 from qsabench.worker.client import Planned, WorkerClient
 from qsabench.worker.job import Job
@@ -45,12 +45,16 @@ class Journal:
         progress: Progress | None = None,
     ) -> None:
         self.job, self.shard, self.resume, self.progress = job, shard, resume, progress or Progress()
-        self.path = out or _new_path(job.name, shard)
+        self._destination = Destination(out or _new_path(job.name, shard), RESULT, job.inputs)
         self.result, self.trials = Result(), list[Trial]()
         self._out, self._command = out, command
-        self._file, self._planned = GrowingFile(self.path), list[Planned]()
+        self._file, self._planned = GrowingFile(self._destination), list[Planned]()
         launch = Launch(show_output=self.progress.say, while_waiting=lambda: self._file.save_if_due())
         self.client = WorkerClient(job, launch)
+
+    @property
+    def path(self) -> Path:
+        return self._destination.path
 
     @property
     def saved(self) -> int:
@@ -60,7 +64,7 @@ class Journal:
     @contextmanager
     def running(self) -> Iterator[WorkerClient]:
         if self._out:
-            check_out(self._out, self.job)
+            self._destination.check()
         try:
             with self.client, gpu_lock([self.client], self.progress):
                 yield self.client
@@ -74,8 +78,9 @@ class Journal:
         self.result = self._new_result(planned).model_copy(update=extra)
         if self.resume:
             self._take_up(planned)
-        check_writable(self.path)
-        self._file, self._planned = GrowingFile(self.path, self.trials), in_shard(planned, self.shard)
+        if not self._out:
+            self._destination.check()
+        self._file, self._planned = GrowingFile(self._destination, self.trials), in_shard(planned, self.shard)
         for warning in self.result.warnings:
             self.progress.warn(warning.message)
 
@@ -105,7 +110,7 @@ class Journal:
         place = {identifier: index for index, identifier in enumerate(self.result.planned)}
         trials = sorted(self.trials, key=lambda trial: place.get(trial.id, len(place)))
         result = self.result.model_copy(update={"trials": trials, "complete": self.remaining() <= 0})
-        write_result(result, self.path)
+        self._destination.write(to_bytes(result))
         return result
 
     def _new_result(self, planned: list[Planned]) -> Result:
@@ -128,7 +133,8 @@ class Journal:
         return combined(result, provenance)
 
     def _take_up(self, planned: list[Planned]) -> None:
-        self.path = self._out or latest_unfinished(RESULTS_FOLDER, self.job.name, self.result) or self.path
+        if not self._out and (latest := latest_unfinished(RESULTS_FOLDER, self.job.name, self.result)):
+            self._destination = Destination(latest, RESULT)
         if not self.path.exists() or not self.path.stat().st_size:
             self.progress.say("There is nothing to resume, so the run starts from its beginning.")
             return

@@ -1,13 +1,12 @@
-"""Saving results, always whole and atomically."""
+"""Results as the JSON that is saved."""
 
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_json
 
-from qsabench.base.files import replacing
+from qsabench.base.destination import Destination
 from qsabench.result.comparison import Comparison
 from qsabench.result.profile import Profile
 from qsabench.result.schema import Result
@@ -27,22 +26,17 @@ def to_bytes(result: Saved) -> bytes:
     return _document(result, [_json(trial) for trial in result.trials])
 
 
-def write_result(result: Saved, path: Path) -> None:
-    with replacing(path) as scratch:
-        scratch.write_bytes(to_bytes(result))
-
-
 class GrowingFile:
-    """Keeps `path` a valid, unfinished result while trials are added. It has `saved` of them.
+    """Keeps `file` a valid, unfinished result while trials are added. It has `saved` of them.
 
     Writing a large file after each of many quick trials would take longer than the trials. So then the
     last few wait for `save_if_due` or `save`.
     """
 
     def __init__(
-        self, path: Path, trials: Sequence[Trial] = (), now: Callable[[], float] = time.monotonic
+        self, file: Destination, trials: Sequence[Trial] = (), now: Callable[[], float] = time.monotonic
     ) -> None:
-        self._path, self._now, self._due = path, now, 0.0
+        self._file, self._now, self._due = file, now, 0.0
         self._result, self._lines = Result(), [_json(trial) for trial in trials]
         self.saved = len(trials)
 
@@ -59,8 +53,8 @@ class GrowingFile:
     def save(self) -> None:
         if self.saved < len(self._lines):
             start = self._now()
-            with replacing(self._path) as scratch:
-                size = scratch.write_bytes(_document(self._result, self._lines))
+            with self._file.drafting() as draft:
+                size = draft.write_bytes(_document(self._result, self._lines))
             self.saved = len(self._lines)
             self._due = start + (self._now() - start) / _SAVING_SHARE if size > _SMALL_BYTES else 0.0
 

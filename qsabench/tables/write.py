@@ -9,14 +9,17 @@ from itertools import islice
 from os import PathLike
 from pathlib import Path
 
+from qsabench.base.destination import Destination, FileKind
 from qsabench.base.errors import InputError
-from qsabench.base.files import check_writable, replacing
+from qsabench.base.files import resolved
 from qsabench.tables.keys import decode_key, encode_key
 from qsabench.tables.layouts import Document, read_json, recognise
+from qsabench.tables.read import read_table
 from qsabench.tables.table import Fields, Section, locating_errors
 
 AnyShape = Mapping[str, object] | str
 Entries = Mapping[str, Fields] | Iterable[tuple[AnyShape, Fields]]
+TABLE = FileKind("a config table", lambda path: read_table(path) is not None)
 
 
 def write_table(path: str | PathLike[str], platform: str, entries: Entries) -> None:
@@ -27,8 +30,7 @@ def write_table(path: str | PathLike[str], platform: str, entries: Entries) -> N
     path = Path(path)
     with _folder_lock(path if path.is_dir() else path.resolve().parent):
         file, text = _updated(path, platform, entries)
-        with replacing(file) as scratch:
-            scratch.write_text(text, encoding="utf-8")
+        Destination(file, TABLE, flag="--table").write(text.encode())
 
 
 def check_table(
@@ -71,11 +73,11 @@ def _updated(path: Path, platform: str, entries: Entries) -> tuple[Path, str]:
 
 def _merged(path: Path, platform: str, entries: Iterable[tuple[AnyShape, Fields]]) -> tuple[Path, Document]:
     file = path / f"{platform}.json" if path.is_dir() else path
-    if file.exists():
+    if resolved(file).is_file() and resolved(file).stat().st_size:
         document = _existing(file, platform)
     else:
         document = Document("platforms" if file == path else "keys", {})
-    check_writable(file)
+    Destination(file, TABLE, flag="--table").check()
     configs = document.platforms.setdefault(platform, {})
     axes = next(filter(None, map(decode_key, configs)), None)
     for given, config in entries:

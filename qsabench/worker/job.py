@@ -42,6 +42,12 @@ class Job(BaseModel):
         return None if self.suite in SUITES else Path(self.suite)
 
     @property
+    def inputs(self) -> list[str]:
+        """Every text of the job that may name a file which it reads, as in `FILE.py:FUNCTION`."""
+        texts = [self.target, self.suite, *_texts_in([self.capture, self.params])]
+        return [*texts, *(text.rpartition(":")[0] for text in texts if ":" in text)]
+
+    @property
     def name(self) -> str:
         return Path(self.target).stem
 
@@ -52,6 +58,13 @@ class Job(BaseModel):
         chosen = json.loads(text, parse_constant=lambda name: str(float(name)))
         chosen["params"] = {key: _public(value) for key, value in chosen["params"].items()}
         return JobSelection(target=public_path(self.target), **chosen)
+
+
+def _texts_in(value: Any) -> list[str]:
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return [text for item in items for text in _texts_in(item)]
+    return [value] if isinstance(value, str) else []
 
 
 def _public(value: Any) -> Any:

@@ -1,4 +1,5 @@
 import hashlib
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -112,11 +113,12 @@ def test_a_fault_costs_one_record(cli):
 
 def test_nothing_is_replaced_when_there_is_nothing_to_write(cli):
     cli.write("bench.py", FAULTY)
-    earlier = cli.write("r.jsonl", "earlier")
+    records = (Path(__file__).with_name("stored") / "format-1.jsonl").read_text()
+    earlier = cli.write("r.jsonl", records)
     assert "skipped" in cli.refusal("golden", "record", "bench.py", "--out", earlier, "--variant", "skip")
     assert "is an input" in cli.refusal("golden", "record", "bench.py", "--out", "bench.py")
     assert "is a folder" in cli.refusal("golden", "record", "bench.py", "--out", ".")
-    assert earlier.read_text() == "earlier"
+    assert earlier.read_text() == records
 
 
 def test_a_built_in_scenario_with_a_capture_file(cli, pytestconfig):

@@ -9,8 +9,10 @@ import stat
 import pytest
 
 from qsabench import InputError, Result, Trial, read_result
-from qsabench.base.files import check_writable, replacing
+from qsabench.base.destination import Destination
+from qsabench.base.files import replacing
 from qsabench.result import write
+from qsabench.result.kinds import RESULT
 from qsabench.result.write import GrowingFile, to_bytes
 from tests.jobs.helpers import QUICK, STEPS, run, started
 
@@ -27,7 +29,7 @@ def grow(file, result):
 
 
 def test_a_small_file_is_whole_after_every_trial(tmp_path):
-    file = GrowingFile(tmp_path / "out.json", now=lambda: 0.0)
+    file = GrowingFile(Destination(tmp_path / "out.json", RESULT), now=lambda: 0.0)
     for count in range(1, 40):
         grow(file, unfinished(count))
         assert (tmp_path / "out.json").read_bytes() == to_bytes(unfinished(count))
@@ -45,7 +47,7 @@ def test_saving_takes_the_same_share_of_time_however_many_trials_came_before(tmp
         return data
 
     monkeypatch.setattr(write, "_document", slowly)
-    file, result = GrowingFile(path, now=lambda: now), unfinished(3000)
+    file, result = GrowingFile(Destination(path, RESULT), now=lambda: now), unfinished(3000)
     for trial in result.trials:
         now += 0.01
         file.add(result, trial)
@@ -70,15 +72,17 @@ def test_a_file_that_an_earlier_release_tore_at_any_byte_loses_no_earlier_trial(
 
 
 def test_what_is_learned_later_is_saved(tmp_path):
-    file = GrowingFile(tmp_path / "out.json")
+    file = GrowingFile(Destination(tmp_path / "out.json", RESULT))
     grow(file, unfinished(1))
     grow(file, unfinished(2, sources={"late": "def"}))
     assert (tmp_path / "out.json").read_bytes() == to_bytes(unfinished(2, sources={"late": "def"}))
 
 
-@pytest.mark.parametrize("meddle", [lambda path: path.unlink(), lambda path: path.write_text("{}")])
+@pytest.mark.parametrize(
+    "meddle", [lambda path: path.unlink(), lambda path: path.write_bytes(to_bytes(Result()))]
+)
 def test_a_file_that_is_removed_or_replaced_is_written_again(tmp_path, meddle):
-    file = GrowingFile(tmp_path / "out.json")
+    file = GrowingFile(Destination(tmp_path / "out.json", RESULT))
     grow(file, unfinished(1))
     meddle(tmp_path / "out.json")
     grow(file, unfinished(2))
@@ -91,10 +95,11 @@ def limited_to(size):
 
 def test_a_full_disk_is_a_clear_error_and_the_run_resumes(here):
     here.write("bench.py", STEPS)
-    out, command = here.write("out.json", "an older result"), ("run", "bench.py", *QUICK, "--out", "out.json")
+    older = to_bytes(Result()).decode()
+    out, command = here.write("out.json", older), ("run", "bench.py", *QUICK, "--out", "out.json")
     env = {"TRIALS": "12"}
     assert "the disk is full" in here.refusal(*command, env=env, **limited_to(500))
-    assert out.read_text() == "an older result"
+    assert out.read_text() == older
     message = here.refusal(*command, env=env, **limited_to(8000))
     assert "out.json: cannot be written: the disk is full" in message and "--resume" in message
     partial = json.loads(out.read_text())["trials"]
@@ -133,7 +138,7 @@ def test_a_read_only_file_is_refused(tmp_path, monkeypatch):
     # Nothing is read-only to root.
     monkeypatch.setattr(os, "access", lambda *_: False)
     with pytest.raises(InputError, match="read-only"):
-        check_writable(tmp_path / "out.json")
+        Destination(tmp_path / "out.json", RESULT).check()
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])

@@ -83,7 +83,7 @@ def test_from_a_profile_to_a_benchmark(cli):
     assert "<meter value=" in cli("report", "profile.json", "--format", "html").stdout
     assert "| `blocks.*.mlp` | Mlp | 3 |" in cli("report", "profile.json", "--format", "markdown").stdout
     assert [trial["status"] for trial in cli.json("run", "bench_mlp.py", *QUICK)["trials"]] == ["ok"]
-    assert "may hold your edits" in cli.refusal(*quick, "--emit", "mlp")
+    assert "exists and is not empty" in cli.refusal(*quick, "--emit", "mlp")
     assert "Did you mean" in cli.refusal(*quick, "--emit", "b.py", "--module", "blocks.*.mpl")
 
 

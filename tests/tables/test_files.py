@@ -99,6 +99,8 @@ def test_what_is_no_table_is_neither_read_nor_replaced(tmp_path, text):
     path = saved(tmp_path, text)
     with pytest.raises(InputError, match=path.name):
         read_table(path)
+    if not text:
+        return  # An empty file holds nothing to lose, and is replaced.
     with pytest.raises(InputError, match="left as it is"):
         write_table(path, "nvidia_h100", NEW)
     assert path.read_text(encoding="utf-8") == text

@@ -4,11 +4,11 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from qsabench.base.files import replacing
+from qsabench.base.destination import Destination, FileKind
 from qsabench.base.privacy import without_home
 from qsabench.base.validation import explaining
-from qsabench.jobs.destination import check_out
 from qsabench.jobs.flags import Flags, make_job
+from qsabench.jobs.golden.read import read_records
 from qsabench.jobs.golden.records import FORMAT, TrialInputs, TrialOutputs
 from qsabench.jobs.golden.source import describe_source
 from qsabench.jobs.golden.trials import TrialHasher
@@ -16,6 +16,15 @@ from qsabench.jobs.gpu_lock import gpu_lock
 from qsabench.jobs.progress import Progress
 from qsabench.jobs.select import selected_trials
 from qsabench.result.trial import Trial
+
+
+def _holds_only_records(path: Path) -> bool:
+    """Other text could not be recorded again, and nor could the QSA reference records."""
+    file = read_records(path)
+    return not file.stray_lines and all(isinstance(each.inputs, TrialInputs) for each in file.records)
+
+
+GOLDEN = FileKind("only records from `golden record`", _holds_only_records)
 
 
 @dataclass(frozen=True)
@@ -30,7 +39,8 @@ class Recorded:
 def record(target: str, flags: Flags, sets: list[str], out: Path, progress: Progress) -> Recorded:
     """`sets` are the --set flags as they were typed."""
     job = make_job(target, flags)
-    check_out(out, job)
+    destination = Destination(out, GOLDEN, job.inputs)
+    destination.check()
     lines, left_out = [], []
     with explaining(f"{target} cannot be recorded"):
         source = describe_source(job, flags, sets, out)
@@ -49,6 +59,5 @@ def record(target: str, flags: Flags, sets: list[str], out: Path, progress: Prog
                     left_out.append(hashed)
                 progress.advance()
     if lines:
-        with replacing(out) as scratch:
-            scratch.write_text("".join(lines), encoding="utf-8")
+        destination.write("".join(lines).encode())
     return Recorded(len(lines), left_out, device)

@@ -37,12 +37,9 @@ class Goal:
     def platform_in(self, table: Path | None, device_name: str) -> str:
         """The section that a lookup would read, which may be that of this very variant of a chip."""
         name = self.platform or device_name
-        if (
-            table
-            and (table.is_file() or any(table.glob("*.json")))
-            and (found := read_table(table).find(name))
-        ):
-            return found.platform
+        if table and (table.stat().st_size if table.is_file() else any(table.glob("*.json"))):
+            found = read_table(table).find(name)
+            return found.platform if found else platform_name(name)
         return platform_name(name)
 
 
