@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from qsabench.base.errors import InputError
-from qsabench.cli.model import Model
+from qsabench.cli.model import Model, Revision, Trust
 
 if TYPE_CHECKING:
     from qsabench.capture.capture import Capture
+    from qsabench.models.checkpoint import Access
 
 _LARGEST_TEXT_MIB = 64
 
@@ -34,6 +35,8 @@ def capture(
     block: Annotated[
         str | None, typer.Option(metavar="PATH", help="The module to record, such as blocks.3.")
     ] = None,
+    trust_remote_code: Trust = False,
+    revision: Revision = None,
 ) -> None:
     """Save the activations and weights of one block of a model."""
     from qsabench.base.destination import Destination
@@ -42,6 +45,7 @@ def capture(
 
     require_backend()
     from qsabench.capture.save import CAPTURE, write_capture
+    from qsabench.models.checkpoint import Access
     from qsabench.models.load import names_a_function
 
     if text is not None and text_file is not None:
@@ -53,6 +57,7 @@ def capture(
         "--text": text,
         "--text-file": text_file,
         "--layer": layer,
+        "--revision": revision,
     }.items():
         if value is not None and names_a_function(model):
             raise InputError(
@@ -65,7 +70,8 @@ def capture(
         if names_a_function(model):
             recorded = _from_function(model, block)
         else:
-            recorded = _from_language_model(model, _prompt(text, text_file), tokens, layer or 0, block)
+            prompt, access = _prompt(text, text_file), Access(trust_remote_code, revision)
+            recorded = _from_language_model(model, prompt, tokens, layer or 0, block, access)
     names = [name for name in recorded if weights or not name.endswith(".weight")]
     size = write_capture(destination, {name: recorded[name] for name in names}, recorded.recipe)
     # The gaps come from the recipe, because the user's file may have silenced Python's warnings.
@@ -90,13 +96,13 @@ def _prompt(text: str | None, text_file: Path | None) -> str:
 
 
 def _from_language_model(
-    model: str, text: str, tokens: int | None, layer: int, path: str | None
+    model: str, text: str, tokens: int | None, layer: int, path: str | None, access: "Access"
 ) -> "Capture":
     from qsabench.models.capture import capture_model
     from qsabench.report.text import one_line
 
     print(one_line(f"Running {path or f'block {layer}'} of {model}..."), file=sys.stderr)
-    return capture_model(model, text, tokens, layer, path)
+    return capture_model(model, text, tokens, layer, path, access)
 
 
 def _from_function(target: str, path: str | None) -> "Capture":

@@ -9,7 +9,7 @@ from typing import Annotated
 from qsabench.base.destination import SOURCE
 from qsabench.base.errors import InputError
 from qsabench.cli import options as o
-from qsabench.cli.model import Decode, Model, Prefill, model_job
+from qsabench.cli.model import Decode, Model, Prefill, Revision, Trust, model_job
 
 
 @o.job_flags(
@@ -35,6 +35,8 @@ def profile(
     module: Annotated[
         str | None, o.option("PATH", "The module for --emit FILE.py. [default: the one at the top]")
     ] = None,
+    trust_remote_code: Trust = False,
+    revision: Revision = None,
     given: o.Given,
     out: o.SaveJson = None,
     output: o.Output = o.Format.TABLE,
@@ -46,7 +48,12 @@ def profile(
     from qsabench.result.kinds import PROFILE
     from qsabench.result.write import to_bytes
 
-    job = model_job(source, prefill, decode, {"budget": 5.0} | given, patch=[patch] if patch else None)
+    more = {
+        "patch": [patch] if patch else None,
+        "trust_remote_code": trust_remote_code or None,
+        "revision": revision,
+    }
+    job = model_job(source, prefill, decode, {"budget": 5.0} | given, **more)
     file, module = _emitted(emit, module)
     if file and patch:
         raise InputError("--emit writes a benchmark of the stock model, so leave out --patch.")
@@ -64,7 +71,13 @@ def profile(
     if emitted and benchmark:
         emitted.write(benchmark[1].encode())
         progress.say(f"Wrote a benchmark of {benchmark[0]} to {file}. Edit its `candidate`, and then:")
-        for command in (["run", str(file)], ["model", source, "--patch", str(file)]):
+        alone, whole = ["run", str(file)], ["model", source, "--patch", str(file)]
+        if trust_remote_code:
+            alone += ["--set", "trust_remote_code=true"]
+            whole += ["--trust-remote-code"]
+        if revision:
+            whole += ["--revision", revision]
+        for command in (alone, whole):
             progress.say(f"  qsabench {shlex.join(command)}")
 
 

@@ -18,7 +18,7 @@ from qsabench.result.schema import Environment
 
 _PACKAGES = ("mlx-metal", "mlx-cuda-13", "mlx-cuda-12", "mlx-cpu", "numpy", "scipy", "cupti-python")
 # These matter only to a benchmark that imports them.
-_PEERS = ("torch", "triton", "helion", "jax", "jaxlib", "cupy")
+_PEERS = ("torch", "triton", "helion", "jax", "jaxlib", "cupy", "mlx_lm", "diffusers")
 _VARIABLE_PREFIXES = ("MLX_", "MTL_", "NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32")
 _PRIVATE_OR_PASSING = ("uuid", "pci_bus_id", "free_memory")
 

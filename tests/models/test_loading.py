@@ -113,3 +113,12 @@ def test_a_model_may_have_any_number_of_arrays(write):
     assert never_computed([*many, many[0]], [many[0] * 2]) == [False, *[True] * 1099, False]
     found = profile_phase(Forward(loaded := load(model)), stock(loaded), 0, WallClock())
     assert {each.path: each.calls for each in found.modules}["layers.*"] == 520
+
+
+@pytest.mark.parametrize("with_own_code", ["model"], indirect=True)
+@pytest.mark.parametrize("command", [["model", "--blocks", 1], ["profile", "--budget", 0.01], ["capture"]])
+def test_each_command_takes_the_flag(cli, with_own_code, command):
+    sizes = ["--tokens", 2] if command == ["capture"] else ["--prefill", 2, "--decode", 0]
+    cli(*command, with_own_code, *sizes, "--out", "saved", "--trust-remote-code")
+    assert (cli.folder / "ran").exists()
+    assert command == ["capture"] or "mlx_lm" in (cli.folder / "saved").read_text()
