@@ -84,6 +84,25 @@ class Worst(Record):
     candidate: int | float | str
 
 
+class GivenArray(Record):
+    """One of the arrays that a benchmark made. Only a tiny one has `values`, with NaN as a string."""
+
+    name: str
+    shape: list[int]
+    dtype: str
+    values: list[bool | int | float | str] | None = None
+
+
+class Counterexample(Record):
+    """Where a candidate is wrong: on which `input`, with the case built from `params` and `seed`."""
+
+    input: str
+    params: dict[str, Any] = {}
+    seed: int | None = None
+    command: str | None = None
+    arrays: list[GivenArray] = []
+
+
 class ClockResult(Record):
     """What one clock found. The times are medians."""
 
@@ -145,6 +164,10 @@ class Trial(Record):
     item_unit: str | None = None
     input_hash: str | None = None
     input_parts: dict[str, str] = {}
+    inputs_checked: list[str] = []
+    inputs_refused: list[str] = []
+    inputs_prepared: list[str] = []
+    counterexample: Counterexample | None = None
     order: Annotated[list[Side], Field(fail_fast=True)] = []
     control: Arm | None = None
     candidate: Arm | None = None
