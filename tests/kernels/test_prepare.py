@@ -23,15 +23,15 @@ CASES = [
 ]
 
 
-def make(names, dtype, width, rotated, interleaved, norms, based):
+def make(names, dtype, width, rotated, interleaved, norms, based, tokens=TOKENS):
     mx.random.seed(0)
-    operands = {name: mx.random.normal((TOKENS, HEADS[name], width)).astype(dtype) for name in names}
+    operands = {name: mx.random.normal((tokens, HEADS[name], width)).astype(dtype) for name in names}
     weights = {name: (1 + 0.2 * mx.random.normal((width,))).astype(dtype) for name in "qk"} if norms else {}
     rope = None
     if based:
-        rope = Rope.from_angles(Angles(10_000.0), TOKENS, rotated, interleaved)
+        rope = Rope.from_angles(Angles(10_000.0), tokens, rotated, interleaved)
     elif rotated:
-        angles = mx.random.uniform(0, 6, (TOKENS, rotated // 2))
+        angles = mx.random.uniform(0, 6, (tokens, rotated // 2))
         rope = Rope(mx.cos(angles), mx.sin(angles), interleaved)
     return operands, Preparation(weights, 1e-5, rope)
 

@@ -13,7 +13,8 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from qsabench.capture.preparation import Angles, Preparation, Rope, prepare
+from qsabench import InputError
+from qsabench.capture.preparation import Angles, Rope, prepare
 from qsabench.checks.numerics import compare
 from qsabench.kernels import native, probe
 from qsabench.kernels.prepare import cpu
@@ -39,6 +40,11 @@ def on_the_cpu():
         yield
 
 
+@pytest.fixture(params=["kernel", "fallback"])
+def bind(request):
+    return cpu.fuse if request.param == "kernel" else lambda *given: PREPARE.fallback(*given).function
+
+
 def plain(operands, preparation):
     return {name: prepare(name, x, preparation) for name, x in operands.items()}
 
@@ -57,22 +63,42 @@ def test_it_is_chosen_and_matches_plain(case):
     assert all(memoryview(x).c_contiguous for x in found.values())
 
 
-@pytest.mark.parametrize("case", [CASES[6], AWKWARD[0], AWKWARD[3]], ids=str)
-def test_short_inputs_keep_the_bits_of_mlxs_rope(case):
-    operands, preparation = make(*case)
-    preparation = replace(preparation, norms={})
-    found = cpu.fuse(operands, preparation)(operands)
+@pytest.mark.parametrize("case", [*CASES[5:], *AWKWARD], ids=str)
+def test_its_bits_are_those_of_mlxs_operations(case, bind):
+    operands, preparation = make(*case, tokens=1100)
+    found = bind(operands, preparation)(operands)
     assert compare(plain(operands, preparation), found, None).equal_fraction == 1
 
 
-def test_long_inputs_are_rounded_once():
-    tokens = cpu.MOST_TOKENS_ROUNDED_AS_MLX + 1
-    operands = {"q": probe.noise((tokens, 1, 128), mx.bfloat16, 0)}
-    preparation = Preparation(rope=Rope.from_angles(Angles(10_000.0), tokens, 96))
-    found = PREPARE.choose(operands, preparation).function(operands)["q"]
-    assert mx.array_equal(
-        found, prepare("q", operands["q"].astype(mx.float32), preparation).astype(mx.bfloat16)
-    )
+def test_tables_in_the_operands_dtype_round_each_product(bind):
+    operands, preparation = make(*USUAL)
+    preparation = replace(preparation, rope=replace(preparation.rope, dtype=mx.bfloat16))
+    found = bind(operands, preparation)(operands)
+    assert compare(plain(operands, preparation), found, None).equal_fraction == 1
+
+
+def test_cut_tables_turn_each_token_by_its_row(bind):
+    operands, preparation = make(*CASES[6])
+    whole = Rope.from_angles(Angles(10_000.0), 100, 64, interleaved=True)
+    cut = replace(preparation, rope=replace(whole, cos=whole.cos[20:], sin=whole.sin[20:]))
+    later = replace(preparation, rope=replace(whole, angles=Angles(10_000.0, offset=20)))
+    for found in (bind(operands, cut)(operands), bind(operands, preparation)(operands, cut)):
+        assert compare(plain(operands, later), found, None).equal_fraction == 1
+
+
+def test_where_mlx_adds_in_another_order_the_norm_is_left_to_it(monkeypatch):
+    monkeypatch.setattr(cpu, "norm_has_mlxs_bits", lambda: False)
+    monkeypatch.setattr(mx.fast, "rms_norm", lambda x, weight, eps: x * weight)
+    operands, preparation = make(*USUAL)
+    other, fused = replace(preparation, norms={"q": -preparation.norms["k"]}), cpu.fuse(operands, preparation)
+    assert compare(plain(operands, preparation), fused(operands), None).equal_fraction == 1
+    assert compare(plain(operands, other), fused(operands, other), None).equal_fraction == 1
+
+
+def test_the_fallback_refuses_tables_with_too_few_rows():
+    operands, preparation = make(*USUAL)
+    with pytest.raises(InputError, match="each of 37 tokens, not 1"):
+        PREPARE.choose(operands, replace(preparation, rope=Rope(mx.ones((1, 8)), mx.ones((1, 8)))))
 
 
 @pytest.mark.parametrize(
@@ -86,19 +112,19 @@ def test_long_inputs_are_rounded_once():
     ],
     ids=["part of a fused projection", "head-major", "channel-major", "reversed", "broadcast"],
 )
-def test_strided_operands(view):
+def test_strided_operands(view, bind):
     operands, preparation = make(*USUAL)
     strided = {name: view(x) for name, x in operands.items()}
-    assert_agree(plain(strided, preparation), cpu.fuse(operands, preparation)(strided))
+    assert_agree(plain(strided, preparation), bind(operands, preparation)(strided))
 
 
 @pytest.mark.parametrize("case", [USUAL, *AWKWARD[:3]], ids=str)
-def test_nan_and_infinity_go_where_mlx_puts_them(case):
+def test_nan_and_infinity_go_where_mlx_puts_them(case, bind):
     operands, preparation = make(*case)
     for x in operands.values():
         x[0, 0, 0], x[1, 0, -1], x[2, 0, 5] = mx.nan, mx.inf, -mx.inf
     for each in (preparation, replace(preparation, norms={})):
-        found = cpu.fuse(operands, each)(operands)
+        found = bind(operands, each)(operands)
         for name, expected in plain(operands, each).items():
             assert all(mx.array_equal(test(found[name]), test(expected)) for test in (mx.isnan, mx.isinf))
 
@@ -126,9 +152,9 @@ def test_queued_calls_outlive_their_inputs_and_their_function():
         assert_agree({"k": prepare("k", operands["k"] * step, preparation)}, {"k": output})
 
 
-def test_under_compile():
+def test_under_compile(bind):
     operands, preparation = make(*USUAL)
-    compiled = mx.compile(cpu.fuse(operands, preparation))
+    compiled = mx.compile(bind(operands, preparation))
     for given in (operands, {name: x[::-1] for name, x in operands.items()}):
         assert_agree(plain(given, preparation), compiled(given))
 
@@ -236,14 +262,14 @@ def other_builds():
 def test_as_built_for_other_processors(tmp_path, compiler, runner, case):
     operands, preparation = make(*case)
     x, rope, program = operands["q"], preparation.rope, tmp_path / "driver"
-    rounding = cpu.rounds_products(TOKENS, rope)
-    flags = [*native.FLAGS, *cpu.macros(x, rope, rounding), f"-DTOKENS={TOKENS}", f"-DHEADS={HEADS['q']}"]
+    flags = [*native.FLAGS, *cpu.macros(x, rope), f"-DTOKENS={TOKENS}", f"-DHEADS={HEADS['q']}"]
     driver = Path(__file__).with_name("prepare_driver.cpp")
     subprocess.run(
         [compiler[0], *flags, *compiler[1:], f"-I{cpu.SOURCE.parent}", driver, "-o", program], check=True
     )
-    given = b"".join(map(bytes, [x, preparation.norms["q"], *cpu.tables(rope, x.dtype, rounding)]))
+    given = b"".join(map(bytes, [x, preparation.norms["q"], *cpu.tables(rope, x.dtype)]))
     output = subprocess.run([*runner, program], input=given, stdout=subprocess.PIPE, check=True).stdout
     expected = prepare("q", x, preparation)
     found = mx.array(np.frombuffer(output, np.uint8)).view(x.dtype).reshape(expected.shape)
     assert_agree({"q": expected}, {"q": found})
+    assert mx.array_equal(expected, found) or not cpu.norm_has_mlxs_bits()

@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 
 import qsabench
-from qsabench.capture.preparation import Preparation, Rope, prepare
+from qsabench.capture.preparation import Angles, Preparation, Rope, prepare
 from qsabench.checks.numerics import compare
 from qsabench.kernels.prepare import metal, qkv
 from qsabench.kernels.prepare.fused import PREPARE
@@ -16,6 +16,12 @@ from tests.metal_emulation import emulated_and_on_device
 from tests.metal_emulation.cases import Prepared
 
 TOKENS, HEADS, WIDTH, ROTATED = 37, (6, 3, 3), 128, 96
+
+
+@pytest.fixture(params=["kernel", "fallback"])
+def either(request, monkeypatch):
+    if request.param == "fallback":
+        monkeypatch.setattr(PREPARE, "kernels", ())
 
 
 def arrays(seed):
@@ -53,12 +59,22 @@ def test_one_binding_serves_every_layer_and_works_under_compile(monkeypatch):
 
 
 @pytest.mark.parametrize("view", [strided, unaligned])
-def test_views(view):
+def test_views(view, either):
     if view is unaligned and mx.metal.is_available():
         pytest.skip("the Metal GPU kernel needs aligned operands")
     for place in range(5):
         given = arrays(place)
         assert_prepared(call(*(view(x) if at == place else x for at, x in enumerate(given))), given)
+
+
+@pytest.mark.parametrize("cut", [lambda whole, **tables: Rope(**tables), replace], ids=["new", "replaced"])
+@pytest.mark.parametrize("end", [24, None])
+def test_after_a_prompt_the_rows_from_its_end_on_are_used(cut, end, either):
+    whole, x = Rope.from_angles(Angles(10_000.0), 64, 16), noise((4, 2, 16), mx.float32, seed=0)
+    rope = cut(whole, cos=whole.cos[20:end], sin=whole.sin[20:end])
+    right = mx.fast.rope(x[None].swapaxes(1, 2), 16, traditional=False, base=10_000.0, scale=1.0, offset=20)
+    for found in qkv.prepare_qkv(x, x, x, Preparation(rope=rope))[:2]:
+        assert mx.allclose(found, right, atol=1e-5)
 
 
 def test_without_a_kernel_it_falls_back(monkeypatch):
@@ -76,7 +92,7 @@ def test_a_norm_of_another_dtype_falls_back():
 
 
 @pytest.mark.parametrize("rows", [1, 4])
-def test_tables_with_too_few_rows_are_refused(rows):
+def test_tables_with_too_few_rows_are_refused(rows, either):
     x, rope = mx.ones((8, 2, 16)), Rope(mx.ones((rows, 8)), mx.ones((rows, 8)), False)
     with pytest.raises(qsabench.InputError, match=f"each of 8 tokens, not {rows}"):
         qkv.prepare_qkv(x, x, x, Preparation({}, 1e-5, rope))

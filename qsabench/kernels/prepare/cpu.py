@@ -2,22 +2,26 @@
 
 prepare.cpp is the kernel, built for each dtype and form of head. primitive.cpp puts it in MLX's graph. That
 one reads MLX's headers, which takes seconds, so it is built apart and only once.
+
+The kernel rounds wherever MLX's operations do, so its bits are those of the fallback.
 """
 
 import copy
 import ctypes
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import mlx.core as mx
+import numpy as np
 
 from qsabench.capture.preparation import OPERANDS, Preparation, Rope
 from qsabench.kernels import native
 from qsabench.kernels.prepare import launch
+from qsabench.kernels.probe import noise
 
 SOURCE = Path(__file__).with_name("prepare.cpp")
 _PRIMITIVE = Path(__file__).with_name("primitive.cpp")
-MOST_TOKENS_ROUNDED_AS_MLX = 1024
 _ABSENT = -1
 # The kernel keeps the angles of a few tokens on the stack.
 _WIDEST_ROPE = 2048
@@ -46,52 +50,61 @@ def unsupported(operands: launch.Operands, preparation: Preparation) -> str | No
     return native.unavailable()
 
 
-def rounds_products(tokens: int, rope: Rope | None) -> bool:
-    """Whether to round the tables and each product to the operand's dtype, as the CPU's `mx.fast.rope` does.
-
-    That keeps the bits of a model that calls it, and so its golden records. It makes the loop about half
-    as long again, so long inputs are rounded only once, which is also nearer to the truth.
-    """
-    return bool(rope and rope.angles) and tokens <= MOST_TOKENS_ROUNDED_AS_MLX
-
-
-def macros(x: mx.array, rope: Rope | None, rounding: bool) -> list[str]:
+def macros(x: mx.array, rope: Rope | None) -> list[str]:
     """The compiler's flags that fit prepare.cpp to operands like `x`."""
+    rounds_products = rope is not None and launch.table_dtype(rope, x.dtype) == x.dtype
     return [
         f"-DELEMENT={str(x.dtype).rpartition('.')[2]}",
         f"-DWIDTH={x.shape[2]}",
         f"-DROTATED={rope.width if rope else 0}",
         f"-DINTERLEAVED={int(bool(rope and rope.interleaved))}",
-        f"-DROUND_PRODUCTS={int(rounding)}",
+        f"-DROUND_PRODUCTS={int(rounds_products)}",
     ]
 
 
-def tables(rope: Rope, dtype: mx.Dtype, rounding: bool) -> list[mx.array]:
-    """The cosines and sines as the kernel reads them."""
-    return [(table.astype(dtype) if rounding else table).astype(mx.float32) for table in (rope.cos, rope.sin)]
+def tables(rope: Rope, dtype: mx.Dtype) -> list[mx.array]:
+    """The cosines and sines as the kernel reads them, for operands of `dtype`."""
+    return [
+        table.astype(launch.table_dtype(rope, dtype)).astype(mx.float32) for table in (rope.cos, rope.sin)
+    ]
 
 
-def fuse(operands: launch.Operands, preparation: Preparation) -> launch.Fused:
+def fuse(operands: launch.Operands, preparation: Preparation, prefill: bool = False) -> launch.Fused:
     """One operation that prepares operands like these, at any strides."""
-    return _bind(operands, preparation, rounding=_rounding(operands, preparation), prefill=False)
+    if reason := unsupported(operands, preparation):
+        raise ValueError(f"The CPU kernel cannot be used: {reason}.")
+    if not preparation.norms or norm_has_mlxs_bits():
+        return _bind(operands, preparation, prefill)
+    rest = _bind(operands, replace(preparation, norms={}), prefill)
+
+    def after_mlxs_norm(
+        given: launch.Operands, constants: Preparation | None = None, /
+    ) -> dict[str, mx.array]:
+        norms, normed = (constants or preparation).norms, dict(given)
+        for name in norms.keys() & given.keys():
+            normed[name] = mx.fast.rms_norm(given[name], norms[name], preparation.eps)
+        return rest(normed, constants and replace(constants, norms={}))
+
+    return after_mlxs_norm
 
 
 def probe(operands: launch.Operands, preparation: Preparation) -> str | None:
     """Why the very build that `fuse` would use fails on a few tokens, if it does."""
-    prefilled = partial(_bind, rounding=_rounding(operands, preparation), prefill=True)
-    return launch.probe(prefilled, operands, preparation)
+    return launch.probe(partial(fuse, prefill=True), operands, preparation)
 
 
-def _rounding(operands: launch.Operands, preparation: Preparation) -> bool:
-    return rounds_products(next(iter(operands.values())).shape[0], preparation.rope)
+@cache
+def norm_has_mlxs_bits() -> bool:
+    """Whether MLX adds the squares of a row in order, as the kernel does. With vector sums it does not."""
+    x = np.array(noise((64, 96), mx.float32, seed=0))
+    scales = 1 / np.sqrt(np.cumsum(x * x, axis=1)[:, -1:] * np.float32(1 / 96))
+    return np.array_equal(mx.fast.rms_norm(mx.array(x), None, 0.0, stream=mx.cpu), x * scales)
 
 
-def _bind(operands: launch.Operands, preparation: Preparation, rounding: bool, prefill: bool) -> launch.Fused:
-    if reason := unsupported(operands, preparation):
-        raise ValueError(f"The CPU kernel cannot be used: {reason}.")
+def _bind(operands: launch.Operands, preparation: Preparation, prefill: bool) -> launch.Fused:
     names, forms = list(operands), [(x.shape, x.dtype) for x in operands.values()]
-    plan, dtype = _plan(operands, preparation, rounding, prefill), forms[0][1]
-    bound = _constants(names, dtype, preparation, rounding)
+    plan, dtype = _plan(operands, preparation, prefill), forms[0][1]
+    bound = _constants(names, dtype, preparation)
     mx.eval(bound)
     add_to_graph = native.load(_PRIMITIVE, *native.with_mlx()).add_to_graph
     add_to_graph.restype = ctypes.c_char_p
@@ -103,7 +116,7 @@ def _bind(operands: launch.Operands, preparation: Preparation, rounding: bool, p
         # The kernel would read past the end of anything smaller.
         if (found := [(x.shape, x.dtype) for x in handles]) != forms:
             raise ValueError(f"This kernel was bound to {forms}, not {found}. Choose one for these operands.")
-        arrays = handles + (_constants(names, dtype, constants, rounding) if constants else bound)
+        arrays = handles + (_constants(names, dtype, constants) if constants else bound)
         if error := add_to_graph(ctypes.byref(plan), pointers(*[id(x) + offset for x in arrays])):
             raise RuntimeError(error.decode(errors="replace"))
         return dict(zip(names, handles, strict=True))
@@ -111,10 +124,10 @@ def _bind(operands: launch.Operands, preparation: Preparation, rounding: bool, p
     return fused
 
 
-def _plan(operands: launch.Operands, preparation: Preparation, rounding: bool, prefill: bool) -> _NativePlan:
+def _plan(operands: launch.Operands, preparation: Preparation, prefill: bool) -> _NativePlan:
     """It refers to the arrays of `_constants` by their places."""
     first = next(iter(operands.values()))
-    flags = macros(first, preparation.rope, rounding)
+    flags = macros(first, preparation.rope)
     kernel = native.load(SOURCE, *native.for_this_processor(), *flags).prepare_operand
     plan = _NativePlan(
         ctypes.cast(kernel, ctypes.c_void_p), len(operands), eps=preparation.eps, prefill=prefill
@@ -128,9 +141,9 @@ def _plan(operands: launch.Operands, preparation: Preparation, rounding: bool, p
     return plan
 
 
-def _constants(names: list[str], dtype: mx.Dtype, preparation: Preparation, rounding: bool) -> list[mx.array]:
+def _constants(names: list[str], dtype: mx.Dtype, preparation: Preparation) -> list[mx.array]:
     """Handles of the tables, and then of the named operands' norm weights."""
-    arrays = tables(preparation.rope, dtype, rounding) if preparation.rope else []
+    arrays = tables(preparation.rope, dtype) if preparation.rope else []
     arrays += [preparation.norms[name] for name in names if name in preparation.norms]
     return [copy.copy(mx.contiguous(x)) for x in arrays]
 

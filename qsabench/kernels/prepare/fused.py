@@ -5,10 +5,10 @@ import shutil
 
 import mlx.core as mx
 
-from qsabench.capture.preparation import OPERANDS, Angles, Preparation, Rope, prepare
+from qsabench.capture.preparation import OPERANDS, Angles, Preparation, Rope
 from qsabench.kernels.dispatch import Choice, Operator
 from qsabench.kernels.prepare import cpu, cuda, metal
-from qsabench.kernels.prepare.launch import Fused, Operands
+from qsabench.kernels.prepare.launch import Fused, Operands, check_tables, plain
 from qsabench.kernels.probe import noise
 from qsabench.machine.backend import active_backend
 
@@ -30,8 +30,10 @@ def fallback_warning(choice: Choice[Fused]) -> str | None:
 
 
 def _compiled(operands: Operands, preparation: Preparation, /) -> Choice[Fused]:
+    check_tables(operands, preparation.rope)
+
     def run(given: Operands, constants: Preparation = preparation) -> dict[str, mx.array]:
-        return {name: mx.contiguous(prepare(name, x, constants)) for name, x in given.items()}
+        return {name: mx.contiguous(x) for name, x in plain(given, constants).items()}
 
     compiled = mx.compile(run)
 

@@ -12,10 +12,12 @@ from typing import Any, Protocol
 
 import mlx.core as mx
 
-from qsabench.capture.preparation import OPERANDS, Preparation, head_major, prepare
+from qsabench.base.errors import InputError
+from qsabench.capture.preparation import OPERANDS, Preparation, Rope, head_major, prepare
 from qsabench.kernels.dispatch import Kernel
 from qsabench.kernels.probe import check, noise
 from qsabench.kernels.source import fixed_launch, float_bits
+from qsabench.machine.backend import active_backend
 
 INPUT_NAMES = ["q", "k", "v", "q_norm", "k_norm", "cos_table", "sin_table"]
 OUTPUT_NAMES = ["q_out", "k_out", "v_out"]
@@ -70,6 +72,33 @@ def unsupported_operands(operands: Operands, preparation: Preparation) -> str | 
     return None
 
 
+def table_dtype(rope: Rope, dtype: mx.Dtype) -> mx.Dtype:
+    """What MLX's own operations round RoPE's tables to, for operands of `dtype`."""
+    if not rope.angles:
+        return rope.dtype
+    return dtype if active_backend() == "cpu" else mx.float32
+
+
+def plain(operands: Operands, preparation: Preparation) -> dict[str, mx.array]:
+    """What the kernels compute, in MLX's operations: token i turns by row i of the tables.
+
+    `rope.angles` will not do for that, since the tables may have been cut since they were made from it.
+    """
+    prepared = {}
+    for name, x in operands.items():
+        if rope := preparation.rope:
+            cos, sin = rope.cos[: len(x)], rope.sin[: len(x)]
+            rope = Rope(cos, sin, rope.interleaved, dtype=table_dtype(rope, x.dtype))
+        prepared[name] = prepare(name, x, replace(preparation, rope=rope))
+    return prepared
+
+
+def check_tables(operands: Operands, rope: Rope | None) -> None:
+    """Refuse tables that are too short, of which MLX would repeat a single row."""
+    if rope and len(rope.cos) < (tokens := max(map(len, operands.values()))):
+        raise InputError(f"RoPE's tables need a row for each of {tokens:,} tokens, not {len(rope.cos):,}.")
+
+
 def probe(
     fuse: Callable[[Operands, Preparation], Fused], operands: Operands, preparation: Preparation
 ) -> str | None:
@@ -78,15 +107,12 @@ def probe(
     few = {
         name: noise((tokens, *x.shape[1:]), x.dtype, seed) for seed, (name, x) in enumerate(operands.items())
     }
-    if rope := preparation.rope:
-        tables = replace(rope, cos=rope.cos[:tokens], sin=rope.sin[:tokens], angles=None)
-        preparation = replace(preparation, rope=tables)
 
     def run() -> list[mx.array]:
         outputs = fuse(few, preparation)(few)
         return [outputs[name] for name in few]
 
-    return check(run, [prepare(name, x, preparation) for name, x in few.items()])
+    return check(run, list(plain(few, preparation).values()))
 
 
 def bind(

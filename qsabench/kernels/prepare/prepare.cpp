@@ -34,10 +34,28 @@ INLINE Channels<COUNT> arranged(const float* from) {
   return {read<Half>(from), read<Half>(from + COUNT / 2)};
 }
 
-// Its lanes add up to the sum of the row's squares.
-INLINE Floats<LANES> squares(const T* row) {
+// Lane i is the sum of the squares of `row(i)`. They are added one channel after another, as MLX adds them, so
+// the rows are first transposed: each vector then holds the same 32 bits of every row.
+INLINE Floats<LANES> squares(auto row) {
+  constexpr int PER_LANE = sizeof(float) / sizeof(T), STEP = LANES * PER_LANE;
   Floats<LANES> total = {};
-  for_steps<0, WIDTH>([&]<int COUNT>(int at) ALWAYS { total = plus_squares<COUNT>(total, row + at); });
+  const auto add = [&]<int COUNT>(int at) ALWAYS {
+    Floats<LANES> tile[LANES] = {};
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; ++i) __builtin_memcpy(&tile[i], row(i) + at, COUNT * sizeof(T));
+    transpose(tile);
+#pragma GCC unroll 16
+    for (int i = 0; i * PER_LANE < COUNT; ++i) {
+      if constexpr (PER_LANE == 1) {
+        total += tile[i] * tile[i];
+      } else {
+        const auto x = load<STEP>(reinterpret_cast<const T*>(&tile[i]));
+        total = (total + x.even * x.even) + x.odd * x.odd;
+      }
+    }
+  };
+  for (int at = 0; at + STEP <= WIDTH; at += STEP) add.template operator()<STEP>(at);
+  if constexpr (WIDTH % STEP > 0) add.template operator()<WIDTH % STEP>(WIDTH / STEP * STEP);
   return total;
 }
 
@@ -132,9 +150,10 @@ INLINE void prepare_run(const Operand& x, const Angles& angles, Ahead& ahead, in
   if (!x.weight) return write_rows([&](int i) ALWAYS { return Row<false>{rows + i * stride}; });
   // The scales come first and together: as one chain, every row would wait for its own square root.
   float scales[TOKEN_BLOCK];
-  const auto squares_of = [&](int i) ALWAYS { return squares(rows + (i < count ? i : 0) * stride); };
-  for (int at = 0; at < TOKEN_BLOCK; at += LANES) write(scales + at, sums(at, squares_of));
-  for (float& scale : scales) scale = 1.0f / __builtin_sqrtf(scale / WIDTH + x.eps);
+  for (int at = 0; at < TOKEN_BLOCK; at += LANES) {
+    write(scales + at, squares([&](int i) ALWAYS { return rows + (at + i < count ? at + i : 0) * stride; }));
+  }
+  for (float& scale : scales) scale = 1.0f / __builtin_sqrtf(scale * (1.0f / WIDTH) + x.eps);
   const T* const weight = static_cast<const T*>(x.weight);
   write_rows([&](int i) ALWAYS { return Row<true>{rows + i * stride, weight, scales[i]}; });
 }

@@ -9,7 +9,7 @@ from qsabench.base.errors import InputError
 from qsabench.capture.preparation import Angles, Preparation, Rope, prepare
 from qsabench.kernels.dispatch import Choice, Refusal
 from qsabench.kernels.prepare.fused import PREPARE
-from qsabench.kernels.prepare.launch import Operands, PrepareKernel
+from qsabench.kernels.prepare.launch import Operands, PrepareKernel, check_tables, plain
 from qsabench.kernels.probe import noise
 
 Prepare = Callable[[Operands, Preparation], dict[str, mx.array]]
@@ -22,6 +22,7 @@ class _Steps(NamedTuple):
     eps: float
     interleaved: bool
     angles: bool
+    dtype: mx.Dtype
 
 
 def prepare_qkv(
@@ -41,7 +42,8 @@ def choose(q: mx.array, k: mx.array, preparation: Preparation) -> Choice[Prepare
     """What `prepare_qkv` runs for q and k. It is chosen once for arrays of these shapes and dtypes."""
     norms, rope = preparation.norms, preparation.rope
     tables = (rope.cos, rope.sin) if rope else ()
-    steps = _Steps(tuple(norms), preparation.eps, bool(rope and rope.interleaved), bool(rope and rope.angles))
+    form = (rope.interleaved, bool(rope.angles), rope.dtype) if rope else (False, False, mx.float32)
+    steps = _Steps(tuple(norms), preparation.eps, *form)
     return _chosen(steps, q, k, *norms.values(), *tables)
 
 
@@ -50,20 +52,15 @@ def _chosen(steps: _Steps, q: mx.array, k: mx.array, *arrays: mx.array) -> Choic
     # A probe would learn nothing from weights and tables of zeros.
     filled = [noise(x.shape, x.dtype, seed) for seed, x in enumerate(arrays)]
     norms, tables = dict(zip(steps.normed, filled, strict=False)), filled[len(steps.normed) :]
-    if tables and len(tables[0]) < (tokens := max(len(q), len(k))):
-        raise InputError(f"RoPE's tables need a row for each of {tokens:,} tokens, not {len(tables[0]):,}.")
     angles = Angles(None) if steps.angles else None
-    rope = Rope(tables[0], tables[1], steps.interleaved, angles) if tables else None
+    rope = Rope(tables[0], tables[1], steps.interleaved, angles, steps.dtype) if tables else None
     arguments = {"q": q, "k": k}, Preparation(norms, steps.eps, rope)
+    check_tables(arguments[0], rope)
     found = PREPARE.find(*arguments)
     if isinstance(found, Refusal):
-        return Choice(_plain, "plain MLX", found.reason)
+        return Choice(plain, "plain MLX", found.reason)
     # cuDNN lays its output out like q, so this order saves a copy before the output projection.
     token_major = found.bind_token_major if isinstance(found, PrepareKernel) else None
     fused = (token_major or found.bind)(*arguments)
     # The constants that it was bound to are noise, so the real ones are no longer optional.
     return Choice(lambda given, constants: fused(given, constants), found.label)
-
-
-def _plain(given: Operands, preparation: Preparation) -> dict[str, mx.array]:
-    return {name: prepare(name, x, preparation) for name, x in given.items()}

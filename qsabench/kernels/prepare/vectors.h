@@ -80,33 +80,17 @@ INLINE Floats<N> shuffle(Floats<N> x, Floats<N> y, Pick) {
   }(std::make_integer_sequence<uint32_t, N>{});
 }
 
-template <int N>
-INLINE float sum(Floats<N> x) {
-  if constexpr (N == 1) {
-    return x[0];
-  } else if constexpr (N == 4) {
-    x += shuffle<4>(x, x, [](uint32_t i) { return i ^ 2; });
-    return x[0] + x[1];
-  } else {
-    struct Halves {
-      Floats<N / 2> low, high;
-    };
-    const auto halves = as<Halves>(x);
-    return sum<N / 2>(halves.low + halves.high);
+// Lane j of vector i changes places with lane i of vector j.
+template <int STEP = 1>
+INLINE void transpose(Floats<LANES> (&rows)[LANES]) {
+#pragma GCC unroll 16
+  for (int at = 0; at < LANES; ++at) {
+    if (at & STEP) continue;
+    const Floats<LANES> x = rows[at], y = rows[at + STEP];
+    rows[at] = shuffle<LANES>(x, y, [](uint32_t i) { return i & STEP ? LANES + i - STEP : i; });
+    rows[at + STEP] = shuffle<LANES>(x, y, [](uint32_t i) { return i & STEP ? LANES + i : i + STEP; });
   }
-}
-
-// Lane i of the result is the sum of the lanes of `vector(first + i)`. That takes far fewer steps than a
-// `sum` of each.
-template <int COUNT = LANES>
-INLINE Floats<LANES> sums(int first, auto vector) {
-  if constexpr (COUNT == 1) {
-    return vector(first);
-  } else {
-    const auto x = sums<COUNT / 2>(first, vector), y = sums<COUNT / 2>(first + COUNT / 2, vector);
-    return shuffle<LANES>(x, y, [](uint32_t i) { return 2 * i; }) +
-           shuffle<LANES>(x, y, [](uint32_t i) { return 2 * i + 1; });
-  }
+  if constexpr (2 * STEP < LANES) transpose<2 * STEP>(rows);
 }
 
 #if defined(__F16C__)
@@ -242,21 +226,6 @@ INLINE void store(T* to, Channels<COUNT> x) {
     half(0, shuffle<N>(x.even, x.odd, [](uint32_t i) { return i / 2 + i % 2 * N; }));
     half(N, shuffle<N>(x.even, x.odd, [](uint32_t i) { return (N + i) / 2 + (N + i) % 2 * N; }));
   }
-}
-
-// Adds the squares of COUNT channels to the lanes of `total`, in no particular places.
-template <int COUNT, typename T>
-INLINE Floats<LANES> plus_squares(Floats<LANES> total, const T* from) {
-#if defined(__AVX512BF16__)
-  if constexpr (COUNT == 32 && __is_same(T, bfloat16)) {
-    const auto x = read<__m512bh>(from);
-    return as<Floats<LANES>>(_mm512_dpbf16_ps(as<__m512>(total), x, x));
-  }
-#endif
-  const Channels<COUNT> x = load<COUNT>(from), squares = x * x;
-  if constexpr (COUNT == 2 * LANES) total += squares.even + squares.odd;
-  else total[0] += sum<Channels<COUNT>::N>(squares.even + squares.odd);
-  return total;
 }
 
 // What `x` would be after it was stored as T and loaded again.
