@@ -2,8 +2,6 @@
 
 import importlib
 from collections.abc import Callable
-from functools import cache
-from typing import Any
 
 import mlx.core as mx
 
@@ -39,21 +37,6 @@ def _unavailable(suits: Callable[[tuple[int, int]], bool], wanted: str) -> str |
 
 def multiprocessors() -> int:
     """How many streaming multiprocessors the GPU has. MLX does not report this, so the driver is asked."""
-    return _multiprocessors_of(str(mx.device_info()["pci_bus_id"]))
-
-
-@cache
-def _multiprocessors_of(bus_id: str) -> int:
-    driver = importlib.import_module("cuda.bindings.driver")
-    _checked(driver.cuInit(0))
-    (device,) = _checked(driver.cuDeviceGetByPCIBusId(bus_id.encode()))
-    attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
-    (count,) = _checked(driver.cuDeviceGetAttribute(attribute, device))
-    return int(count)
-
-
-def _checked(returned: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The bindings return a status first, and then the call's results."""
-    if status := int(returned[0]):
-        raise RuntimeError(f"the CUDA driver did not give the multiprocessor count (error {status})")
-    return returned[1:]
+    devices = [mx.Device(mx.gpu, index) for index in range(mx.device_count(mx.gpu))]
+    device = importlib.import_module("cuda.core").Device(devices.index(mx.default_device()))
+    return int(device.properties.multiprocessor_count)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from qsabench.base.cache import find_intact, keep
 from qsabench.kernels.probe import Defect
 
 _COMPILERS = ("g++", "clang++", "c++")
@@ -91,29 +92,24 @@ def _load(compiler: tuple[str, ...], source: Path, flags: tuple[str, ...]) -> ct
     try:
         texts = [path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h")))]
         key = repr((texts, FLAGS, flags, _target(compiler), _MLX_VERSION))
-        path = _cache_folder() / f"{source.stem}-{hashlib.sha256(key.encode()).hexdigest()[:20]}.so"
-        with suppress(OSError):
-            return ctypes.PyDLL(str(path))
-        # A cache that cannot be used costs only time.
-        with suppress(OSError):
-            return _build(command, path)
+        name = f"native/{source.stem}-{hashlib.sha256(key.encode()).hexdigest()[:20]}.so"
+        # Loading a damaged library would kill the process.
+        if (path := find_intact(name)) and (library := _loaded(path)):
+            return library
         with tempfile.TemporaryDirectory() as folder:
-            return _build(command, Path(folder, path.name))
+            built = Path(folder, f"{source.stem}.so")
+            _run(*command, "-o", str(built))
+            kept = keep(name, built.read_bytes())
+            return (kept and _loaded(kept)) or ctypes.PyDLL(str(built))
     except (BuildError, OSError) as error:
         return str(error)
 
 
-def _build(command: tuple[str, ...], path: Path) -> ctypes.PyDLL:
-    """Other processes may be building or loading `path`, and must see a whole file or none."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        _run(*command, "-o", str(draft))
-        # Loading a library that a power cut left short would kill the process.
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
-    return ctypes.PyDLL(str(path))
+def _loaded(path: Path) -> ctypes.PyDLL | None:
+    """None where the cache lies on a disk that forbids running code, which then costs only time."""
+    with suppress(OSError):
+        return ctypes.PyDLL(str(path))
+    return None
 
 
 @cache
@@ -127,7 +123,3 @@ def _run(*command: str) -> str:
     if done.returncode:
         raise BuildError(done.stderr.strip() or f"{command[0]} exited with status {done.returncode}")
     return done.stdout
-
-
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "qsabench", "native").absolute()

@@ -6,10 +6,7 @@ Here the source has its own signature. Do not give a kernel `__cluster_dims__`: 
 
 import hashlib
 import importlib
-import os
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -17,7 +14,10 @@ from typing import Any
 
 import mlx.core as mx
 
+from qsabench.base.cache import find_intact, keep
 from qsabench.kernels.probe import Defect
+
+_STANDARD = "c++20"
 
 
 class CompileError(RuntimeError):
@@ -45,6 +45,7 @@ class Program:
 def missing() -> str | None:
     """Why programs cannot be compiled here, if they cannot."""
     try:
+        importlib.import_module("cuda.core")
         _version()
     except (ImportError, RuntimeError, OSError) as error:
         return Defect(f"NVRTC is not available ({error}); install qsabench[cuda]")
@@ -63,64 +64,28 @@ def cubin(program: Program, architecture: str) -> bytes:
 
     Threads and processes may call this at once, and the compiler runs without the GIL.
     """
-    options = (f"--gpu-architecture={architecture}", "--std=c++20")
-    path = _cache_folder() / f"{_digest(repr((program.source, options, _version())))}.cubin"
-    with suppress(OSError):
+    name = f"cubins/{_digest(repr((program.source, architecture, _STANDARD, _version())))}.cubin"
+    if path := find_intact(name):
         return path.read_bytes()
-    code = _compile(program, options)
-    # A cache that cannot be written costs only time.
-    with suppress(OSError):
-        _write_atomically(path, code)
+    code = _compile(program, architecture)
+    keep(name, code)
     return code
 
 
-def _compile(program: Program, options: Sequence[str]) -> bytes:
-    nvrtc = _bindings()
-    (handle,) = _checked(nvrtc.nvrtcCreateProgram(program.source.encode(), program.name.encode(), 0, [], []))
+def _compile(program: Program, architecture: str) -> bytes:
+    core = importlib.import_module("cuda.core")
+    options = core.ProgramOptions(name=program.name, arch=architecture, std=_STANDARD)
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), [option.encode() for option in options])
-        if status:
-            log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, handle)
-            message = log.rstrip(b"\0").decode(errors="replace")
-            raise CompileError(f"{program.name} did not compile ({status.name}):\n{message}")
-        return _fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, handle)
-    finally:
-        nvrtc.nvrtcDestroyProgram(handle)
-
-
-def _fetch(get_size: Any, get: Any, handle: Any) -> bytes:
-    (size,) = _checked(get_size(handle))
-    buffer = bytearray(size)
-    _checked(get(handle, buffer))
-    return bytes(buffer)
-
-
-def _checked(returned: tuple[Any, ...]) -> tuple[Any, ...]:
-    if returned[0]:
-        raise CompileError(f"NVRTC failed with {returned[0].name}")
-    return returned[1:]
-
-
-def _bindings() -> Any:
-    return importlib.import_module("cuda.bindings.nvrtc")
+        return bytes(core.Program(program.source, "c++", options).compile("cubin").code)
+    # cuda.core does not export its errors' types.
+    except Exception as error:
+        raise CompileError(f"{program.name} did not compile: {error}") from None
 
 
 @cache
-def _version() -> tuple[int, ...]:
-    return _checked(_bindings().nvrtcVersion())
-
-
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "qsabench", "cubins")
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    """Another process may be reading the cache, and must see the whole file or none of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_bytes(content)
-        draft.replace(path)
+def _version() -> list[int]:
+    _status, *version = importlib.import_module("cuda.bindings.nvrtc").nvrtcVersion()
+    return version
 
 
 def _literal(value: str | int) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib import import_module
+from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
@@ -149,17 +150,12 @@ def test_another_card_is_named(monkeypatch):
 
 @pytest.mark.skipif(nvrtc.missing() is not None, reason="needs cuda-bindings")
 def test_the_driver_gives_the_multiprocessor_count(monkeypatch):
-    driver = import_module("cuda.bindings.driver")
-    success, invalid = driver.CUresult.CUDA_SUCCESS, driver.CUresult.CUDA_ERROR_INVALID_DEVICE
-    devices = {b"0000:04:00.0": (success, 3)}
-    attributes = {(driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 3): (success, 132)}
-    monkeypatch.setattr(driver, "cuInit", lambda flags: (success,))
-    monkeypatch.setattr(driver, "cuDeviceGetByPCIBusId", lambda bus_id: devices.get(bus_id, (invalid, None)))
-    monkeypatch.setattr(driver, "cuDeviceGetAttribute", lambda *key: attributes[key])
-    count = cuda_device._multiprocessors_of.__wrapped__
-    assert count("0000:04:00.0") == 132
-    with pytest.raises(RuntimeError, match="error 101"):
-        count("0000:05:00.0")
+    core = import_module("cuda.core")
+    cards = [SimpleNamespace(properties=SimpleNamespace(multiprocessor_count=count)) for count in (108, 132)]
+    monkeypatch.setattr(core, "Device", cards.__getitem__)
+    monkeypatch.setattr(mx, "device_count", lambda _: len(cards))
+    monkeypatch.setattr(mx, "default_device", lambda: mx.Device(mx.gpu, 1))
+    assert cuda_device.multiprocessors() == 132
 
 
 @needs_gpu
@@ -271,5 +267,9 @@ def test_programs_compile_in_threads_and_come_back_from_disk(tmp_path, monkeypat
 
     with pytest.raises(nvrtc.CompileError, match=r"fill\.cu\(2\).*nonsense"):
         build(nvrtc.Program.of([path], {"VALUE": "nonsense"}))
+    first, second, *_ = (tmp_path / "qsabench" / "cubins").iterdir()
+    first.write_bytes(first.read_bytes()[:500])
+    second.write_bytes(second.read_bytes()[::-1])
+    assert list(map(build, programs)) == cubins, "a damaged file is compiled again"
     monkeypatch.delattr(nvrtc, "_compile")
     assert list(map(build, programs)) == cubins

@@ -223,9 +223,14 @@ def test_the_cache_is_shared_by_processes_and_survives_damage(tmp_path):
 
     source.write_text('extern "C" int answer() { return 1; }')
     assert answers(3) == [1, 1, 1]
-    (library,) = (cache / "qsabench" / "native").iterdir()
-    library.write_bytes(b"damaged")
-    assert answers() == [1]
+    for damaged in (
+        lambda _: b"damaged",
+        lambda whole: whole[:5000],
+        lambda whole: whole[:999].ljust(len(whole)),
+    ):
+        for library in (cache / "qsabench" / "native").iterdir():
+            library.write_bytes(damaged(library.read_bytes()))
+        assert answers() == [1]
     assert answers(folder=source) == [1], "a cache that cannot be written"
     source.write_text('extern "C" int answer() { return 2; }')
     assert answers() == [2]
