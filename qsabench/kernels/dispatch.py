@@ -15,9 +15,9 @@ All the slow work belongs in these steps, so that the bound function has only to
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import lru_cache, wraps
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, cast
+from typing import Any, Generic, ParamSpec, TypeVar, cast
 
-import mlx.core as mx
+from mlx.core import array, zeros
 
 from qsabench.machine.backend import active_backend
 
@@ -26,7 +26,9 @@ Args = ParamSpec("Args")
 Function = TypeVar("Function")
 _Binder = TypeVar("_Binder", bound=Callable[..., Any])
 
-_SHAPES_KEPT = 1024
+_SHAPES_KEPT = 4096
+# Marks the key of an array. A plain tuple is made far quicker than a named one, and every launch makes some.
+_ARRAY = object()
 
 
 @dataclass(frozen=True)
@@ -112,27 +114,32 @@ class Operator(Generic[Args, Function]):
             return replace(self.fallback(*args, **kwargs), reason=found.reason)
         return Choice(found.bind(*args, **kwargs), found.label)
 
-    def once_per_shape(self, bind: _Binder) -> _Binder:
+    def once_per_shape(self, bind: _Binder, changing: int | None = None) -> _Binder:
         """Decorate a function that binds this operator, so that it runs once for each shape of its arguments.
 
         An array counts by its shape and dtype, and any other argument by its value, which must be hashable.
         `bind` gets zeros in place of the arrays, so it can neither depend on their values nor keep them
         alive. Another back end, or a newly registered kernel, makes it run again.
-        """
 
-        @lru_cache(maxsize=_SHAPES_KEPT)
-        def remembered(_backend: str, _kernels: Hashable, *keys: Hashable) -> object:
-            # These zeros are never evaluated, so they take no memory.
-            return bind(*(mx.zeros(*key) if isinstance(key, _ArrayKey) else key for key in keys))
+        `changing` is the place of a number that the bound function reads in each call. `bind` gets 0 for it.
+        """
 
         @wraps(bind)
         def by_shape(*args: Any) -> object:
-            keys = [_ArrayKey(x.shape, x.dtype) if isinstance(x, mx.array) else x for x in args]
-            return remembered(active_backend(), self.kernels, *keys)
+            keys = [(_ARRAY, x.shape, x.dtype) if isinstance(x, array) else x for x in args]
+            if changing is not None:
+                keys[changing] = 0
+            return _bound(bind, active_backend(), self.kernels, tuple(keys))
 
         return cast(_Binder, by_shape)
 
 
-class _ArrayKey(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: mx.Dtype
+def forget_choices() -> None:
+    """Make every function under `once_per_shape` choose again."""
+    _bound.cache_clear()
+
+
+@lru_cache(maxsize=_SHAPES_KEPT)
+def _bound(bind: Callable[..., object], _backend: str, _kernels: Hashable, keys: tuple[Any, ...]) -> object:
+    # These zeros are never evaluated, so they take no memory.
+    return bind(*(zeros(*key[1:]) if type(key) is tuple and _ARRAY in key else key for key in keys))

@@ -83,9 +83,9 @@ def _compile(program: Program, architecture: str) -> bytes:
 
 
 @cache
-def _version() -> list[int]:
+def _version() -> tuple[int, ...]:
     _status, *version = importlib.import_module("cuda.bindings.nvrtc").nvrtcVersion()
-    return version
+    return tuple(version)
 
 
 def _literal(value: str | int) -> str:

@@ -2,6 +2,8 @@
 
 import os
 import re
+from functools import cache
+from importlib import import_module
 from typing import Any, Literal
 
 Backend = Literal["metal", "cuda", "cpu"]
@@ -11,18 +13,15 @@ _M5_GENERATION = 17
 
 def active_backend() -> Backend:
     """The back end of MLX's default device."""
-    # Imported on use, here and in the rest of the harness, so that only a worker pays for loading MLX.
-    import mlx.core as mx
-
-    if mx.default_device().type == mx.DeviceType.cpu:
+    mx = _mlx()
+    if mx.default_device().type == mx.cpu:
         return "cpu"
     return "metal" if mx.metal.is_available() else "cuda"
 
 
 def has_matrix_units() -> bool:
     """Whether this is a Mac on which MLX multiplies with the GPU's matrix units: an M5 or later."""
-    import mlx.core as mx
-
+    mx = _mlx()
     if hasattr(mx.metal, "is_nax_available"):
         return bool(mx.metal.is_nax_available())
     # MLX 0.32.4 does not say.
@@ -39,20 +38,22 @@ def may_use_tf32(backend: str, dtype: str) -> bool:
 
 def is_tf32_enabled() -> bool:
     """MLX's setting `MLX_ENABLE_TF32`, which `mx.config` can change from 0.32.5."""
-    import mlx.core as mx
-
+    mx = _mlx()
     if hasattr(mx, "config"):
         return bool(mx.config.get("MLX_ENABLE_TF32", 1))
     return os.environ.get("MLX_ENABLE_TF32") != "0"
 
 
 def device_info() -> dict[str, Any]:
-    import mlx.core as mx
-
-    return dict(mx.device_info())
+    return dict(_mlx().device_info())
 
 
 def use_cpu() -> None:
-    import mlx.core as mx
-
+    mx = _mlx()
     mx.set_default_device(mx.Device(mx.cpu))
+
+
+@cache
+def _mlx() -> Any:
+    """Imported on use, so that a command that computes nothing does not pay for loading MLX."""
+    return import_module("mlx.core")

@@ -10,6 +10,7 @@ import numpy as np
 
 import qsabench
 from qsabench.kernels.qsa import fast, plain, stock
+from qsabench.kernels.qsa.parts import Blocks
 from qsabench.machine.memory import shortage
 from qsabench.suites.qsa_shapes import RATIO, Shape, as_candidate, grid, require_memory, working_dtype
 
@@ -107,7 +108,7 @@ def peak_bytes(shape: Shape, dtype: mx.Dtype) -> dict[str, float]:
     return {"gather_rows": operands + 2.1 * gathered, "dense_mask": operands + 1.25 * logits}
 
 
-def draw_blocks(shape: Shape, overlapping: bool) -> fast.Blocks:
+def draw_blocks(shape: Shape, overlapping: bool) -> Blocks:
     """Ids and valid as `top_blocks` lays them out, spread evenly over what each row sees."""
     generator = np.random.default_rng(np.random.randint(2**31))
     ids = np.zeros((shape.rows, shape.kept), np.int32)

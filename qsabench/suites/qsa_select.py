@@ -10,6 +10,7 @@ import numpy as np
 
 import qsabench
 from qsabench.kernels.qsa import Config, Lane, Routing, Selection, fast, plain, select, stock
+from qsabench.kernels.qsa.parts import Blocks
 from qsabench.suites.qsa_shapes import RATIO, Shape, as_candidate, grid, require_memory, working_dtype
 from qsabench.suites.qsa_view import near_the_cut, settled_blocks
 
@@ -97,7 +98,7 @@ def _compiled(shape: Shape, *_: mx.array) -> qsabench.Candidate:
     """The selecting part of `CompiledIndexer`'s graph, in which the position is an input."""
 
     @mx.compile
-    def graph(queries: mx.array, pooled: mx.array, pos: mx.array) -> fast.Blocks:
+    def graph(queries: mx.array, pooled: mx.array, pos: mx.array) -> Blocks:
         return plain.top_blocks(plain.scores(queries, pooled, pos, RATIO), shape.topk, pos, RATIO)
 
     return qsabench.Candidate(

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 
 import qsabench
-from qsabench.kernels.qsa import Config, fast
+from qsabench.kernels.dispatch import Choice
+from qsabench.kernels.qsa import Config
 from qsabench.machine.memory import shortage
 
 RATIO = Config().ratio
@@ -64,7 +66,7 @@ def require_memory(needed: float) -> None:
         raise qsabench.Skip(reason)
 
 
-def as_candidate(run: Callable[..., object], choice: fast.Choice[fast.Operation]) -> qsabench.Candidate:
+def as_candidate(run: Callable[..., object], choice: Choice[Any]) -> qsabench.Candidate:
     """`run` calls the chosen function. The labels say so when that is no kernel."""
     warning = choice.reason and f"Plain MLX stands in for the kernel: {choice.reason}."
     return qsabench.Candidate(run, implementation=choice.implementation, warning=warning)

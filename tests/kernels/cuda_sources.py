@@ -8,8 +8,7 @@ from unittest import mock
 
 import mlx.core as mx
 
-from qsabench.kernels import nvrtc
-from qsabench.kernels.qsa import plans
+from qsabench.kernels import dispatch, nvrtc
 
 CUDA_TYPES = {
     mx.bfloat16: "__nv_bfloat16",
@@ -62,8 +61,8 @@ def sources_of(launch: Callable[[], object]) -> list[str]:
         mock.patch.object(mx.fast, "cuda_kernel", cuda_kernel),
         mock.patch.object(mx.fast, "precompiled_cuda_kernel", precompiled_cuda_kernel),
         mock.patch.object(nvrtc, "cubin", lambda program, architecture: program.source.encode()),
-        # Past QSA's plans, which must neither supply a real kernel nor keep the stand-in.
-        mock.patch.dict(plans._PLANS, clear=True),
+        # Past the remembered choices, which must neither supply a real kernel nor keep the stand-in.
+        mock.patch.object(dispatch, "_bound", dispatch._bound.__wrapped__),
     ):
         launch()
     return sources

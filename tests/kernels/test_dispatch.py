@@ -13,10 +13,10 @@ from qsabench.kernels.dispatch import Choice, Kernel, Operator, Refusal
 from qsabench.kernels.matmul import cpu as cpu_matmul
 from qsabench.kernels.matmul.fast import MATMUL
 from qsabench.kernels.prepare.fused import PREPARE
-from qsabench.kernels.probe import WRONG_VALUES
+from qsabench.kernels.probe import WRONG_VALUES, check
 from qsabench.kernels.qsa import fast
 from qsabench.kernels.qsa.metal import probes as qsa_probes
-from qsabench.kernels.registry import OPERATORS
+from qsabench.kernels.registry import EXPECTATIONS, OPERATORS
 from qsabench.kernels.silu_mul_fp8 import cuda as cuda_silu
 from qsabench.kernels.silu_mul_fp8 import kernel as silu
 from qsabench.kernels.silu_mul_fp8 import metal as metal_silu
@@ -168,6 +168,13 @@ def test_a_metal_kernel_that_writes_nothing_is_refused(operator, kernel, monkeyp
     finally:
         qsa_probes.clear_cache()
     assert refusals == [Refusal(WRONG_VALUES, probe_failed=True)]
+
+
+@pytest.mark.parametrize(("operator", "kernel"), REGISTERED)
+def test_the_fallback_passes_each_kernels_check(operator, kernel, unfused):
+    arguments = operator.example(kernel)
+    call, expected = EXPECTATIONS[operator](*arguments)
+    assert check(lambda: call(operator.fallback(*arguments).function), expected) is None
 
 
 def test_the_examples_in_the_docs_work(pytestconfig, capsys, unfused):

@@ -187,7 +187,7 @@ def test_a_mac_that_cannot_run_the_kernel_keeps_mlx_and_says_why(
 def test_a_mac_takes_the_kernel_only_if_it_wins_one_race(epilogue, bits, ours, reason, m5, monkeypatch):
     times = iter(5 * [ours, 1.0])
     monkeypatch.setattr(metal_linear, "check", lambda *_: None)
-    monkeypatch.setattr(metal_linear, "bind", lambda *_: partial(plain.finished, epilogue))
+    monkeypatch.setattr(metal_linear, "bind", lambda *_, **__: partial(plain.finished, epilogue))
     monkeypatch.setattr(metal_linear, "_seconds", lambda call: mx.eval(call()) or next(times))
     linear.LAYERS[epilogue].kernels = (metal_linear.kernel(epilogue),)
     for rows in (8, 15):

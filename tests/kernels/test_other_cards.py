@@ -35,12 +35,12 @@ def card(monkeypatch):
 
 @pytest.mark.parametrize(
     ("capability", "accepted"),
-    [((7, 5), []), ((8, 0), cuda.PORTABLE), ((9, 0), fast.OPERATIONS), ((12, 1), cuda.PORTABLE)],
+    [((7, 5), []), ((8, 0), cuda.PORTABLE), ((9, 0), fast.OPERATORS), ((12, 1), cuda.PORTABLE)],
 )
 def test_what_each_card_is_offered(card, monkeypatch, capability, accepted):
     card(capability)
     monkeypatch.setattr(nvrtc, "missing", lambda: None)
-    reasons = {name: cuda.unsupported(name, *examples.arguments(name)) for name in fast.OPERATIONS}
+    reasons = {name: cuda.unsupported(name, *examples.arguments(name)) for name in fast.OPERATORS}
     assert [name for name, reason in reasons.items() if reason is None] == list(accepted)
     assert all("has {}.{}".format(*capability) in reason for reason in reasons.values() if reason)
 

@@ -8,8 +8,8 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from qsabench.kernels import nvrtc, qsa
-from qsabench.kernels.qsa import cuda, fast, plain, plans
+from qsabench.kernels import dispatch, nvrtc, qsa
+from qsabench.kernels.qsa import cuda, fast, plain
 from qsabench.kernels.qsa.cuda import attention, launch, limits, selection
 
 RATIO = 4
@@ -30,9 +30,9 @@ def rng():
 @pytest.fixture(autouse=True)
 def no_plans():
     """A plan holds the limits and the kernels that a test has patched."""
-    plans.clear_cache()
+    dispatch.forget_choices()
     yield
-    plans.clear_cache()
+    dispatch.forget_choices()
 
 
 def normal(rng, shape, dtype=mx.bfloat16):
@@ -448,4 +448,6 @@ def test_fast_falls_back_and_says_why(rng):
 @needs_gpu
 @pytest.mark.parametrize("operation", GOOD)
 def test_fast_takes_the_kernels(operation):
-    assert fast.choose(operation, *GOOD[operation]) == fast.Choice(getattr(cuda, operation), "CUDA kernel")
+    assert fast.choose(operation, *GOOD[operation]) == dispatch.Choice(
+        getattr(fast, operation), "CUDA kernel"
+    )

@@ -232,7 +232,7 @@ def test_refuses_with_a_reason(case, changes, reason):
 
 
 def test_unknown_operation():
-    with pytest.raises(ValueError, match="choose from norm_rotate"):
+    with pytest.raises(ValueError, match="one of norm_rotate"):
         metal.unsupported("sort")
 
 

@@ -3,13 +3,14 @@
 import gc
 import shutil
 import weakref
+from dataclasses import replace
 from unittest import mock
 
 import mlx.core as mx
 import pytest
 
-from qsabench.kernels import nvrtc
-from qsabench.kernels.qsa import cuda, examples, fast, metal, plain, plans
+from qsabench.kernels import dispatch, nvrtc
+from qsabench.kernels.qsa import cuda, examples, fast, metal, plain
 from qsabench.kernels.qsa.cuda import attention, launch, selection
 from qsabench.kernels.qsa.cuda.replay import replayed
 from qsabench.kernels.qsa.metal import launch as metal_launch
@@ -39,16 +40,18 @@ def launches(monkeypatch):
         monkeypatch.setattr(module, "architecture", lambda: "sm_90a")
     for module in (selection, attention):
         monkeypatch.setattr(module, "multiprocessors", lambda: 132)
-    plans.clear_cache()
+    dispatch.forget_choices()
     yield made
-    plans.clear_cache()
+    dispatch.forget_choices()
 
 
 @pytest.mark.parametrize("back_end", [cuda, metal], ids=["cuda", "metal"])
-@pytest.mark.parametrize("operation", fast.OPERATIONS)
+@pytest.mark.parametrize("operation", fast.OPERATORS)
 def test_a_new_position_is_not_checked_again(launches, back_end, operation):
     arguments = examples.arguments(operation)
-    with mock.patch.object(back_end, "unsupported", wraps=back_end.unsupported) as checks:
+    table = cuda.limits.CHECKS if back_end is cuda else metal.limits._CHECKS
+    checks = mock.Mock(wraps=table[operation])
+    with mock.patch.dict(table, {operation: checks}):
         for pos in (3, 0, 101):
             getattr(back_end, operation)(*at(pos, operation, arguments))
     assert checks.call_count == 1
@@ -94,7 +97,7 @@ def test_a_fallback_for_one_position_is_not_kept_for_others(launches, monkeypatc
     monkeypatch.setattr(operator, "kernels", operator.kernels)
     monkeypatch.setattr("qsabench.kernels.dispatch.active_backend", lambda: "cuda")
     kernel = cuda.BY_OPERATION["norm_rotate"]
-    operator.register(plans.PlannedKernel(**vars(kernel) | {"probe": None}))
+    operator.register(replace(kernel, probe=None))
     for pos, launched in [(2**27, 0), (5, 1), (2**27, 0), (2**22, 1)]:
         launches.clear()
         out = fast.norm_rotate(*at(pos, "norm_rotate", arguments))
@@ -103,7 +106,7 @@ def test_a_fallback_for_one_position_is_not_kept_for_others(launches, monkeypatc
 
 
 @pytest.mark.parametrize("back_end", [cuda, metal], ids=["cuda", "metal"])
-@pytest.mark.parametrize("operation", fast.OPERATIONS)
+@pytest.mark.parametrize("operation", fast.OPERATORS)
 def test_a_plan_keeps_no_operand_alive(launches, back_end, operation):
     arguments = examples.arguments(operation)
     getattr(back_end, operation)(*arguments)
@@ -114,9 +117,24 @@ def test_a_plan_keeps_no_operand_alive(launches, back_end, operation):
     assert [each() for each in operands] == [None] * len(operands)
 
 
-def test_a_growing_cache_does_not_pile_up_plans(launches, monkeypatch):
-    monkeypatch.setattr(plans, "_PLANS_KEPT", 4)
+def test_a_growing_cache_does_not_pile_up_plans(launches):
     queries, pooled, *rest = examples.arguments("select")
-    for blocks in range(20, 30):
-        cuda.select(queries, pooled[:blocks], *rest)
-        assert 0 < len(plans._PLANS) <= 4
+    for blocks in range(20, 21 + dispatch._SHAPES_KEPT):
+        metal.select(queries, mx.zeros((blocks, 128), pooled.dtype), *rest)
+    assert dispatch._bound.cache_info().currsize == dispatch._SHAPES_KEPT
+
+
+@pytest.mark.parametrize("back_end", [cuda, metal, fast], ids=["cuda", "metal", "fast"])
+def test_arguments_may_be_named_as_in_the_definition(launches, back_end):
+    queries, pooled, pos, ratio = examples.arguments("scores")
+    assert back_end.scores(queries, pooled, ratio=ratio, tf32=True, pos=pos).shape == (5, 43)
+    with pytest.raises(TypeError, match="pos"):
+        back_end.scores(queries, pooled)
+
+
+def test_a_chosen_function_takes_other_shapes(launches, monkeypatch):
+    monkeypatch.setattr(dispatch, "active_backend", lambda: "cuda")
+    queries, *rest = examples.arguments("select")
+    choice = fast.choose("select", queries, *rest)
+    assert choice.implementation == "CUDA kernel"
+    assert choice.function(queries[:2], *rest)[0].shape == (2, 16)

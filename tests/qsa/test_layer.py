@@ -80,7 +80,7 @@ def test_block_lanes_go_to_the_given_kernel():
 
 
 def test_the_ready_made_kernels_give_the_defined_output(exact_float32, expected):
-    assert all(getattr(fast.KERNELS, name) is getattr(fast, name) for name in fast.OPERATIONS)
+    assert all(getattr(fast.KERNELS, name) is getattr(fast, name) for name in fast.OPERATORS)
     layer = replace(LAYER, indexer=qsa.Indexer(CONFIG, WEIGHTS, fast.KERNELS), kernels=fast.KERNELS)
     np.testing.assert_allclose(in_pieces(layer, qsa.Routing(large=True, flash=True)), expected, atol=5e-5)
 

@@ -1,6 +1,5 @@
 """The indexer as one compiled graph a call. Capacities are powers of two, so that few graphs are needed."""
 
-import re
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -12,11 +11,10 @@ from qsabench.kernels.qsa.graph_cache import LANES, SMALLEST_CAPACITY, Budgets, 
 from qsabench.kernels.qsa.parts import Config, Weights, check_call
 from qsabench.kernels.qsa.routing import Routing
 from qsabench.kernels.qsa.selection import Selection, trim_layout
-from qsabench.machine.backend import active_backend
+from qsabench.machine.backend import active_backend, has_matrix_units
 
 _MODES = {lane: mode for mode, lane in LANES.items()}
 _PREFILL_ROW_STEP = 32
-_FIRST_GENERATION_WITH_TENSOR_UNITS = 17
 
 
 class CompiledIndexer:
@@ -36,7 +34,9 @@ class CompiledIndexer:
         tensor_units: bool | None = None,
     ) -> None:
         self.config, self.weights, self.budgets = config, weights, budgets or Budgets()
-        self._tensor_units = _has_tensor_units() if tensor_units is None else tensor_units
+        if tensor_units is None:
+            tensor_units = active_backend() == "metal" and has_matrix_units()
+        self._tensor_units = tensor_units
         self._reset_graphs()
 
     def __call__(
@@ -138,9 +138,3 @@ class CompiledIndexer:
 
 def _same(a: object, b: object) -> bool:
     return a is b if isinstance(a, mx.array) or isinstance(b, mx.array) else a == b
-
-
-def _has_tensor_units() -> bool:
-    architecture = str(mx.device_info().get("architecture")) if active_backend() == "metal" else ""
-    generation = re.match(r"applegpu_g(\d+)", architecture)
-    return generation is not None and int(generation[1]) >= _FIRST_GENERATION_WITH_TENSOR_UNITS

@@ -60,11 +60,9 @@ class Kernels:
     norm_rotate: Callable[[mx.array, mx.array, Rotation, int], mx.array] = plain.norm_rotate
     pool: Callable[[mx.array, mx.array, Rotation, int, int], mx.array] = plain.pool
     scores: Callable[[mx.array, mx.array, int, int, bool], mx.array] = plain.scores
-    top_blocks: Callable[[mx.array, int, int, int], tuple[mx.array, mx.array]] = plain.top_blocks
-    attend: Callable[[mx.array, mx.array, mx.array, mx.array, mx.array, int, int, float], mx.array] = (
-        plain.attend
-    )
-    select: Callable[[mx.array, mx.array, int, int, int], tuple[mx.array, mx.array]] | None = None
+    top_blocks: Callable[[mx.array, int, int, int], Blocks] = plain.top_blocks
+    attend: Callable[..., mx.array] = plain.attend
+    select: Callable[[mx.array, mx.array, int, int, int], Blocks] | None = None
 
 
 PLAIN = Kernels()

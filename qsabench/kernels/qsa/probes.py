@@ -4,12 +4,14 @@ The expected values come from the CPU, because a GPU may round float32 operands 
 """
 
 from functools import cache
+from typing import Any
 
 import mlx.core as mx
 
+from qsabench.kernels.dispatch import forget_choices
 from qsabench.kernels.probe import KernelFunction, check, noise
-from qsabench.kernels.qsa import plain, plans
-from qsabench.kernels.qsa.plain import Position, Rotation
+from qsabench.kernels.qsa import plain
+from qsabench.kernels.qsa.plain import Rotation
 
 # This leaves the last group of threads of every kernel partly empty.
 ROWS = 5
@@ -38,25 +40,15 @@ def top_blocks(run: KernelFunction, topk: int, ratio: int, blocks: int) -> str |
     return check(lambda: run(*args), expected)
 
 
-def attend(
-    run: KernelFunction,
-    tile: int,
-    q: mx.array,
-    keys: mx.array,
-    values: mx.array,
-    ids: mx.array,
-    valid: mx.array,
-    pos: Position,
-    ratio: int,
-    scale: float,
-) -> str | None:
+def attend(run: KernelFunction, tile: int, q: mx.array, keys: mx.array, *rest: Any) -> str | None:
     """`run` reads `tile` tokens at a time, and its option `splits` says how many groups share a row."""
+    *_, ratio, _scale = rest
     return _try_attend(run, tile, q.dtype, q.shape[1] // keys.shape[0], q.shape[2], ratio)
 
 
 def clear_cache() -> None:
     """Drop the verdicts, and the plans that rest on them, so that the next probes run their kernels again."""
-    plans.clear_cache()
+    forget_choices()
     for verdicts in (_try_norm_rotate, _try_pool, top_blocks, _try_attend):
         verdicts.cache_clear()
 

@@ -69,10 +69,6 @@ class SiluConfig:
         return WARP * self.num_warps
 
 
-# The class's documented name. QSA has a `Config` too, so the package itself uses the longer one.
-Config = SiluConfig
-
-
 def _nested(kind: type[Any], value: Any) -> Any:
     return kind(_nested(kind, item) for item in value) if isinstance(value, list | tuple) else value
 

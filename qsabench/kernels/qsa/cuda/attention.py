@@ -86,15 +86,8 @@ def plan_attend(
     combine = _combiner(whole, rows * heads, splits) if splits > 1 else None
 
     @replayed
-    def attend(
-        pos: mx.array,
-        q: mx.array,
-        keys: mx.array,
-        values: mx.array,
-        ids: mx.array,
-        valid: mx.array,
-        scale: float,
-    ) -> mx.array:
+    def attend(pos: mx.array, scale: float, *arrays: mx.array) -> mx.array:
+        q, keys, values, ids, valid = arrays
         outputs = launch(
             inputs=[pos, q, ids, valid, *mx.split(keys, key_heads), *mx.split(values, key_heads)],
             scalars=[rows, heads // key_heads, kept, scale],
@@ -102,7 +95,7 @@ def plan_attend(
         return (combine(inputs=outputs) if combine else outputs)[0]
 
     return lambda q, keys, values, ids, valid, pos, _, scale: attend(
-        pos, q, keys, values, ids, valid, float(scale)
+        pos, float(scale), q, keys, values, ids, valid
     )
 
 

@@ -1,6 +1,7 @@
 """What the CUDA kernels accept. Each check takes its operation's arguments and says what is wrong."""
 
 from collections.abc import Callable
+from typing import Any
 
 import mlx.core as mx
 
@@ -53,16 +54,8 @@ def select(queries: mx.array, pooled: mx.array, topk: int, pos: Position, ratio:
     return scores(queries, pooled, pos, ratio) or _kept(min(topk, pooled.shape[0]))
 
 
-def attend(
-    q: mx.array,
-    keys: mx.array,
-    values: mx.array,
-    ids: mx.array,
-    valid: mx.array,
-    pos: int,
-    ratio: int,
-    scale: float,
-) -> str | None:
+def attend(*args: Any) -> str | None:
+    q, keys, values, ids, valid, pos, ratio, _scale = args
     if problem := _operands(q=(q, 3), keys=(keys, 3), values=(values, 3)) or _position(pos, ratio):
         return problem
     (rows, heads, width), (key_heads, tokens, key_width) = q.shape, keys.shape

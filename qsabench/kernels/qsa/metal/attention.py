@@ -1,9 +1,10 @@
 """Sparse attention on Apple GPUs."""
 
+from typing import Any
+
 import mlx.core as mx
 
 from qsabench.kernels.qsa.metal.launch import SIMDGROUP, ceil_div, launcher, power_of_two, scalar
-from qsabench.kernels.qsa.plain import Position
 from qsabench.kernels.qsa.plans import Plan
 
 # A wider head would not leave a simdgroup's queries and sums in registers.
@@ -20,19 +21,9 @@ _CHUNK = 32
 _BAND = 8
 
 
-def plan_attend(
-    q: mx.array,
-    keys: mx.array,
-    values: mx.array,
-    ids: mx.array,
-    valid: mx.array,
-    pos: Position,
-    ratio: int,
-    *_: object,
-    splits: int | None = None,
-    fill_outputs: bool = False,
-) -> Plan[mx.array]:
+def plan_attend(*args: Any, splits: int | None = None, fill_outputs: bool = False) -> Plan[mx.array]:
     """`splits` overrides the number of shares into which a row's tokens are divided."""
+    q, keys, _values, ids, _valid, _pos, ratio, _scale = args
     (rows, heads, width), kept, whole = q.shape, ids.shape[1], (q.shape, q.dtype)
     if not rows:
         return lambda *_: mx.zeros(*whole)
@@ -75,16 +66,8 @@ def plan_attend(
         fill_outputs=fill_outputs,
     )
 
-    def attend(
-        q: mx.array,
-        keys: mx.array,
-        values: mx.array,
-        ids: mx.array,
-        valid: mx.array,
-        pos: Position,
-        ratio: int,
-        scale: float,
-    ) -> mx.array:
+    def attend(*args: Any) -> mx.array:
+        q, keys, values, ids, valid, pos, _ratio, scale = args
         if not kept:
             # An empty array has no buffer to bind.
             ids, valid = mx.zeros((rows, 1), mx.int32), mx.zeros((rows, 1), mx.bool_)

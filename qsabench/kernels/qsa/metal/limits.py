@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from qsabench.kernels.qsa.metal import attention, selection
 from qsabench.kernels.qsa.plain import Position, Rotation
+from qsabench.kernels.qsa.plans import known
 
 DTYPES = (mx.bfloat16, mx.float16, mx.float32)
 
@@ -18,9 +19,7 @@ _MAX_NORM_WIDTH = 1024
 
 def unsupported(operation: str, *args: Any) -> str | None:
     """Why no Mac can run this operation on these arguments, if none can."""
-    if operation not in _CHECKS:
-        raise ValueError(f"there is no QSA operation {operation!r}; choose from {', '.join(_CHECKS)}")
-    return _CHECKS[operation](*args)
+    return _CHECKS[known(operation)](*args)
 
 
 def _norm_rotate(x: mx.array, weight: mx.array, rotation: Rotation, pos: Position) -> str | None:
@@ -53,16 +52,8 @@ def _select(queries: mx.array, pooled: mx.array, topk: int, pos: Position, ratio
     return _scores(queries, pooled, pos, ratio) or _topk(topk)
 
 
-def _attend(
-    q: mx.array,
-    keys: mx.array,
-    values: mx.array,
-    ids: mx.array,
-    valid: mx.array,
-    pos: Position,
-    ratio: int,
-    scale: float,
-) -> str | None:
+def _attend(*args: Any) -> str | None:
+    q, keys, values, ids, valid, _pos, ratio, _scale = args
     if q.ndim != 3 or keys.ndim != 3 or values.shape != keys.shape or keys.shape[2] != q.shape[2]:
         return "q, keys and values are not [rows, heads, width] and twice [KV heads, tokens, width]"
     if not keys.size or not q.shape[1] or q.shape[1] % keys.shape[0]:
