@@ -13,6 +13,7 @@ import mlx.core as mx
 
 from qsabench.arrays import adapter
 from qsabench.arrays.reach import names_in
+from qsabench.arrays.settings import snapshot
 from qsabench.checks.failure import fail
 from qsabench.importing.installed import is_installed, module_file
 
@@ -153,4 +154,4 @@ def _swap(owner: Any, key: Any, value: Any) -> Any:
 
 def _process_settings() -> list[object]:
     variables = {name: value for name, value in os.environ.items() if name.startswith("MLX_")}
-    return [variables, *(read() for read, _ in adapter("mlx.core").settings())]
+    return [variables, snapshot(adapter("mlx.core"))]
