@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qsabench.arrays.library import GPU_CACHE_BYTES, POISON, Array, Library, OnOutputs, Setting
+from qsabench.arrays.mlx_compile import compiles
 from qsabench.arrays.mlx_config import WatchedConfig
 from qsabench.arrays.mlx_order import InOrder
 from qsabench.arrays.mlx_streams import OwnStreams
@@ -83,7 +84,7 @@ class MlxArrays(Library):
     def settings(self) -> dict[str, Setting]:
         settings: dict[str, Setting] = {
             "mx.set_default_device": (mx.default_device, mx.set_default_device),
-            "mx.disable_compile": (_compiles, lambda on: mx.enable_compile() if on else mx.disable_compile()),
+            "mx.disable_compile": (compiles, lambda on: mx.enable_compile() if on else mx.disable_compile()),
             "mx.set_memory_limit": (mx.get_memory_limit, mx.set_memory_limit),
             "mx.set_cache_limit": (partial(_limit, mx.set_cache_limit), mx.set_cache_limit),
             "mx.set_wired_limit": (partial(_limit, mx.set_wired_limit), mx.set_wired_limit),
@@ -167,14 +168,6 @@ def _wait(arrays: Any) -> None:
     # `synchronize` is the steadier wait, but covers one stream. `eval` covers the others.
     mx.synchronize()
     mx.eval(arrays)
-
-
-def _compiles() -> bool:
-    """MLX does not say, but a compiled function's Python runs only once."""
-    calls: list[None] = []
-    function = mx.compile(lambda: calls.append(None))
-    function(), function()
-    return len(calls) == 1
 
 
 def _limit(change: Callable[[int], int]) -> int:

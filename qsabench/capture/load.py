@@ -70,5 +70,6 @@ def _digest(files: list[Path], recipe: Recipe) -> str:
     if len(digests) == 1:
         return digests[0]
     # Saved results and golden records hold this digest, so settings that generate nothing stay out of it.
+    recipe = recipe.changed({"origin": recipe.origin or "real"})
     settings = recipe.model_dump_json(exclude={"rope_precision", "gaps", "remarks"})
     return hashlib.sha256(("".join(digests) or settings).encode()).hexdigest()

@@ -18,7 +18,8 @@ class Recipe(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
 
-    origin: Literal["real", "synthetic"] = "real"
+    # Numbers in a file may be random ones, so only what is known to be a model's own is called real.
+    origin: Literal["real", "synthetic"] | None = None
     model: str | None = None
     layer: int | None = None
     scale: float | None = Field(None, ge=-1e6, le=1e6)

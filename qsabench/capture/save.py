@@ -42,9 +42,12 @@ def save_capture(
         recipe = Recipe().changed(settings)
         stored = {name: LazyTensor.of(to_mlx(array)) for name, array in tensors.items()}
         capture = Capture(os.fspath(path), layout.renamed(stored, {}, os.fspath(path)), recipe)
-    destination = Destination(Path(path), CAPTURE, flag="path")
+    arrays, destination = (
+        {name: capture[name] for name in capture},
+        Destination(Path(path), CAPTURE, flag="path"),
+    )
     destination.check()
-    write_capture(destination, {name: capture[name] for name in capture}, capture.recipe)
+    write_capture(destination, arrays, capture.recipe)
 
 
 def write_capture(destination: Destination, arrays: dict[str, mx.array], recipe: Recipe) -> int:

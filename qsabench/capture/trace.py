@@ -2,9 +2,8 @@
 
 import copy
 import gc
-import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from types import CellType
@@ -12,6 +11,8 @@ from typing import Any
 from unittest import mock
 
 import mlx.core as mx
+
+from qsabench.arrays.mlx_compile import uncompiled
 
 ATTENTION = "scaled_dot_product_attention"
 # MLX's functions carry no signature, so their positional parameters are named here.
@@ -80,23 +81,13 @@ def trace(run: Callable[[], object]) -> list[TracedCall]:
             _replace_in(holder, wrappers, stack)
         for owner, name, kind in methods:
             stack.enter_context(mock.patch.object(owner, name, watched(kind, getattr(owner, name))))
+        # Inside a compiled function, arguments would be placeholders without values.
         stack.enter_context(uncompiled())
         try:
             run()
         finally:
             finished = True
     return calls
-
-
-@contextmanager
-def uncompiled() -> Iterator[None]:
-    """Inside a compiled function, arguments would be placeholders without values."""
-    mx.disable_compile()
-    try:
-        yield
-    finally:
-        if "MLX_DISABLE_COMPILE" not in os.environ:
-            mx.enable_compile()
 
 
 def _replace_in(holder: Any, wrappers: dict[int, Callable[..., Any]], undo: ExitStack) -> None:

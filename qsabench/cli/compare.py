@@ -1,7 +1,6 @@
 """`qsabench compare`."""
 
 import gc
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,6 +12,7 @@ from qsabench.cli import options as o
 if TYPE_CHECKING:
     from qsabench.base.destination import Destination
     from qsabench.result.comparison import Comparison
+    from qsabench.worker.job import Job
 
 
 def compare(
@@ -54,13 +54,15 @@ def compare(
     conclude(unpaired.compare(read_runs(base), read_runs(head), rules), file, output)
 
 
-def conclude(comparison: "Comparison", file: "Destination | None", output: o.Format) -> None:
+def conclude(
+    comparison: "Comparison", file: "Destination | None", output: o.Format, job: "Job | None" = None
+) -> None:
     """Save and show a comparison, and exit as it says."""
-    from qsabench.base.privacy import public_command
+    from qsabench.cli.command_line import recorded_command
     from qsabench.cli.output import show
     from qsabench.result.write import to_bytes
 
-    comparison = comparison.model_copy(update={"command": public_command(sys.argv[1:])})
+    comparison = comparison.model_copy(update={"command": recorded_command(job)})
     if file:
         file.write(to_bytes(comparison))
     show(comparison, output)

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from qsabench.base.errors import InputError
 from qsabench.cli import options as o
 from qsabench.cli.compare import conclude
 
@@ -51,6 +52,8 @@ def gate(
     # A scenario's threshold is for `run`. Two processes differ more than two functions in one.
     flags = o.make_flags({"threshold": DEFAULT_THRESHOLD} | given)
     variables = o.assignments("--base-env", base_env), o.assignments("--head-env", head_env)
+    if not all(name.isidentifier() for side in variables for name in side):
+        raise InputError("--base-env and --head-env take a variable's name and its value, as in NAME=VALUE.")
     job = make_job(target, flags)
     file = o.destination(out, COMPARISON, [*job.inputs, *(share or ()), *(base_with or ())])
     rules = GateRules(
@@ -62,4 +65,4 @@ def gate(
         pair = make_pair(target, flags, sides, scratch, progress)
         with progress:
             comparison = run_gate(pair, rules, scratch, progress)
-    conclude(comparison, file, output)
+    conclude(comparison, file, output, job)

@@ -39,7 +39,13 @@ def record(
 
 
 @app.command()
-@o.job_flags("capture", "timeout", capture="Use this in place of the recorded capture.")
+@o.job_flags(
+    "capture",
+    "set",
+    "timeout",
+    capture="Use this in place of the recorded capture.",
+    set="A setting whose value was not recorded. Repeatable.",
+)
 def check(
     file: Annotated[
         Path, typer.Argument(metavar="FILE", help="Records from `golden record`, or QSA reference records.")

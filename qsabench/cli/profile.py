@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -42,7 +41,7 @@ def profile(
     output: o.Output = o.Format.TABLE,
 ) -> None:
     """Show where a model's time goes, by module."""
-    from qsabench.base.privacy import public_command
+    from qsabench.cli.command_line import recorded_command
     from qsabench.cli.output import ShownProgress, show
     from qsabench.jobs.profile import profile as profile_job
     from qsabench.result.kinds import PROFILE
@@ -63,7 +62,7 @@ def profile(
     saved = o.destination(out, PROFILE, job.inputs)
     with ShownProgress() as progress:
         found, benchmark = profile_job(job, progress, file, module)
-    found = found.model_copy(update={"command": public_command(sys.argv[1:])})
+    found = found.model_copy(update={"command": recorded_command(job)})
     show(found, output)
     if saved:
         saved.write(to_bytes(found))

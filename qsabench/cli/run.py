@@ -1,6 +1,5 @@
 """`qsabench run`."""
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -30,12 +29,13 @@ def run(
 
 
 def run_and_show(job: "Job", out: Path | None, shard: str | None, resume: bool, output: o.Format) -> None:
+    from qsabench.cli.command_line import recorded_command
     from qsabench.cli.output import ShownProgress, show
     from qsabench.jobs.journal import Journal
     from qsabench.jobs.run import run as run_job
 
     progress = ShownProgress()
-    journal = Journal(job, out, o.parse_shard(shard), resume, sys.argv[1:], progress)
+    journal = Journal(job, out, o.parse_shard(shard), resume, recorded_command(job), progress)
     try:
         with progress:
             result = run_job(journal)

@@ -1,6 +1,5 @@
 """`qsabench tune`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -37,6 +36,7 @@ def tune(
 
     It exits 1 if no configuration works for a shape, or if an audited entry loses.
     """
+    from qsabench.cli.command_line import recorded_command
     from qsabench.cli.output import ShownProgress, show
     from qsabench.jobs.flags import make_job
     from qsabench.jobs.journal import Journal
@@ -47,7 +47,7 @@ def tune(
 
     if table is None and audit is None:
         raise InputError("Name the table to write with --table FILE, or one to measure with --audit TABLE.")
-    if platform is not None and not platform.strip():
+    if platform is not None and (not platform.strip() or "/" in platform):
         raise InputError("--platform needs a name, such as nvidia_h100.")
     o.check_amount("--total-budget", total_budget)
     flags = o.make_flags(given)
@@ -55,7 +55,7 @@ def tune(
         read_table(audit)
     progress, goal = ShownProgress(), Goal(table, audit, platform, total_budget)
     job, part = as_tuning(make_job(target, flags)), o.parse_shard(shard)
-    journal = Journal(job, out or goal.evidence_path(part), part, resume, sys.argv[1:], progress)
+    journal = Journal(job, out or goal.evidence_path(part), part, resume, recorded_command(job), progress)
     tuner = Tuner(journal, goal)
     try:
         with progress:

@@ -3,12 +3,12 @@
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from qsabench.base.destination import Destination
 from qsabench.base.errors import InputError
-from qsabench.base.privacy import public_command
 from qsabench.jobs.gpu_lock import gpu_lock
 from qsabench.jobs.peaks import remembered_peaks
 from qsabench.jobs.progress import Progress
@@ -17,7 +17,7 @@ from qsabench.jobs.select import in_shard
 from qsabench.result.kinds import RESULT
 from qsabench.result.merge import Provenance, combined, edited_sources
 from qsabench.result.read import read_result
-from qsabench.result.schema import Result
+from qsabench.result.schema import Inputs, Result
 from qsabench.result.trial import Trial
 from qsabench.result.warnings import CodeChanged
 from qsabench.result.write import GrowingFile, to_bytes
@@ -47,7 +47,7 @@ class Journal:
         self.job, self.shard, self.resume, self.progress = job, shard, resume, progress or Progress()
         self._destination = Destination(out or _new_path(job.name, shard), RESULT, job.inputs)
         self.result, self.trials = Result(), list[Trial]()
-        self._out, self._command = out, command
+        self._out, self._command, self._groups = out, command, set[str]()
         self._file, self._planned = GrowingFile(self._destination), list[Planned]()
         launch = Launch(show_output=self.progress.say, while_waiting=lambda: self._file.save_if_due())
         self.client = WorkerClient(job, launch)
@@ -75,6 +75,7 @@ class Journal:
 
     def begin(self, planned: list[Planned], **extra: object) -> None:
         """Start a result with the `extra` fields, or take up the one to resume."""
+        self._groups = {each.trial.group for each in planned}
         self.result = self._new_result(planned).model_copy(update=extra)
         if self.resume:
             self._take_up(planned)
@@ -97,6 +98,7 @@ class Journal:
 
     def add(self, trial: Trial, provenance: Provenance | None = None) -> None:
         if provenance:
+            provenance = _of_groups(provenance, self._groups)
             if edited := edited_sources(self.result, provenance):
                 trial = trial.warned([CodeChanged(modules=edited)])
             self.result = combined(self.result, provenance)
@@ -114,13 +116,13 @@ class Journal:
         return result
 
     def _new_result(self, planned: list[Planned]) -> Result:
-        job, provenance = self.job, self.client.provenance()
+        job, provenance = self.job, _of_groups(self.client.provenance(), self._groups)
         result = Result(
             complete=False,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
-            command=public_command(self._command),
-            scope=_scope(job, provenance.inputs.origin),
-            selection=job.selection,
+            command=list(self._command),
+            scope=_scope(job, provenance.inputs),
+            selection=job.selection([each.trial for each in planned]),
             seed=job.settings.seed,
             settings=job.settings,
             method=METHOD,
@@ -146,16 +148,26 @@ class Journal:
         self.result = combined(earlier, self.result).model_copy(update={"complete": False, "trials": []})
 
 
+def _of_groups(provenance: Provenance, groups: set[str]) -> Provenance:
+    """A file's capture is the input only of the benchmarks that take it, and `groups` may have none."""
+    takers = [name for name in provenance.inputs.used_by or () if name in groups]
+    if not takers:
+        return Provenance(Inputs(), {}, provenance.sources, [])
+    used_by = None if len(takers) == len(groups) else takers
+    return replace(provenance, inputs=provenance.inputs.model_copy(update={"used_by": used_by}))
+
+
 def _new_path(name: str, shard: tuple[int, int] | None) -> Path:
     part = f"-{shard[0]}of{shard[1]}" if shard else ""
     # The random end keeps apart two runs that start in the same second.
     return RESULTS_FOLDER / f"{name}{part}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}.json"
 
 
-def _scope(job: Job, origin: str | None) -> str:
-    inputs = {"real": "Saved activations", "synthetic": "Synthetic activations"}.get(
-        origin or "", "Given inputs"
-    )
-    method = f"{inputs}, counterbalanced warmed calls with their layout and decoding."
-    method += " Operator evidence only." * (job.suite != "model")
+def _scope(job: Job, inputs: Inputs) -> str:
+    given = "Given inputs"
+    if inputs.capture and not inputs.used_by:
+        given = "Synthetic activations" if inputs.origin == "synthetic" else "Saved activations"
+    method = f"{given}, counterbalanced warmed calls with their layout and decoding."
+    if job.suite != "model":
+        method += " Operator evidence only."
     return f"{job.description.rstrip('.')}. {method}" if job.description else method

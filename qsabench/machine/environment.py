@@ -1,7 +1,6 @@
 """What a result records of the machine. Nothing in it names a host, a user or a particular card."""
 
 import contextlib
-import getpass
 import os
 import platform
 import re
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import qsabench
-from qsabench.base.privacy import scrub
+from qsabench.base.privacy import HIDDEN, fingerprint
 from qsabench.machine import conditions, nvidia
 from qsabench.machine.backend import active_backend, device_info
 from qsabench.result.schema import Environment
@@ -20,39 +19,31 @@ _PACKAGES = ("mlx-metal", "mlx-cuda-13", "mlx-cuda-12", "mlx-cpu", "numpy", "sci
 # These matter only to a benchmark that imports them.
 _PEERS = ("torch", "triton", "helion", "jax", "jaxlib", "cupy", "mlx_lm", "diffusers")
 _VARIABLE_PREFIXES = ("MLX_", "MTL_", "NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32")
+_SWITCH = re.compile(r"-?[\d.]{0,12}|true|false|on|off|yes|no|auto", re.IGNORECASE)
 _PRIVATE_OR_PASSING = ("uuid", "pci_bus_id", "free_memory")
 
 
 def describe_environment(project: Path | None) -> Environment:
     """`project` is the folder of the code being measured, whose git commit is recorded."""
-    variables = {
-        name: Path(value).name if name.endswith("_DIR") else value
-        for name, value in os.environ.items()
-        if name.startswith(_VARIABLE_PREFIXES)
-    }
+    names = sorted(name for name in os.environ if name.startswith(_VARIABLE_PREFIXES))
     return Environment.model_validate(
         {
             "platform": platform.platform(),
             "machine": platform.machine(),
             active_backend(): _device(),
             "versions": _versions(),
-            "precision_environment": {name: _anonymous(variables[name]) for name in sorted(variables)},
+            "precision_environment": {name: _public(os.environ[name]) for name in names},
             "git": _git(project) if project else None,
             "power": conditions.power_state() or None,
         }
     )
 
 
-def _anonymous(value: str) -> str:
-    """Variables can name a scratch folder or a coordinator, as in /scratch/NAME or HOST:5000."""
-    value, host = scrub(value), platform.node()
-    names = {host: "HOST", host.partition(".")[0]: "HOST"}
-    with contextlib.suppress(KeyError, OSError):
-        names[getpass.getuser()] = "USER"
-    for name, stand_in in names.items():
-        if name and not name.isdigit():
-            value = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", stand_in, value)
-    return value
+def _public(value: str) -> str:
+    """A switch or a number as it is. A folder or an address changes no result, and differs among shards."""
+    if _SWITCH.fullmatch(value):
+        return value
+    return HIDDEN if "/" in value or ":" in value else fingerprint(value)
 
 
 def _device() -> dict[str, Any]:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from qsabench.arrays.mlx_compile import uncompiled
 from qsabench.base.errors import InputError
 from qsabench.capture.capture import Capture
 from qsabench.capture.record import NO_ATTENTION, record
-from qsabench.capture.trace import uncompiled
 from qsabench.models.calls import ModuleCall, ambiguous, find_modules, modules_of, watching
 
 

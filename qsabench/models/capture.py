@@ -33,7 +33,9 @@ def capture_model(
 
     block = model.layers[layer] if path is None else find_block(model, path)
     capture = record_inside(model, [repeated(ids, wanted)], block)
-    capture.recipe = capture.recipe.changed({"model": loaded.name, "layer": layer if path is None else None})
+    capture.recipe = capture.recipe.changed(
+        {"origin": "real", "model": loaded.name, "layer": layer if path is None else None}
+    )
     if wanted > len(ids):
         capture.note(f"The text has {len(ids):,} tokens, and was repeated to reach {wanted:,}.")
     return capture

@@ -11,8 +11,8 @@ import mlx.core as mx
 
 from qsabench.arrays import is_array, is_float, to_mlx
 from qsabench.arrays.fingerprint import fingerprint
+from qsabench.arrays.mlx_compile import uncompiled
 from qsabench.arrays.tree import leaves
-from qsabench.capture.trace import uncompiled
 from qsabench.models.calls import ROOT, Around, ModuleCall
 from qsabench.models.phases import Phase
 from qsabench.models.rounding import disturbing, of_pieces

@@ -10,8 +10,8 @@ import mlx.core as mx
 from mlx.utils import tree_map
 
 from qsabench.arrays import dtype_name, is_array, is_float
+from qsabench.arrays.mlx_compile import uncompiled
 from qsabench.arrays.tree import Leaves
-from qsabench.capture.trace import uncompiled
 from qsabench.case.tolerance import Tolerance
 from qsabench.checks.numerics import Numerics, compare
 from qsabench.checks.precision import coarsest

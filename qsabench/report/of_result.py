@@ -101,10 +101,13 @@ def report_of_result(result: Result) -> Report:
 
 def _notes(result: Result, timed: list[Trial]) -> list[str]:
     inputs, notes = result.inputs, []
-    if inputs.capture:
+    if inputs.capture and not result.activation_ranges:
+        notes.append(f"No activations were read from the capture {inputs.capture}.")
+    elif inputs.capture:
+        whose = f" of {', '.join(inputs.used_by)}" if inputs.used_by else ""
         model = f" of {inputs.model}" if inputs.model else ""
         origin = f"{inputs.origin} " if inputs.origin else ""
-        notes.append(f"Inputs: {inputs.capture}, {origin}activations{model}.")
+        notes.append(f"Inputs{whose}: {inputs.capture}, {origin}activations{model}.")
     notes += inputs.notes
     if result.selection.params:
         settings = (f"{key}={_as_flag_value(value)}" for key, value in result.selection.params.items())

@@ -49,12 +49,13 @@ class ActivationRange(Record):
 
 
 class Inputs(Record):
-    """The capture that a run used. Without one, `origin` is unknown; each trial has its `input_hash`."""
+    """The capture that a run used. `used_by` names the benchmarks that take it, unless all of them do."""
 
     origin: Literal["real", "synthetic"] | None = None
     capture: str | None = None
     model: str | None = None
     sha256: str | None = None
+    used_by: list[str] | None = None
     notes: list[str] = []
 
 

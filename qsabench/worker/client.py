@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from qsabench.base.errors import InputError
+from qsabench.base.privacy import scrub
 from qsabench.checks.failure import Failed
 from qsabench.result.merge import Provenance
 from qsabench.result.trial import Caution, Trial
@@ -56,6 +57,7 @@ class WorkerClient:
         self._open = Open(job, tree, measuring)
         self._process: WorkerProcess | None = None
         self._opened: Opened | None = None
+        self._private = set[str]()
         self._ranked: int | None = None
 
     def __enter__(self) -> Self:
@@ -85,6 +87,7 @@ class WorkerClient:
         except Failed as failed:
             advice = f"\nIs qsabench installed for {self.launch.python}?" if self.launch.python else ""
             raise InputError(f"{self.job.target} could not be loaded. {failed}{advice}") from None
+        self._private = self.job.private_texts(self._opened.cases)
         return self._opened
 
     def stop(self) -> None:
@@ -101,10 +104,8 @@ class WorkerClient:
             self.start()
         assert self._process
         try:
-            reply = decode_reply(
-                self._process.exchange(encode_request(request), timeout or self.job.settings.timeout)
-            )
-        except Failed:
+            line = self._process.exchange(encode_request(request), timeout or self.job.settings.timeout)
+        except Failed as failed:
             self.stop()
             if (
                 self._process.crashed_in_tracer
@@ -112,7 +113,8 @@ class WorkerClient:
             ):
                 self.turn_graphs_off()
                 raise TracerCrashed from None
-            raise
+            raise Failed(replace(failed.failure, message=self._public(failed.failure.message))) from None
+        reply = decode_reply(line, self._public)
         if not reply.healthy:
             self.stop()
         if reply.unserved:
@@ -149,3 +151,6 @@ class WorkerClient:
             except Failed as failed:
                 planned.append(Planned(case, failed.failure.ending(stand_in)))
         return planned
+
+    def _public(self, message: str) -> str:
+        return scrub(message, self._private, {**os.environ, **self.launch.environment})

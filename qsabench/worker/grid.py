@@ -3,18 +3,19 @@
 import math
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from qsabench.arrays import dtype_like
 from qsabench.base.errors import InputError, describe
-from qsabench.base.privacy import scrub
+from qsabench.base.privacy import HIDDEN
 from qsabench.case.benchmark import SUPPLIED, Benchmark
 from qsabench.case.case import Case, Entry, Fastest
 from qsabench.result.ids import label, trial_id, wanted_values
 from qsabench.result.schema import MOST_TRIALS
 from qsabench.result.trial import Trial
 from qsabench.worker.job import Job
-from qsabench.worker.labels import plain, told_apart, unlabelled
+from qsabench.worker.labels import plain, told_apart, typed, unlabelled
 from qsabench.worker.tree import Tree
 
 
@@ -33,11 +34,13 @@ class Point:
 
     def as_in(self, tree: Tree) -> "Point":
         """With the ids that it has in the checkout, where a parameter is a path in this side's tree."""
-        own, checkout = scrub(tree.own), scrub(tree.checkout)
         shown = {
-            key: checkout + value.removeprefix(own)
-            for key, value in self.shown.items()
-            if isinstance(value, str) and own != "." and value.startswith(own)
+            key: plain(tree.checkout + str(value).removeprefix(tree.own))
+            for key, value in self.params.items()
+            if isinstance(value, str | Path)
+            and str(value).startswith(tree.own)
+            and self.shown[key] == plain(value)
+            and self.shown[key].startswith(HIDDEN)
         }
         return replace(self, shown=self.shown | shown)
 
@@ -107,7 +110,9 @@ def _with_axis(grid: list[dict[str, Any]], key: str, setting: Any) -> list[dict[
     if all(label(value) in present for value in values):
         labels = {label(value) for value in values}
         return [params for params in grid if key not in params or label(plain(params[key])) in labels]
-    values = [present.get(label(value), _like(example, value)) for value in values]
+    given = {label(value): typed(key, _like(example, value)) for value in values}
+    # Two paths may have one label, which is only their last name.
+    values = [each[key] for each in told_apart([{key: present.get(text, given[text])} for text in given])]
     # The cases that differ only in this axis become one.
     others = {repr(plain(params | {key: None})): params for params in grid}.values()
     if sum(len(values) if key in params else 1 for params in others) > MOST_TRIALS:
@@ -119,4 +124,6 @@ def _with_axis(grid: list[dict[str, Any]], key: str, setting: Any) -> list[dict[
 def _like(example: Any, value: Any) -> Any:
     if (dtype := dtype_like(example, str(value))) is not None:
         return dtype
+    if isinstance(example, Path) and isinstance(value, str):
+        return Path(value)
     return tuple(value) if isinstance(example, tuple) and isinstance(value, list) else value

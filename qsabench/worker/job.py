@@ -1,14 +1,21 @@
 """A target and the flags, resolved into everything that a worker needs."""
 
 import json
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
+from pydantic_core import to_json
 
-from qsabench.base.privacy import public_path
-from qsabench.result.schema import JobSelection
+from qsabench.base.privacy import fingerprint, public_path
+from qsabench.capture.recipe import Recipe
+from qsabench.result.schema import BACKENDS, JobSelection
 from qsabench.result.settings import Settings
+from qsabench.result.trial import Trial
 from qsabench.suites import SUITES
 
 
@@ -51,13 +58,43 @@ class Job(BaseModel):
     def name(self) -> str:
         return Path(self.target).stem
 
-    @property
-    def selection(self) -> JobSelection:
+    def selection(self, trials: Sequence[Trial] = ()) -> JobSelection:
+        """What a result records of the job."""
+        chosen = {"params": self.public_params(trials), "tolerance": self.tolerance}
         # Through JSON, as a saved result has it, where an infinity can only be text.
-        text = self.model_dump_json(include={"params", "tolerance", "tensor_names"})
-        chosen = json.loads(text, parse_constant=lambda name: str(float(name)))
-        chosen["params"] = {key: _public(value) for key, value in chosen["params"].items()}
-        return JobSelection(target=public_path(self.target), **chosen)
+        chosen = json.loads(to_json(chosen), parse_constant=lambda name: str(float(name)))
+        return JobSelection(target=public_path(self.target), tensor_names=self.tensor_names, **chosen)
+
+    def public_params(self, trials: Sequence[Trial] = ()) -> dict[str, Any]:
+        """`params`, with a fingerprint in place of each text that is not known to be safe."""
+        private = self.private_texts(trials)
+
+        def public(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: public(item) for key, item in value.items()}
+            if isinstance(value, list):
+                return list(map(public, value))
+            if isinstance(value, str):
+                return fingerprint(value) if value in private else public_path(value)
+            return value
+
+        return {key: public(value) for key, value in self.params.items()}
+
+    def private_texts(self, trials: Sequence[Trial] = ()) -> set[str]:
+        """The texts in `params` that may be secrets: a benchmark file can take anything.
+
+        A text is safe if it names a file, or if that benchmark's code, a capture's settings or the ids of
+        `trials` have it anyway. A built-in suite takes only names and files.
+        """
+        texts = {text for text in _texts_in(self.params) if not _names_a_file(text)}
+        if not texts or not self.file:
+            return set()
+        known = [*BACKENDS, *(str(field.annotation) for field in Recipe.model_fields.values())]
+        known += _texts_in([trial.params for trial in trials])
+        with suppress(OSError):
+            known.append(self.file.read_text("utf-8", "replace"))
+        words = "\n".join(known)
+        return {text for text in texts if not re.search(rf"(?<!\w){re.escape(text)}(?!\w)", words)}
 
 
 def _texts_in(value: Any) -> list[str]:
@@ -67,7 +104,5 @@ def _texts_in(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else []
 
 
-def _public(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_public, value))
-    return public_path(value) if isinstance(value, str) else value
+def _names_a_file(text: str) -> bool:
+    return any(os.path.exists(os.path.expanduser(name)) for name in (text, text.rpartition(":")[0]))  # noqa: PTH110, PTH111

@@ -12,12 +12,14 @@ import numpy as np
 
 from qsabench.arrays import constant_name
 from qsabench.arrays.reach import objects_behind
-from qsabench.base.privacy import scrub
+from qsabench.base.privacy import fingerprint, is_secret_name, public_text
 from qsabench.result.ids import bracketed, label
 
 # An address, and the order of a set of strings, are new in every process.
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _SET_OF_STRINGS = re.compile(r"(?<=\{)'[^']*'(, '[^']*')+(?=\})")
+# Longer than any word in a name.
+_NO_NAME = re.compile(r"[A-Za-z0-9]{20}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,10 +43,17 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, Mapping):
-        return {_steady(str(key)): plain(item) for key, item in value.items()}
+        return {public_text(_steady(str(key))): plain(item) for key, item in value.items()}
     if (name := constant_name(value)) is not None:
         return name
-    return scrub(str(value) if isinstance(value, str) else _text(value))
+    return public_text(str(value) if isinstance(value, str) else _text(value))
+
+
+def typed(key: str, value: Any) -> Any:
+    """A value that `--set` gave to an axis. It goes into ids, so a text must be a name, not a credential."""
+    if isinstance(value, str) and (is_secret_name(key) or _NO_NAME.search(public_text(value))):
+        return Labelled(value, fingerprint(value))
+    return value
 
 
 def unlabelled(params: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ Both ends are always this very copy of qsabench, so the messages need no version
 import inspect
 import json
 import pkgutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Generic, TypeVar
@@ -17,6 +18,11 @@ from qsabench.checks.failure import Failure
 from qsabench.worker.session import Session
 
 Value = TypeVar("Value")
+# The fields of any record that hold sentences, which may quote the user's code and what it was given.
+_MESSAGES = {
+    *("message", "detail", "error", "error_detail", "reason", "notes"),
+    *("model", "implementation", "control_implementation"),
+}
 
 
 class Request(Generic[Value]):
@@ -53,8 +59,18 @@ def encode_reply(reply: Reply) -> bytes:
     return to_json(reply, inf_nan_mode="null") + b"\n"
 
 
-def decode_reply(line: bytes) -> Reply:
-    reply: Reply = _adapter(Reply).validate_json(line)
+def decode_reply(line: bytes, public: Callable[[str], str] = str) -> Reply:
+    """The reply, with `public` applied to every message in it."""
+
+    def with_public_messages(fields: dict[str, Any]) -> dict[str, Any]:
+        for name in fields.keys() & _MESSAGES:
+            if isinstance(value := fields[name], str):
+                fields[name] = public(value)
+            elif isinstance(value, list):
+                fields[name] = [public(item) if isinstance(item, str) else item for item in value]
+        return fields
+
+    reply: Reply = _adapter(Reply).validate_python(json.loads(line, object_hook=with_public_messages))
     return reply
 
 

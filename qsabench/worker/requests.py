@@ -5,7 +5,7 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from qsabench.base.privacy import public_path, scrub
+from qsabench.base.privacy import public_path
 from qsabench.case.case import Fastest
 from qsabench.clocks import clock_type
 from qsabench.machine import conditions
@@ -106,7 +106,8 @@ class GetProvenance(Request[Provenance]):
                 capture=public_path(capture.name),
                 model=capture.recipe.model,
                 sha256=capture.digest() if capture.digest else None,
-                notes=[scrub(note) for note in usage.notes],
+                used_by=session.capture_takers,
+                notes=usage.notes,
             ),
             activation_ranges={
                 name: ActivationRange(shape=shape, max_abs=peak if peak < float("inf") else None)

@@ -61,6 +61,8 @@ class Session:
         self.points, self.keys = all_points(load_benchmarks(job, tree), self._backend, job)
         if tree and tree.own != tree.checkout:
             self.points = [point.as_in(tree) for point in self.points]
+        takers = (each.benchmark.name for each in self.points if "capture" in each.benchmark.arguments)
+        self.capture_takers = list(dict.fromkeys(takers))
         self.capture = self._open_capture()
         self._baseline = Baseline()
 
@@ -165,7 +167,7 @@ class Session:
 
     def _open_capture(self) -> "Capture | None":
         job = self.job
-        if not any("capture" in point.benchmark.arguments for point in self.points):
+        if not self.capture_takers:
             if job.capture not in (None, "sample") or job.tensor_names:
                 raise InputError(f"{job.target} uses no capture. Give its function a `capture` argument.")
             return None

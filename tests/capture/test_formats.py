@@ -104,7 +104,7 @@ def test_each_form_reads_as_the_clean_one_and_can_be_saved_again(tmp_path, form)
     write(path := tmp_path / "première capture")
     capture = load_capture(path)
     assert_clean(capture, dtype)
-    assert (capture.recipe.origin, capture.recipe.causal, capture.scale) == ("real", False, 8**-0.5)
+    assert (capture.recipe.origin, capture.recipe.causal, capture.scale) == (None, False, 8**-0.5)
     if "unused" not in capture:
         save_capture(tmp_path / "again", capture)
         assert_clean(load_capture(tmp_path / "again"), dtype)

@@ -74,7 +74,11 @@ def test_each_planted_fault_costs_one_row_and_is_named(cli):
         **dict.fromkeys(["wrong", "crashes", "hangs", "raises"], "FAILED"),
         "right": "ok",
     }
-    assert WRONG_VALUES in table and "SIGABRT" in table and "cannot read registry.py" in table
+    assert (
+        WRONG_VALUES in table
+        and "SIGABRT" in table
+        and "cannot read .../registry.py" in " ".join(table.split())
+    )
     assert cli.folder.name not in table
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from qsabench.jobs.flags import Flags
 from qsabench.jobs.golden.digest import exact_digest
-from qsabench.jobs.golden.source import describe_source
+from qsabench.jobs.golden.source import describe_source, public_settings
 from qsabench.worker.job import Job
 from tests.conftest import PATIENCE
 from tests.golden.samples import load, save
@@ -138,9 +138,11 @@ def test_the_home_folder_is_not_named(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(home))
     job = Job(target=str(home / "project/bench.py"), suite="bench.py")
     flags = Flags(capture="/home/other/c.npz")
-    source = describe_source(job, flags, [f"weights={home}/w.bin"], tmp_path / "out/r.jsonl")
-    assert (source.target, source.capture) == ("<home>/project/bench.py", "./c.npz")
-    assert source.set == ["weights=<home>/w.bin"]
+    job = job.model_copy(update={"params": {"weights": f"{home}/w.bin", "rows": 4}})
+    sets = public_settings([f"weights={home}/w.bin", "rows=4"], job, [])
+    source = describe_source(job, flags, sets, tmp_path / "out/r.jsonl")
+    assert (source.target, source.capture) == ("./bench.py", "./c.npz")
+    assert source.set == ["weights=<not recorded>", "rows=4"]
 
 
 @pytest.mark.parametrize(

@@ -238,7 +238,7 @@ def test_any_file_gives_a_job_or_a_clear_error(tmp_path_factory, data):
     else:
         # It must reach the worker, and be saved in the result.
         assert type(job).model_validate_json(job.model_dump_json()).settings == job.settings
-        assert job.selection.target == "any.toml"
+        assert job.selection().target == "any.toml"
 
 
 @pytest.mark.parametrize(

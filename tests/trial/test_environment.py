@@ -42,8 +42,8 @@ def test_no_host_user_home_or_card_is_named(monkeypatch):
     found = describe_environment(None)
     for private in ("rack7", "lab.example", "someone", "p12", "5eed", "0000:4c"):
         assert private not in found.model_dump_json()
-    assert found.precision_environment["MLX_PTX_CACHE_DIR"] == "ptx_USER"
-    assert found.precision_environment["MLX_HOSTFILE"] == "~/hosts.json"
+    assert found.precision_environment["MLX_PTX_CACHE_DIR"] == "..."
+    assert found.precision_environment["MLX_HOSTFILE"] == "..."
 
 
 def test_the_commit_is_recorded_and_whether_tracked_files_changed(tmp_path, monkeypatch):

@@ -88,7 +88,12 @@ def test_long_ids_become_short_and_stay_distinct():
     assert len(set(many)) == 2 and all(shortened(f"b/v{each}") == f"b/v{each}" for each in many)
 
 
-def test_a_path_in_the_export_has_the_checkout_s_id():
+def test_paths_with_one_last_name_stay_distinct():
+    assert ids({"p": ["/a/b/x.npy", "/a/c/x.npy"]}, p=["x"]) == ["[p=.../x.npy#1]", "[p=.../x.npy#2]"]
+
+
+def test_a_path_in_the_export_has_the_checkout_s_id(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (point,) = points(p=[Path("/scratch/base/project/a.npy")])
-    moved = point.as_in(Tree("/scratch/base/project", "/srv/project", "/srv/project"))
-    assert moved.shown == {"p": "/srv/project/a.npy"} and moved.params == point.params
+    moved = point.as_in(Tree("/scratch/base/project", str(tmp_path / "project"), str(tmp_path / "project")))
+    assert moved.shown == {"p": "./project/a.npy"} and moved.params == point.params

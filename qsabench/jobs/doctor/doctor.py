@@ -1,7 +1,6 @@
 """Running each check in a worker, so that a crash or a hang costs one row."""
 
 import platform
-import re
 import time
 from functools import partial
 
@@ -22,8 +21,6 @@ from qsabench.worker.process import Launch
 from qsabench.worker.protocol import Request
 
 _TIMEOUT_S = 60.0
-# The folders of an absolute path, such as one in a compiler's message.
-_FOLDERS = re.compile(r"(?<![\w./:])[~.]?/(?:[^\s/'\"]+/)+")
 
 
 def examine(options: dict[str, object], progress: Progress) -> Checkup:
@@ -75,4 +72,4 @@ def _failure(kind: Kind, name: str, error: Exception) -> Finding:
 
 
 def _public(found: Finding) -> Finding:
-    return found.model_copy(update={"detail": found.detail and _FOLDERS.sub("", scrub(found.detail))})
+    return found.model_copy(update={"detail": found.detail and scrub(found.detail)})

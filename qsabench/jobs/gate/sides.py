@@ -15,6 +15,7 @@ from typing import IO
 
 from qsabench.base.errors import InputError
 from qsabench.base.paths import within
+from qsabench.base.privacy import public_path
 from qsabench.jobs.flags import BUILTIN_CAPTURES, Flags, make_job
 from qsabench.jobs.gate import export, packages, variables
 from qsabench.jobs.progress import Progress
@@ -94,19 +95,19 @@ def make_pair(target: str, flags: Flags, sides: Sides, scratch: Path, progress: 
             "the working tree",
         ]
     if sides.base_with:
-        progress.say(f"Installing for the base: {' '.join(map(_public, sides.base_with))}")
+        progress.say(f"Installing for the base: {' '.join(map(public_path, sides.base_with))}")
         installed = packages.install(sides.base_with, python or sys.executable, scratch / "packages")
         base_job = base_job.model_copy(update={"packages": str(installed)})
         if (installed / "qsabench").is_dir():
             base_launch = replace(base_launch, python=python or sys.executable)
     if sides.setup:
         base_command = base_tree.redirected(sides.setup) if base_tree else sides.setup
-        progress.say(f"Setting up the base: {sides.setup}")
+        progress.say("Setting up the base.")
         _set_up(base_command, "base", _as_base(base_launch, base_job, base_tree))
-        progress.say(f"Setting up the head: {sides.setup}")
+        progress.say("Setting up the head.")
         _set_up(sides.setup, "head", head_launch)
     base = WorkerClient(base_job, _as_base(base_launch, base_job, base_tree), base_tree)
-    extras = ["another Python" if python else "", *map(_public, sides.base_with)]
+    extras = ["another Python" if python else "", *map(public_path, sides.base_with)]
     base_name, head_name = _described(names[0], sides.base_env, *extras), _described(names[1], sides.head_env)
     return WorkerPair(base, WorkerClient(job, head_launch, head_tree), base_name, head_name, exported)
 
@@ -240,8 +241,3 @@ def _described(name: str, environment: Mapping[str, str], *more: str) -> str:
     """Only the names of variables: their values may be secrets. Those of MLX are in the environment."""
     extras = " and ".join(filter(None, [*more, *(f"{key} set" for key in environment)]))
     return f"{name or 'this code'}{f' with {extras}' if extras else ''}"
-
-
-def _public(requirement: str) -> str:
-    """A path may name the user, and a URL may hold a token."""
-    return requirement.rstrip("/").rpartition("/")[2].partition("?")[0]

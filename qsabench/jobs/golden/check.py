@@ -7,12 +7,12 @@ from pathlib import Path
 
 from qsabench.base.errors import InputError
 from qsabench.base.install import require_backend
-from qsabench.base.privacy import without_home
+from qsabench.base.privacy import public_text
 from qsabench.jobs.flags import Flags
 from qsabench.jobs.golden.read import read_records
 from qsabench.jobs.golden.records import GoldenRecord, Produced, Source, TrialInputs, place
 from qsabench.jobs.golden.reference.runs import reference_runs
-from qsabench.jobs.golden.source import job_of
+from qsabench.jobs.golden.source import job_of, with_home
 from qsabench.jobs.golden.trials import TrialHasher, problem_of
 from qsabench.jobs.golden.verdict import Checked, RecordVerdict, judge
 from qsabench.jobs.gpu_lock import gpu_lock
@@ -29,7 +29,7 @@ REFERENCE_DEVICE = "an Apple GPU with tensor units (metal)"
 def check(
     path: Path, progress: Progress, target: str | None = None, overrides: Flags | None = None
 ) -> Checked:
-    """`target`, and the capture and timeout in `overrides`, apply to the records of benchmarks."""
+    """`target`, and the capture, settings and timeout in `overrides`, apply to the records of benchmarks."""
     file = read_records(path)
     runs = reference_runs(file.records, path)
     by_source: dict[str, list[GoldenRecord]] = defaultdict(list)
@@ -68,10 +68,11 @@ def _replayed(runs: Sequence[Sequence[GoldenRecord]], progress: Progress) -> tup
 
 
 def _hashed(client: TrialHasher, names: Sequence[str], progress: Progress) -> Iterator[Produced]:
-    planned = {without_home(each.trial.id): each for each in all_trials(client)}
+    planned = {each.trial.id: each for each in all_trials(client)}
     unbuilt = [each.trial for each in planned.values() if each.trial.variant == WHOLE_CASE]
-    # Older files have long ids in full.
-    for name in map(shortened, names):
+    for recorded in names:
+        # Older files have long ids and paths in full.
+        name = recorded if recorded in planned else shortened(public_text(with_home(recorded)))
         progress.working_on(name)
         if name in planned:
             hashed = client.hash(planned[name])
@@ -85,5 +86,5 @@ def _hashed(client: TrialHasher, names: Sequence[str], progress: Progress) -> It
 
 def _is_of_case(name: str, case_id: str) -> bool:
     """A trial's id has its case's group, and its case's parameters before its own."""
-    group, _, params = without_home(case_id).partition(f"/{WHOLE_CASE}")
+    group, _, params = case_id.partition(f"/{WHOLE_CASE}")
     return name.startswith(f"{group}/") and (params in name or params[:-1] + "," in name)

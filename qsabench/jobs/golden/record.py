@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qsabench.base.destination import Destination, FileKind
-from qsabench.base.privacy import without_home
 from qsabench.base.validation import explaining
 from qsabench.jobs.flags import Flags, make_job
 from qsabench.jobs.golden.read import read_records
 from qsabench.jobs.golden.records import FORMAT, TrialInputs, TrialOutputs
-from qsabench.jobs.golden.source import describe_source
+from qsabench.jobs.golden.source import NOT_RECORDED, describe_source, public_settings
 from qsabench.jobs.golden.trials import TrialHasher
 from qsabench.jobs.gpu_lock import gpu_lock
 from qsabench.jobs.progress import Progress
@@ -42,22 +41,28 @@ def record(target: str, flags: Flags, sets: list[str], out: Path, progress: Prog
     destination = Destination(out, GOLDEN, job.inputs)
     destination.check()
     lines, left_out = [], []
-    with explaining(f"{target} cannot be recorded"):
+    with (
+        explaining(f"{target} cannot be recorded"),
+        TrialHasher(job, progress) as client,
+        gpu_lock([client], progress),
+    ):
+        planned, device = selected_trials(client), client.device
+        sets = public_settings(sets, job, [each.trial for each in planned])
         source = describe_source(job, flags, sets, out)
-        with TrialHasher(job, progress) as client, gpu_lock([client], progress):
-            planned, device = selected_trials(client), client.device
-            versions = client.opened.environment.versions
-            progress.begin(len(planned))
-            for each in planned:
-                progress.working_on(each.trial.id)
-                name, hashed = without_home(each.trial.id), client.hash(each)
-                if isinstance(hashed, TrialOutputs):
-                    inputs = TrialInputs(format=FORMAT, kernel=name, source=source, device=device)
-                    fields = {"kernel": name} | hashed.model_dump() | inputs.model_dump()
-                    lines.append(json.dumps(fields | {"versions": versions}, separators=(",", ":")) + "\n")
-                else:
-                    left_out.append(hashed)
-                progress.advance()
+        for key in (text.partition("=")[0] for text in sets if text.endswith(NOT_RECORDED)):
+            progress.say(f"{key} may be private, so it is left out. A check will need --set {key}=VALUE.")
+        versions = client.opened.environment.versions
+        progress.begin(len(planned))
+        for each in planned:
+            progress.working_on(each.trial.id)
+            name, hashed = each.trial.id, client.hash(each)
+            if isinstance(hashed, TrialOutputs):
+                inputs = TrialInputs(format=FORMAT, kernel=name, source=source, device=device)
+                fields = {"kernel": name} | hashed.model_dump() | inputs.model_dump()
+                lines.append(json.dumps(fields | {"versions": versions}, separators=(",", ":")) + "\n")
+            else:
+                left_out.append(hashed)
+            progress.advance()
     if lines:
         destination.write("".join(lines).encode())
     return Recorded(len(lines), left_out, device)

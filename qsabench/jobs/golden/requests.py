@@ -9,11 +9,11 @@ from pydantic import BaseModel
 from qsabench import arrays
 from qsabench.arrays import dtype_name, is_array
 from qsabench.arrays.tree import Leaves
-from qsabench.base.privacy import without_home
 from qsabench.case.case import Candidate
 from qsabench.checks.failure import fail
 from qsabench.jobs.golden.digest import exact_digest
 from qsabench.jobs.golden.records import TrialOutputs
+from qsabench.jobs.golden.source import without_home
 from qsabench.trial.setup import Setup
 from qsabench.worker.protocol import Request
 from qsabench.worker.session import Session

@@ -4,15 +4,15 @@ The records hold no arrays: `_ramp` and `_projection` generate them.
 """
 
 import math
-import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from qsabench.arrays.mlx_compile import uncompiled
 from qsabench.jobs.golden.digest import exact_digest
 from qsabench.jobs.golden.records import Outputs, Produced
 from qsabench.jobs.golden.reference import kinds as r
@@ -41,21 +41,13 @@ def replay_run(run: Sequence[Any]) -> list[Produced]:
     return produced
 
 
-@contextmanager
-def without_cpu_compiler() -> Iterator[None]:
+def without_cpu_compiler() -> AbstractContextManager[None]:
     """On the CPU, run compiled graphs operation by operation.
 
     Fusing them there means some thirty runs of the C++ compiler, which take far longer than the replay,
     and would make the bits depend on whether that compiler contracts multiplies and adds.
     """
-    if active_backend() != "cpu" or "MLX_DISABLE_COMPILE" in os.environ:
-        yield
-        return
-    mx.disable_compile()
-    try:
-        yield
-    finally:
-        mx.enable_compile()
+    return uncompiled() if active_backend() == "cpu" else nullcontext()
 
 
 def _eager(given: r.EagerInputs) -> Produced:
