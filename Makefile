@@ -1,7 +1,7 @@
-# make run [ARGS="run mpp"]     make test [ARGS="tests/stats"]     make lint
+# make run [ARGS="run mpp"]     make test [ARGS="tests/stats"]     make test-quick     make lint
 # The first that is new enough. A Mac's own python3 is 3.9, and a newer one often has only its full name.
 NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
-PYTHON ?= $(shell for each in python3 python3.14 python3.13 python3.12 python3.11; do \
+PYTHON ?= $(shell for each in python3 python3.15 python3.14 python3.13 python3.12 python3.11; do \
 	$$each $(NEW_ENOUGH) 2>/dev/null && echo $$each && exit; done; echo python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -15,12 +15,13 @@ endif
 COMMA := ,
 RUN_EXTRAS := $(if $(filter metal,$(BACKEND)),,$(BACKEND)$(COMMA))plot
 # The tests run in a process for each core, but in at most one for each 6 GB of an NVIDIA GPU. A Mac's GPU
-# shares the machine's memory, and gets one process.
+# shares the machine's memory, so there it is one for each 2 GB of that.
+MAC_JOBS = $(shell sysctl -n hw.memsize hw.ncpu | xargs | awk '{ n = int($$1 / 2^31); print (n < $$2 ? n : $$2) }')
 GPU_JOBS = $(shell nvidia-smi --query-gpu=memory.total --format=csv,noheader,nounits 2>/dev/null | \
 	awk -v cores="$$(nproc)" 'NR == 1 { n = int($$1 / 6000); print (n < cores ? n : cores) }')
-JOBS ?= $(if $(filter cpu,$(BACKEND)),auto,$(or $(if $(filter cuda,$(BACKEND)),$(GPU_JOBS)),0))
+JOBS ?= $(if $(filter cpu,$(BACKEND)),auto,$(or $(if $(filter cuda,$(BACKEND)),$(GPU_JOBS),$(MAC_JOBS)),0))
 
-.PHONY: run test lint install
+.PHONY: run test test-quick lint install
 
 run: $(VENV)/.run-$(BACKEND)
 	@$(BIN)/qsabench $(or $(ARGS),run attention)
@@ -29,6 +30,11 @@ run: $(VENV)/.run-$(BACKEND)
 test: install
 	@$(BIN)/python -m compileall -q qsabench
 	$(BIN)/pytest -n $(JOBS) --dist worksteal $(ARGS)
+
+# The tests of the core that start no process and load no other array library.
+CORE_TESTS := $(wildcard $(foreach part,arrays base checks report result stats tables trial,tests/$(part)/test_*.py))
+test-quick: install
+	$(BIN)/pytest -q -n $(JOBS) --dist worksteal $$(grep -LwE 'cli|subprocess|torch|jax' $(CORE_TESTS)) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

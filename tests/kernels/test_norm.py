@@ -70,6 +70,12 @@ def test_views_on_cuda(view):
         assert_follows_definition(fast.modulated_norm(*viewed, EPS), given)
 
 
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_fallback(case):
+    given = arrays(*case)
+    assert_follows_definition(fast.MODULATED_NORM.fallback(*given, EPS).function(*given), given, steps=4)
+
+
 def test_a_modulation_for_each_sequence_falls_back():
     x, weight, *_ = arrays((2, 3, 16), mx.float32)
     given = x, weight, *(probe.noise((2, 1, 16), x.dtype, seed) for seed in (4, 5))

@@ -188,6 +188,16 @@ def test_select_memory_is_bounded(context):
     assert peak_bytes(cuda.select, queries, pooled, 512, context - 2048, RATIO) < 256 * 2**20
 
 
+@pytest.fixture(params=[pytest.param("kernel", marks=needs_gpu), "fallback"])
+def attend(request):
+    def on_the_cpu(*args):
+        # A GPU would multiply the fallback's float32 operands in TF32.
+        with mx.stream(mx.cpu):
+            return fast.attend(*args)
+
+    return cuda.attend if request.param == "kernel" else on_the_cpu
+
+
 def attention_operands(rng, dtype, rows, heads, key_heads, pos, kept):
     """The cache has spare room full of NaN, and the ids come in no order."""
     cache = rng.standard_normal((2, key_heads, pos + rows + 9, 256), np.float32)
@@ -250,19 +260,17 @@ def test_attend_unaligned_views(rng, rows, kept):
     assert_attends(got, q, keys, values, ids, valid, 700)
 
 
-@needs_gpu
 @pytest.mark.parametrize(("rows", "first_unseen"), [(5, 19), (37, 26)])
-def test_attend_ignores_blocks_that_a_row_cannot_see(rng, rows, first_unseen):
+def test_attend_ignores_blocks_that_a_row_cannot_see(rng, attend, rows, first_unseen):
     q, keys, values, ids, valid = attention_operands(rng, mx.bfloat16, rows, 24, 2, 70, 30)
     wild = mx.where(valid, ids, mx.array(rng.choice([-5, first_unseen, 2**30], ids.shape).astype(np.int32)))
-    got = cuda.attend(q, keys, values, wild, mx.ones_like(valid), 70, RATIO, 1 / 16)
+    got = attend(q, keys, values, wild, mx.ones_like(valid), 70, RATIO, 1 / 16)
     assert_attends(got, q, keys, values, ids, valid, 70)
 
 
-@needs_gpu
 @pytest.mark.parametrize(("rows", "kept"), EACH_PATH)
 @pytest.mark.parametrize("order", ["ascending", "repeated in place", "repeated after a gap"])
-def test_attend_counts_a_block_once(rng, rows, kept, order):
+def test_attend_counts_a_block_once(rng, attend, rows, kept, order):
     q, keys, values, ids, valid = attention_operands(rng, mx.bfloat16, rows, 24, 2, 700, kept)
     ids = np.sort(np.array(ids))
     given = {
@@ -270,7 +278,7 @@ def test_attend_counts_a_block_once(rng, rows, kept, order):
         "repeated in place": np.repeat(ids, 2, axis=1),
         "repeated after a gap": np.concatenate([ids, np.full((rows, 1), -1, np.int32), ids], axis=1),
     }[order]
-    got = cuda.attend(q, keys, values, mx.array(given), mx.array(given >= 0), 700, RATIO, 1 / 16)
+    got = attend(q, keys, values, mx.array(given), mx.array(given >= 0), 700, RATIO, 1 / 16)
     assert_attends(got, q, keys, values, mx.array(ids), valid, 700)
 
 

@@ -34,6 +34,17 @@ INLINE Channels<COUNT> arranged(const float* from) {
   return {read<Half>(from), read<Half>(from + COUNT / 2)};
 }
 
+// Each lane of `packed` holds one float32 channel, or two neighbouring ones of 16 bits.
+template <typename Element>
+INLINE Floats<LANES> plus_squares(Floats<LANES> total, Floats<LANES> packed) {
+  if constexpr (sizeof(Element) == sizeof(float)) {
+    return total + packed * packed;
+  } else {
+    const auto x = load<2 * LANES>(reinterpret_cast<const Element*>(&packed));
+    return (total + x.even * x.even) + x.odd * x.odd;
+  }
+}
+
 // Lane i is the sum of the squares of `row(i)`. They are added one channel after another, as MLX adds them, so
 // the rows are first transposed: each vector then holds the same 32 bits of every row.
 INLINE Floats<LANES> squares(auto row) {
@@ -45,14 +56,7 @@ INLINE Floats<LANES> squares(auto row) {
     for (int i = 0; i < LANES; ++i) __builtin_memcpy(&tile[i], row(i) + at, COUNT * sizeof(T));
     transpose(tile);
 #pragma GCC unroll 16
-    for (int i = 0; i * PER_LANE < COUNT; ++i) {
-      if constexpr (PER_LANE == 1) {
-        total += tile[i] * tile[i];
-      } else {
-        const auto x = load<STEP>(reinterpret_cast<const T*>(&tile[i]));
-        total = (total + x.even * x.even) + x.odd * x.odd;
-      }
-    }
+    for (int i = 0; i * PER_LANE < COUNT; ++i) total = plus_squares<T>(total, tile[i]);
   };
   for (int at = 0; at + STEP <= WIDTH; at += STEP) add.template operator()<STEP>(at);
   if constexpr (WIDTH % STEP > 0) add.template operator()<WIDTH % STEP>(WIDTH / STEP * STEP);

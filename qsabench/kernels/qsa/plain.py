@@ -143,7 +143,12 @@ def attend(
     ratio: int,
     scale: float,
 ) -> mx.array:
-    """[S, Hq, Dh] attention over each row's blocks and its tail. Keys and values are [Hkv, T, Dh]."""
+    """[S, Hq, Dh] attention over each row's blocks and its tail. Keys and values are [Hkv, T, Dh].
+
+    A row's ids are a set: a repeated one counts once, and one that the row cannot see is ignored.
+    """
+    valid = valid & (ids >= 0) & (ids < complete_blocks(q.shape[0], pos, ratio))
+    valid = valid & ~_repeats(mx.where(valid, ids, -1))
     return attend_tokens(q, keys, values, *visible_tokens(ids, valid, pos, ratio), scale)
 
 
@@ -174,6 +179,16 @@ def attend_mask(q: mx.array, keys: mx.array, values: mx.array, mask: mx.array, s
         for part in (slice(start, start + step) for start in range(0, rows, step))
     ]
     return mx.concatenate(parts, axis=2)[0].swapaxes(0, 1).astype(q.dtype)
+
+
+def _repeats(ids: mx.array) -> mx.array:
+    """bool [S, k]: the slots whose id also stands in an earlier slot of their row."""
+    repeats = mx.zeros(ids.shape, mx.bool_)
+    if not ids[:, 1:].size:
+        return repeats
+    order = mx.argsort(ids, axis=1)
+    ascending = mx.take_along_axis(ids, order, axis=1)
+    return mx.put_along_axis(repeats, order[:, 1:], ascending[:, 1:] == ascending[:, :-1], axis=1)
 
 
 def _operand(x: mx.array, tf32: bool) -> mx.array:
