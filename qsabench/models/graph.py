@@ -2,7 +2,8 @@
 
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -18,12 +19,12 @@ class Operation(NamedTuple):
     outputs: list[str]
 
 
-def operations(arrays: Sequence[mx.array]) -> list[Operation]:
-    """The operations behind `arrays`, and a last one whose inputs end with their names.
+def operations(*groups: Iterable[mx.array]) -> list[Operation]:
+    """The operations behind the groups' arrays, and a last one whose inputs end with their names.
 
     Equal work gives equal lists. Naming the arrays by keyword would fail from 1,025 of them on.
     """
-    mx.export_to_dot(drawing := io.StringIO(), mx.depends(mx.array(0), list(arrays)))
+    mx.export_to_dot(drawing := io.StringIO(), mx.depends(mx.array(0), list(chain(*groups))))
     found = []
     # An operation's edges follow it. Its address would not do, since compiled functions reuse theirs.
     for label, source, end in _LINE.findall(drawing.getvalue()):
@@ -36,7 +37,7 @@ def operations(arrays: Sequence[mx.array]) -> list[Operation]:
 
 def never_computed(arrays: Sequence[mx.array], needed: Sequence[mx.array]) -> list[bool]:
     """For each of `arrays`, whether it would still be waiting once those that are `needed` were done."""
-    *steps, last = operations([*arrays, *needed])
+    *steps, last = operations(arrays, needed)
     sources, nodes = {name: each.inputs for each in steps for name in each.outputs}, last.inputs[1:]
     reached, waiting = set[str](), nodes[len(arrays) :]
     while waiting:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 
@@ -20,22 +21,31 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def complaints(source, folder, *flags):
-    """A Mac's linker refuses a library with a symbol that none of the given libraries exports."""
-    command = [sys.executable, "-m", "ziglang", "c++", "-target", "aarch64-macos", *native.FLAGS, "-shared"]
-    done = subprocess.run(
-        [*command, source, *flags, "-o", folder / "a.dylib"], capture_output=True, text=True
-    )
-    return done.stderr if done.returncode else ""
+def zig(driver, *arguments):
+    command = [sys.executable, "-m", "ziglang", driver, "-target", "aarch64-macos", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def compiled(source, folder, *flags):
+    done = zig("c++", *native.FLAGS, "-fPIC", *flags, "-c", source, "-o", folder / "object.o")
+    assert done.returncode == 0, done.stderr
+    return folder / "object.o"
 
 
 def test_the_macs_library_exports_all_that_the_primitive_needs(tmp_path):
-    headers = f"-I{MAC_MLX}/include"
-    assert not complaints(cpu._PRIMITIVE, tmp_path, headers, f"-L{MAC_MLX}/lib", "-lmlx")
-    assert "undefined symbol" in complaints(cpu._PRIMITIVE, tmp_path, headers)
+    primitive = compiled(cpu._PRIMITIVE, tmp_path, f"-I{MAC_MLX}/include")
+
+    def missing(*libraries):
+        # As C, since zig would take a minute to build the C++ library. Only MLX's symbols are of interest.
+        done = zig("cc", "-shared", primitive, *libraries, "-o", tmp_path / "primitive.dylib")
+        assert "undefined symbol" in done.stderr, done.stderr
+        return re.findall(r"undefined symbol: (\w*3mlx4core\w*)", done.stderr)
+
+    assert len(missing()) > 10
+    assert missing(f"{MAC_MLX}/lib/libmlx.dylib") == []
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16, mx.float32], ids=str)
 def test_the_kernel_builds(tmp_path, dtype):
     flags = cpu.macros(mx.zeros((1, 1, 127), dtype), Rope.from_angles(Angles(10_000.0), 1, 126))
-    assert not complaints(cpu.SOURCE, tmp_path, *flags)
+    assert compiled(cpu.SOURCE, tmp_path, *flags).stat().st_size

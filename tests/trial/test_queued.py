@@ -286,7 +286,7 @@ def test_the_reader_is_one_dispatch_on_an_output_that_was_computed(view, monkeyp
     monkeypatch.setattr(mx, "async_eval", lambda reader, arrays: submitted.append(reader))
     for _ in range(3):
         submit([view(x), mx.exp(x), view(x)])
-    assert [each.label for each in operations(submitted[-1:], {})] == ["Exp", "Slice", "Equal"]
+    assert [each.label for each in operations(submitted[-1:])[:-1]] == ["Exp", "Slice", "Equal"]
 
 
 @pytest.mark.skipif(not hasattr(mx, "config"), reason="needs MLX 0.32.5")
