@@ -16,6 +16,9 @@ inputs:
   setup:
     description: A shell command that builds each side.
     default: ""
+  allow-changed:
+    description: Whether to pass a trial whose inputs changed, although it is neither timed nor compared.
+    default: "false"
   args:
     description: More arguments for `qsabench gate`, one a line, such as --filter=rms_norm/*.
     default: ""
@@ -50,6 +53,7 @@ runs:
         PULL_REQUEST_HEAD: ${{ github.event.pull_request.head.sha }}
         THRESHOLD: ${{ inputs.threshold }}
         SETUP: ${{ inputs.setup }}
+        ALLOW_CHANGED: ${{ inputs.allow-changed }}
         ARGS: ${{ inputs.args }}
         OUT: ${{ inputs.out }}
       run: |
@@ -71,6 +75,7 @@ runs:
         fi
         flags=("--base=$BASE" "--threshold=$THRESHOLD" "--out=$OUT")
         [[ -z $SETUP ]] || flags+=("--setup=$SETUP")
+        [[ $ALLOW_CHANGED != true ]] || flags+=(--allow-changed)
         while IFS= read -r argument; do
           [[ -z $argument ]] || flags+=("$argument")
         done <<<"$ARGS"

@@ -1,6 +1,7 @@
 """A trial's inputs: noticing when a function changes them, changing them on purpose, and restoring them."""
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from qsabench.arrays.tree import leaves
 CANNOT_WRITE = (ValueError, TypeError, RuntimeError, AttributeError)
 _SIGNS = np.array([-1, 1], np.float32)
 _GOLDEN_RATIO = 0.6180339887
+# Any other path has a key of free text, which may be private, so a result holds only its digest.
+_PLAIN_PATH = re.compile(r"(\[\d+\]|\.\w{1,32})+")
 
 
 class GuardedInputs:
@@ -34,7 +37,7 @@ class GuardedInputs:
             self.hash = digest_of(summaries(self.values, sealed=True))
         # A digest for each value tells a changed value from a change in how the values are arranged.
         self.parts = {
-            digest_of([path])[:8]: digest_of([each])[:8]
+            f"inputs{path}" if _PLAIN_PATH.fullmatch(path) else digest_of([path])[:8]: digest_of([each])[:8]
             for path, each in found
             if not isinstance(each, TypeName)
         }

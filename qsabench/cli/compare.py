@@ -28,6 +28,7 @@ def compare(
     strict: o.Strict = False,
     allow_missing: o.AllowMissing = False,
     allow_base_failure: o.AllowBaseFailure = False,
+    allow_changed: o.AllowChanged = False,
     out: o.SaveJson = None,
     output: o.Output = o.Format.TABLE,
 ) -> None:
@@ -48,6 +49,7 @@ def compare(
         strict=strict,
         allow_missing=allow_missing,
         allow_base_failure=allow_base_failure,
+        allow_changed=allow_changed,
     )
     # The collector would walk millions of samples again and again, and they hold no cycles.
     gc.disable()

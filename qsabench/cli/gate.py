@@ -33,6 +33,7 @@ def gate(
     strict: o.Strict = False,
     allow_missing: o.AllowMissing = False,
     allow_base_failure: o.AllowBaseFailure = False,
+    allow_changed: o.AllowChanged = False,
     pairs: Annotated[
         int, typer.Option(metavar="N", min=8, max=1000, help="The most pairs of processes.")
     ] = 16,
@@ -57,7 +58,11 @@ def gate(
     job = make_job(target, flags)
     file = o.destination(out, COMPARISON, [*job.inputs, *(share or ()), *(base_with or ())])
     rules = GateRules(
-        pairs, strict=strict, allow_missing=allow_missing, allow_base_failure=allow_base_failure
+        pairs,
+        strict=strict,
+        allow_missing=allow_missing,
+        allow_base_failure=allow_base_failure,
+        allow_changed=allow_changed,
     )
     progress = ShownProgress()
     with scratch_folder() as scratch:

@@ -55,11 +55,12 @@ Shard = Annotated[str | None, option("I/N", "Only the Ith of N parts of the tria
 AllowMissing = Annotated[bool, typer.Option("--allow-missing", help="Pass when a trial of the base is gone.")]
 AllowBaseFailure = Annotated[
     bool,
-    typer.Option("--allow-base-failure", help="Pass a trial that fails at the base, and so is unchecked."),
+    typer.Option("--allow-base-failure", help="Pass a trial that the base fails or skips, unchecked."),
 ]
-Strict = Annotated[
-    bool, typer.Option("--strict", help="Also fail a trial that is inconclusive, or whose inputs changed.")
+AllowChanged = Annotated[
+    bool, typer.Option("--allow-changed", help="Pass a trial whose inputs changed, and so is not compared.")
 ]
+Strict = Annotated[bool, typer.Option("--strict", help="Also fail every trial that is inconclusive.")]
 SaveJson = Annotated[Path | None, option("FILE", "Also save the JSON here.")]
 Output = Annotated[
     ReportFormat, typer.Option("--format", help="What goes to standard output.", callback=_usable)

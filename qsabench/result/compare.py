@@ -13,10 +13,12 @@ from qsabench.result.comparison import (
     not_compared,
     nothing_matched,
     percent_change,
+    undecided_reason,
     unmatched_row,
 )
 from qsabench.result.derive import stored_estimate
-from qsabench.result.runs import Runs
+from qsabench.result.projections import output_fault
+from qsabench.result.runs import Repeat, Runs
 from qsabench.result.sameness import Change, changes, environment_changes, same_device
 from qsabench.result.settings import Settings
 from qsabench.result.trial import SELF, SIDES, WHOLE_CASE, Arm, Caution, Trial
@@ -29,20 +31,20 @@ from qsabench.result.warnings import (
     OutputsChanged,
 )
 from qsabench.stats.estimate import Estimate
-from qsabench.stats.verdict import judge_unpaired
+from qsabench.stats.verdict import is_far_past, judge_unpaired
 
 DEFAULT_THRESHOLD = 10.0
 _LARGE_CHANGE = 0.1
 _UNCOMPARABLE_MODES = {"settings.cache", "settings.sustain"}
 _ONLY_SELF = (
-    "these trials run their control against itself, so their speedup is always 1 and this gate could never "
-    "fail. Add --absolute PERCENT for runs with one device, clock and cache mode, or use `qsabench gate`."
+    "these trials have no candidate, so only their times can be gated, and those vary with the machine. Add "
+    "--absolute PERCENT for runs with one device, clock and cache mode, or use `qsabench gate`."
 )
 
 
 @dataclass(frozen=True)
 class Rules(Waivers):
-    """`threshold` bounds a speedup's fall and `absolute` the rise of a candidate's time, in percent."""
+    """What `compare` fails. `threshold` bounds a speedup's fall and `absolute` a time's rise, in percent."""
 
     gate: bool = False
     threshold: float = DEFAULT_THRESHOLD
@@ -54,7 +56,7 @@ def compare(base: Runs, head: Runs, rules: Rules) -> Comparison:
     differences += _method_changes(base, head)
     one_device = same_device(base.first.environment, head.first.environment)
     one_mode = not any(change.field in _UNCOMPARABLE_MODES for change in differences)
-    absolute = rules.absolute if one_device and one_mode else None
+    like_runs = one_device and one_mode
 
     unbuilt = {trial.case: trial for trial in base.trials.values() if trial.variant == WHOLE_CASE}
     head_cases = {trial.case for trial in head.trials.values()}
@@ -66,7 +68,9 @@ def compare(base: Runs, head: Runs, rules: Rules) -> Comparison:
         elif before and before.variant == WHOLE_CASE and not after and before.case in head_cases:
             continue
         if before and after and before.status == after.status == "ok":
-            rows.append(_matched_row(*_on_one_clock(before, after, base.first.method), rules, absolute))
+            fault = _other_outputs(base.repeats[identifier], head.repeats[identifier], one_device)
+            pair = _on_one_clock(before, after, base.first.method)
+            rows.append(_matched_row(*pair, rules, like_runs, fault))
         elif row := unmatched_row(before, after, rules):
             rows.append(row)
         else:
@@ -76,10 +80,11 @@ def compare(base: Runs, head: Runs, rules: Rules) -> Comparison:
     failure = unfinished and f"{unfinished} is incomplete. Finish it with --resume."
     passed = not failure and not any(row.fails for row in rows)
     problem = nothing_matched(rows)
-    compared = [row for row in rows if row.change_pct is not None and row.verdict != "changed"]
-    by_time = absolute is not None and any(map(_has_one_clock, compared))
+    compared = [row for row in rows if row.absolute_change_pct is not None and row.verdict != "changed"]
+    by_time = like_runs and rules.absolute is not None and any(map(_has_one_clock, compared))
     only_self = {head.trials[row.id].variant for row in compared} == {SELF}
-    if rules.gate and passed and only_self and not by_time:
+    answered = failure or any(row.fails and row.verdict != "unchecked" for row in rows)
+    if rules.gate and only_self and not by_time and not answered:
         problem = _ONLY_SELF
     warnings = _warnings(compared, base, one_device, one_mode) + not_compared(rows)
     if one_device:
@@ -102,7 +107,7 @@ def compare(base: Runs, head: Runs, rules: Rules) -> Comparison:
 
 
 def _on_one_clock(base: Trial, head: Trial, base_method: str | None) -> tuple[Trial, Trial]:
-    """Where a different clock decided each, use the queued one's figures if both have them."""
+    """Both trials by one clock: the queued one, where different clocks decided them and both have it."""
     if base.clock != head.clock and all("queued" in each.by_clock for each in (base, head)):
         return _by_queue(base), _by_queue(head)
     # In results that name no method, the wall clock queued its repeats.
@@ -119,42 +124,91 @@ def _by_queue(trial: Trial) -> Trial:
     return trial if trial.clock == "queued" else trial.model_copy(update={**figures, **arms})
 
 
-def _matched_row(base: Trial, head: Trial, rules: Rules, absolute: float | None) -> Row:
-    before, after = stored_estimate(base), stored_estimate(head)
+def _matched_row(base: Trial, head: Trial, rules: Rules, like_runs: bool, fault: str | None) -> Row:
+    """The row of a trial that is `ok` on both sides. `fault` says how its outputs differ, if they do."""
     base_ms, head_ms = (trial.candidate and trial.candidate.mean_ms for trial in (base, head))
-    assert before and after and base_ms and head_ms
-    gain = Estimate(
-        after.log_speedup - before.log_speedup, after.low - before.high, after.high - before.low, 2
-    )
-    change, interval = percent_change(gain)
-    absolute_change = 100 * (head_ms / base_ms - 1)
-    fields: dict[str, Any] = {
-        "verdict": judge_unpaired(gain, rules.threshold),
-        "change_pct": change,
-        "change_ci": interval,
-    }
-    fell = f"Its speedup fell from {before.speedup:.3g}x to {after.speedup:.3g}x."
-
+    assert base_ms and head_ms
+    rise = 100 * (head_ms / base_ms - 1)
+    times_compare = like_runs and base.clock == head.clock
+    fields = _by_time(rise, rules, times_compare) if head.variant == SELF else _by_speedup(base, head, rules)
     if not have_same_inputs(base, head):
-        fields |= changed_inputs(rules)
-    elif fields["verdict"] == "slower":
-        fields |= {"fails": True, "reason": fell}
-    elif absolute is not None and absolute_change > absolute and base.clock == head.clock:
-        reason = f"Its time rose by {absolute_change:.1f}%, past --absolute {absolute:g}."
-        fields = {"verdict": "slower", "fails": True, "change_pct": absolute_change, "reason": reason}
-    elif fields["verdict"] == "inconclusive" and rules.strict:
-        fields |= {
-            "fails": True,
-            "reason": "It is inconclusive, which --strict does not pass. Add more runs.",
-        }
+        fields |= changed_inputs(base, head, rules)
+    elif fault:
+        fields |= {"verdict": "failed", "fails": True, "reason": fault}
+    elif (
+        fields["verdict"] != "slower"
+        and times_compare
+        and rules.absolute is not None
+        and rise > rules.absolute
+    ):
+        reason = f"Its time rose by {rise:.1f}%, past --absolute {rules.absolute:g}."
+        fields = {"verdict": "slower", "fails": True, "change_pct": rise, "reason": reason}
     return Row(
         id=head.id,
         group=head.group,
-        absolute_change_pct=absolute_change,
+        absolute_change_pct=rise,
         base=Figures.of(base),
         head=Figures.of(head),
         **fields,
     )
+
+
+def _by_speedup(base: Trial, head: Trial, rules: Rules) -> dict[str, Any]:
+    before, after = stored_estimate(base), stored_estimate(head)
+    assert before and after
+    gain = Estimate(
+        after.log_speedup - before.log_speedup, after.low - before.high, after.high - before.low, 2
+    )
+    change, interval = percent_change(gain)
+    verdict, reason = judge_unpaired(gain, rules.threshold), None
+    if verdict == "slower":
+        reason = f"Its speedup fell from {before.speedup:.3g}x to {after.speedup:.3g}x."
+    elif verdict == "inconclusive" and (undecided := undecided_reason(change, rules.threshold, rules)):
+        reason = f"{undecided} Add more runs."
+    return {
+        "verdict": verdict,
+        "fails": bool(reason),
+        "reason": reason,
+        "change_pct": change,
+        "change_ci": interval,
+    }
+
+
+def _by_time(rise: float, rules: Rules, times_compare: bool) -> dict[str, Any]:
+    """The fields of a trial without a candidate, whose speedup is always 1.
+
+    The machine may have moved its time, so only a change far past the threshold is the code's.
+    """
+    if not times_compare:
+        why = (
+            "It has no candidate, and the times of these runs are not comparable, so its speed is unchecked."
+        )
+        advice = "" if rules.allow_base_failure else " To pass it all the same, use --allow-base-failure."
+        return {"verdict": "unchecked", "fails": not rules.allow_base_failure, "reason": why + advice}
+    gain = 100 * (1 / (1 + rise / 100) - 1)
+    verdict = "inconclusive"
+    reason: str | None = None
+    if max(rise, gain) <= rules.threshold:
+        verdict = "same"
+    elif is_far_past(gain, rules.threshold):
+        verdict = "faster"
+    elif is_far_past(rise, rules.threshold) and rules.absolute is None:
+        verdict, reason = "slower", f"It has no candidate, and its time rose by {rise:.1f}%."
+    elif rules.strict:
+        reason = "It is inconclusive, which --strict does not pass. Use `qsabench gate`."
+    return {"verdict": verdict, "fails": bool(reason), "reason": reason, "change_pct": rise}
+
+
+def _other_outputs(base: list[Repeat], head: list[Repeat], one_device: bool) -> str | None:
+    """How the outputs differ by more than rounding, in any two runs with the same inputs."""
+    pairs = [(ours, theirs) for ours in base for theirs in head if have_same_inputs(ours.trial, theirs.trial)]
+    # The seed also draws weights that are not among the inputs.
+    for ours, theirs in [pair for pair in pairs if pair[0].seed == pair[1].seed] or pairs:
+        for side in SIDES:
+            if fault := output_fault(getattr(ours.trial, side), getattr(theirs.trial, side), one_device):
+                cause = "" if ours.seed == theirs.seed else " The runs differ in --seed."
+                return f"The outputs of its {side} changed: {fault}.{cause}"
+    return None
 
 
 def _has_one_clock(row: Row) -> bool:

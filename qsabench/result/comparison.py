@@ -9,9 +9,9 @@ from pydantic import Field
 from qsabench.result.sameness import Change
 from qsabench.result.schema import Environment
 from qsabench.result.trial import Amount, Caution, Ratio, Record, Side, Status, Time, Trial
-from qsabench.result.warnings import BaseSkipped, InputsChanged, NothingTimed
+from qsabench.result.warnings import BaseSkipped, InputsChanged, NothingTimed, listed
 from qsabench.stats.estimate import Estimate
-from qsabench.stats.verdict import Verdict
+from qsabench.stats.verdict import Verdict, is_far_past
 
 FORMAT = "qsabench-comparison/1"
 
@@ -51,7 +51,6 @@ class ArmChange(Record):
     head_ms: Time
     pair_changes_pct: list[Percent]
     estimator: str | None = None
-    confirming_pairs: int = 0
 
 
 class Row(Record):
@@ -97,11 +96,12 @@ class Comparison(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class Waivers:
-    """What a gate passes although it could not compare it. With `strict`, changed inputs are not among it."""
+    """What a gate passes although it could not compare it. `strict` fails every undecided trial."""
 
     strict: bool = False
     allow_missing: bool = False
     allow_base_failure: bool = False
+    allow_changed: bool = False
 
 
 def have_same_inputs(base: Trial, head: Trial) -> bool:
@@ -116,10 +116,28 @@ def have_same_inputs(base: Trial, head: Trial) -> bool:
     return fewer <= more or (bool(shared) and all(before[path] == after[path] for path in shared))
 
 
-def changed_inputs(waivers: Waivers) -> dict[str, Any]:
+def changed_inputs(base: Trial, head: Trial, waivers: Waivers) -> dict[str, Any]:
     """The fields of the row of a trial whose sides have other inputs."""
-    reason = "Its inputs differ, so it is not compared. If they should not, seed what generates them."
-    return {"verdict": "changed", "fails": waivers.strict, "reason": reason}
+    before, after = base.input_parts, head.input_parts
+    differing = [path for path in after if after[path] != before.get(path, after[path])]
+    differing = differing or [path for path in after if after[path] not in before.values()]
+    named = [path for path in differing if path.startswith("inputs")]
+    reason = (
+        f"Its inputs differ{f' in {listed(named)}' if named else ''}, so it is neither timed nor compared."
+    )
+    if not waivers.allow_changed:
+        reason += (
+            " The usual causes are a generator without a seed, such as np.random.default_rng(), and an input "
+            "that is drawn after weights which changed. If the change is meant, use --allow-changed."
+        )
+    return {"verdict": "changed", "fails": not waivers.allow_changed, "reason": reason}
+
+
+def undecided_reason(change_pct: float, threshold: float, waivers: Waivers) -> str | None:
+    """Why an `inconclusive` trial fails, if it does."""
+    if is_far_past(change_pct, threshold):
+        return f"It is inconclusive, but its estimate of {change_pct:+.0f}% is far past the threshold."
+    return "It is inconclusive, which --strict does not pass." if waivers.strict else None
 
 
 def unmatched_row(base: Trial | None, head: Trial | None, waivers: Waivers) -> Row | None:
@@ -141,15 +159,17 @@ def unmatched_row(base: Trial | None, head: Trial | None, waivers: Waivers) -> R
 
     if head and head.failed:
         return row("failed", True, head.error or head.status)
-    if head and head.status == "ok" and base and base.failed:
-        why = "\n".join(
-            filter(None, [f"The base failed, so the head is unchecked: {base.error}", base.error_detail])
-        )
-        advice = "" if waivers.allow_base_failure else "\nTo pass it all the same, use --allow-base-failure."
-        return row("unchecked", not waivers.allow_base_failure, why + advice)
+    if head and head.status == "ok" and base:
+        lines = [
+            f"The base {'failed' if base.failed else 'skipped it'}, so the head is unchecked: {base.error}"
+        ]
+        if base.error_detail:
+            lines.append(base.error_detail)
+        if not waivers.allow_base_failure:
+            lines.append("To pass it all the same, use --allow-base-failure.")
+        return row("unchecked", not waivers.allow_base_failure, "\n".join(lines))
     if head and head.status == "ok":
-        why = f"It did not run at the base: {base.error}" if base else ""
-        return row("new", waivers.strict and bool(base), why or None)
+        return row("new", False, None)
     if base is None or base.status == "skipped":
         return None
     why = f"It is skipped at the head: {head.error}" if head else "The head no longer has it."
@@ -174,7 +194,9 @@ def not_compared(rows: list[Row]) -> list[Caution]:
     found: list[Caution] = []
     if changed := [row.id for row in passed if row.verdict == "changed"]:
         found.append(InputsChanged(ids=changed))
-    if skipped := [row.id for row in passed if row.verdict == "new" and row.base]:
+    if skipped := [
+        row.id for row in passed if row.verdict == "unchecked" and row.base and row.base.status == "skipped"
+    ]:
         found.append(BaseSkipped(ids=skipped))
     return found
 

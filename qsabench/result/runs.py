@@ -20,13 +20,25 @@ from qsabench.stats.estimate import mean_estimate
 
 
 @dataclass(frozen=True)
+class Repeat:
+    """A trial as one run measured it."""
+
+    seed: int
+    trial: Trial
+
+
+@dataclass(frozen=True)
 class Runs:
-    """`first` has no trials. In `trials`, an arm has no samples, and its `mean_ms` is the time to judge."""
+    """One side's runs. `trials` pools the `repeats` of each trial, and `first` is a run without its trials.
+
+    An arm has no samples, and its `mean_ms` is the time to judge.
+    """
 
     name: str
     first: Result
     complete: bool
     trials: dict[str, Trial]
+    repeats: dict[str, list[Repeat]]
 
 
 def read_runs(path: Path) -> Runs:
@@ -38,7 +50,7 @@ def read_runs(path: Path) -> Runs:
         if not files:
             raise InputError(f"{path} has no .json results. Give a result, or a folder of repeated runs.")
     first, complete = None, True
-    repeats: dict[str, list[Trial]] = {}
+    repeats: dict[str, list[Repeat]] = {}
     for file in files:
         result = read_result(file)
         first = first or result.model_copy(update={"trials": []})
@@ -48,13 +60,13 @@ def read_runs(path: Path) -> Runs:
                 "Move one of them out of the folder."
             )
         complete &= result.complete
+        seed = (result.settings or Settings()).seed
         for trial in result.trials:
-            repeats.setdefault(trial.id, []).append(
-                _without_samples(with_hidden_stalls(trial, result.threshold))
-            )
+            summary = _without_samples(with_hidden_stalls(trial, result.threshold))
+            repeats.setdefault(trial.id, []).append(Repeat(seed, summary))
     assert first
-    trials = {identifier: _pooled(runs) for identifier, runs in repeats.items()}
-    return Runs(public_path(str(path)), first, complete, trials)
+    trials = {identifier: _pooled([run.trial for run in runs]) for identifier, runs in repeats.items()}
+    return Runs(public_path(str(path)), first, complete, trials, repeats)
 
 
 def _difference(first: Result, other: Result) -> str | None:
@@ -71,15 +83,15 @@ def _without_samples(trial: Trial) -> Trial:
 
 
 def _summary(arm: Arm) -> Arm:
-    """A loop pays the mean, but one interruption can move that far. So only its proven excess counts."""
+    """The arm with the time to judge. A loop pays the mean, but only its proven excess counts."""
     samples, ms = np.array(arm.samples_ms), arm.median_ms
     if ms and len(samples) > 1:
         ms = max(ms, mean_estimate(samples).low)
-    return Arm(median_ms=arm.median_ms, mean_ms=ms, output_hash=arm.output_hash)
+    return arm.model_copy(update={"mean_ms": ms, "samples_ms": [], "wall_samples_ms": None})
 
 
 def _pooled(runs: list[Trial]) -> Trial:
-    """A failure in any run stands. Otherwise the interval also covers how much the runs disagree."""
+    """One trial for all runs, whose interval also covers how much they disagree. Any failure stands."""
     if failed := [run for run in runs if run.failed]:
         return failed[0]
     runs = [run for run in runs if run.status == "ok"] or runs

@@ -55,6 +55,36 @@ class KernelTime(Record):
     ms: Amount
 
 
+class Sums(Record):
+    """Sums of an output's values under seeded random signs, with the values' Euclidean norm.
+
+    `allowed` is the norm of the largest error that the tolerance allows.
+    """
+
+    sums: list[float]
+    norm: Amount
+    allowed: Amount
+
+
+class Projection(Record):
+    """What a result keeps of an output, or of several, to tell rounding from a fault later.
+
+    `kind` is a digest of the shape and dtype, `non_finite` of the places of NaN and infinity, and `bits` of
+    the values, which must stay as they are if `exact`. `unmasked` leaves out any huge values, and counts if
+    they stand far apart from the rest, which `is_masked` says.
+    """
+
+    name: str
+    is_state: bool = False
+    kind: str
+    non_finite: str | None = None
+    bits: str
+    exact: bool
+    whole: Sums | None = None
+    unmasked: Sums | None = None
+    is_masked: bool = False
+
+
 class Arm(Record):
     """One side's times for one call, by the trial's clock."""
 
@@ -67,6 +97,7 @@ class Arm(Record):
     peak_memory_bytes: int | None = None
     weight_bytes: int | None = None
     output_hash: str | None = None
+    projections: list[Projection] | None = None
     repeats: int | None = None
     items_per_s: Amount | None = None
     kernels: list[KernelTime] | None = None

@@ -347,28 +347,26 @@ class AbsoluteChange(Known):
 class OutputsChanged(Known):
     ids: list[str]
     text = (
-        "From the same inputs, {ids} gave other bits at the head. That may be rounding or a fault: "
-        "`qsabench gate` judges it by the tolerance."
+        "From the same inputs, {ids} gave other bits at the head. `compare` fails only a difference well "
+        "past the tolerance: `qsabench gate` checks every element."
     )
 
 
 class InputsChanged(Known):
     ids: list[str]
-    text = (
-        "The inputs of {ids} changed, so speed and outputs were not compared there. --strict does not pass "
-        "that."
-    )
+    text = "The inputs of {ids} changed, so speed and outputs were not compared there."
 
 
 class BaseSkipped(Known):
     ids: list[str]
     text = (
-        "The base skipped {ids}, so speed and outputs were not compared there. --strict does not pass that."
+        "The base skipped {ids}, so speed and outputs were not compared there. --share gives a gate's base "
+        "data that git lacks."
     )
 
 
 class NothingTimed(Known):
     text = (
-        "Every shared trial has other inputs or failed at the base, so this says nothing about speed or "
+        "Every shared trial has other inputs or did not run at the base, so this says nothing about speed or "
         "outputs."
     )

@@ -13,7 +13,7 @@ from qsabench.stats.estimate import (
     block_ratios,
     mean_estimate,
 )
-from qsabench.stats.verdict import Verdict, judge, log_threshold
+from qsabench.stats.verdict import Verdict, is_far_past, judge, log_threshold
 
 MOST_PAIRS = 16
 _FEWEST_PAIRS = 4
@@ -63,6 +63,11 @@ class Evidence:
         found = self.estimate
         unproven = found.hidden if found.estimator == "median" else 0.0
         return found.log_speedup + unproven < -log_threshold(self.threshold)
+
+    @property
+    def is_far_slower(self) -> bool:
+        """Whether the estimate, proven or not, is too large to pass."""
+        return is_far_past(100 * math.expm1(-self.estimate.log_speedup), self.threshold)
 
     @property
     def is_settled(self) -> bool:

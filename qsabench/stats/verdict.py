@@ -7,6 +7,9 @@ from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS, Estimate, t_quantile
 
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
 
+# In thresholds. On a busy machine, the gate's estimates for unchanged code stay within one.
+_FAR_PAST = 4
+
 
 def log_threshold(threshold: float) -> float:
     return math.log1p(threshold / 100)
@@ -19,6 +22,11 @@ def judge(found: Estimate, threshold: float) -> Verdict:
     if found.low > 0 and found.log_speedup > limit:
         return "faster"
     return "slower" if found.high < 0 and found.log_speedup < -limit else "inconclusive"
+
+
+def is_far_past(change_pct: float, threshold: float) -> bool:
+    """Whether a slowdown is too large to pass, even where the noise leaves it unproven."""
+    return change_pct > _FAR_PAST * threshold
 
 
 def effort_to_decide(found: Estimate, threshold: float) -> float | None:

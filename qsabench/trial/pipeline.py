@@ -15,6 +15,7 @@ from qsabench.checks.judge import Judge
 from qsabench.checks.numerics import Numerics
 from qsabench.checks.pair import Pair, Speeds, require_match
 from qsabench.checks.poison import leaving_no_answers, poison_free_buffers, poison_scratch
+from qsabench.checks.projection import projections
 from qsabench.checks.side import BoundSide
 from qsabench.clocks.calls import Workload
 from qsabench.clocks.timer import Timer
@@ -48,7 +49,7 @@ def run_trial(blank: Trial, setup: Setup, control: Candidate, candidate: Candida
             host = timings.get("queued") or next(iter(timings.values()))
             done = done.warned(check_again(pair, host.timer, host.readings, setup.settings))
             arms: dict[str, Arm] = {
-                name: _arm(getattr(done, name), side, given.weight_bytes, done)
+                name: _arm(getattr(done, name), side, given.weight_bytes, done, pair)
                 for (name, side), given in zip(pair.sides.items(), (control, candidate), strict=True)
             }
     except Failed as failed:
@@ -139,7 +140,7 @@ def _with_rates(trial: Trial, setup: Setup) -> Trial:
     return Trial.model_validate(trial.model_dump() | amounts | {"item_unit": unit})
 
 
-def _arm(timed: Arm, side: BoundSide, weight_bytes: int | None, trial: Trial) -> Arm:
+def _arm(timed: Arm, side: BoundSide, weight_bytes: int | None, trial: Trial, pair: Pair) -> Arm:
     library, example = next(iter(by_library(side.example).items()))
     # The rates then stand to each other about as the speedup says.
     ms = timed.median_ms if trial.estimator == "median" else timed.mean_ms
@@ -147,6 +148,7 @@ def _arm(timed: Arm, side: BoundSide, weight_bytes: int | None, trial: Trial) ->
     facts = {
         "first_call_ms": float(f"{side.first_call_ms:.7g}"),
         "output_hash": fingerprint(side.first),
+        "projections": projections(side.first, pair.judge.tolerance, pair.inputs.arrays),
         "peak_memory_bytes": None if peak is None else peak + (weight_bytes or 0),
         "weight_bytes": weight_bytes,
         "items_per_s": 1e3 * trial.items / ms if trial.items and ms else None,

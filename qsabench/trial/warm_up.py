@@ -20,6 +20,7 @@ def warm_up(
 ) -> list[Reading]:
     """Sample `works` in turn until none is getting faster, for at most a third of the budget.
 
+    It lasts `shortest_s` however small the budget, as that of a gate or of a race is.
     Returns each one's quickest time, with its mean wall time, which is what sampling it will cost.
     """
     rounds: list[list[Reading]] = []
@@ -28,7 +29,7 @@ def warm_up(
         rounds.append(timer.sample_each(works))
         if settings.warmup is None:
             elapsed = timer.clock.seconds() - start
-            if elapsed > settings.budget / 3:
+            if elapsed > max(settings.budget / 3, shortest_s):
                 break
             if len(rounds) >= look:
                 if elapsed >= shortest_s and all(map(_is_settled, zip(*rounds, strict=True))):

@@ -19,12 +19,13 @@ from qsabench.jobs.gate.requests import (
     UseTimer,
     WarmUp,
 )
+from qsabench.jobs.gate.series import Series
 from qsabench.jobs.gate.sides import WorkerPair
 from qsabench.jobs.progress import Progress
 from qsabench.machine.one_core import shared_core
 from qsabench.result.schema import Environment
 from qsabench.result.settings import Settings
-from qsabench.result.trial import SIDES, Trial
+from qsabench.result.trial import SIDES, Arm, Trial
 from qsabench.trial.plan import SamplePlan
 from qsabench.worker.client import Planned, WorkerClient
 from qsabench.worker.job import Job
@@ -47,6 +48,7 @@ class Scripted(WorkerClient):
         self.time, self.bias, self.variants, self.dies_in = time, bias, variants, dies_in
         self.random, self.processes, self.inputs = random.Random(seed), 0, "the same"
         self.deaths, self.threaded, self.asked = math.inf, False, []
+        self.outputs = lambda process: "usual"
 
     def spawn(self):
         self.processes += 1
@@ -72,9 +74,9 @@ class Scripted(WorkerClient):
             raise fail("error", "The worker aborted.")
         if isinstance(request, WarmUp):
             self.trial = request.blank.id
-            return request.blank.model_copy(update={"status": "ok", "input_hash": self.inputs}), [
-                SamplePlan("wall")
-            ]
+            arm = Arm(output_hash=self.outputs(self.processes))
+            checked = {"status": "ok", "input_hash": self.inputs, "control": arm}
+            return request.blank.model_copy(update=checked), [SamplePlan("wall")]
         if isinstance(request, TakeSample):
             ms = self.time(request.side, self.processes) * self.factor * self.random.lognormvariate(0, 0.002)
             return Reading(ms, ms)
@@ -134,6 +136,28 @@ def test_a_slowdown_under_the_threshold_passes(gate):
 
 def test_a_slowdown_of_the_first_processes_alone_passes(gate):
     assert gate(Scripted(), Scripted(lambda side, process: 1.5 if process <= 3 else 1.0, seed=1)).passed
+
+
+@pytest.mark.parametrize("side", SIDES)
+def test_a_head_that_is_far_slower_in_some_processes_fails(gate, side):
+    head = Scripted(lambda arm, process: 10.0 if arm == side and process % 5 == 2 else 1.0, seed=1)
+    (row,) = gate(Scripted(), head).rows
+    assert (row.verdict, row.fails, row.arm) == ("inconclusive", True, side) and "far past" in row.reason
+
+
+def test_the_device_clock_does_not_excuse_a_host_that_is_far_slower_in_some_processes():
+    series = Series(3.0, strict=False, most_pairs=16)
+    for pair in range(16):
+        for clock, ms in (("device", 1.0), ("queued", 10.0 if pair % 8 == 2 else 1.0)):
+            series.add(clock, 2, pair, {"base": [1.0] * 16, "head": [ms] * 16}, 1e-6)
+    assert (series.change().clock, round(series.change().change_pct)) == ("queued", 33)
+
+
+def test_outputs_are_compared_again_where_a_later_process_gives_other_bits(gate):
+    base, head = Scripted(), Scripted()
+    head.outputs = lambda process: "other" if process == 3 else "usual"
+    gate(base, head)
+    assert sum(isinstance(each, CompareOutputs) for each in base.asked) == 2
 
 
 def test_a_gain_shows_beside_an_inconclusive_control(gate):
@@ -247,7 +271,9 @@ def test_a_missing_trial_fails_unless_allowed(gate, allowed):
 def test_a_gate_that_times_nothing_says_so(gate):
     head = Scripted(dies_in=TakeSample)
     head.inputs = "others"
-    found = gate(Scripted(), head)
+    assert not gate(Scripted(), head).passed
+    assert not gate(Scripted(), head, allow_changed=True, strict=True).passed
+    found = gate(Scripted(), head, allow_changed=True)
     assert found.passed and [each.code for each in found.warnings] == ["nothing_timed"]
 
 

@@ -114,7 +114,7 @@ class TestEveryKindOfChange:
             ("many_kinds/self", "failed", True, "29 in place of 28"),
             ("renamed/before", "missing", True, "--allow-missing"),
             ("renamed/after", "new", False, ""),
-            ("other_inputs/self", "changed", False, "inputs differ"),
+            ("other_inputs/self", "changed", True, "inputs differ"),
             ("broken/raises", "failed", True, "ZeroDivisionError"),
             ("broken/crashes", "failed", True, "SIGABRT"),
             ("broken/mended", "unchecked", True, "--allow-base-failure"),
@@ -165,11 +165,12 @@ def test_nothing_matched_is_no_answer_even_when_missing_is_allowed(tmp_path):
     assert not json.loads(done.stdout)["passed"]
 
 
-def test_strict_does_not_pass_when_every_input_changed(tmp_path):
+def test_a_gate_does_not_pass_when_an_input_changed(tmp_path):
     repository = Repository(tmp_path, PROJECT)
     repository.write("bench.py", BENCHMARK.replace("8.0", "9.0"))
-    done = repository("gate", "bench.py", "--base", "HEAD", "--strict", code=1)
-    assert "Its inputs differ" in done.stdout
+    done = repository("gate", "bench.py", "--base", "HEAD", code=1)
+    assert "Its inputs differ in inputs[0]" in done.stdout
+    repository("gate", "bench.py", "--base", "HEAD", "--allow-changed")
     assert "says nothing about speed" in " ".join(done.stderr.split())
 
 

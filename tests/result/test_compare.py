@@ -99,11 +99,28 @@ def test_a_trial_that_failed_at_the_base_is_not_new(compared, broken):
     assert compared(base, head, allow_base_failure=True).passed
 
 
-def test_changed_inputs_are_called_out_and_fail_a_strict_gate(compared):
+def test_changed_inputs_pass_only_by_the_flag(compared):
     base, head = result(trial("a"), trial("b")), result(trial("a"), trial("b", input_hash="b2"))
     found = compared(base, head)
+    assert not found.passed and "seed" in found.rows[1].reason and "--allow-changed" in found.rows[1].reason
+    assert not compared(base, head, allow_missing=True, allow_base_failure=True).passed
+    found = compared(base, head, allow_changed=True)
     assert found.passed and codes(found) == ["inputs_changed"] and "op/b" in found.warnings[0].message
-    assert not compared(base, head, strict=True).passed
+
+
+def test_the_input_that_differs_is_named_unless_its_key_is_free_text(compared):
+    def side(x):
+        guarded = GuardedInputs((X, {"scale": x, "/home/ada/x": x}))
+        return result(trial(input_hash=guarded.hash, input_parts=guarded.parts))
+
+    assert "differ in inputs[1].scale, so" in compared(side(X), side(-X)).rows[0].reason
+    assert "ada" not in json.dumps(side(X))
+
+
+def test_an_undecided_trial_far_past_the_threshold_fails(compared):
+    base, head = (result(trial(candidate=ms, blocks=1, noise=0.2)) for ms in (1, 2))
+    (row,) = compared(base, head).rows
+    assert (row.verdict, row.fails) == ("inconclusive", True) and "far past" in row.reason
 
 
 @dataclass
@@ -137,12 +154,39 @@ def test_inputs_change_only_with_their_values(compared, inputs, same):
     assert row.verdict == ("slower" if same else "changed")
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_a_trial_that_the_base_skipped_is_called_out(compared, strict):
+@pytest.mark.parametrize("allowed", [False, True])
+def test_a_trial_that_the_base_skipped_passes_only_by_the_flag(compared, allowed):
     base = result(trial(), untimed("late", "skipped"))
-    found = compared(base, result(trial(), trial("late"), trial("added")), strict=strict)
-    assert [(row.verdict, row.fails) for row in found.rows[1:]] == [("new", strict), ("new", False)]
-    assert codes(found) == ([] if strict else ["base_skipped"])
+    found = compared(base, result(trial(), trial("late"), trial("added")), allow_base_failure=allowed)
+    assert [(row.verdict, row.fails) for row in found.rows[1:]] == [
+        ("unchecked", not allowed),
+        ("new", False),
+    ]
+    assert codes(found) == (["base_skipped"] if allowed else [])
+
+
+def giving(factor, side="candidate", seed=0, **fields):
+    """A result whose one trial has the outputs `X * factor` on that side."""
+    measured = qsabench.measure(lambda x: x * factor, lambda x: x * factor, X, blocks=1, warmup=0)
+    made = trial(**fields)
+    made[side] |= getattr(measured, side).model_dump(include={"output_hash", "projections"})
+    return result(made, settings={"seed": seed})
+
+
+@pytest.mark.parametrize("side", ["control", "candidate"])
+def test_other_outputs_fail_and_rounding_is_only_warned_of(compared, side):
+    found = compared(giving(2, side), giving(3, side))
+    assert (found.rows[0].verdict, found.passed, codes(found)) == ("failed", False, ["outputs_changed"])
+    assert f"its {side} changed: output has a relative_rmse of about 0.5" in found.rows[0].reason
+    found = compared(giving(2, side), giving(2 + 1e-15, side))
+    assert found.passed and codes(found) == ["outputs_changed"]
+
+
+def test_repeats_are_held_against_those_with_the_same_seed(compared):
+    base = [giving(2), giving(3, seed=1)]
+    assert compared(base, [giving(3, seed=1), giving(2)]).passed
+    assert not compared(base, [giving(2), giving(4, seed=1)]).passed
+    assert "--seed" in compared(base[0], base[1]).rows[0].reason
 
 
 def test_other_bits_from_the_same_inputs_are_warned_of(compared):
@@ -181,14 +225,36 @@ def test_unlike_runs_are_flagged_and_never_gated_on_time(compared, fields, clock
     found = compared(result(trial()), head("fused"), absolute=10)
     assert found.passed and codes(found) == [code]
     assert [change.field for change in found.environment_changes] == [field]
-    assert "could never fail" in compared(result(trial("self")), head("self"), absolute=10).problem
+    assert "Add --absolute" in compared(result(trial("self")), head("self"), absolute=10).problem
 
 
 def test_self_trials_alone_need_absolute(compared):
-    base, head = result(trial("self", 1, 1)), result(trial("self", 2, 2))
-    assert "could never fail" in compared(base, head).problem
+    base, head = result(trial("self", 1, 1)), result(trial("self", 1.2, 1.2))
+    assert "Add --absolute" in compared(base, head).problem
     found = compared(base, head, absolute=10)
     assert (found.problem, found.passed) == (None, False)
+
+
+@pytest.mark.parametrize(
+    ("ms", "verdict"),
+    [(1.05, "same"), (1.2, "inconclusive"), (0.8, "inconclusive"), (3, "slower"), (0.3, "faster")],
+)
+def test_a_trial_without_a_candidate_is_judged_by_its_time(compared, ms, verdict):
+    base, head = (result(trial(), trial("self", each, each)) for each in (1, ms))
+    found = compared(base, head)
+    assert (found.rows[1].verdict, found.passed) == (verdict, verdict != "slower")
+    assert found.rows[1].change_pct == pytest.approx(100 * (ms - 1), abs=0.1)
+    assert compared(base, head, absolute=300).passed
+
+
+def test_a_trial_without_a_candidate_is_unchecked_on_another_device(compared):
+    trials = trial(), trial("self", 1, 1)
+    base, head = result(*trials), result(*trials, environment=OTHER_DEVICE)
+    assert [(row.verdict, row.fails) for row in compared(base, head).rows] == [
+        ("same", False),
+        ("unchecked", True),
+    ]
+    assert compared(base, head, allow_base_failure=True).passed
 
 
 def test_an_unset_variable_differs_from_zero(compared):
@@ -199,7 +265,7 @@ def test_an_unset_variable_differs_from_zero(compared):
 
 def test_other_inputs_are_not_judged(compared):
     head = result(trial(candidate=5, input_hash="b2"), inputs={"sha256": "f"})
-    found = compared(result(trial()), head, absolute=10)
+    found = compared(result(trial()), head, absolute=10, allow_changed=True)
     assert (found.rows[0].verdict, found.passed, codes(found)) == ("changed", True, ["nothing_timed"])
     assert [change.field for change in found.environment_changes] == ["inputs.sha256"]
 
@@ -300,7 +366,7 @@ def test_the_command_needs_no_mlx_and_exits_as_the_gate_says(cli):
 def test_the_command_refuses_what_it_cannot_do(cli):
     base = save(cli.folder / "runs/base.json", result(trial("self")))
     before = base.read_bytes()
-    assert "could never fail" in cli.refusal("compare", base, base, "--gate")
+    assert "Add --absolute" in cli.refusal("compare", base, base, "--gate")
     assert "--out" in cli.refusal("compare", "runs", "runs", "--out", base)
     assert "--threshold" in cli.refusal("compare", base, base, "--threshold", "nan")
     assert base.read_bytes() == before

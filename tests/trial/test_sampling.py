@@ -21,7 +21,7 @@ from qsabench.trial.pipeline import run_trial
 from qsabench.trial.sampling import sample_blocks
 from qsabench.trial.setup import Setup
 from qsabench.trial.sizing import repeats_for
-from qsabench.trial.warm_up import warm_up
+from qsabench.trial.warm_up import SHORTEST_ON_METAL_S, warm_up
 
 MS = 1e6
 RUNS = 500
@@ -139,6 +139,12 @@ def test_the_reference_schedule():
 def test_warm_up_outlasts_a_slow_start():
     machine = Machine(lambda m: 1 + 2 * math.exp(-m.calls / 40), jitter=0)
     assert warm_up(Timer(machine.clock), list(machine.arms().values()), Settings())[0].ms < 1.03
+
+
+def test_a_small_budget_does_not_cut_a_mac_s_warm_up():
+    machine = Machine()
+    warm_up(Timer(machine.clock), list(machine.arms().values()), Settings(budget=0.3), SHORTEST_ON_METAL_S)
+    assert 250 * MS <= machine.ns < 260 * MS
 
 
 @pytest.mark.parametrize("calls", [0, 7])

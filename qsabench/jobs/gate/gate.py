@@ -139,7 +139,7 @@ def _alone(client: WorkerClient, planned: Planned | None, identifier: str, guard
 
 
 def _listed(client: WorkerClient, retry: bool) -> list[Planned]:
-    """With `retry`, a case that cannot be built gets a second chance in a new worker."""
+    """A side's trials. With `retry`, a case that cannot be built gets a second chance in a new worker."""
     planned = all_trials(client)
     if retry and any(each.trial.failed for each in planned):
         client.stop()

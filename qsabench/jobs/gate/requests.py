@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from qsabench.arrays.exchange import load_leaves, save_leaves
+from qsabench.arrays.fingerprint import fingerprint
 from qsabench.checks.failure import Failed, users_code
 from qsabench.checks.numerics import Numerics, other_structure
 from qsabench.checks.pair import Pair
@@ -14,7 +15,7 @@ from qsabench.clocks import clock_type
 from qsabench.clocks.timer import Timer
 from qsabench.clocks.wall import Reading
 from qsabench.machine.one_core import on_one_core, uses_several_cores
-from qsabench.result.trial import Side, Trial
+from qsabench.result.trial import Arm, Side, Trial
 from qsabench.trial.pipeline import check, check_again, described, paired
 from qsabench.trial.plan import SamplePlan, clocks_for, make_timer, plan_of, warmed_timer
 from qsabench.trial.sampling import collector_paused
@@ -40,7 +41,7 @@ class _WarmTrial:
 
 @dataclass(frozen=True)
 class WarmUp(Request[Warmed]):
-    """With `guard`, the trial is also checked as a run checks it after the timing."""
+    """Check a trial and warm it up. With `guard`, the checks that follow a run's timing are made too."""
 
     case: int
     blank: Trial
@@ -72,12 +73,13 @@ class WarmUp(Request[Warmed]):
             return failed.failure.ending(trial), []
         warm = session.hold(_WarmTrial(pair, setup, timed[0][0]))
         session.resources.enter_context(warm.running)
-        return trial.model_copy(update={"status": "ok"}), [plan_of(timer) for timer, _ in timed]
+        arms = {str(name): Arm(output_hash=fingerprint(side.first)) for name, side in pair.sides.items()}
+        return trial.model_copy(update={"status": "ok", **arms}), [plan_of(timer) for timer, _ in timed]
 
 
 @dataclass(frozen=True)
 class SaveOutputs(Request[None]):
-    """Without `states`, one more step's outputs take the place of the final states."""
+    """Save the outputs for the other worker. Without `states`, one more step's outputs take their place."""
 
     folder: str
     states: bool
@@ -140,7 +142,7 @@ class UseTimer(Request[float]):
 
 @dataclass(frozen=True)
 class TakeSample(Request[Reading]):
-    """The other process has just had the caches, so `lead_in` untimed calls come first.
+    """Take one sample of an arm, after `lead_in` untimed calls: the other process has just had the caches.
 
     Their number varies, or a stall in every second call could always fall on one of them. They do count
     in the reading's wall time, where a rare stall shows sooner.

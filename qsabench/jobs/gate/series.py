@@ -18,12 +18,15 @@ Revision = Literal["base", "head"]
 REVISIONS: tuple[Revision, Revision] = ("base", "head")
 # A row shows its most telling arm. An unchanged control is often inconclusive, which must not hide a
 # candidate's gain, unless it may be a slowdown.
-_MOST_TELLING_FIRST = ("slower", "in doubt", "faster", "inconclusive", "same")
+_MOST_TELLING_FIRST = ("slower", "far slower", "in doubt", "faster", "inconclusive", "same")
 
 
 @dataclass
 class Series:
-    """`rivals` is the number of arms in the whole gate. `last_pair` has each clock's latest pair."""
+    """One arm's evidence by each clock.
+
+    `rivals` is the number of arms in the whole gate. `last_pair` has each clock's latest pair.
+    """
 
     threshold: float
     strict: bool
@@ -53,10 +56,12 @@ class Series:
 
     @property
     def clock(self) -> str:
-        """The one that decides."""
+        """The name of the clock that decides."""
         if not {"device", "queued"} <= self._evidence.keys():
             return next(iter(self._evidence))
         device, queued = self._evidence["device"], self._evidence["queued"]
+        if queued.is_far_slower and device.verdict != "slower":
+            return "queued"
         host_bound = any(
             is_host_bound(self._ms("queued", name), self._ms("device", name)) for name in REVISIONS
         )
@@ -88,8 +93,11 @@ class Series:
     def rank(self) -> tuple[int, float]:
         """Lower for an arm that says more about the trial."""
         evidence = self._evidence[self.clock]
-        in_doubt = evidence.verdict == "inconclusive" and (self.strict or evidence.may_be_slower)
-        word = "in doubt" if in_doubt else evidence.verdict
+        word: str = evidence.verdict
+        if word == "inconclusive" and evidence.is_far_slower:
+            word = "far slower"
+        elif word == "inconclusive" and (self.strict or evidence.may_be_slower):
+            word = "in doubt"
         return _MOST_TELLING_FIRST.index(word), -abs(evidence.estimate.log_speedup)
 
     def warnings(self) -> list[Caution]:

@@ -27,6 +27,7 @@ from qsabench.result.comparison import (
     Waivers,
     changed_inputs,
     have_same_inputs,
+    undecided_reason,
     unmatched_row,
 )
 from qsabench.result.trial import Caution, Side, Trial
@@ -60,6 +61,7 @@ class GatedTrial:
         self._series, self._waivers = series, waivers
         self._clients: dict[Revision, WorkerClient] = {}
         self._checked: dict[Revision, Trial] = {}
+        self._compared: list[list[str | None]] = []
         self._numerics = Numerics(None)
         self._plans: list[SamplePlan] = []
         self._warnings: list[Caution] = []
@@ -74,7 +76,7 @@ class GatedTrial:
         return all(each.is_settled for each in series) or any(each.is_slower for each in series)
 
     def sample_in(self, pair: WorkerPair, number: int, scratch: Path, coin: random.Random) -> None:
-        """Take this trial's samples in pair `number`. The first pair also compares inputs and outputs."""
+        """Take this trial's samples in pair `number`. Inputs and outputs are compared where they are new."""
         self._clients = {"base": pair.base, "head": pair.head}
         try:
             self._sample_arms(number, str(scratch), coin)
@@ -94,8 +96,9 @@ class GatedTrial:
         if worst.verdict == "slower":
             pairs = len(worst.pair_changes_pct)
             reason = f"Its {side} is {worst.change_pct:.1f}% slower, over {pairs} pairs of processes."
-        elif worst.verdict == "inconclusive" and self._waivers.strict:
-            reason = "It is inconclusive, which --strict does not pass. Raise --pairs or --threshold."
+        elif worst.verdict == "inconclusive":
+            undecided = undecided_reason(worst.change_pct, self._series[side].threshold, self._waivers)
+            reason = undecided and f"{undecided} Raise --pairs, or look for what varies between processes."
         base, head = (
             Figures(
                 status="ok",
@@ -131,8 +134,11 @@ class GatedTrial:
             raise self._ending(trials)
         if not self._plans:
             self._checked = trials
-            self._compare(folder)
-            self._plans = _agreed(warmed["base"][1], warmed["head"][1])
+        # A process may choose another kernel than the one before it did, and so compute something else.
+        if (digests := _digests(trials)) not in self._compared:
+            self._compare(trials, folder)
+            self._compared.append(digests)
+        self._plans = self._plans or _agreed(warmed["base"][1], warmed["head"][1])
         # Cores differ in speed from moment to moment, so the sides share one, unless that would hide threads.
         self._has_threads = self._has_threads or any(
             self._ask(name, UsesSeveralCores()) for name in REVISIONS
@@ -165,9 +171,10 @@ class GatedTrial:
             self._clients[name].stop()
             raise self._ending(self._checked | {name: failed.failure.ending(self._checked[name])}) from None
 
-    def _compare(self, folder: str) -> None:
-        if not have_same_inputs(self._checked["base"], self._checked["head"]):
-            raise _Ended(self._row(**changed_inputs(self._waivers)))
+    def _compare(self, trials: dict[Revision, Trial], folder: str) -> None:
+        base, head = trials["base"], trials["head"]
+        if not have_same_inputs(base, head):
+            raise _Ended(self._row(**changed_inputs(base, head, self._waivers)))
         if (found := self._differences(folder, states=True)) is None:
             found, self._warnings = self._differences(folder, states=False), [StateUnchecked()]
         assert found
@@ -178,7 +185,7 @@ class GatedTrial:
             raise _Ended(self._row(verdict="failed", fails=True, reason=reason, **figures))
 
     def _differences(self, folder: str, states: bool) -> dict[Side, Numerics] | None:
-        """The base judges, so that a change cannot loosen the tolerance that it is held to."""
+        """The head's errors. The base judges, so that a change cannot loosen its own tolerance."""
         self._ask("head", SaveOutputs(folder, states))
         try:
             return self._clients["base"].ask(CompareOutputs(folder, states))
@@ -188,7 +195,7 @@ class GatedTrial:
             raise _Ended(self._row(verdict="failed", fails=True, reason=reason), retry=True) from None
 
     def _sample(self, side: Side, coin: random.Random, at_length: bool) -> dict[Revision, list[float]]:
-        """Stalls take many calls to prove or rule out, so where they are suspected this uses the budget."""
+        """One arm's times on both sides. Suspected stalls take many calls to prove, and get the budget."""
         settings = self._clients["head"].job.settings
         mirror = coin if settings.order == "mirrored" else None
 
@@ -221,6 +228,14 @@ def warm_up(client: WorkerClient, planned: Planned, guard: bool) -> Warmed:
     if trial.failed:
         client.stop()
     return trial, plans
+
+
+def _digests(trials: dict[Revision, Trial]) -> list[str | None]:
+    """Those of both sides' inputs and outputs."""
+    found = []
+    for trial in (trials[name] for name in REVISIONS):
+        found += [trial.input_hash, *(arm.output_hash for arm in (trial.control, trial.candidate) if arm)]
+    return found
 
 
 def _agreed(base: list[SamplePlan], head: list[SamplePlan]) -> list[SamplePlan]:
