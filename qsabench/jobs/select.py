@@ -41,6 +41,12 @@ def distinct(planned: list[Planned], target: str) -> list[Planned]:
 def check_names(client: WorkerClient, trials: list[Trial], fields: Iterable[str] = ()) -> None:
     """Refuse a variant, key or filter that fits none of `trials`. The `fields` of configs are keys too."""
     job, opened = client.job, client.opened
+    for pattern in job.filters:
+        if trials and not any(_fits(pattern, trial) for trial in trials):
+            raise InputError(
+                f"--filter {pattern!r} matches no trial. It is held against whole ids, such as "
+                f"{trials[0].id!r}; `qsabench list {job.target}` shows them all."
+            )
     # A case that could not be built may have had the missing name, and its own error says more.
     if any(trial.variant == WHOLE_CASE for trial in trials):
         return
@@ -52,20 +58,14 @@ def check_names(client: WorkerClient, trials: list[Trial], fields: Iterable[str]
     for variant in job.variants:
         if variant not in variants:
             raise unknown("variant", variant, variants, job.target)
-    for pattern in job.filters:
-        if trials and not any(matches(pattern, trial.id) for trial in trials):
-            raise InputError(
-                f"--filter {pattern!r} matches no trial. It is held against whole ids, such as "
-                f"{trials[0].id!r}; `qsabench list {job.target}` shows them all."
-            )
 
 
 def is_selected(job: Job, trial: Trial, candidate_keys: list[str]) -> bool:
-    if trial.variant == WHOLE_CASE:
-        return not job.filters or any(_may_match(pattern, trial) for pattern in job.filters)
-    if job.variants and trial.variant not in job.variants:
+    if job.filters and not any(_fits(pattern, trial) for pattern in job.filters):
         return False
-    if job.filters and not any(matches(pattern, trial.id) for pattern in job.filters):
+    if trial.variant == WHOLE_CASE:
+        return True
+    if job.variants and trial.variant not in job.variants:
         return False
     return is_wanted(trial.params, {key: job.params[key] for key in candidate_keys if key in trial.params})
 
@@ -73,6 +73,10 @@ def is_selected(job: Job, trial: Trial, candidate_keys: list[str]) -> bool:
 def in_shard(planned: list[Planned], shard: tuple[int, int] | None) -> list[Planned]:
     """Every Nth trial, which spreads cheap and costly cases evenly."""
     return planned[shard[0] - 1 :: shard[1]] if shard else planned
+
+
+def _fits(pattern: str, trial: Trial) -> bool:
+    return _may_match(pattern, trial) if trial.variant == WHOLE_CASE else matches(pattern, trial.id)
 
 
 def _may_match(pattern: str, case: Trial) -> bool:

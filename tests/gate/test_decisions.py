@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from qsabench.base.errors import InputError
 from qsabench.checks.failure import fail
 from qsabench.checks.numerics import Numerics
 from qsabench.clocks.wall import Reading, WallClock
@@ -266,6 +267,14 @@ def test_a_missing_trial_fails_unless_allowed(gate, allowed):
     found = gate(Scripted(variants=("a", "old")), Scripted(variants=("a", "new")), allow_missing=allowed)
     assert [row.verdict for row in found.rows] == ["same", "missing", "new"]
     assert found.passed == allowed
+
+
+def test_a_filter_that_matches_nothing_is_refused_also_beside_a_skipped_case(gate):
+    base, head = (Scripted(variants=("fused", "*")) for _ in range(2))
+    for side in (base, head):
+        side.job = side.job.model_copy(update={"filters": ["op/fused", "typo/*"]})
+    with pytest.raises(InputError, match="'typo/\\*' matches no trial"):
+        gate(base, head)
 
 
 def test_a_gate_that_times_nothing_says_so(gate):
