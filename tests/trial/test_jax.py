@@ -166,7 +166,7 @@ def test_an_honest_candidate_is_not_accused_where_arrays_cannot_be_changed(monke
 
 
 def test_each_setting_can_be_read_and_put_back():
-    for read, write in adapter("jax").settings():
+    for read, write in adapter("jax").settings().values():
         before = read()
         write(before)
         assert read() == before
