@@ -51,7 +51,7 @@ def load(source: Path, *flags: str) -> ctypes.PyDLL:
 
 
 def for_this_processor() -> tuple[str, ...]:
-    """Flags for its widest vectors. Every arm64 processor has NEON, which needs none."""
+    """Flags for this processor's widest vectors. Every arm64 processor has NEON, which needs none."""
     return ("-march=native",) if platform.machine() == "x86_64" else ()
 
 
@@ -87,7 +87,7 @@ def _compiler() -> tuple[str, ...]:
 
 @cache
 def _load(compiler: tuple[str, ...], source: Path, flags: tuple[str, ...]) -> ctypes.PyDLL | str:
-    """A failure is returned as its text, so that it is remembered too."""
+    """The loaded library, or else the failure's text, so that `cache` remembers that too."""
     command = (*compiler, *FLAGS, "-shared", "-fPIC", str(source), *flags)
     try:
         texts = [path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h")))]
@@ -106,7 +106,7 @@ def _load(compiler: tuple[str, ...], source: Path, flags: tuple[str, ...]) -> ct
 
 
 def _loaded(path: Path) -> ctypes.PyDLL | None:
-    """None where the cache lies on a disk that forbids running code, which then costs only time."""
+    """The library at `path`, or None on a disk that forbids running code."""
     with suppress(OSError):
         return ctypes.PyDLL(str(path))
     return None

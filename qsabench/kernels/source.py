@@ -1,10 +1,10 @@
 """Reading a kernel's source file, and building it into a launch."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 
@@ -13,7 +13,7 @@ BODY_MARKER = "// ---- kernel body ----\n"
 
 @dataclass(frozen=True)
 class KernelSource:
-    """MLX writes a kernel's signature itself, and takes the text above it and the body as two strings."""
+    """A kernel's text above its signature, and its body. MLX writes the signature itself."""
 
     header: str
     body: str
@@ -27,6 +27,17 @@ def read_source(path: Path) -> KernelSource:
     return KernelSource(header, body)
 
 
+def kernel_from(
+    path: Path, inputs: Sequence[str], outputs: Sequence[str], **options: Any
+) -> Callable[..., Any]:
+    """MLX's custom kernel for a .cu or .metal file, named after it."""
+    make = mx.fast.cuda_kernel if path.suffix == ".cu" else mx.fast.metal_kernel
+    name, source = f"qsabench_{path.stem}", read_source(path)
+    return cast(
+        Callable[..., Any], make(name, list(inputs), list(outputs), source.body, source.header, **options)
+    )
+
+
 def fixed_launch(kernel: Callable[..., Any], **arguments: Any) -> Callable[..., list[mx.array]]:
     """A kernel as a function of its inputs alone.
 
@@ -38,3 +49,8 @@ def fixed_launch(kernel: Callable[..., Any], **arguments: Any) -> Callable[..., 
 def float_bits(value: float) -> int:
     """A float32's bits as an integer, since MLX's template values cannot be floats."""
     return int(struct.unpack("i", struct.pack("f", value))[0])
+
+
+def ceil_div(count: int, size: int) -> int:
+    """How many pieces of `size` cover `count`."""
+    return -(-count // size)

@@ -55,5 +55,5 @@ def use_cpu() -> None:
 
 @cache
 def _mlx() -> Any:
-    """Imported on use, so that a command that computes nothing does not pay for loading MLX."""
+    """`mlx.core`, imported on use so that a command that computes nothing does not load it."""
     return import_module("mlx.core")

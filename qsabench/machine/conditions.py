@@ -17,7 +17,7 @@ _PLATFORM_PROFILE = Path("/sys/firmware/acpi/platform_profile")
 
 
 def power_state() -> dict[str, Any]:
-    """Whatever can be read without privileges. On a Mac that takes a few processes."""
+    """The power and heat that can be read without privileges. On a Mac that takes a few processes."""
     return (_mac_state() if sys.platform == "darwin" else _linux_state()) | nvidia.state()
 
 

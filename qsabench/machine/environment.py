@@ -24,7 +24,7 @@ _PRIVATE_OR_PASSING = ("uuid", "pci_bus_id", "free_memory")
 
 
 def describe_environment(project: Path | None) -> Environment:
-    """`project` is the folder of the code being measured, whose git commit is recorded."""
+    """This machine and its packages, with the git commit of the measured code in `project`."""
     names = sorted(name for name in os.environ if name.startswith(_VARIABLE_PREFIXES))
     return Environment.model_validate(
         {

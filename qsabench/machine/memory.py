@@ -9,7 +9,7 @@ _SHARE = 0.8
 
 
 def usable_memory() -> float | None:
-    """In bytes, or None if the device does not say, as a CPU does not.
+    """The bytes that a benchmark may plan for, or None if the device does not say, as a CPU does not.
 
     A Mac starts to swap beyond its recommended working set, which is about two thirds of its memory. Free
     memory is not used here: it changes from run to run, and so would the work.

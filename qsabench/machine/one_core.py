@@ -18,8 +18,9 @@ _BUSY_THREAD_NS = 3_000_000
 
 @contextmanager
 def on_one_core(core: int | None = None) -> Iterator[None]:
-    """MLX's CPU back end hands each call to a second thread, and cores differ in speed from moment to moment.
+    """Keep all of this process's threads on one core.
 
+    MLX's CPU back end hands each call to a second thread, and cores differ in speed from moment to moment.
     By default the core is the one that the system has chosen, so two runs do not crowd onto one. Only Linux
     can do this.
     """
@@ -59,7 +60,7 @@ def uses_several_cores(call: Callable[[], object]) -> bool:
 
 
 def _other_threads_ns() -> dict[str, int]:
-    """Each one's processor time. Only Linux says."""
+    """The processor time of each thread but this one. Only Linux says."""
     found = {}
     for stat in Path("/proc/self/task").glob("*/schedstat"):
         with suppress(OSError):

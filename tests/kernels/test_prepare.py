@@ -93,3 +93,9 @@ def test_the_fallback_says_when_nothing_is_fused(monkeypatch):
     monkeypatch.setattr(fused, "active_backend", lambda: "cpu")
     monkeypatch.setenv("PATH", "")
     assert "no C++ compiler" in fused.compile_label()
+
+
+def test_a_gpu_kernel_does_not_pass_over_a_norm_of_v():
+    operands, preparation = make(*CASES[5])
+    normed = replace(preparation, norms={"v": preparation.norms["q"]})
+    assert "no norm for v" in cuda.KERNEL.unsupported(operands, normed)

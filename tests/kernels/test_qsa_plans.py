@@ -49,9 +49,7 @@ def launches(monkeypatch):
 @pytest.mark.parametrize("operation", fast.OPERATORS)
 def test_a_new_position_is_not_checked_again(launches, back_end, operation):
     arguments = examples.arguments(operation)
-    table = cuda.limits.CHECKS if back_end is cuda else metal.limits._CHECKS
-    checks = mock.Mock(wraps=table[operation])
-    with mock.patch.dict(table, {operation: checks}):
+    with mock.patch.object(back_end.limits, operation, wraps=getattr(back_end.limits, operation)) as checks:
         for pos in (3, 0, 101):
             getattr(back_end, operation)(*at(pos, operation, arguments))
     assert checks.call_count == 1

@@ -125,7 +125,7 @@ def _bind(operands: launch.Operands, preparation: Preparation, prefill: bool) ->
 
 
 def _plan(operands: launch.Operands, preparation: Preparation, prefill: bool) -> _NativePlan:
-    """It refers to the arrays of `_constants` by their places."""
+    """What the primitive needs to know. It refers to the arrays of `_constants` by their places."""
     first = next(iter(operands.values()))
     flags = macros(first, preparation.rope)
     kernel = native.load(SOURCE, *native.for_this_processor(), *flags).prepare_operand

@@ -44,15 +44,18 @@ class Fused(Protocol):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PrepareKernel(Kernel[[Operands, Preparation], Fused]):
-    """`bind_token_major` is `bind` for outputs that keep the operands' order in memory, if it can."""
+    """A kernel of the preparation. The outputs of `bind_token_major` keep the operands' order in memory."""
 
     bind_token_major: Callable[[Operands, Preparation], Fused] | None = None
 
 
 def unsupported(operands: Operands, preparation: Preparation) -> str | None:
     """Why the GPU kernels cannot prepare these operands, if they cannot."""
-    odd = next(iter(operands.values())).shape[2] % 2
-    return unsupported_operands(operands, preparation) or ("the head width is odd" if odd else None)
+    if next(iter(operands.values())).shape[2] % 2:
+        return "the head width is odd"
+    if "v" in operands and "v" in preparation.norms:
+        return "the kernel has no norm for v"
+    return unsupported_operands(operands, preparation)
 
 
 def unsupported_operands(operands: Operands, preparation: Preparation) -> str | None:

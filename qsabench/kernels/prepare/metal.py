@@ -1,14 +1,16 @@
 """The fused preparation on Apple GPUs."""
 
+from functools import partial
 from pathlib import Path
-from typing import cast
-
-import mlx.core as mx
 
 from qsabench.capture.preparation import Preparation
 from qsabench.kernels.prepare import launch
-from qsabench.kernels.probe import KernelFunction, prefilled
-from qsabench.kernels.source import read_source
+from qsabench.kernels.probe import prefilled
+from qsabench.kernels.source import kernel_from
+
+_kernel = partial(
+    kernel_from, Path(__file__).with_name("prepare.metal"), launch.INPUT_NAMES, launch.OUTPUT_NAMES
+)
 
 
 def fuse(operands: launch.Operands, preparation: Preparation) -> launch.Fused:
@@ -23,14 +25,6 @@ def probe(operands: launch.Operands, preparation: Preparation) -> str | None:
         return launch.bind(prefilled(_kernel()), few, cut)
 
     return launch.unsupported(operands, preparation) or launch.probe(fuse_prefilled, operands, preparation)
-
-
-def _kernel() -> KernelFunction:
-    source = read_source(Path(__file__).with_name("prepare.metal"))
-    kernel = mx.fast.metal_kernel(
-        "qsabench_prepare", launch.INPUT_NAMES, launch.OUTPUT_NAMES, source.body, source.header
-    )
-    return cast(KernelFunction, kernel)
 
 
 KERNEL = launch.PrepareKernel(

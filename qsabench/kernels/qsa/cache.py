@@ -9,7 +9,7 @@ GROWTH_STEP = 256
 
 @dataclass(eq=False)
 class IndexerCache:
-    """`raw` holds the raw keys by position and `pooled` the block keys, both as [1, capacity, D].
+    """An indexer's raw keys by position, and its block keys in `pooled`, both as [1, capacity, D].
 
     `offset` tokens and `pooled_len` blocks count. The indexer does not move `offset`: whoever attends
     calls `advance` afterwards.

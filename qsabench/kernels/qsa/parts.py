@@ -19,7 +19,7 @@ OperationKernel = Kernel[..., Callable[..., Any]]
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """The defaults are the real model's. `topk` blocks of `ratio` tokens are kept for each row.
+    """An indexer's sizes, by default the real model's. It keeps `topk` blocks of `ratio` tokens a row.
 
     With `tf32`, float32 queries and block keys lose their low 13 bits before they are multiplied.
     """
@@ -38,7 +38,7 @@ class Config:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Weights:
-    """The norms' weights are [head_dim]. In float32 they promote queries and block keys to float32.
+    """An indexer's weights. The norms' are [head_dim], and in float32 they widen queries and block keys.
 
     `projection` has (heads + 1) * head_dim outputs. Only a caller who always supplies those needs none.
     """
@@ -51,7 +51,7 @@ class Weights:
 
 @dataclass(frozen=True, kw_only=True)
 class Kernels:
-    """Any of these may be replaced by a function with the signature and meaning of the plain one.
+    """The functions that do QSA's arithmetic. Each has the signature and meaning of the plain one.
 
     `select(queries, pooled, topk, pos, ratio)` is `top_blocks` of `scores` in one step, which need not hold
     all the scores. If it is given, it is used unless a call needs TF32 or its blocks in order of score.

@@ -33,7 +33,7 @@ def pool(
 
 @cache
 def top_blocks(run: KernelFunction, topk: int, ratio: int, blocks: int) -> str | None:
-    """The input has ties at the last place kept, and blocks that the row cannot see."""
+    """Why `run` fails on a row with ties at the last place kept, and blocks that it cannot see."""
     with mx.stream(mx.cpu):
         args = (mx.round(noise((1, blocks), mx.float32, 0)), topk, blocks * 7 // 8 * ratio, ratio)
         expected = plain.top_blocks(*args)
@@ -41,7 +41,7 @@ def top_blocks(run: KernelFunction, topk: int, ratio: int, blocks: int) -> str |
 
 
 def attend(run: KernelFunction, tile: int, q: mx.array, keys: mx.array, *rest: Any) -> str | None:
-    """`run` reads `tile` tokens at a time, and its option `splits` says how many groups share a row."""
+    """Why `run` fails on a small input. It reads `tile` tokens at a time, in as many parts as `splits`."""
     *_, ratio, _scale = rest
     return _try_attend(run, tile, q.dtype, q.shape[1] // keys.shape[0], q.shape[2], ratio)
 

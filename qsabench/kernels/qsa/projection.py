@@ -13,7 +13,7 @@ _FEW_ROWS = 8
 
 @dataclass(frozen=True, eq=False)
 class Dense:
-    """`weight` is [outputs, inputs]."""
+    """A linear layer whose `weight` is [outputs, inputs]."""
 
     weight: mx.array
 

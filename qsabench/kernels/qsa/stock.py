@@ -47,7 +47,7 @@ def by_sdpa(q: mx.array, keys: mx.array, values: mx.array, mask: mx.array | None
 
 
 def by_matmul(q: mx.array, keys: mx.array, values: mx.array, mask: mx.array | None, scale: float) -> mx.array:
-    """A group's heads become rows of one product, so that its keys are read once."""
+    """Attention by two products. A group's heads are rows of one, so that its keys are read once."""
     batch, heads, rows, width = q.shape
     logits = q.reshape(batch, keys.shape[1], -1, width) @ keys.swapaxes(-1, -2)
     weights = mx.softmax(_logits(logits.reshape(batch, heads, rows, -1), mask, scale), axis=-1, precise=True)
@@ -69,7 +69,7 @@ class Tokens:
 
     @classmethod
     def of(cls, ids: mx.array, valid: mx.array, pos: int, ratio: int) -> "Tokens":
-        """This waits for the selection, to see whether it needs a mask."""
+        """The tokens of a selection. This waits for it, to see whether they need a mask."""
         tokens, visible = plain.visible_tokens(ids, valid, pos, ratio)
         count = int(visible.sum(axis=1).max())
         if visible[:, :count].all():
@@ -123,7 +123,7 @@ def _tiles(rows: int, row_bytes: int) -> list[slice]:
 
 
 def _take_rows(cache: mx.array, tokens: mx.array) -> mx.array:
-    """A gather computes an index for every element, so the cache is viewed as fewer, 64-bit elements."""
+    """The cache's rows at `tokens`. A gather computes an index for each element, so they get 64 bits."""
     return mx.take(cache.view(mx.uint64), tokens, axis=1).view(cache.dtype)
 
 

@@ -110,7 +110,7 @@ def space_fields(backend: str) -> list[dict[str, Any]]:
 
 
 def _cpu_space() -> list[SiluConfig]:
-    """On the CPU each tile costs a dozen MLX operations, so only large tiles are worth trying."""
+    """The CPU's configs. Each tile costs it a dozen MLX operations, so they are all large."""
     runs = [_flat(2**power) for power in range(11, 19)]
     sizes = [(4, 2048), (16, 1024), (16, 4096), (64, 512), (64, 4096)]
     tiles = [_tile(*size, swapped=swapped) for size in sizes for swapped in (True, False)]

@@ -36,7 +36,7 @@ def bind(x: mx.array, config: SiluConfig) -> tiling.Bound:
 
 @cache
 def program(config: SiluConfig, dtype: mx.Dtype) -> nvrtc.Program:
-    """One program serves every shape: the sizes are arguments."""
+    """A config's program. It serves every shape, since the sizes are arguments."""
     loads = ("GATE_POLICY", "UP_POLICY", "SCALE_POLICY")
     policies = dict(zip(loads, map(EVICTION_POLICIES.index, config.load_eviction_policies), strict=True))
     numbers: dict[str, str | int] = {

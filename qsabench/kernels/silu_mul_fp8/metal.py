@@ -2,20 +2,23 @@
 
 from functools import cache, partial
 from pathlib import Path
-from typing import cast
 
 import mlx.core as mx
 
 from qsabench.kernels.probe import KernelFunction, check, noise, prefilled
 from qsabench.kernels.silu_mul_fp8 import plain, tiling
 from qsabench.kernels.silu_mul_fp8.config import SiluConfig
-from qsabench.kernels.source import fixed_launch, read_source
+from qsabench.kernels.source import fixed_launch, kernel_from
 
 # The kernel writes NaN as 0x7F, so it never writes this.
 UNWRITTEN_CODE = 0xFF
 # Both end in partial tiles. One width is whole vectors, and the other is not.
 _PROBE_SHAPES = ((11, 2 * 1096), (19, 2 * 301))
 _PROBE_SCALE = 0.37
+
+_kernel = partial(
+    kernel_from, Path(__file__).with_name("silu_mul_fp8.metal"), ["x", "scale", "sizes"], ["codes"]
+)
 
 
 def bind(x: mx.array, config: SiluConfig) -> tiling.Bound:
@@ -56,14 +59,6 @@ def _bind(
         return launch(x, plain.as_array(scale).reshape(1), sizes)[0]
 
     return run
-
-
-def _kernel() -> KernelFunction:
-    source = read_source(Path(__file__).with_name("silu_mul_fp8.metal"))
-    kernel = mx.fast.metal_kernel(
-        "qsabench_silu_mul_fp8", ["x", "scale", "sizes"], ["codes"], source.body, source.header
-    )
-    return cast(KernelFunction, kernel)
 
 
 KERNEL = tiling.SiluKernel(

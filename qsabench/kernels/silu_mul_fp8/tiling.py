@@ -24,7 +24,7 @@ MOST_THREADS = 2**31 - 1
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SiluKernel(Kernel[[mx.array, SiluConfig], Bound]):
-    """`precompile(config, dtype)` compiles ahead of time, on a back end where any thread may do that."""
+    """A kernel of `silu_mul_fp8`. With `precompile(config, dtype)`, any thread may compile it ahead."""
 
     precompile: Callable[[SiluConfig, mx.Dtype], None] | None = None
 

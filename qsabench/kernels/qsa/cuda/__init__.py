@@ -31,7 +31,8 @@ _PLANS: dict[str, Callable[..., Plan[Any]]] = {
 
 def unsupported(operation: str, *args: object) -> str | None:
     """Why the function of this name cannot run here on these arguments, if it cannot."""
-    return limits.CHECKS[known(operation)](*args) or unsupported_device(operation)
+    reason: str | None = getattr(limits, known(operation))(*args)
+    return reason or unsupported_device(operation)
 
 
 def unsupported_device(operation: str | None = None) -> str | None:
@@ -41,7 +42,7 @@ def unsupported_device(operation: str | None = None) -> str | None:
 
 @cache
 def _unsupported_device(portable: bool, *_identity: str) -> str | None:
-    """Asking about the device takes longer than a decoding step's kernels, so it is asked once."""
+    """The device's refusal, kept because asking takes longer than a decoding step's kernels."""
     return cuda_device.ampere_unavailable() if portable else cuda_device.hopper_unavailable()
 
 

@@ -11,13 +11,13 @@ from qsabench.kernels.qsa.cuda.launch import (
     Launcher,
     Output,
     architecture,
-    ceil_div,
     launcher,
     multiprocessors,
     program,
 )
 from qsabench.kernels.qsa.cuda.replay import replayed
 from qsabench.kernels.qsa.plans import Plan
+from qsabench.kernels.source import ceil_div
 
 WIDTH = 256
 RATIO = 4
@@ -33,7 +33,7 @@ _PARTS_PER_THREAD = 5
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionKernel:
-    """A block of threads has `rows` rows, and `resident` blocks fit a multiprocessor of an H100."""
+    """A kernel's sizes: `rows` for a block of threads, and `resident` blocks on an H100's multiprocessor."""
 
     file: str
     rows: int
@@ -61,7 +61,7 @@ UNION = AttentionKernel(
 def plan_attend(
     q: mx.array, keys: mx.array, values: mx.array, ids: mx.array, *_: object, splits: int | None = None
 ) -> Plan[mx.array]:
-    """`splits` overrides the number of blocks of threads that share a selection."""
+    """Plan attention. `splits` overrides the number of blocks of threads that share a selection."""
     (rows, heads, _width), key_heads, kept = q.shape, keys.shape[0], ids.shape[1]
     kernel = UNION if rows > FEW_ROWS and architecture() == ARCHITECTURE else ROW
     row_blocks = ceil_div(rows, kernel.rows)

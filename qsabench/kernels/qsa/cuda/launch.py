@@ -38,7 +38,7 @@ def launcher(
     shared_bytes: int = 0,
     scalars: Sequence[int] = (),
 ) -> Launcher:
-    """It takes `inputs`, and may take other `scalars`. The kernel gets inputs, outputs and scalars."""
+    """A function of `inputs`, and of other `scalars`. The kernel gets inputs, outputs and scalars."""
     return nvrtc.launcher(
         kernel,
         architecture(),
@@ -61,10 +61,5 @@ def architecture() -> str:
 
 @cache
 def multiprocessors() -> int:
-    """Asked once. The count only sizes the grids, so results stay correct if the device changes."""
+    """The GPU's count, asked once. It only sizes the grids, so results hold if the device changes."""
     return cuda_device.multiprocessors()
-
-
-def ceil_div(count: int, size: int) -> int:
-    """How many pieces of `size` cover `count`."""
-    return -(-count // size)

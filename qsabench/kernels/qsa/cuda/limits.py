@@ -1,6 +1,5 @@
 """What the CUDA kernels accept. Each check takes its operation's arguments and says what is wrong."""
 
-from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -77,13 +76,8 @@ def attend(*args: Any) -> str | None:
     return _kept(ids.shape[1])
 
 
-CHECKS: dict[str, Callable[..., str | None]] = {
-    check.__name__: check for check in (norm_rotate, pool, scores, top_blocks, select, attend)
-}
-
-
 def _operands(**named: tuple[mx.array, int]) -> str | None:
-    """Each array comes with the number of axes that it should have."""
+    """What is wrong with these arrays, each given with the number of axes that it should have."""
     for name, (array, axes) in named.items():
         if array.ndim != axes or array.size == 0:
             return f"{name} must have {axes} axes and not be empty, but has shape {array.shape}"

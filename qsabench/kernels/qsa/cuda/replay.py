@@ -23,7 +23,7 @@ def replayed(launches: Callable[..., Any]) -> Callable[..., Any]:
 
 @lru_cache(maxsize=_PAGES_KEPT)
 def _page(number: int) -> list[mx.array]:
-    """Views of one array. An array of a single number would lie in slower, host-visible memory."""
+    """A page of positions, as views of one array. Arrays of one number would lie in slower, host memory."""
     positions = mx.split(mx.arange(number * _PAGE, (number + 1) * _PAGE, dtype=mx.int32), _PAGE)
     # Otherwise a caller's own `mx.compile` would make them anew in every call.
     mx.async_eval(positions)  # type: ignore[no-untyped-call, unused-ignore]

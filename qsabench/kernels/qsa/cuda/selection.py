@@ -10,7 +10,6 @@ from qsabench.kernels.qsa.cuda.launch import (
     TILE,
     Launcher,
     Output,
-    ceil_div,
     launcher,
     multiprocessors,
     program,
@@ -19,6 +18,7 @@ from qsabench.kernels.qsa.cuda.replay import replayed
 from qsabench.kernels.qsa.parts import Blocks
 from qsabench.kernels.qsa.plain import TIE_STEP
 from qsabench.kernels.qsa.plans import Plan
+from qsabench.kernels.source import ceil_div
 
 # What `select` may hold of scores and maxima.
 WORKSPACE_BYTES = 160 * 2**20
@@ -124,7 +124,7 @@ def _pitch(blocks: int) -> int:
 
 
 def _scorer(workspace: _Workspace, dtype: mx.Dtype, ratio: int, rows: int, start: int = 0) -> Launcher:
-    """The first rows make the workspace, and later ones take it as inputs."""
+    """The launch of scores.cu. The first rows make the workspace, and later ones take it as inputs."""
     row_blocks = ceil_div(rows, BLOCK_ROWS)
     runs = min(max(multiprocessors() // row_blocks, 1), workspace.pitch // TILE)
     macros = {"ROWS": BLOCK_ROWS, "SHARED_BYTES": SCORE_SHARED_BYTES, "TIE_STEP": f"{TIE_STEP}f"}
@@ -141,7 +141,7 @@ def _scorer(workspace: _Workspace, dtype: mx.Dtype, ratio: int, rows: int, start
 def _picker(
     workspace: _Workspace, topk: int, ratio: int, rows: int, start: int = 0, earlier: int = 0
 ) -> Launcher:
-    """Its result begins with a copy of `earlier` rows from other chunks."""
+    """The launch of top.cu. Its result begins with a copy of `earlier` rows from other chunks."""
     blocks, pitch, kept = workspace.blocks, workspace.pitch, min(topk, workspace.blocks)
     scalars = [blocks, pitch, ceil_div(pitch, GROUP), kept, start, ratio]
     return launcher(

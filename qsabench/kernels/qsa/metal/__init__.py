@@ -5,15 +5,13 @@ Each raises ValueError for arguments that `unsupported` refuses. Ask `probe` bef
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from qsabench.kernels.dispatch import Kernel
 from qsabench.kernels.qsa import plain
-from qsabench.kernels.qsa.metal import attention, rotate, selection
-from qsabench.kernels.qsa.metal.limits import unsupported
-from qsabench.kernels.qsa.metal.probes import probe
+from qsabench.kernels.qsa.metal import attention, limits, probes, rotate, selection
 from qsabench.kernels.qsa.parts import OperationKernel
-from qsabench.kernels.qsa.plans import Plan, on_kernel
+from qsabench.kernels.qsa.plans import Plan, known, on_kernel
 
 _PLANS: dict[str, Callable[..., Plan[Any]]] = {
     "norm_rotate": rotate.plan_norm_rotate,
@@ -23,6 +21,16 @@ _PLANS: dict[str, Callable[..., Plan[Any]]] = {
     "select": selection.plan_select,
     "attend": attention.plan_attend,
 }
+
+
+def unsupported(operation: str, *args: Any) -> str | None:
+    """Why no Mac can run this operation on these arguments, if none can."""
+    return cast(str | None, getattr(limits, known(operation))(*args))
+
+
+def probe(operation: str, *args: Any) -> str | None:
+    """Why this operation fails on a small input like these arguments, if it does."""
+    return unsupported(operation, *args) or getattr(probes, operation)(*args)
 
 
 BY_OPERATION: dict[str, OperationKernel] = {

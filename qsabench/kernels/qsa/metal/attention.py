@@ -4,8 +4,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from qsabench.kernels.qsa.metal.launch import SIMDGROUP, ceil_div, launcher, power_of_two, scalar
+from qsabench.kernels.qsa.metal.launch import SIMDGROUP, launcher, power_of_two, scalar
 from qsabench.kernels.qsa.plans import Plan
+from qsabench.kernels.source import ceil_div
 
 # A wider head would not leave a simdgroup's queries and sums in registers.
 MAX_WIDTH = 256
@@ -22,7 +23,7 @@ _BAND = 8
 
 
 def plan_attend(*args: Any, splits: int | None = None, fill_outputs: bool = False) -> Plan[mx.array]:
-    """`splits` overrides the number of shares into which a row's tokens are divided."""
+    """Plan attention. `splits` overrides the number of shares into which a row's tokens are divided."""
     q, keys, _values, ids, _valid, _pos, ratio, _scale = args
     (rows, heads, width), kept, whole = q.shape, ids.shape[1], (q.shape, q.dtype)
     if not rows:

@@ -59,12 +59,8 @@ def scalar(pos: Position) -> mx.array:
     return pos.astype(mx.int32).reshape(()) if isinstance(pos, mx.array) else mx.array(int(pos), mx.int32)
 
 
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 def power_of_two(least: int) -> int:
-    """The smallest one that is at least `least`."""
+    """The smallest power of two that is at least `least`."""
     return 1 << max(least - 1, 0).bit_length()
 
 
@@ -72,7 +68,7 @@ def power_of_two(least: int) -> int:
 def _kernel(
     make: Callable[..., Any], name: str, inputs: tuple[str, ...], outputs: tuple[str, ...], strided: bool
 ) -> KernelFunction:
-    """Making one takes longer than launching it. `make` is in the key because the emulation replaces it."""
+    """A kernel, kept because making it is slow. `make` is in the key because the emulation replaces it."""
     source = read_source(Path(__file__).with_name(f"{name}.metal"))
     common = Path(__file__).with_name("common.metal").read_text(encoding="utf-8")
     kernel: KernelFunction = make(

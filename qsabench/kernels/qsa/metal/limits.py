@@ -1,13 +1,11 @@
-"""Which arguments QSA's Metal kernels take."""
+"""What the Metal kernels accept. Each check takes its operation's arguments and says what is wrong."""
 
-from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 
 from qsabench.kernels.qsa.metal import attention, selection
 from qsabench.kernels.qsa.plain import Position, Rotation
-from qsabench.kernels.qsa.plans import known
 
 DTYPES = (mx.bfloat16, mx.float16, mx.float32)
 
@@ -17,18 +15,13 @@ _RUN = 8
 _MAX_NORM_WIDTH = 1024
 
 
-def unsupported(operation: str, *args: Any) -> str | None:
-    """Why no Mac can run this operation on these arguments, if none can."""
-    return _CHECKS[known(operation)](*args)
-
-
-def _norm_rotate(x: mx.array, weight: mx.array, rotation: Rotation, pos: Position) -> str | None:
+def norm_rotate(x: mx.array, weight: mx.array, rotation: Rotation, pos: Position) -> str | None:
     if x.ndim != 3 or not x.shape[1]:
         return "the input is not [rows, heads, width]"
     return _vectors(x, weight, rotation)
 
 
-def _pool(
+def pool(
     raw: mx.array, weight: mx.array, rotation: Rotation, ratio: int, first_block: Position
 ) -> str | None:
     if raw.ndim != 2 or ratio < 1 or raw.shape[0] % ratio:
@@ -36,23 +29,23 @@ def _pool(
     return _vectors(raw, weight, rotation)
 
 
-def _scores(queries: mx.array, pooled: mx.array, pos: Position, ratio: int, tf32: bool = False) -> str | None:
+def scores(queries: mx.array, pooled: mx.array, pos: Position, ratio: int, tf32: bool = False) -> str | None:
     if queries.ndim != 3 or not queries.shape[1] or pooled.shape[1:] != queries.shape[2:]:
         return "the queries and keys are not [rows, heads, width] and [blocks, width]"
     return _factors(queries, pooled) or _positive(ratio)
 
 
-def _top_blocks(scores: mx.array, topk: int, pos: Position, ratio: int) -> str | None:
+def top_blocks(scores: mx.array, topk: int, pos: Position, ratio: int) -> str | None:
     if scores.ndim != 2 or scores.dtype != mx.float32:
         return "the scores are not float32 [rows, blocks]"
     return _topk(topk) or _positive(ratio)
 
 
-def _select(queries: mx.array, pooled: mx.array, topk: int, pos: Position, ratio: int) -> str | None:
-    return _scores(queries, pooled, pos, ratio) or _topk(topk)
+def select(queries: mx.array, pooled: mx.array, topk: int, pos: Position, ratio: int) -> str | None:
+    return scores(queries, pooled, pos, ratio) or _topk(topk)
 
 
-def _attend(*args: Any) -> str | None:
+def attend(*args: Any) -> str | None:
     q, keys, values, ids, valid, _pos, ratio, _scale = args
     if q.ndim != 3 or keys.ndim != 3 or values.shape != keys.shape or keys.shape[2] != q.shape[2]:
         return "q, keys and values are not [rows, heads, width] and twice [KV heads, tokens, width]"
@@ -97,13 +90,3 @@ def _topk(topk: int) -> str | None:
 
 def _positive(ratio: int) -> str | None:
     return None if ratio > 0 else "the ratio must be positive"
-
-
-_CHECKS: dict[str, Callable[..., str | None]] = {
-    "norm_rotate": _norm_rotate,
-    "pool": _pool,
-    "scores": _scores,
-    "top_blocks": _top_blocks,
-    "select": _select,
-    "attend": _attend,
-}

@@ -3,27 +3,24 @@
 The expected values come from the CPU, because an M5 rounds float32 operands to TF32.
 """
 
-from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
 
 import mlx.core as mx
 
 from qsabench.kernels.probe import check, noise
 from qsabench.kernels.qsa import plain, probes
 from qsabench.kernels.qsa.metal import attention, rotate, selection
-from qsabench.kernels.qsa.metal.limits import unsupported
 from qsabench.kernels.qsa.plain import Position
 from qsabench.kernels.qsa.plans import run_once
 
 # This leaves the last threadgroup of every kernel partly empty.
 _BLOCKS = 43
-_TOP_BLOCKS = partial(run_once, selection.plan_top_blocks, fill_outputs=True)
+_run_filled = partial(run_once, fill_outputs=True)
+_TOP_BLOCKS = partial(_run_filled, selection.plan_top_blocks)
 
-
-def probe(operation: str, *args: Any) -> str | None:
-    """Why this operation fails on a small input like these arguments, if it does."""
-    return unsupported(operation, *args) or _PROBES[operation](*args)
+norm_rotate = partial(probes.norm_rotate, partial(_run_filled, rotate.plan_norm_rotate))
+pool = partial(probes.pool, partial(_run_filled, rotate.plan_pool))
+attend = partial(probes.attend, partial(_run_filled, attention.plan_attend), attention.TILE)
 
 
 def clear_cache() -> None:
@@ -32,17 +29,17 @@ def clear_cache() -> None:
     _try_scores.cache_clear()
 
 
-def _scores(queries: mx.array, pooled: mx.array, pos: Position, ratio: int, tf32: bool = False) -> str | None:
+def scores(queries: mx.array, pooled: mx.array, pos: Position, ratio: int, tf32: bool = False) -> str | None:
     return _try_scores(queries.dtype, queries.shape[1], queries.shape[2], ratio, tf32)
 
 
-def _top_blocks(scores: mx.array, topk: int, pos: Position, ratio: int) -> str | None:
+def top_blocks(scores: mx.array, topk: int, pos: Position, ratio: int) -> str | None:
     # This many blocks take two passes.
     return probes.top_blocks(_TOP_BLOCKS, topk, ratio, selection.segment_size(topk) + _BLOCKS)
 
 
-def _select(queries: mx.array, pooled: mx.array, topk: int, pos: Position, ratio: int) -> str | None:
-    return _scores(queries, pooled, pos, ratio) or _top_blocks(queries, topk, pos, ratio)
+def select(queries: mx.array, pooled: mx.array, topk: int, pos: Position, ratio: int) -> str | None:
+    return scores(queries, pooled, pos, ratio) or top_blocks(queries, topk, pos, ratio)
 
 
 @cache
@@ -55,18 +52,4 @@ def _try_scores(dtype: mx.Dtype, heads: int, width: int, ratio: int, tf32: bool)
             for rows in (1, probes.ROWS)
         ]
         expected = [plain.scores(*args) for args in cases]
-    return check(
-        lambda: [run_once(selection.plan_scores, *args, fill_outputs=True) for args in cases], expected
-    )
-
-
-_PROBES: dict[str, Callable[..., str | None]] = {
-    "norm_rotate": partial(probes.norm_rotate, partial(run_once, rotate.plan_norm_rotate, fill_outputs=True)),
-    "pool": partial(probes.pool, partial(run_once, rotate.plan_pool, fill_outputs=True)),
-    "scores": _scores,
-    "top_blocks": _top_blocks,
-    "select": _select,
-    "attend": partial(
-        probes.attend, partial(run_once, attention.plan_attend, fill_outputs=True), attention.TILE
-    ),
-}
+    return check(lambda: [_run_filled(selection.plan_scores, *args) for args in cases], expected)
