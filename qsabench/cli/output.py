@@ -16,6 +16,7 @@ from qsabench.jobs.progress import Progress
 from qsabench.report import markdown, terminal
 from qsabench.report.formats import ReportFormat
 from qsabench.report.model import Report
+from qsabench.report.of_check import report_of_check
 from qsabench.report.of_comparison import report_of_comparison
 from qsabench.report.of_profile import report_of_profile
 from qsabench.report.of_result import report_of_result
@@ -132,4 +133,6 @@ def _report_of(saved: Saved) -> Report:
     if not isinstance(saved, Result):
         return report_of_comparison(saved)
     report, tuning = report_of_result(saved), tuning_of(saved)
+    if not saved.timed:
+        return report_of_check(report, saved)
     return report_of_tuning(report, saved, tuning) if tuning else report

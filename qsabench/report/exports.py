@@ -43,7 +43,7 @@ def to_junit(report: Report) -> str:
         return case
 
     for row in report.rows():
-        message = "\n".join(filter(None, (row.message or row.word, row.detail)))
+        message = "\n".join(filter(None, (row.message or row.word, row.detail, row.command)))
         case = add(row.id, row.group, row.outcome, message, row.time_ms)
         figures = ", ".join(f"{name}: {text}" for name, text in row.cells.items() if text)
         ElementTree.SubElement(case, "system-out").text = printable(figures)

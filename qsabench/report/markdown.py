@@ -41,7 +41,7 @@ def render(report: Report, most_rows: int | None = None) -> str:
     for section in report.listings[:most_rows]:
         lines += _details(section.title, list(_table(section, most_rows)))
     for remark in report.messages()[:most_rows]:
-        body = "\n".join(filter(None, (remark.message, remark.detail)))
+        body = "\n".join(filter(None, (remark.message, remark.detail, remark.command)))
         lines += _details(f"{remark.word}: {remark.who}", [f"<pre>{_html(printable(body))}</pre>"])
     if report.warnings:
         items = [f"{each.message} ({each.who})" if each.ids else each.message for each in report.warnings]

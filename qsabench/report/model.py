@@ -15,7 +15,7 @@ Tone = Literal["good", "bad", "plain", "unsure"]
 # When more untimed rows than this have the same message, it is shown once with a count in their place.
 _MOST_ALIKE = 3
 _NAMES_LISTED = 3
-_TONES: dict[str, Tone] = {"faster": "good", "same": "plain", "new": "plain", "slower": "bad"}
+_TONES: dict[str, Tone] = {"faster": "good", "ok": "good", "same": "plain", "new": "plain", "slower": "bad"}
 _TONES |= dict.fromkeys(("mismatch", "invalid", "error", "failed", "missing", "unchecked"), "bad")
 
 
@@ -38,7 +38,7 @@ class ReportRow:
 
     `cells` has the text for each column's title, and `values` the exact figures for CSV. `series` has the
     points (x, y) to plot in run order, and `coordinates` the row's place in a heat map. `bar` is the length
-    of its bar, from 0 to 1.
+    of its bar, from 0 to 1. `command` shows the row's failure again.
     """
 
     id: str
@@ -56,6 +56,7 @@ class ReportRow:
     coordinates: Mapping[str, str] = field(default_factory=dict)
     series: Mapping[str, tuple[Sequence[int], Sequence[float]]] = field(default_factory=dict)
     bar: float | None = None
+    command: str | None = None
 
     @property
     def tone(self) -> Tone:
@@ -84,6 +85,7 @@ class Remark:
     message: str
     ids: Sequence[str] = ()
     detail: str | None = None
+    command: str | None = None
 
     @property
     def who(self) -> str:
@@ -121,9 +123,9 @@ class Report:
     def messages(self) -> list[Remark]:
         """The rows' messages, each once."""
         rows = [row for row in self.rows() if row.message]
-        details = {(row.word, row.message): row.detail for row in reversed(rows)}
+        extras = {(row.word, row.message): (row.detail, row.command) for row in reversed(rows)}
         found = grouped((row.word, row.message or "", row.id) for row in rows)
-        return [Remark(each.word, each.message, each.ids, details[each.word, each.message]) for each in found]
+        return [Remark(each.word, each.message, each.ids, *extras[each.word, each.message]) for each in found]
 
     def tables(self) -> list[ReportSection]:
         """The sections for people to read: without empty columns, or long runs of one error."""

@@ -44,7 +44,7 @@ def render(report: Report, width: int = WIDTH) -> Text:
         if section.title:
             lines += wrapped(section.title, width, style="bold")
         lines += _table(section, report.threshold, width)
-    if any(row.is_drawn for section in tables for row in section.rows):
+    if any(row.is_drawn or row.word == "ok" for section in tables for row in section.rows):
         lines += [Text(), *wrapped(report.legend, width, style="dim")]
     for section in report.listings:
         lines += [Text(), *wrapped(section.title, width, style="bold"), *_table(section, 0, width)]
@@ -56,6 +56,9 @@ def render(report: Report, width: int = WIDTH) -> Text:
         lines += body[:_MOST_MESSAGE_LINES]
         if len(body) > _MOST_MESSAGE_LINES:
             lines.append(Text("  (--format json has the rest.)", "dim"))
+        if remark.command:
+            # On one line however long, so that it can be copied.
+            lines.append(Text(f"  {one_line(remark.command)}"))
     if len(messages) > _MOST_MESSAGES:
         lines += [Text(), Text(f"--format csv has the other {len(messages) - _MOST_MESSAGES:,} messages.")]
     lines += [Text(), *wrapped(report.conclusion, width), *wrapped(report.failure or "", width, style="bold")]

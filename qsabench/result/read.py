@@ -49,7 +49,8 @@ def read_saved(path: Path) -> Saved:
 def _result(document: Any, path: Path) -> Result:
     if isinstance(document, dict) and "trials" not in document and {"id", "status"} <= document.keys():
         # One trial, as `Trial.model_dump_json` saves it.
-        document = {"trials": [document]}
+        is_checked = document["status"] == "ok" and document.get("inputs_checked")
+        document = {"trials": [document], "timed": not is_checked or bool(document.get("verdict"))}
     _check_kind(document, path)
     entries = document.pop("trials")
     with explaining(str(path), Settings.model_fields):
@@ -61,11 +62,12 @@ def _result(document: Any, path: Path) -> Result:
         entry, entries[index] = entries[index], None
         with explaining(str(path), prefix=f"trials[{index}]"):
             trial = Trial.model_validate(_with_defaults(entry) if isinstance(entry, dict) else entry)
-        if problem := _unusable_times(trial):
+        if result.timed and (problem := _unusable_times(trial)):
             raise InputError(f"{path}: trials[{index}].{problem}. Measure that trial again.")
         if trial.id in trials:
             raise InputError(f"{path}: trials[{index}].id repeats {trial.id!r}. Keep one of the two.")
-        trials[trial.id] = with_statistics(trial, result.threshold)
+        has_none = trial.status == "ok" and not result.timed
+        trials[trial.id] = trial if has_none else with_statistics(trial, result.threshold)
     return result.model_copy(update={"trials": list(trials.values())})
 
 

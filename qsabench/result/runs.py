@@ -53,6 +53,8 @@ def read_runs(path: Path) -> Runs:
     repeats: dict[str, list[Repeat]] = {}
     for file in files:
         result = read_result(file)
+        if not result.timed:
+            raise InputError(f"{file} holds no times, since `check` saved it. Compare results of `run`.")
         first = first or result.model_copy(update={"trials": []})
         if difference := _difference(first, result):
             raise InputError(

@@ -65,6 +65,7 @@ def job_changes(first: Result, second: Result) -> list[Change]:
         return {
             **result.selection.model_dump(exclude={"target"}),
             "settings": result.settings.model_dump(exclude={"timeout"}) if result.settings else None,
+            "command": "run" if result.timed else "check",
             "inputs": {"sha256": result.inputs.sha256},
             "device": f"{environment.device_name} ({environment.backend})",
             "versions": {name: environment.versions.get(name) for name in ("qsabench", "mlx", "numpy")},

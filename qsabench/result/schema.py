@@ -73,6 +73,7 @@ class Result(Record):
 
     format: str = FORMAT
     complete: Annotated[bool, Field(strict=True)] = True
+    timed: Annotated[bool, Field(strict=True)] = True
     created: str | None = None
     command: list[str] = []
     scope: str = ""

@@ -198,6 +198,7 @@ class Trial(Record):
     inputs_checked: list[str] = []
     inputs_refused: list[str] = []
     inputs_prepared: list[str] = []
+    sizes_checked: list[str] = []
     counterexample: Counterexample | None = None
     order: Annotated[list[Side], Field(fail_fast=True)] = []
     control: Arm | None = None
