@@ -31,10 +31,10 @@ test: install
 	@$(BIN)/python -m compileall -q qsabench
 	$(BIN)/pytest -n $(JOBS) --dist worksteal $(ARGS)
 
-# The tests of the core that start no process and load no other array library.
-CORE_TESTS := $(wildcard $(foreach part,arrays base checks report result stats tables trial,tests/$(part)/test_*.py))
+# The tests of the core, less those that run the command or use another array library.
+CORE_TESTS := $(wildcard $(addprefix tests/,arrays base checks result stats tables trial))
 test-quick: install
-	$(BIN)/pytest -q -n $(JOBS) --dist worksteal $$(grep -LwE 'cli|subprocess|torch|jax' $(CORE_TESTS)) $(ARGS)
+	$(BIN)/pytest -q -n $(JOBS) --dist worksteal $(CORE_TESTS) -k 'not runs_command and not torch and not jax' $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -46,6 +46,12 @@ def pytest_make_collect_report():
     return _only_gpu_skips((yield))
 
 
+def pytest_itemcollected(item):
+    """`make test-quick` leaves out the tests that run the command, by this keyword."""
+    if "cli" in getattr(item, "fixturenames", ()):
+        item.extra_keyword_matches.add("runs_command")
+
+
 def _only_gpu_skips(report):
     """CI installs all that it can, so any other skip there would be a test that silently never runs."""
     excuses = ["GPU", NO_HISTORY] if SHARED.is_dir() else ["GPU", NO_HISTORY, "../shared"]
