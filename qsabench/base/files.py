@@ -64,12 +64,12 @@ def read_bytes(path: Path, limit_mib: int) -> bytes:
     return data
 
 
-def read_text(path: Path, limit_mib: int) -> str:
+def read_text(path: Path, limit_mib: int, errors: str = "strict") -> str:
     """A text file in UTF-8, UTF-16 (which PowerShell writes) or UTF-32, with or without a byte order mark."""
     data = read_bytes(path, limit_mib)
     encoding = json.detect_encoding(data)
     try:
-        return data.decode(encoding)
+        return data.decode(encoding, errors)
     except UnicodeDecodeError as error:
         raise InputError(
             f"{path} is not {encoding.removesuffix('-sig').upper()} text (byte {error.start}). "

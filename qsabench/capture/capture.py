@@ -79,9 +79,12 @@ class Capture:
     def require(self, *names: str) -> None:
         """Raise an error that names those of `names` which the capture lacks."""
         if missing := [name for name in names if name not in self]:
-            held = ", ".join(key[:80] for key in self.keys()[:12]) + " and more" * (len(self._stored) > 12)
+            held = ", ".join(key[:80] for key in self.keys()[:12])
+            if len(self._stored) > 12:
+                held += " and more"
+            noun = "tensors" if len(missing) > 1 else "tensor"
             raise InputError(
-                f"{self.name} lacks the tensor{'s' * (len(missing) > 1)} {', '.join(map(repr, missing))}. "
+                f"{self.name} lacks the {noun} {', '.join(map(repr, missing))}. "
                 f"It has: {held or 'none'}. Use another capture, or give the name that it has there with "
                 f"--map {missing[0]}=NAME."
             )

@@ -1,10 +1,9 @@
 """Tensor files: safetensors, .npz and folders of .npy. Headers are checked at once, data is read on use.
 
-NumPy reads all the data. It allocates whatever a header claims, so each claim is first held against the file.
+NumPy allocates whatever a header claims, so each of its claims is first held against the file.
 """
 
 import io
-import json
 import math
 import stat
 import warnings
@@ -16,10 +15,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import mlx.core as mx
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
+from safetensors import safe_open
 
 from qsabench.arrays import dtype_name, to_mlx
 from qsabench.base.errors import InputError
@@ -35,7 +36,7 @@ _NPY_HEADER_BYTES = 2**14
 _BEST_COMPRESSION = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
 _ENCRYPTED_FLAG = 1
 _SAFETENSORS_DTYPES = {
-    "BF16": "V2", "F16": "<f2", "F32": "<f4", "F64": "<f8", "C64": "<c8", "BOOL": "?", "I8": "i1",
+    "BF16": "bfloat16", "F16": "<f2", "F32": "<f4", "F64": "<f8", "C64": "<c8", "BOOL": "?", "I8": "i1",
     "I16": "<i2", "I32": "<i4", "I64": "<i8", "U8": "u1", "U16": "<u2", "U32": "<u4", "U64": "<u8",
 }  # fmt: skip
 _NO_PICKLES = "qsabench never unpickles, since that can run code. Save the tensors as safetensors."
@@ -70,14 +71,12 @@ def read_contents(path: Path) -> Contents:
             return _folder(path)
         start = _first_bytes(path)
         # A safetensors file begins with its header's length, whose bytes may happen to spell "PK".
-        if start[8:9] == b"{" and start[4:8] == bytes(4):
-            return _safetensors(path)
+        if start[4:9] == b"\0\0\0\0{":
+            return _safetensors(path, int.from_bytes(start[:8], "little"))
         if start.startswith(b"PK"):
             return _npz(path)
         if start.startswith(b"\x93NUMPY"):
             raise InputError(f"{path} holds one array. Name its folder, with a file such as q.npy for each.")
-        if start[8:9] == b"{":
-            return _safetensors(path)
         if start[0] == 0x80:
             raise InputError(f"{path} is a pickle. {_NO_PICKLES}")
         raise InputError(
@@ -85,48 +84,25 @@ def read_contents(path: Path) -> Contents:
         )
 
 
-def _safetensors(path: Path) -> Contents:
-    """The header is a length and a JSON object. It is read here because no library reads every capture.
+def _safetensors(path: Path, header_size: int) -> Contents:
+    """`mx.load` would refuse a whole file for one float64 tensor, and take float8 for uint8."""
 
-    `mx.load` refuses a whole file for one float64 tensor, takes float8 for uint8 and accepts negative shapes.
-    The `safetensors` package needs torch or ml_dtypes to read bfloat16.
-    """
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        data_start = 8 + (length := int.from_bytes(file.read(8), "little"))
-        if data_start > size:
-            raise _damaged(path, f"its header claims {length:,} bytes, and the file has {size:,}")
-        _check_header_size(path, length)
-        with _decoding(path, "its header is not valid JSON"):
-            header = json.loads(file.read(length))
-    metadata = header.pop("__metadata__", None)
-    _check_count(path, len(header))
+    def read(name: str) -> NDArray[Any]:
+        # Opened anew, because a mapped file that has shrunk meanwhile would kill the process.
+        with safe_open(path, "numpy") as file:
+            return np.asarray(file.get_tensor(name))
 
-    def tensor(where: str, entry: object) -> LazyTensor:
-        match entry:
-            case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(begin), int(end)]} if (
-                0 <= begin <= end < 2**64
-            ):
-                begin, end = data_start + begin, data_start + end
-            case _:
-                raise _damaged(where, "it lacks a valid dtype, shape or offsets")
-        if end > size:
-            raise _damaged(where, f"it claims to end at byte {end:,}, and the file has {size:,}")
-        if code not in _SAFETENSORS_DTYPES:
-            return _unreadable(where, code)
-        dtype = np.dtype(_SAFETENSORS_DTYPES[code])
-        found = _checked(where, shape, dtype, end - begin, partial(read, where, dtype, shape, begin))
-        if math.prod(shape) * dtype.itemsize != end - begin:
-            raise _damaged(where, f"its shape {shape} and dtype do not fill its {end - begin:,} bytes")
-        return found
-
-    def read(where: str, dtype: np.dtype[Any], shape: list[int], begin: int) -> NDArray[Any]:
-        if (values := np.fromfile(path, dtype, math.prod(shape), offset=begin)).size < math.prod(shape):
-            raise _damaged(where, "its data ends early")
-        return values.reshape(shape)
-
-    tensors = {name: tensor(_tensor_in(path, name), entry) for name, entry in header.items()}
-    return Contents(tensors, [path], metadata if isinstance(metadata, dict) else {})
+    _check_header_size(path, header_size)
+    tensors = {}
+    with _decoding(path), safe_open(path, "numpy") as file:
+        _check_count(path, len(names := file.offset_keys()))
+        for name in names:
+            where, header = _tensor_in(path, name), file.get_slice(name)
+            if dtype := _SAFETENSORS_DTYPES.get(header.get_dtype()):
+                tensors[name] = _lazy(where, header.get_shape(), np.dtype(dtype), partial(read, name))
+            else:
+                tensors[name] = _unreadable(where, header.get_dtype())
+        return Contents(tensors, [path], file.metadata() or {})
 
 
 class _LimitedReader(io.BufferedReader):
@@ -184,9 +160,15 @@ def _npy(where: str, first_bytes: bytes, size: int, read: Reader) -> LazyTensor:
             shape, _, dtype = npy.read_array_header_2_0(start)
     if dtype.hasobject:
         return _unreadable(where, "object", _NO_PICKLES)
-    if not (dtype.kind in "biufc" and dtype.itemsize <= 8) and dtype != np.dtype("V2"):
+    # NumPy has no bfloat16 of its own, so its files hold that as two untyped bytes.
+    if dtype == np.dtype("V2"):
+        dtype = np.dtype(ml_dtypes.bfloat16)
+    elif dtype.kind not in "biufc" or dtype.itemsize > 8:
         return _unreadable(where, str(dtype))
-    return _checked(where, list(shape), dtype, size - start.tell(), read)
+    needed, available = math.prod(shape) * dtype.itemsize, size - start.tell()
+    if available < needed < 2**64:
+        raise _damaged(where, f"its shape {shape!s:.80} needs {needed:,} bytes, and there are {available:,}")
+    return _lazy(where, list(shape), dtype, lambda: read().view(dtype))
 
 
 def _unreadable(
@@ -210,13 +192,10 @@ def _first_bytes(path: Path) -> bytes:
     return start
 
 
-def _checked(where: str, shape: list[Any], dtype: np.dtype[Any], available: int, read: Reader) -> LazyTensor:
-    """The tensor that `read` gives, if its shape is within the `available` bytes and the limits."""
+def _lazy(where: str, shape: list[Any], dtype: np.dtype[Any], read: Reader) -> LazyTensor:
+    """The tensor that `read` gives, if its shape is within the limits."""
     if len(shape) > _MOST_AXES or not all(type(n) is int and 0 <= n < 2**31 for n in shape):
         raise _damaged(where, f"its shape is {shape!s:.80}")
-    needed = math.prod(shape) * dtype.itemsize
-    if needed > available:
-        raise _damaged(where, f"its shape {shape} needs {needed:,} bytes, and there are {available:,}")
     if math.prod(n or 1 for n in shape) * dtype.itemsize > LARGEST_TENSOR_GIB * 2**30:
         raise InputError(f"{where} is larger than the limit of {LARGEST_TENSOR_GIB} GiB. Save fewer tokens.")
 
@@ -225,7 +204,7 @@ def _checked(where: str, shape: list[Any], dtype: np.dtype[Any], available: int,
             values = read()
         return to_mlx(values)
 
-    return LazyTensor(tuple(shape), dtype_name(np.empty(0, dtype)), load)
+    return LazyTensor(tuple(shape), dtype.name, load)
 
 
 def _check_count(path: Path, count: int) -> None:

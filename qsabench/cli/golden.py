@@ -1,6 +1,5 @@
 """`qsabench golden`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -24,14 +23,14 @@ def record(
     given: o.Given,
 ) -> None:
     """Write a record of each trial's output hashes."""
-    from qsabench.cli import golden_output
-    from qsabench.cli.output import ShownProgress, print_text, width_of
+    from qsabench.cli.output import ShownProgress, show
     from qsabench.jobs.golden import record as recording
+    from qsabench.report.of_golden import report_of_recording
 
     flags = o.make_flags(given)
     with ShownProgress() as progress:
         done = recording.record(target, flags, given.get("set", []), out, progress)
-    print_text(golden_output.recorded(done, out, width_of(sys.stdout)), sys.stdout)
+    show(report_of_recording(done.written, done.left_out, done.device, out), o.Format.TABLE)
     if any(trial.failed for trial in done.left_out):
         raise typer.Exit(o.Exit.FINDING)
     if not done.written:
@@ -55,24 +54,19 @@ def check(
     ] = None,
     *,
     given: o.Given,
-    output: o.PlainOutput = o.PlainFormat.TABLE,
+    output: o.Output = o.Format.TABLE,
 ) -> None:
     """Compute each record's outputs again, and compare.
 
     This runs the benchmark file that the records name.
     """
-    from qsabench.cli import golden_output
-    from qsabench.cli.output import ShownProgress, print_text, warn, width_of
+    from qsabench.cli.output import ShownProgress, show
     from qsabench.jobs.golden import check as checking
+    from qsabench.report.of_golden import report_of_check
 
     overrides = o.make_flags(given)
     with ShownProgress() as progress:
         checked = checking.check(file, progress, target, overrides)
-    if output is o.PlainFormat.JSON:
-        print(golden_output.to_json(checked))
-        for note in golden_output.notes(checked):
-            warn(note)
-    else:
-        print_text(golden_output.table(checked, width_of(sys.stdout)), sys.stdout)
+    show(report_of_check(checked, file), output)
     if not checked.passed:
         raise typer.Exit(o.Exit.FINDING)

@@ -35,9 +35,9 @@ _LOG_EVERY_S = 15.0
 _SUMMARY_BYTES = 2**18
 
 
-def show(saved: Saved, output: ReportFormat, warned: Collection[str] = ()) -> None:
+def show(saved: Saved | Report, output: ReportFormat, warned: Collection[str] = ()) -> None:
     """Print the report, and then its warnings, except for those in `warned`, which were printed already."""
-    report = _report_of(saved)
+    report = saved if isinstance(saved, Report) else _report_of(saved)
     if isinstance(rendered := output.renderer()(report), Text):
         print_text(rendered, sys.stdout)
     else:

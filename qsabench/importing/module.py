@@ -11,7 +11,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 
 from qsabench import arrays
-from qsabench.base.files import read_bytes, read_text
+from qsabench.base.files import read_text
 
 _LARGEST_FILE_MIB = 16
 _STAND_IN = "__benchmark__"
@@ -19,9 +19,8 @@ _PROJECT_MARKS = ("pyproject.toml", "setup.py")
 
 
 def read_source(path: Path) -> bytes:
-    source = read_bytes(path, _LARGEST_FILE_MIB)
-    # Python decodes its own source, by the coding line too, but not the UTF-16 that PowerShell writes.
-    return read_text(path, _LARGEST_FILE_MIB).encode() if b"\0" in source else source
+    """A Python file, also in PowerShell's UTF-16. Other bytes are kept, for Python's own coding line."""
+    return read_text(path, _LARGEST_FILE_MIB, "surrogateescape").encode(errors="surrogateescape")
 
 
 def project_folders(file: Path, checkout: Path | None) -> list[Path]:

@@ -9,7 +9,6 @@ from pydantic import BaseModel, ConfigDict
 
 from qsabench.base.errors import InputError, unknown
 from qsabench.base.files import read_text
-from qsabench.base.json_text import is_deeper
 from qsabench.base.validation import explaining
 from qsabench.case.tolerance import LIMITS, make_tolerance
 from qsabench.result.settings import Settings
@@ -66,9 +65,17 @@ def parse_toml(text: str, where: str) -> dict[str, Any]:
         line = re.search(r"at line (\d+)", str(error))
         shown = " The line is {!r:.120}".format(text.split("\n")[int(line[1]) - 1]) if line else ""
         raise InputError(f"{where} is not valid TOML: {error}.{shown}") from None
-    if document is None or is_deeper(document, DEEPEST_NESTING):
+    if document is None or _is_deeper(document, DEEPEST_NESTING):
         raise InputError(f"{where} is nested deeper than the limit of {DEEPEST_NESTING} levels.")
     return document
+
+
+def _is_deeper(value: object, levels: int) -> bool:
+    """Whether lists and tables are nested more than `levels` deep in `value`."""
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper(item, levels - 1) for item in items)
 
 
 def _stray_key(key: str, path: Path) -> InputError:

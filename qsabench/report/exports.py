@@ -12,7 +12,7 @@ from qsabench.result.write import to_bytes
 
 
 def to_json(report: Report) -> bytes:
-    return to_bytes(report.saved)
+    return report.saved if isinstance(report.saved, bytes) else to_bytes(report.saved)
 
 
 def to_csv(report: Report) -> str:

@@ -98,17 +98,17 @@ class Remark:
 class Report:
     """What is shown of `saved`. `subject` says what was compared: a format may hide `notes`, but not that.
 
-    `listings` are further tables, whose rows are no trials.
+    `listings` are further tables, whose rows are no trials. As bytes, `saved` is JSON already.
     """
 
-    saved: Saved
+    saved: Saved | bytes
     title: str
     hardware: str
     sections: Sequence[ReportSection]
-    legend: str
     conclusion: str
-    warnings: Sequence[Remark]
-    environment: Mapping[str, str]
+    legend: str = ""
+    warnings: Sequence[Remark] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
     threshold: float = 0.0
     ratio_label: str = ""

@@ -11,9 +11,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from wrapt import register_post_import_hook
+
 from qsabench import arrays
 from qsabench.base.paths import paths_in
-from qsabench.worker.after_import import after_import, for_each_library
+from qsabench.worker.after_import import for_each_library
 
 _NATIVE_READ = "qsabench.read"
 # For each of Python's audit events, how many of its first arguments can name a file.
@@ -45,7 +47,7 @@ class Reads:
 
         sys.addaudithook(note)
         for_each_library(_announce_native_reads)
-        after_import(["safetensors"], _announce_safe_open)
+        register_post_import_hook(_announce_safe_open, "safetensors")
 
     def take(self) -> Iterator[tuple[str, bool]]:
         """Each path that was used since the last call, and whether a program got it or was it."""

@@ -50,16 +50,16 @@ DAMAGED = {
     "LFS pointer": (LFS, "git lfs pull"),
     "a web page": (b"<!doctype html><title>Sign in</title>", "is not a capture"),
     "one array": (npy_bytes((1,), bytes(4)), "Name its folder"),
-    "long header": (struct.pack("<Q", 2**60) + b"{}", "its header claims"),
-    "cut header": (safetensors_bytes({"q": entry([1], 0, 4)})[:20], "its header claims"),
-    "bad JSON": (safetensors_bytes(b"{nope}"), "not valid JSON"),
-    "deep JSON": (safetensors_bytes(b'{"q":' + b"[" * 100_000), "not valid JSON"),
-    "cut data": (safetensors_bytes({"q": entry([4], 0, 16)}, bytes(8)), "claims to end at byte"),
-    "large shape": (safetensors_bytes({"q": entry(HUGE, 0, 16)}, bytes(16)), "needs 5,120,000,000 bytes"),
-    "small shape": (safetensors_bytes({"q": entry([2], 0, 16)}, bytes(16)), "do not fill"),
-    "negative shape": (safetensors_bytes({"q": entry([-2, -2], 0, 16)}, bytes(16)), "its shape is"),
-    "backward offsets": (safetensors_bytes({"q": entry([0], 8, 0)}, bytes(8)), "offsets"),
-    "endless offset": (safetensors_bytes({"q": entry([1], 0, 10**4300 - 1)}), "offsets"),
+    "long header": (struct.pack("<Q", 2**60) + b"{}", "is not a capture"),
+    "cut header": (safetensors_bytes({"q": entry([1], 0, 4)})[:20], "invalid header length"),
+    "bad JSON": (safetensors_bytes(b"{nope}"), "invalid JSON"),
+    "deep JSON": (safetensors_bytes(b'{"q":' + b"[" * 100_000), "invalid JSON"),
+    "cut data": (safetensors_bytes({"q": entry([4], 0, 16)}, bytes(8)), "file not fully covered"),
+    "large shape": (safetensors_bytes({"q": entry(HUGE, 0, 16)}, bytes(16)), "invalid shape"),
+    "small shape": (safetensors_bytes({"q": entry([2], 0, 16)}, bytes(16)), "invalid shape"),
+    "negative shape": (safetensors_bytes({"q": entry([-2, -2], 0, 16)}, bytes(16)), "integer `-2`"),
+    "backward offsets": (safetensors_bytes({"q": entry([0], 8, 0)}, bytes(8)), "invalid offset"),
+    "endless offset": (safetensors_bytes({"q": entry([1], 0, 10**4300 - 1)}), "out of range"),
     "empty but vast": (safetensors_bytes({"q": entry([0, 2**30, 2**30], 0, 0)}), "limit of 64 GiB"),
     "cut npz": (zip_bytes({"q.npy": npy_bytes((4,), bytes(16))})[:-30], "truncated or damaged"),
     "lying npz": (zip_bytes({"q.npy": npy_bytes(HUGE)}), "needs 5,120,000,000 bytes"),
@@ -107,7 +107,7 @@ def test_a_file_that_shrinks_after_it_is_opened(tmp_path):
     save_capture(path := tmp_path / "c", {"x": np.ones(100)})
     capture = load_capture(path)
     os.truncate(path, path.stat().st_size - 1)
-    with pytest.raises(InputError, match="ends early"):
+    with pytest.raises(InputError, match="tensor 'x' is truncated"):
         capture["x"]
 
 
@@ -241,12 +241,11 @@ SETTINGS = st.dictionaries(
 @given(st.dictionaries(NAMES, st.tuples(SHAPES, st.sampled_from(list(CODES))), max_size=4), SETTINGS)
 def test_any_tensors_and_settings_give_a_value_or_a_message(scratch, found, metadata):
     found = dict.fromkeys("qkv", ([4, 2, 4], "F32")) | found
-    header = {
-        name: entry(shape, 0, int(np.prod(shape)) * CODES[code], code)
-        for name, (shape, code) in found.items()
-    }
+    header, size = {}, 0
+    for name, (shape, code) in found.items():
+        header[name] = entry(shape, size, size := size + int(np.prod(shape)) * CODES[code], code)
     use_all_of(
-        scratch, safetensors_bytes({"__metadata__": {"format": FORMAT, **metadata}, **header}, bytes(2**13))
+        scratch, safetensors_bytes({"__metadata__": {"format": FORMAT, **metadata}, **header}, bytes(size))
     )
 
 

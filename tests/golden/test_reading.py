@@ -5,10 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qsabench.base.errors import InputError
-from qsabench.cli.golden_output import table, to_json
 from qsabench.jobs.golden.check import check
 from qsabench.jobs.golden.read import read_records
 from qsabench.jobs.progress import Progress
+from qsabench.report import terminal
+from qsabench.report.formats import ReportFormat
+from qsabench.report.of_golden import report_of_check
 from tests.golden.samples import COMMIT, EAGER, PREFIX, TRIAL, save
 
 JSON = st.recursive(
@@ -30,9 +32,11 @@ def shown_or_refused(path):
     except InputError as error:
         assert str(path) in str(error)
         return
-    lines = table(checked, 80).split()
+    report = report_of_check(checked, path)
+    lines = terminal.render(report).split()
     assert all(line.cell_len <= 80 and "\x1b" not in line.plain for line in lines)
-    assert json.loads(to_json(checked))["records"]
+    assert json.loads(report.saved)["records"]
+    assert all(ReportFormat(name).renderer()(report) for name in ("markdown", "csv", "junit"))
 
 
 @given(st.binary(max_size=60) | st.text(max_size=60).map(lambda text: ("{" + text).encode()))
@@ -106,8 +110,8 @@ def test_a_run_cannot_grow_past_the_limit(path):
         ("", "is empty"),
         ("<html>\n", "has no records"),
         (json.dumps(EAGER)[:-9], "line 1 is not valid JSON"),
-        ('{"a":' * 100_000, "line 1 is nested deeper"),
-        ('{"a":' + "9" * 5000 + "}", "line 1 has a number"),
+        ('{"a":' * 100_000, "line 1 is not valid JSON .recursion limit"),
+        ('{"a":' + "9" * 5000 + "}", "line 1 is not valid JSON .number out of range"),
     ],
     ids=["empty", "page", "cut", "deep", "long"],
 )

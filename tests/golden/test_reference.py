@@ -53,8 +53,8 @@ def test_a_changed_hash_shape_or_counter_is_a_finding_that_names_its_record(cli,
     assert [all(each["hashes_match"]) for each in records] == [True, False, True, True]
     assert records[1]["hashes_match"] == [True, False, True, True]
     shown = " ".join(cli("golden", "check", path, code=1).stdout.split())
-    assert "qsa_indexer_commit_q0_s1 ok 3/4 DIFFER: pooled" in shown
-    assert "qsa_indexer_commit_q0_s2 DIFFER 6/6 shapes[0][1]: recorded 9, found 8" in shown
+    assert "qsa_indexer_commit_q0_s1 ok 3/4 mismatch" in shown and "q0_s1 Other bits in pooled." in shown
+    assert "qsa_indexer_commit_q0_s2 DIFFER 6/6" in shown and "shapes[0][1]: recorded 9, found 8" in shown
     assert "report.modes.blocks: recorded true, found 1" in shown
 
 

@@ -109,7 +109,7 @@ def test_a_bad_document_names_its_field(tmp_path, document, message):
         ),
         (b"id,verdict\n", "not valid JSON"),
         (b"\x1f\x8b\x08\xff", "not UTF-8 text"),
-        (b"[" * 100_000, "nested deeper"),
+        (b"[" * 100_000, "recursion limit"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -6,18 +6,26 @@ from functools import partial
 
 import pytest
 
-from qsabench.worker.after_import import after_import
+from qsabench import arrays
+from qsabench.worker.after_import import for_each_library
+
+
+@pytest.fixture(autouse=True)
+def _modules_as_libraries(monkeypatch):
+    monkeypatch.setattr(arrays, "adapter", sys.modules.get)
 
 
 def test_every_action_runs_once_in_the_order_given(tmp_path, monkeypatch):
     (tmp_path / "awaited_module.py").write_text("seen = []")
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(arrays, "LIBRARIES", ["awaited_module"])
     for number in range(3):
-        after_import(["awaited_module"], partial(lambda number, module: module.seen.append(number), number))
+        for_each_library(partial(lambda number, module: module.seen.append(number), number))
     assert importlib.import_module("awaited_module").seen == [0, 1, 2]
 
 
 def test_more_actions_do_not_lengthen_the_search_for_an_absent_module(monkeypatch):
+    monkeypatch.setattr(arrays, "LIBRARIES", ["absent_module"])
     asked = []
 
     class Last:
@@ -26,7 +34,7 @@ def test_more_actions_do_not_lengthen_the_search_for_an_absent_module(monkeypatc
 
     def searches_with(more_actions):
         for _ in range(more_actions):
-            after_import(["absent_module"], print)
+            for_each_library(print)
         asked.clear()
         with pytest.raises(ModuleNotFoundError):
             importlib.import_module("absent_module")

@@ -14,7 +14,6 @@ from qsabench.jobs.golden.reference import kinds as reference_kinds
 
 LARGEST_FILE_MIB = 64
 MOST_RECORDS = 100_000
-_DEEPEST_NESTING = 16
 # A field's name, a digest, a record's end, or the zeros that a crash leaves on a disk.
 _PART_OF_A_RECORD = re.compile(r'"\w+"\s*:|\b[0-9a-f]{64}\b|^[^{]*\}$|\0')
 _KINDS: list[tuple[set[str], type[r.Part], type[r.Outputs]]] = [
@@ -54,7 +53,7 @@ def read_records(path: Path) -> RecordFile:
         if len(records) == MOST_RECORDS:
             raise InputError(f"{path} has more than the limit of {MOST_RECORDS:,} records. Split it.")
         where = r.place(path, number)
-        fields = parse_json(line, where, "Keep each record whole, on one line.", _DEEPEST_NESTING)
+        fields = parse_json(line, where, "Keep each record whole, on one line.")
         records.append(_record(fields, number, where))
     if not records:
         raise InputError(
