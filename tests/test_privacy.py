@@ -124,6 +124,12 @@ def test_settings_that_the_benchmark_names_are_recorded(private):
     assert make_job("bench.py", Flags(params=params)).public_params() == params | {"data": "bench.py"}
 
 
+def test_a_built_in_suite_records_names_and_nothing_else():
+    names = {"model": "mlx-community/Qwen2.5-0.5B-4bit", "dtype": "float16", "revision": "v1.2"}
+    public = make_job("model", Flags(params=names | {"new": SECRET})).public_params()
+    assert public.items() > names.items() and is_public(str(public))
+
+
 @pytest.mark.parametrize(
     ("text", "public"),
     [

@@ -1,1 +1,1 @@
-"""What every part needs: the error that users see, reading text and JSON, and removing private paths."""
+"""What every part needs: errors for users, reading and writing files, and what is safe to publish."""

@@ -22,7 +22,6 @@ _HOST_AND_FILE = re.compile(
 # A path that leaves the working folder. It may follow a compiler's flag, such as -I.
 _PATH_START = re.compile(r"(?:(?<![\w./~*)\]}>-])|(?<=\s-[A-Za-z]))(?:~\w*|\.\.|\./\.\.|\$HOME)?/(?=[\w.])")
 _PATH_REST = re.compile(r"(?:[^\s'\"`,;:<>|]*/)*[^\s'\"`,;:<>|()\[\]{}]*")
-# Words and numbers as people write them, such as float16, max-autotune or 0.32.4.
 _WORDS = re.compile(r"(?:(?:[A-Z]?[a-z]{1,15}\d{0,2}|\d{1,8})(?:[\W_]|$)|[\W_])*")
 _SECRET_NAME = re.compile(
     r"token(?!s|izer)|secret|passw|pwd|credential|auth(?!or)|api.?key|_key$", re.IGNORECASE
@@ -67,11 +66,11 @@ def scrub(message: str, private: Iterable[str] = (), variables: Mapping[str, str
     stand_ins = {
         value: f"${name}"
         for name, value in variables.items()
-        if value in message and not os.path.exists(value) and (is_secret_name(name) or not _are_words(value))  # noqa: PTH110
+        if value in message and not os.path.exists(value) and (is_secret_name(name) or not are_words(value))  # noqa: PTH110
     }
     for text in private:
         # The code may have split a header or a command, and repeat only a part of it.
-        parts = [part for part in re.split(r"[\s=:@&?,;'\"]", text) if not _are_words(part)]
+        parts = [part for part in re.split(r"[\s=:@&?,;'\"]", text) if not are_words(part)]
         stand_ins |= dict.fromkeys([text, *parts], HIDDEN)
     for text in sorted(stand_ins, key=len, reverse=True):
         if len(text) >= _SHORTEST_SECRET and not text.startswith("/"):
@@ -90,7 +89,8 @@ def fingerprint(text: str) -> str:
     return f"#{digest.hex()[:8]}"
 
 
-def _are_words(text: str) -> bool:
+def are_words(text: str) -> bool:
+    """Whether `text` has only words and numbers as people write them, such as float16 or max-autotune."""
     return bool(_WORDS.fullmatch(text))
 
 

@@ -11,12 +11,14 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 from pydantic_core import to_json
 
-from qsabench.base.privacy import fingerprint, public_path
+from qsabench.base.privacy import are_words, fingerprint, public_path
 from qsabench.capture.recipe import Recipe
 from qsabench.result.schema import BACKENDS, JobSelection
 from qsabench.result.settings import Settings
 from qsabench.result.trial import Trial
 from qsabench.suites import SUITES
+
+_ON_A_HUB = re.compile(r"[\w.-]+/[\w.-]+|[0-9a-f]{40}")
 
 
 class Job(BaseModel):
@@ -81,18 +83,21 @@ class Job(BaseModel):
         return {key: public(value) for key, value in self.params.items()}
 
     def private_texts(self, trials: Sequence[Trial] = ()) -> set[str]:
-        """The texts in `params` that may be secrets: a benchmark file can take anything.
+        """The texts in `params` that may be secrets.
 
         A text is safe if it names a file, or if that benchmark's code, a capture's settings or the ids of
-        `trials` have it anyway. A built-in suite takes only names and files.
+        `trials` have it anyway. For a built-in suite, so are plain words, and a model's name or commit.
         """
         texts = {text for text in _texts_in(self.params) if not _names_a_file(text)}
-        if not texts or not self.file:
+        if not self.file:
+            texts = {text for text in texts if not are_words(text) and not _ON_A_HUB.fullmatch(text)}
+        if not texts:
             return set()
         known = [*BACKENDS, *(str(field.annotation) for field in Recipe.model_fields.values())]
         known += _texts_in([trial.params for trial in trials])
-        with suppress(OSError):
-            known.append(self.file.read_text("utf-8", "replace"))
+        if self.file:
+            with suppress(OSError):
+                known.append(self.file.read_text("utf-8", "replace"))
         words = "\n".join(known)
         return {text for text in texts if not re.search(rf"(?<!\w){re.escape(text)}(?!\w)", words)}
 
