@@ -246,7 +246,7 @@ def test_bad_requests_are_refused_before_any_work(cli, bench):
         "tune", "add.py", "--table", "n.json", "--filter", "add/config*"
     )
     cli.write("t.json", json.dumps({PLATFORM: {"rows_1": {"kind": "good"}}}))
-    assert "is a config table" in cli.refusal("run", "add.py", "--out", "t.json")
+    assert "is not a result" in cli.refusal("run", "add.py", "--out", "t.json")
     assert "would be lost" in cli.refusal("run", "add.py", "--out", cli.write("kernel.py", "x = 1"))
     cli.write("none.py", "import qsabench\nb = qsabench.benchmark()(lambda: qsabench.Case(control=abs))")
     assert "nothing to tune" in cli.refusal("tune", "none.py", "--table", "n.json")
