@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from qsabench.report import words
-from qsabench.report.model import Column, Report, ReportRow, ReportSection
+from qsabench.report.model import Column, Report, ReportRow
 from qsabench.result.schema import Result
 from qsabench.result.trial import GivenArray, Trial
 
@@ -19,12 +19,14 @@ _MOST_ARRAYS = 4
 
 def report_of_check(as_run: Report, result: Result) -> Report:
     """`as_run` is the ordinary report of `result`."""
-    rows = {row.id: row for row in as_run.rows()}
-    shown = [_row(rows[trial.id], trial) for trial in result.trials]
+    trials = {trial.id: trial for trial in result.trials}
+    sections = [
+        replace(section, columns=_COLUMNS, rows=[_row(row, trials[row.id]) for row in section.rows])
+        for section in as_run.sections
+    ]
     conclusion = f"{as_run.conclusion} Nothing was timed."
     if any(trial.status == "ok" and not trial.sizes_checked for trial in result.trials):
         conclusion += " Other sizes need whole-number parameters, and enough --budget."
-    sections = [ReportSection("", "trial", _COLUMNS, shown)]
     hardware = words.hardware(result.environment, clocks=())
     return replace(as_run, hardware=hardware, sections=sections, legend=_LEGEND, conclusion=conclusion)
 
@@ -44,7 +46,6 @@ def _row(as_run: ReportRow, trial: Trial) -> ReportRow:
     detail = [trial.error_detail, *map(_in_words, example.arrays[:_MOST_ARRAYS] if example else [])]
     return replace(
         as_run,
-        label=trial.id,
         cells=cells,
         values={name: as_run.values[name] for name in _KEPT_VALUES} | counts | found,
         message=trial.error or _remark(trial),
