@@ -45,10 +45,10 @@ def gate(
     """Time and check a base revision against the working tree, live."""
     from qsabench.cli.output import ShownProgress
     from qsabench.jobs.flags import make_job
-    from qsabench.jobs.gate.export import scratch_folder
     from qsabench.jobs.gate.gate import DEFAULT_THRESHOLD, GateRules, run_gate
     from qsabench.jobs.gate.sides import Sides, make_pair
     from qsabench.result.kinds import COMPARISON
+    from qsabench.worker.cleanup import scratch_folder
 
     # A scenario's threshold is for `run`. Two processes differ more than two functions in one.
     flags = o.make_flags({"threshold": DEFAULT_THRESHOLD} | given)

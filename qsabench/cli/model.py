@@ -16,14 +16,15 @@ Model = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="A Hugging Face name, a local folder, or FILE.py:FUNCTION, where the function returns an "
-        "mlx.nn module and a tuple of its inputs.",
+        help="A Hugging Face name, a local folder, or FILE.py:FUNCTION, where the function returns a "
+        "module and its inputs. Give it arguments as in 'net.py:build(depth=2)'.",
     ),
 ]
 Prefill = Annotated[
     list[str] | None, o.option("N[,N...]", "The prompt's length. Repeatable. [default: 512, or 16 on a CPU]")
 ]
 Decode = Annotated[int | None, o.option("N", "New tokens after it, or 0. [default: 64, or 4 on a CPU]")]
+Batch = Annotated[int | None, o.option("N", "Prompts at once, as in mlx-lm's batch generation. [default: 1]")]
 Trust = Annotated[
     bool, typer.Option("--trust-remote-code", help="Let a model's folder run its own Python, as you.")
 ]
@@ -35,7 +36,7 @@ Revision = Annotated[str | None, o.option("NAME", "MODEL's branch, tag or commit
     "filter",
     *o.MEASURING,
     budget="A trial's sampling time. [default: 20]",
-    warmup="Warm-up runs a side. [default: 2]",
+    warmup="Warm-up runs a side. [default: 1]",
     clock="queued includes the host's work, as tokens a second do. [default: queued]",
     timeout="A trial's hard limit. [default: 3600]",
 )
@@ -46,10 +47,11 @@ def model(
         list[str] | None, o.option("FILE.py", "A file that defines patch(model). Repeatable.")
     ] = None,
     against: Annotated[
-        list[str] | None, o.option("MODEL", "Another checkpoint, such as a quantised one. Repeatable.")
+        list[str] | None, o.option("MODEL", "Another checkpoint, or a port's original. Repeatable.")
     ] = None,
     prefill: Prefill = None,
     decode: Decode = None,
+    batch: Batch = None,
     tolerance: Annotated[
         list[str] | None,
         o.option("KEY=VALUE", "A limit, such as kl=0.01 or top1=0.98. [default: what rounding explains]"),
@@ -66,7 +68,7 @@ def model(
     from qsabench.jobs.flags import parse_value
 
     access = {"trust_remote_code": trust_remote_code or None, "revision": revision}
-    job = model_job(source, prefill, decode, given, patch=patch, against=against, **access)
+    job = model_job(source, prefill, decode, given, patch=patch, against=against, batch=batch, **access)
     if limits := {key: parse_value(value) for key, value in o.assignments("--tolerance", tolerance).items()}:
         make_tolerance(limits, "--tolerance")
         job = job.model_copy(update={"tolerance": limits})

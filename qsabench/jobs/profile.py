@@ -40,6 +40,7 @@ class LoadModel(Request[str]):
         from qsabench.models.variant import patched, stock
 
         asked = ModelRequest.of(session.job.params)
+        asked.loaded.require_mlx("profiled")
         with users_code("patch", (InputError,)):
             patch = next(iter(asked.patches.values()), None)
             session.hold(_Subject(asked, patched(asked.loaded, patch) if patch else stock(asked.loaded)))

@@ -1,20 +1,21 @@
 """A model's modules by path, and watching them being called."""
 
 import copy
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from itertools import islice
-from operator import contains
+from operator import contains, is_
 from typing import Any
 from unittest import mock
 
 import mlx.core as mx
 
-from qsabench.arrays import library_of
+from qsabench.arrays import dtype_name, is_array, library_of, to_mlx
 from qsabench.arrays.reach import state_arrays
 from qsabench.base.errors import InputError, unknown
+from qsabench.models.libraries import array_like
 
 ROOT = "(model)"
 submit: Callable[[list[mx.array]], None] = mx.async_eval
@@ -34,23 +35,32 @@ class ModuleCall:
     def proceed(self) -> Any:
         return self.method(self.module, *self.args, **self.kwargs)
 
+    def with_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "ModuleCall":
+        return replace(self, args=args, kwargs=kwargs)
+
 
 Around = Callable[[ModuleCall], Any]
 
 
 @contextmanager
-def watching(model: Any, around: Around) -> Iterator[None]:
-    """Hand each call of `model` and its modules to `around`, which is to proceed with it."""
-    modules = {ROOT: model, **modules_of(model)}
+def watching(model: Any, around: Around, unpatched: Mapping[str, Any] | None = None) -> Iterator[None]:
+    """Hand each call of `model` and its modules to `around`, which is to proceed with it.
+
+    The modules that it had when `unpatched` keep their paths where a patch has only wrapped them or it.
+    """
+    modules, unpatched = {ROOT: model, **modules_of(model)}, unpatched or {}
     paths = {id(module): path for path, module in reversed(modules.items())}
-    running: set[tuple[int, str]] = set()
+    for path, module in unpatched.items():
+        if (now := paths.get(id(module))) is None or now.endswith(f".{path}"):
+            paths[id(module)] = path
+    running: set[tuple[str, str]] = set()
 
     def watched(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         suffix = "" if name == "__call__" else f".{name}"
 
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-            # A module may call its base class's method.
-            if id(self) not in paths or (key := (id(self), name)) in running:
+            # A module may call its base class's method, or the module whose place it took.
+            if id(self) not in paths or (key := (paths[id(self)], name)) in running:
                 return method(self, *args, **kwargs)
             running.add(key)
             try:
@@ -61,7 +71,7 @@ def watching(model: Any, around: Around) -> Iterator[None]:
         return call
 
     with ExitStack() as stack:
-        for kind in {type(module) for module in modules.values()}:
+        for kind in {type(module) for module in (*modules.values(), *unpatched.values())}:
             for name in _METHODS:
                 if any(name in vars(base) for base in kind.__mro__):
                     stack.enter_context(mock.patch.object(kind, name, watched(name, getattr(kind, name))))
@@ -137,6 +147,57 @@ def ambiguous(pattern: str, paths: Collection[str], where: str) -> InputError:
 
 def arrays_in(value: Any) -> list[mx.array]:
     return state_arrays(value, (mx.array,))
+
+
+def map_arrays(change: Callable[[Any], Any], value: Any) -> Any:
+    """`value` with `change` applied to each array in its tuples, lists, dicts and dataclasses."""
+    if is_array(value):
+        return change(value)
+    if is_dataclass(value) and not isinstance(value, type):
+        parts = {each.name: getattr(value, each.name) for each in fields(value) if each.init}
+        changed = map_arrays(change, parts)
+        return value if changed is parts else replace(value, **changed)
+    if type(value) in (dict, OrderedDict):
+        changed = map_arrays(change, items := list(value.values()))
+        return value if changed is items else type(value)(zip(value, changed, strict=True))
+    if not isinstance(value, tuple | list):
+        return value
+    changed = [map_arrays(change, item) for item in value]
+    # A model may write to a container that it passes on, so one without changes is not copied.
+    if all(map(is_, changed, value)):
+        return value
+    return getattr(type(value), "_make", type(value))(changed)
+
+
+def floats_in(value: Any) -> list[mx.array]:
+    """The real arrays that `with_floats` replaces, of any library, as MLX's."""
+    found: list[mx.array] = []
+
+    def note(array: Any) -> Any:
+        if _is_real(array):
+            found.append(to_mlx(array))
+        return array
+
+    map_arrays(note, value)
+    return found
+
+
+def with_floats(value: Any, arrays: Iterable[mx.array]) -> Any:
+    remaining = iter(arrays)
+    return map_arrays(lambda old: array_like(old, next(remaining)) if _is_real(old) else old, value)
+
+
+def _is_real(array: Any) -> bool:
+    return "float" in dtype_name(array) and 0 not in array.shape
+
+
+def has_values(arrays: list[mx.array]) -> bool:
+    """Evaluates `arrays`, unless they are placeholders, as inside a compiled function or a `vmap`."""
+    try:
+        mx.eval(arrays)
+    except ValueError:
+        return False
+    return True
 
 
 def separate_copy(value: Any) -> Any:

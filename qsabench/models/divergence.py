@@ -1,180 +1,211 @@
-"""Finding the first module whose output a patch has changed by more than rounding does."""
+"""Finding the first module that gets good inputs and gives a bad output.
+
+One model's calls are recorded. The other goes on from each call with the first one's outputs, so each
+module's error is its own.
+"""
 
 import math
+import tempfile
 from collections import Counter
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from itertools import takewhile
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 
-from qsabench.arrays import is_array, is_float, to_mlx
-from qsabench.arrays.fingerprint import fingerprint
+from qsabench.arrays import dtype_name, is_array, to_mlx
 from qsabench.arrays.mlx_compile import uncompiled
-from qsabench.arrays.tree import leaves
-from qsabench.models.calls import ROOT, Around, ModuleCall
-from qsabench.models.phases import Phase
-from qsabench.models.rounding import disturbing, of_pieces
-from qsabench.models.variant import Variant
+from qsabench.models.calls import Around, ModuleCall, floats_in, has_values, with_floats
+from qsabench.models.layouts import nearest_layout
+from qsabench.models.matching import Key, SeenCall, matched
+from qsabench.models.rounding import rounding_step
+from qsabench.models.shelf import Shelved, scratch, shelve
 
-_SKETCH_SIZE = 1024
-# A call has diverged when its error is this many times what rounding gives it.
-_MARGIN = 2
-# It is the source of its error when that is this many times the one in its inputs.
-_GROWTH = 4
-# Where the model's outputs pass, a warning takes an error of this size, and a wider margin.
-_NOTABLE, _WIDE_MARGIN = 0.03, 4
+# It runs a model, and hands its modules' calls to the function that it is given.
+Runner = Callable[[Around], object]
+
+# A module's own error is beyond rounding from this many rounding steps on.
+_STEPS = {"float32": 1, "float16": 4, "bfloat16": 4}
+# A large input, such as a timestep of 999, has an error of this share of itself, which a sine passes on.
+_FLOAT32_GAP, _MOST_PASSED_ON = 2**-23, 2**-10
+# The rms of an input that is small enough to show a norm's epsilon, and whose square float16 still holds.
+_SMALL = 2**-7
+# Another epsilon moves the output for such an input by more than this share.
+_LEAST_FAINT = 2**-10
+_MOST_BYTES = 2**33
 _MOST_NAMED = 3
-_SAME_WHEN_RERUN = (
-    "Run from the start without compiling, the sides agree. So a compiled function may have frozen a value "
-    "such as an offset, or the patch keeps state that belongs in the model's cache."
-)
 
 
-class _Sketch(NamedTuple):
-    """Sums of an array's elements under random signs. They keep the size of a difference."""
+@dataclass(frozen=True)
+class Divergence:
+    """A `call` whose own code is off by `error`. That showed in its output, or in the input of `child`.
 
-    shape: tuple[int, ...]
-    sums: mx.array
-    is_float: bool
+    One that `is_faint` showed only on a smaller input, as a norm's epsilon does.
+    """
+
+    call: SeenCall
+    original: SeenCall | None
+    error: float
+    limit: float
+    child: SeenCall | None = None
+    is_faint: bool = False
+
+    def __str__(self) -> str:
+        text = self.call.name
+        if self.original and self.original.key[0] != self.call.key[0]:
+            text += f", for {self.original.key[0]}"
+        if self.child:
+            text += f", in what it gives to {self.child.key[0]}"
+        if self.error < 0.99:
+            text += f", by {100 * self.error:.2g}% of its size"
+        return f"{text} on a small input, as with another epsilon" if self.is_faint else text
 
 
-@dataclass(eq=False)
-class _Call:
-    """`key` is the path, and how often it was called before."""
+class Comparison:
+    """Each module of the model that `run` runs, against its like in the `original`."""
 
-    key: tuple[str, int]
-    kind: str
-    inputs: list[_Sketch]
-    outputs: list[_Sketch] = field(default_factory=list)
-    children: list["_Call"] = field(default_factory=list)
+    def __init__(self, original: Runner, run: Runner) -> None:
+        self.found: list[Divergence] = []
+        with uncompiled(), tempfile.TemporaryDirectory(dir=scratch()) as folder:
+            self._originals = _listed(original, Path(folder))
+            self._pairs = matched(_listed(run), self._originals)
+            self._counts, self._running = Counter[str](), list[SeenCall]()
+            run(self._following)
 
     @property
-    def name(self) -> str:
-        return self.key[0].rpartition(".")[2]
+    def compared(self) -> int:
+        return sum(bool(call.outputs) for call in self._pairs.values())
+
+    @property
+    def left_out(self) -> int:
+        """How many calls came after the limit on what is kept."""
+        return sum(bool(call.sizes) and not call.outputs for call in self._pairs.values())
+
+    def beyond_rounding(self) -> list[Divergence]:
+        return [each for each in self.found if each.error > each.limit]
+
+    def no_longer_called(self, divergence: Divergence) -> list[str]:
+        taken = set(self._pairs.values())
+        children = divergence.original.children if divergence.original else []
+        return list(dict.fromkeys(each.key[0] for each in children if each not in taken))[:_MOST_NAMED]
+
+    def _following(self, call: ModuleCall) -> Any:
+        if not has_values(given := floats_in((call.args, call.kwargs))):
+            return call.proceed()
+        seen = SeenCall(_next_key(self._counts, call), call.module)
+        original = self._pairs.get(seen.key)
+        errors = [_nearest(original.inputs, array) for array in given] if original else []
+        error, limit = max(filter(None, errors), key=_excess, default=(0.0, 1.0))
+        if original and any(original.numbers.get(key, each) != each for key, each in _numbers(call).items()):
+            error, limit = math.inf, 0.0
+        if error and self._running:
+            parent = self._running[-1]
+            self.found.append(Divergence(parent, self._pairs.get(parent.key), error, limit, seen))
+        self._running.append(seen)
+        returned = call.proceed()
+        self._running.pop()
+        if not original or not original.outputs:
+            return returned
+        outputs, found = floats_in(returned), []
+        for at, (stored, array) in enumerate(zip(original.outputs, outputs, strict=False)):
+            if near := nearest_layout(expected := stored.load(), array):
+                outputs[at] = near[0].of(expected)
+                own_limit = max(_limit(stored, array), _passed_on(call, expected))
+                found.append(Divergence(seen, original, near[1], own_limit))
+        if error <= limit:
+            self.found += [each for each in found if each.error]
+            if all(each.error <= each.limit for each in found):
+                self._try_a_small_input(call, seen, original)
+        return with_floats(returned, outputs)
+
+    def _try_a_small_input(self, call: ModuleCall, seen: SeenCall, original: SeenCall) -> None:
+        if not original.on_a_small_input or (small := _on_a_small_input(call)) is None:
+            return
+        if (near := _nearest([original.on_a_small_input], small)) and near[0] > max(near[1], _LEAST_FAINT):
+            self.found.append(Divergence(seen, original, *near, is_faint=True))
 
 
-class _Run(NamedTuple):
-    """Its calls in the order that they ended, and a digest of its outputs."""
-
-    calls: dict[tuple[str, int], _Call]
-    bits: str
-
-    def error(self, call: _Call, part: str) -> float:
-        """In the inputs or outputs of the same call of this run. 0 if it made no such call."""
-        return _error(getattr(call, part), getattr(self.calls.get(call.key, call), part))
-
-    def has_same_integers(self, call: _Call) -> bool:
-        """Among the inputs of the same call of this run."""
-        sides = call, self.calls.get(call.key, call)
-        return not _error(*([each for each in side.inputs if not each.is_float] for side in sides))
-
-
-class Diagnosis:
-    """Both sides run again without compiling, and their modules' calls are held against each other."""
-
-    def __init__(self, phase: Phase, control: Variant, candidate: Variant) -> None:
-        self._phase, self._control = phase, control
-        self._ours, self._theirs = _recorded(phase, control), _recorded(phase, candidate)
-
-    def first(self) -> str | None:
-        """In words, for a mismatch."""
-        if self._ours.bits == self._theirs.bits:
-            return _SAME_WHEN_RERUN
-        # A tolerance of the user's may be tighter than rounding.
-        if not (found := self._from_outside(_MARGIN) or self._from_outside(0)):
-            return None
-        # An error can build up over many layers, and come to light in a module that only passes it on.
-        sources = [call for call in self._ours.calls.values() if self._is_source(call, _MARGIN)]
-        if found in sources:
-            sources = [call for call in sources if call.kind == found.kind and call.name == found.name]
-        call, theirs = next(iter(sources), found), self._theirs.calls
-        text = f"The first module whose output diverges is {self._described(call)}."
-        if gone := list(dict.fromkeys(child.key[0] for child in call.children if child.key not in theirs)):
-            text += f" In it, the candidate no longer calls {', '.join(gone[:_MOST_NAMED])}."
-        return text
-
-    def hidden(self) -> str | None:
-        """In words, for outputs that passed: a large change that the rest of the model hides."""
-        # Rounding can tip a choice, such as one of experts, and from there on the sides do other work.
-        calls = takewhile(self._theirs.has_same_integers, self._ours.calls.values())
-        notable = (call for call in calls if self._theirs.error(call, "outputs") > _NOTABLE)
-        if not (call := next((call for call in notable if self._is_source(call, _WIDE_MARGIN)), None)):
-            return None
-        return (
-            f"The model's outputs pass, but the patch changes the output of {self._described(call)}, which "
-            "rounding does not explain. That is a fault, unless another module makes up for it or those "
-            "values are never used."
-        )
-
-    @cached_property
-    def _rounded(self) -> _Run:
-        return _recorded(self._phase, self._control, disturbing(1))
-
-    def _from_outside(self, margin: float) -> _Call | None:
-        """Follows an error inwards from the model's outputs, to the module that got good inputs."""
-        found, calls = None, [call for call in self._ours.calls.values() if call.key[0] == ROOT]
-        diverged = partial(self._has_diverged, margin=margin)
-        while first := next((call for call in calls if diverged(call, "outputs")), None):
-            if found and diverged(first, "inputs") and not diverged(found, "inputs"):
-                break
-            found, calls = first, first.children
-        return found
-
-    def _is_source(self, call: _Call, margin: float) -> bool:
-        given, returned = (self._theirs.error(call, part) for part in ("inputs", "outputs"))
-        return returned > _GROWTH * given and self._has_diverged(call, "outputs", margin)
-
-    def _has_diverged(self, call: _Call, part: str, margin: float) -> bool:
-        return self._theirs.error(call, part) > margin * self._rounded.error(call, part)
-
-    def _described(self, call: _Call) -> str:
-        error = self._theirs.error(call, "outputs")
-        amount = f", by {100 * error:.2g}% of its size" if error < 0.99 else ""
-        return f"{call.key[0]} ({call.kind}){amount}"
-
-
-def _recorded(phase: Phase, variant: Variant, inner: Around = ModuleCall.proceed) -> _Run:
-    calls: dict[tuple[str, int], _Call] = {}
-    running: list[_Call] = []
-    counts = Counter[str]()
+def _listed(run: Runner, folder: Path | None = None) -> list[SeenCall]:
+    """The calls in the order in which they end. With a `folder`, their floats are kept there."""
+    calls, running, counts, room = list[SeenCall](), list[SeenCall](), Counter[str](), _MOST_BYTES
 
     def around(call: ModuleCall) -> Any:
-        key = call.path, counts[call.path]
-        counts[call.path] += 1
-        record = _Call(key, type(call.module).__name__, _sketches((call.args, call.kwargs)))
+        nonlocal room
+        if not has_values(given := floats_in((call.args, call.kwargs))):
+            return call.proceed()
+        seen = SeenCall(_next_key(counts, call), call.module, numbers=_numbers(call))
         if running:
-            running[-1].children.append(record)
-        running.append(record)
-        record.outputs = _sketches(returned := inner(call))
-        calls[key] = running.pop()
+            running[-1].children.append(seen)
+        # The inputs come first, since a module may write to them.
+        if folder and room > 0:
+            seen.inputs = [shelve(array, folder) for array in given]
+        running.append(seen)
+        outputs = floats_in(returned := call.proceed())
+        calls.append(running.pop())
+        seen.sizes, seen.passes_on = (
+            tuple(each.size for each in outputs),
+            any(returned is x for x in call.args),
+        )
+        if folder and room > 0 and has_values(outputs):
+            seen.outputs = [shelve(array, folder) for array in outputs]
+            if (small := _on_a_small_input(call)) is not None:
+                seen.on_a_small_input = shelve(small, folder)
+            room -= sum(array.nbytes for array in (*given, *outputs))
         return returned
 
-    with uncompiled(), phase.from_the_start():
-        return _Run(calls, fingerprint(phase.outputs(variant.watched(around))))
+    run(around)
+    return calls
 
 
-def _sketches(value: Any) -> list[_Sketch]:
-    arrays = [to_mlx(leaf) for _, leaf in leaves(value) if is_array(leaf)]
-    sums = [mx.stack(of_pieces(_signed_sums, array)).sum(axis=0) for array in arrays]
-    mx.eval(sums)
-    return [_Sketch(array.shape, each, is_float(array)) for array, each in zip(arrays, sums, strict=True)]
+def _next_key(counts: Counter[str], call: ModuleCall) -> Key:
+    counts[call.path] += 1
+    return call.path, counts[call.path] - 1
 
 
-def _signed_sums(piece: mx.array, seed: int) -> mx.array:
-    flat = piece.astype(mx.float32)
-    flat = mx.where(mx.isfinite(flat), flat, mx.where(mx.isnan(flat), 1e18, 0))
-    rows = mx.pad(flat, (0, -flat.size % _SKETCH_SIZE)).reshape(-1, _SKETCH_SIZE) if flat.size else flat[None]
-    up = mx.random.bernoulli(shape=rows.shape, key=mx.random.key(seed))
-    return mx.where(up, rows, -rows).sum(axis=0)
+def _on_a_small_input(call: ModuleCall) -> mx.array | None:
+    """The output of a norm, unless it keeps statistics, for its input scaled down by a power of two."""
+    kind, given = type(call.module).__name__.lower(), floats_in(call.args)
+    if "norm" not in kind or "batch" in kind or len(given) != 1 or len(list(call.module.modules())) > 1:
+        return None
+    if not _SMALL < (size := _rms(given[0])) < math.inf:
+        return None
+    scale = 2.0 ** round(math.log2(_SMALL / size))
+    returned = call.with_arguments(with_floats(call.args, [given[0] * scale]), call.kwargs).proceed()
+    return next(iter(floats_in(returned)), None)
 
 
-def _error(ours: list[_Sketch], theirs: list[_Sketch]) -> float:
-    """The largest relative one. Arrays of other shapes cannot be held against each other."""
-    sizes = [
-        (float(mx.abs(a.sums - b.sums).sum()), float(mx.abs(a.sums).sum()))
-        for a, b in zip(ours, theirs, strict=False)
-        if a.shape == b.shape
+def _rms(array: mx.array) -> float:
+    return float(mx.sqrt(mx.square(array.astype(mx.float32)).mean()))
+
+
+def _numbers(call: ModuleCall) -> dict[int | str, int]:
+    given: list[tuple[int | str, Any]] = [*enumerate(call.args), *call.kwargs.items()]
+    return {key: value for key, value in given if type(value) is int}
+
+
+def _nearest(stored: list[Shelved], array: mx.array) -> tuple[float, float] | None:
+    """The error of `array` against the nearest of the original's inputs, in any order, and its limit."""
+    found = [
+        (near[1], _limit(each, array)) for each in stored if (near := nearest_layout(each.load(), array))
     ]
-    return max((error / size if size else math.inf for error, size in sizes if error), default=0.0)
+    return min(found, default=None)
+
+
+def _excess(error_and_limit: tuple[float, float]) -> float:
+    error, limit = error_and_limit
+    return error - limit
+
+
+def _limit(stored: Shelved, array: mx.array) -> float:
+    return max(_STEPS.get(name, 1) * rounding_step(name) for name in (stored.dtype, dtype_name(array)))
+
+
+def _passed_on(call: ModuleCall, output: mx.array) -> float:
+    """The share of `output` by which the last bit of the call's largest input can move it."""
+    inputs = [
+        to_mlx(each) for each in (*call.args, *call.kwargs.values()) if is_array(each) and 0 not in each.shape
+    ]
+    largest = max((float(mx.where(mx.isfinite(each), mx.abs(each), 0).max()) for each in inputs), default=0.0)
+    size = _rms(output)
+    return min(_FLOAT32_GAP * largest / size, _MOST_PASSED_ON) if size > 0 else 0.0

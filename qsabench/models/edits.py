@@ -43,11 +43,13 @@ class Edits:
             _process_settings(),
             [(each, _contents(each)) for each in _owners(packages, classes)],
         )
+        imported = set(sys.modules)
         try:
             yield
             self._renew(before)
         finally:
             self._swaps = [(owner, key, _swap(owner, key, old)) for owner, key, old in _changes(before)]
+            _forget(sys.modules.keys() - imported, [value for _, _, value in self._swaps])
         if _process_settings() != settings:
             raise fail(
                 "invalid",
@@ -72,6 +74,23 @@ class Edits:
                 edited |= set() if str(key).startswith("__") else {key}
                 if _contents(owner).get(key) is value and (fresh := _anew(value)) is not value:
                     _swap(owner, key, fresh)
+
+
+def _forget(imported: set[str], edited: list[Any]) -> None:
+    """Have the modules that may have made edits as they were `imported` run again for the next patch.
+
+    Those are the user's own, and a new package that supplied one of the `edited` values.
+    """
+    suppliers = {str(getattr(value, "__module__", "")).partition(".")[0] for value in edited} & imported
+    for name in imported if edited else ():
+        file = module_file(sys.modules[name])
+        if not file or file.suffix != ".py" or name.partition(".")[0] == "qsabench":
+            continue
+        if name.partition(".")[0] in suppliers or not is_installed(file):
+            del sys.modules[name]
+            parent, _, child = name.rpartition(".")
+            if parent not in imported:
+                getattr(sys.modules.get(parent), "__dict__", {}).pop(child, None)
 
 
 def _code_of(value: Any) -> CodeType | None:

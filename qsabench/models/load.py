@@ -1,24 +1,30 @@
 """What MODEL names: a language model for mlx-lm, or `FILE.py:FUNCTION`."""
 
+import ast
 import copy
 import inspect
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 from mlx.utils import tree_map
 
 from qsabench.arrays import seed_generators
 from qsabench.base.errors import InputError, unknown
 from qsabench.importing.file import blaming, import_file
 from qsabench.models.checkpoint import Access, Checkpoint
+from qsabench.models.libraries import as_model, is_torch
 
 DEFAULT_TEXT_FILE = Path(__file__).with_name("prompt.txt")
-_EXPECTED = "an mlx.nn module and a tuple of its inputs, as in `return block, (x,)`"
+_EXPECTED = "a module or a function, and a tuple or a dict of its inputs, as in `return block, (x,)`"
+# The prompts of a batch begin this many tokens apart in the story.
+_ROWS_APART = 37
+_FUNCTION = re.compile(r"(?P<file>.*?):(?P<name>[^:(/]*)(?P<arguments>\(.*)?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,10 @@ class Loaded:
     name: str
     model: Any
     build: Callable[[], Any]
+
+    def require_mlx(self, work: str) -> None:
+        if is_torch(self.model):
+            raise InputError(f"{self.name} is a torch module, and only an MLX one can be {work}.")
 
     def twin(self) -> Any:
         """Another model on the same weights. Assigning to one of its arrays leaves this model's alone."""
@@ -48,6 +58,7 @@ class Loaded:
 @dataclass(frozen=True)
 class ModuleWithInputs(Loaded):
     inputs: tuple[Any, ...]
+    keywords: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -59,21 +70,39 @@ class LanguageModel(Loaded):
     def vocabulary(self) -> int:
         """A configuration may leave it to the architecture."""
         stated = self.config.get("vocab_size") or (self.config.get("text_config") or {}).get("vocab_size")
-        return int(stated or self.model(mx.zeros((1, 1), mx.int32)).shape[-1])
+        return int(stated or self._logits.shape[-1])
+
+    @property
+    def logits_dtype(self) -> mx.Dtype:
+        return self._logits.dtype
+
+    @cached_property
+    def _logits(self) -> mx.array:
+        """Those of one token, which are never evaluated."""
+        from mlx_lm.models.cache import make_prompt_cache
+
+        logits: mx.array = self.model(mx.zeros((1, 1), mx.int32), cache=make_prompt_cache(self.model))
+        return logits
 
     @cached_property
     def tokenizer(self) -> Any:
         return self.checkpoint.read_tokenizer()
 
-    def tokens(self, count: int) -> mx.array:
-        """[1, count] ids of a built-in story, repeated as needed. Without a tokenizer, random ones."""
+    def tokens(self, count: int, batch: int = 1) -> mx.array:
+        """[batch, count] ids of a built-in story, repeated as needed. Without a tokenizer, random ones."""
         if not self.tokenizer:
-            return mx.random.randint(0, self.vocabulary, (1, count), key=mx.random.key(0))
-        return repeated(self.tokenizer.encode(DEFAULT_TEXT_FILE.read_text("utf-8")), count) % self.vocabulary
+            return mx.random.randint(0, self.vocabulary, (batch, count), key=mx.random.key(0))
+        story = self.tokenizer.encode(DEFAULT_TEXT_FILE.read_text("utf-8"))
+        starts = [row * _ROWS_APART % len(story) for row in range(batch)]
+        return mx.concatenate([repeated(story[at:] + story[:at], count) for at in starts]) % self.vocabulary
+
+    def fits(self, tokens: int) -> bool:
+        """A learned position table has `n_positions` rows, and MLX would silently read past its end."""
+        return bool(tokens <= self.config.get("n_positions", tokens))
 
     def check_fits(self, tokens: int, flags: str) -> None:
-        # A learned position table has `n_positions` rows, and MLX would read past its end without an error.
-        if tokens > (most := self.config.get("n_positions", tokens)):
+        if not self.fits(tokens):
+            most = self.config["n_positions"]
             raise InputError(f"{self.name} takes at most {most} tokens, and this is {tokens}. Lower {flags}.")
 
 
@@ -101,7 +130,9 @@ def load_language_model(source: str, access: Access) -> LanguageModel:
 
 
 def load_function(target: str) -> ModuleWithInputs:
-    file, _, name = target.rpartition(":") if ":" in target else (target, "", "")
+    parts = _FUNCTION.fullmatch(target)
+    file, name, written = parts.groups("") if parts else (target, "", "")
+    args, kwargs = _literals(written or "()", f"{file}:{name}")
     module = import_file(file)
     names = vars(module)
     if not callable(function := names.get(name)):
@@ -112,15 +143,36 @@ def load_function(target: str) -> ModuleWithInputs:
             raise InputError(f"{file}: name a function, as in {file}:{own[-1]}. It has: {', '.join(own)}.")
         raise unknown("function", name, own, file)
 
-    def build() -> tuple[Any, tuple[Any, ...]]:
+    def build() -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
         seed_generators(0)
-        with blaming(f"{target} failed when called with no arguments"):
-            made = function()
+        with blaming(f"{target} failed" if written else f"{target} failed when called with no arguments"):
+            made = function(*copy.deepcopy(args), **copy.deepcopy(kwargs))
         match made:
-            case (nn.Module() as model, tuple() | list() as inputs):
-                return model, tuple(inputs)
+            case (model, tuple() | list() as inputs) if _is_model(model):
+                return as_model(model), tuple(inputs), {}
+            case (model, dict() as keywords) if _is_model(model) and not _is_model(keywords):
+                return as_model(model), (), keywords
+            case (model, tuple() | list() as inputs, dict() as keywords) if _is_model(model):
+                return as_model(model), tuple(inputs), keywords
         kinds = f"({', '.join(type(x).__name__ for x in made[:6])})" if isinstance(made, tuple) else None
         raise InputError(f"{target} returned {kinds or type(made).__name__}, and should return {_EXPECTED}.")
 
-    model, inputs = build()
-    return ModuleWithInputs(Path(target).name, model, lambda: build()[0], inputs)
+    model, inputs, keywords = build()
+    return ModuleWithInputs(f"{Path(file).name}:{name}", model, lambda: build()[0], inputs, keywords)
+
+
+def _is_model(value: Any) -> bool:
+    return callable(value) or hasattr(value, "named_modules")
+
+
+def _literals(written: str, function: str) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments in `written`, such as `(2, dtype="float16")`."""
+    with suppress(SyntaxError, ValueError, TypeError):
+        match ast.parse(f"f{written}", mode="eval").body:
+            case ast.Call(ast.Name(), args, keywords) if all(each.arg for each in keywords):
+                named = {str(each.arg): ast.literal_eval(each.value) for each in keywords}
+                return list(map(ast.literal_eval, args)), named
+    raise InputError(
+        f"{function}: cannot read the arguments {written}. Write Python literals, and quote the whole for "
+        f"the shell, as in '{function}(depth=2, dtype=\"float16\")'."
+    )

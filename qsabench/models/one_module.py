@@ -16,6 +16,7 @@ from qsabench.case.case import Candidate, Case, Deferred
 from qsabench.models.block import arguments_of
 from qsabench.models.calls import arrays_in, find_modules, separate_copy
 from qsabench.models.checkpoint import Access
+from qsabench.models.fresh import vary_constant_weights
 from qsabench.models.load import load, names_a_function
 from qsabench.models.phases import phase_of
 from qsabench.models.variant import Patch, Variant, patched, replace_modules, stock
@@ -68,6 +69,8 @@ def module_case(
     if phase not in ("prefill", "decode"):
         raise unknown("phase", phase, ("prefill", "decode"), "module_case")
     loaded = load(model, Access.of({"trust_remote_code": trust_remote_code, "revision": revision}))
+    loaded.require_mlx("taken apart")
+    vary_constant_weights(loaded.model, by_path=False)
     work = phase_of(loaded, tokens, 1 if phase == "decode" else None)
     control = stock(loaded)
     place, module = next(iter(find_modules(loaded.model, path, "module_case").items()))

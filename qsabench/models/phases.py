@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any, cast
 
 import mlx.core as mx
@@ -20,7 +20,7 @@ from qsabench.models.calls import arrays_in, separate_copy, submit
 from qsabench.models.load import LanguageModel, ModuleWithInputs
 from qsabench.models.variant import Variant
 
-MOST_TOKENS = {"prefill": 2**20, "decode": 4096}
+MOST_TOKENS = {"prefill": 2**20, "decode": 4096, "batch": 1024}
 # mlx-lm reads a prompt in pieces of this many tokens.
 _PIECE = 2048
 # A prompt's logits are kept for comparing in about this many values, and at least so many for a position.
@@ -34,6 +34,11 @@ class Phase:
     inputs: tuple[Any, ...]
     steps = 1
     tokens: int | None = None
+    gives_logits = False
+    # Whether the modules inside its layers are looked at too, which takes room on disk.
+    shows_parts = False
+    # The last position that a language model reads.
+    reach = 0
 
     def new_state(self, variant: Variant) -> Callable[[], Any] | None:
         return None
@@ -48,12 +53,6 @@ class Phase:
     def from_the_start(self) -> AbstractContextManager[None]:
         """In this block, a run also repeats the work that its state is made from."""
         return nullcontext()
-
-    def shortened(self) -> "Phase":
-        """With only as many steps as show what each module does."""
-        short = copy.copy(self)
-        short.steps = min(self.steps, 2)
-        return short
 
     def arguments(self, variant: Variant) -> tuple[Any, ...]:
         """Those for one run of `steps` calls, evaluated."""
@@ -84,45 +83,68 @@ class Phase:
 
 
 class Forward(Phase):
-    name = "forward"
+    """One call of a module. Its keyword inputs follow the others in `inputs`."""
+
+    name, shows_parts = "forward", True
 
     def __init__(self, loaded: ModuleWithInputs) -> None:
-        self.inputs, key = loaded.inputs, cast(Any, mx.random).state[0]
+        self.inputs, self._keywords = (*loaded.inputs, *loaded.keywords.values()), list(loaded.keywords)
+        self._updates_itself, key = False, cast(Any, mx.random).state[0]
         held = arrays_in(loaded.model)
-        loaded.model(*copy.deepcopy(self.inputs))
+        self.step(Variant(loaded.model), *copy.deepcopy(self.inputs))
         self._updates_itself = list(map(id, held)) != list(map(id, arrays_in(loaded.model)))
         # A compiled patch can freeze a random draw, which only a second call shows.
         self.steps = 1 if mx.array_equal(key, cast(Any, mx.random).state[0]) else 2
 
     def step(self, variant: Variant, *arguments: Any) -> Any:
-        returned = variant(*arguments)
+        count = len(arguments) - len(self._keywords)
+        returned = variant(*arguments[:count], **dict(zip(self._keywords, arguments[count:], strict=True)))
         # Such as a BatchNorm in training, whose running statistics are part of its work.
         if self._updates_itself:
             submit(arrays_in([returned, variant.model]))
         return returned
 
 
-class FillCache(Phase):
+class _Reading(Phase):
+    """A language model's work on a `batch` of prompts."""
+
+    gives_logits = True
+
+    def __init__(self, loaded: LanguageModel, reach: int, batch: int, flags: str = "--prefill") -> None:
+        loaded.check_fits(reach, flags)
+        if _checked("batch", batch) > 1 and not Variant(loaded.model).can_batch():
+            raise InputError(f"This mlx-lm cannot batch the caches of {loaded.name}. Leave out --batch.")
+        self.reach, self._batch, self._text = reach, batch, loaded.tokens(reach, batch)
+        self._dtype = loaded.logits_dtype
+
+    def view(self, returned: Any) -> Any:
+        """Logits in another precision are as good."""
+        return returned.astype(self._dtype)
+
+
+class FillCache(_Reading):
     """Reading a prompt into the cache. Nothing evaluates its logits, so the output layer does not run."""
 
     name = "prefill"
 
-    def __init__(self, loaded: LanguageModel, tokens: int) -> None:
-        loaded.check_fits(_checked("prefill", tokens), "--prefill")
-        self.inputs, self.tokens = (loaded.tokens(tokens),), tokens
+    def __init__(self, loaded: LanguageModel, tokens: int, batch: int = 1) -> None:
+        super().__init__(loaded, _checked("prefill", tokens), batch)
+        self.inputs, self.tokens = (self._text,), tokens * batch
 
     def new_state(self, variant: Variant) -> Callable[[], Any]:
-        return variant.new_cache
+        return partial(variant.new_cache, self._batch)
 
     def step(self, variant: Variant, *arguments: Any) -> Any:
-        _fill(variant, *arguments)
+        fill(variant, *arguments)
 
 
 @dataclass
-class _Decoding:
+class Decoding:
+    """A cache, the place in the text, and the token that the model last chose."""
+
     cache: list[Any]
     position: int = 0
-    chosen: mx.array = field(default_factory=lambda: mx.zeros(1, mx.uint32))
+    chosen: mx.array = field(default_factory=lambda: mx.zeros((1, 1), mx.uint32))
 
     def next_logits(self, variant: Variant, text: mx.array) -> mx.array:
         """After the text's next token, whatever the model would have chosen."""
@@ -130,10 +152,10 @@ class _Decoding:
         # Reading the last step's choice makes this one wait for it, as a real one has to.
         token = mx.where(True, text[:, at : at + 1], previous.view(text.dtype))
         logits: mx.array = variant(token, cache=self.cache)[:, -1]
-        self.position, self.chosen = at + 1, mx.argmax(logits, -1)
+        self.position, self.chosen = at + 1, mx.argmax(logits, -1, keepdims=True)
         # The device starts on this step before the host reads the last one's token.
         submit([self.chosen])
-        previous.item()
+        previous.tolist()
         return logits
 
 
@@ -143,28 +165,28 @@ class _LastLogits(tuple[mx.array, ...]):
     earlier: list[mx.array]
 
 
-class Prefill(Phase):
+class Prefill(_Reading):
     """From the prompt until the first new token is read, which mlx-lm does after it has begun the second."""
 
     name = "prefill"
 
-    def __init__(self, loaded: LanguageModel, tokens: int) -> None:
-        loaded.check_fits(_checked("prefill", tokens) + 1, "--prefill")
-        self.inputs, self.tokens = (loaded.tokens(tokens + 1),), tokens
+    def __init__(self, loaded: LanguageModel, tokens: int, batch: int = 1) -> None:
+        super().__init__(loaded, _checked("prefill", tokens) + 1, batch)
+        self.inputs, self.tokens = (self._text,), tokens * batch
 
     def new_state(self, variant: Variant) -> Callable[[], Any]:
-        return lambda: _Decoding(variant.new_cache())
+        return lambda: Decoding(variant.new_cache(self._batch))
 
     def step(self, variant: Variant, *arguments: Any) -> _LastLogits:
         text, state = arguments
-        earlier, last = _fill(variant, text[:, :-2], state.cache), text[:, -2:]
+        earlier, last = fill(variant, text[:, :-2], state.cache), text[:, -2:]
         logits = _LastLogits(state.next_logits(variant, last) for _ in range(2))
         logits.earlier = earlier
         return logits
 
     def view(self, returned: _LastLogits) -> mx.array:
         """Every position's logits. For a long prompt, each is the largest of a group of tokens."""
-        pieces = [*(mx.squeeze(piece, 0) for piece in returned.earlier), *returned]
+        pieces = [*(piece.flatten(0, -2) for piece in returned.earlier), *returned]
         # Each piece is freed once it is reduced. A long prompt's logits can outweigh the model.
         returned.earlier.clear()
         if (rows := sum(map(len, pieces))) != (positions := self.inputs[0].size):
@@ -179,26 +201,26 @@ class Prefill(Phase):
             padded = mx.pad(piece, [(0, 0), (0, -vocabulary % columns)], constant_values=-math.inf)
             pieces[at] = padded.reshape(len(piece), -1, columns).max(axis=1)
             mx.eval(pieces[at])
-        return mx.concatenate(pieces)
+        return mx.concatenate(pieces).astype(self._dtype)
 
 
-class Decode(Phase):
+class Decode(_Reading):
     """One token a step, from where `Prefill` ends: after a prompt and one step, which may grow the cache."""
 
     name = "decode"
 
-    def __init__(self, loaded: LanguageModel, prompt: int, steps: int) -> None:
+    def __init__(self, loaded: LanguageModel, prompt: int, steps: int, batch: int = 1) -> None:
         count = _checked("prefill", prompt) + 1 + _checked("decode", steps)
-        loaded.check_fits(count, "--prefill or --decode")
-        text = loaded.tokens(count)
+        super().__init__(loaded, count, batch, "--prefill or --decode")
+        text = self._text
         self.prompt, self._first_token = text[:, :prompt], text[:, prompt : prompt + 1]
-        self.inputs, self.steps, self.tokens = (text[:, prompt + 1 :],), steps, 1
-        self._filled: Callable[[Variant], list[Any]] = cache(self._fill_once)
+        self.inputs, self.steps, self.tokens = (text[:, prompt + 1 :],), steps, batch
+        self.filled: Callable[[Variant], list[Any]] = cache(self._fill_once)
 
     def new_state(self, variant: Variant) -> Callable[[], Any]:
-        def make() -> _Decoding:
+        def make() -> Decoding:
             # A cache that shared its buffers would be copied by the first step, inside the clock.
-            return _Decoding(separate_copy(self._filled(variant)))
+            return Decoding(separate_copy(self.filled(variant)))
 
         return make
 
@@ -209,27 +231,29 @@ class Decode(Phase):
 
     @contextmanager
     def from_the_start(self) -> Iterator[None]:
-        kept, self._filled = self._filled, self._fill_once
+        kept, self.filled = self.filled, self._fill_once
         try:
             yield
         finally:
-            self._filled = kept
+            self.filled = kept
 
     def _fill_once(self, variant: Variant) -> list[Any]:
-        filled = variant.new_cache()
+        filled = variant.new_cache(self._batch)
         # A watched run evaluates the logits, so no more than one piece's are held.
         for start in range(0, self.prompt.shape[1], _PIECE):
-            _fill(variant, self.prompt[:, start : start + _PIECE], filled)
-        _fill(variant, self._first_token, filled)
+            fill(variant, self.prompt[:, start : start + _PIECE], filled)
+        fill(variant, self._first_token, filled)
         return filled
 
 
-def phase_of(loaded: LanguageModel | ModuleWithInputs, prompt: int | None, steps: int | None) -> Phase:
+def phase_of(
+    loaded: LanguageModel | ModuleWithInputs, prompt: int | None, steps: int | None, batch: int = 1
+) -> Phase:
     """The work whose modules are looked at: decoding if there are `steps`, and otherwise the prompt."""
     if isinstance(loaded, ModuleWithInputs):
         return Forward(loaded)
     prompt = default_tokens(active_backend())[0] if prompt is None else prompt
-    return FillCache(loaded, prompt) if steps is None else Decode(loaded, prompt, steps)
+    return FillCache(loaded, prompt, batch) if steps is None else Decode(loaded, prompt, steps, batch)
 
 
 def default_tokens(backend: str) -> tuple[int, int]:
@@ -237,8 +261,8 @@ def default_tokens(backend: str) -> tuple[int, int]:
     return (16, 4) if backend == "cpu" else (512, 64)
 
 
-def _fill(variant: Variant, prompt: mx.array, cache: list[Any]) -> list[mx.array]:
-    """Returns each piece's logits, unevaluated."""
+def fill(variant: Variant, prompt: mx.array, cache: list[Any]) -> list[mx.array]:
+    """Read `prompt` into `cache`, and return each piece's logits, unevaluated."""
     logits = []
     for start in range(0, prompt.shape[1], _PIECE):
         logits.append(variant(prompt[:, start : start + _PIECE], cache=cache))
@@ -249,6 +273,8 @@ def _fill(variant: Variant, prompt: mx.array, cache: list[Any]) -> list[mx.array
 
 def _checked(name: str, count: object) -> int:
     if type(count) is not int or not 1 <= count <= MOST_TOKENS[name]:
-        span = f"from 1 to {MOST_TOKENS[name]:,}{' (or 0 to leave it out)' * (name == 'decode')}"
+        span = f"from 1 to {MOST_TOKENS[name]:,}"
+        if name == "decode":
+            span += " (or 0 to leave it out)"
         raise InputError(f"{name} should be a whole number {span}, not {count!r}.")
     return count

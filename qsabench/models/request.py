@@ -1,14 +1,18 @@
 """The settings of the `model` suite, checked and loaded."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from qsabench.base.errors import InputError
 from qsabench.base.files import reading
+from qsabench.case.tolerance import Tolerance
 from qsabench.models.checkpoint import Access
+from qsabench.models.fresh import vary_constant_weights
+from qsabench.models.libraries import is_torch
 from qsabench.models.load import LanguageModel, ModuleWithInputs, load, names_a_function
+from qsabench.models.shelf import scratch
 from qsabench.models.variant import Patch, check_memory, patch_in
 
 Model = LanguageModel | ModuleWithInputs
@@ -16,14 +20,32 @@ Model = LanguageModel | ModuleWithInputs
 
 @dataclass(frozen=True)
 class ModelRequest:
-    """`patches` and the `others` to compare against are by their variants' names."""
+    """A model with its `patches` and the `others` to compare it against, by their variants' names.
+
+    `tolerance` is the user's own. `varied` counts the constant weights that were given values.
+    """
 
     loaded: Model
     patches: dict[str, Patch]
     others: dict[str, Model]
+    tolerance: Tolerance | None = None
+    varied: int = 0
+    scratch: Path = field(default_factory=scratch)
+
+    @property
+    def note_on_weights(self) -> str | None:
+        if not self.varied:
+            return None
+        return f"Both sides have random values in place of constant weights, in {self.varied:,} arrays."
+
+    def with_varied_weights(self) -> "ModelRequest":
+        """Two models may hold one weight under unlike names, so theirs stay as they are."""
+        if self.others or is_torch(self.loaded.model):
+            return self
+        return replace(self, varied=vary_constant_weights(self.loaded.model, by_path=bool(self.patches)))
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> "ModelRequest":
+    def of(cls, settings: Mapping[str, Any], tolerance: Tolerance | None = None) -> "ModelRequest":
         if not isinstance(source := settings.get("model"), str) or not source:
             raise InputError(
                 "Name one model: `qsabench model MODEL`, or --set model=MODEL for other commands."
@@ -35,17 +57,21 @@ class ModelRequest:
         names = [*(Path(file).stem for file in files), *map(_short_name, against)]
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise InputError(f"Two candidates would be called {repeated}. Rename one of them.")
-        if names_a_function(source) and settings.keys() & {"prefill", "decode"}:
-            raise InputError(f"prefill and decode are for language models. {source} gives its own inputs.")
+        if names_a_function(source) and settings.keys() & {"prefill", "decode", "batch"}:
+            raise InputError(
+                f"prefill, decode and batch are for language models. {source} gives its own inputs."
+            )
         loaded = load(source, access := Access.of(settings))
         others = {_short_name(each): load(each, Access(access.trust_remote_code)) for each in against}
+        if files:
+            loaded.require_mlx("patched")
         check_memory(loaded, *others.values())
         for other in others.values():
             if getattr(other, "vocabulary", None) != getattr(loaded, "vocabulary", None):
                 raise InputError(
                     f"{other.name} and {loaded.name} differ in vocabulary, so they cannot be compared."
                 )
-        return cls(loaded, {Path(file).stem: patch_in(file) for file in files}, others)
+        return cls(loaded, {Path(file).stem: patch_in(file) for file in files}, others, tolerance)
 
 
 def _texts(settings: Mapping[str, Any], key: str) -> list[str]:
@@ -56,4 +82,8 @@ def _texts(settings: Mapping[str, Any], key: str) -> list[str]:
 
 
 def _short_name(source: str) -> str:
-    return source.rpartition(":")[2] if names_a_function(source) else Path(source).resolve().name
+    return (
+        source.partition("(")[0].rpartition(":")[2]
+        if names_a_function(source)
+        else Path(source).resolve().name
+    )

@@ -1,29 +1,29 @@
-"""One phase of a model as a case: the stock model against each patch, or against another checkpoint."""
+"""One phase of a model as a case: the stock model against each patch, or against another model."""
 
-import sys
 from collections import Counter
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from types import CodeType, FrameType
+from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
-
 from qsabench.arrays import dtype_name, is_float
-from qsabench.arrays.fingerprint import digest_of, fingerprint
+from qsabench.arrays.fingerprint import fingerprint
 from qsabench.arrays.tree import Leaves
 from qsabench.case.case import Candidate, Case, Deferred
-from qsabench.case.tolerance import Tolerance
+from qsabench.case.witness import Opinion, Witnessed
 from qsabench.checks.failure import Failed, fail, users_code
 from qsabench.checks.numerics import compare
-from qsabench.models.calls import ROOT, ModuleCall, arrays_in
-from qsabench.models.divergence import Diagnosis
-from qsabench.models.graph import operations
-from qsabench.models.load import LanguageModel, Loaded
-from qsabench.models.phases import Phase
-from qsabench.models.rounding import disturbed_outputs, tolerance_for, unlimited
+from qsabench.models.diagnosis import cause_of_mismatch, faults_of_port
+from qsabench.models.inspection import Inspection, Outputs
+from qsabench.models.libraries import is_torch
+from qsabench.models.load import LanguageModel, Loaded, ModuleWithInputs
+from qsabench.models.observed import Observed, first_operations
+from qsabench.models.other_model import in_the_place_of
+from qsabench.models.phases import Decode, Phase
+from qsabench.models.positions import Positions
+from qsabench.models.request import ModelRequest
+from qsabench.models.rounding import unlimited, widened
 from qsabench.models.variant import Patch, Variant, patched, stock
 
 _UNCHANGED = (
@@ -31,36 +31,35 @@ _UNCHANGED = (
     "that it sets: one that was imported elsewhere keeps its old value there, and `__call__` only "
     "works on a class."
 )
+_NEW_POSITIONS = (
+    "The {} is slower at a position that it has not seen, as when a compiled function takes the offset as a "
+    "Python number and is traced anew. The samples repeat their positions, so real generation is slower."
+)
 _RANDOM_TOKENS = "The model has no tokenizer, so it reads seeded random tokens."
 
 
-@dataclass(frozen=True)
-class _Observed:
-    """One run: its outputs, a digest of its MLX operations, and the Python functions that it called."""
-
-    outputs: Leaves
-    operations: str
-    functions: Counter[CodeType]
-
-
 class Study:
-    def __init__(self, loaded: Loaded, phase: Phase) -> None:
-        self._loaded, self._phase, self._are_logits = loaded, phase, isinstance(loaded, LanguageModel)
+    def __init__(self, asked: ModelRequest, phase: Phase) -> None:
+        self._asked, self._loaded, self._phase = asked, asked.loaded, phase
+        self._positions = None
+        if isinstance(asked.loaded, LanguageModel) and isinstance(phase, Decode):
+            self._positions = Positions(asked.loaded, phase)
 
-    def case(self, patches: Mapping[str, Patch], others: Mapping[str, Loaded]) -> Case:
-        phase = self._phase
-        candidates = {name: Deferred(partial(self._patched, patch)) for name, patch in patches.items()}
-        candidates |= {name: Deferred(partial(self._other, other)) for name, other in others.items()}
+    def case(self) -> Case:
+        asked, phase = self._asked, self._phase
+        candidates = {name: Deferred(partial(self._patched, patch)) for name, patch in asked.patches.items()}
+        candidates |= {name: Deferred(partial(self._other, other)) for name, other in asked.others.items()}
         return Case(
             inputs=phase.inputs,
             control=Deferred(self._control),
             candidates=candidates,
-            view=self._view,
+            tolerance=asked.tolerance,
+            view=phase.view,
             steps=phase.steps,
             items=(phase.tokens, "tok") if phase.tokens else (1, "call"),
             # The logits read all of the cache, and a patch may keep it in any form.
             compare_state=False,
-            fresh_process=bool(patches),
+            fresh_process=bool(asked.patches),
         )
 
     @cached_property
@@ -68,108 +67,151 @@ class Study:
         return stock(self._loaded)
 
     @cached_property
-    def _baseline(self) -> tuple[_Observed, Tolerance | None]:
+    def _before(self) -> Leaves:
+        """The control's outputs before any patch."""
         with users_code("model"):
-            disturbed = disturbed_outputs(self._phase, self._stock)
-            clean = self._observed(self._stock)
-        return clean, tolerance_for(clean.outputs, disturbed, self._are_logits)
+            return self._phase.outputs(self._stock)
+
+    @cached_property
+    def _inspection(self) -> Inspection:
+        # A model that draws unseeded numbers is another one in each process.
+        shared = self._asked.scratch
+        folder = shared / f"{self._phase.name}-{fingerprint(self._before)}"
+        return Inspection(self._loaded, self._phase, self._stock, folder, shared)
 
     @cached_property
     def _takes_other_inputs(self) -> bool:
         """A user's module may refuse them, or itself keep something of them, such as a table of positions."""
-        if self._are_logits:
+        if self._phase.gives_logits:
             return True
-        before, tolerance = self._baseline
+        tolerance = self._inspection.tolerance()
         with suppress(Failed), users_code("model"):
             # It is kept, since a table may be stored under its modules' ids, which the next twin could get.
             self._tried = twin = patched(self._loaded, lambda _: None)
             self._phase.run_on_other_inputs(twin)
-            return not compare(before.outputs, self._phase.outputs(twin), tolerance).problem
+            return not compare(self._before, self._phase.outputs(twin), tolerance).problem
         return False
 
-    def _view(self, returned: Any) -> Any:
-        """Logits in another precision are as good."""
-        seen = self._phase.view(returned)
-        return seen.astype(self._baseline[0].outputs["output"].dtype) if self._are_logits else seen
-
     def _control(self, *_: Any) -> Candidate:
-        loaded = self._loaded
-        is_random = isinstance(loaded, LanguageModel) and not loaded.tokenizer
+        loaded, asked = self._loaded, self._asked
+        remarks = self._look_at_positions(self._stock)
+        if isinstance(loaded, LanguageModel) and not loaded.tokenizer:
+            remarks.append(_RANDOM_TOKENS)
+        is_measured = not (asked.tolerance or is_torch(loaded.model) or (asked.others and not asked.patches))
         return replace(
-            self._side(self._stock),
+            self._side(self._stock, is_measured),
             implementation=_described(loaded, self._stock),
-            tolerance=self._baseline[1],
-            warning=_RANDOM_TOKENS if is_random else None,
+            tolerance=self._inspection.tolerance() if is_measured else None,
+            warning=" ".join(remarks) or None,
         )
 
     def _patched(self, patch: Patch, *_: Any) -> Candidate:
-        before, tolerance = self._baseline
-        takes_other_inputs = self._takes_other_inputs
+        # These need the control as it is before the patch, and after a run, in which it may make tables.
+        inspection, takes_other_inputs = (
+            self._inspection,
+            not self._asked.tolerance and self._takes_other_inputs,
+        )
+        with users_code("model"):
+            operations = first_operations(self._phase, self._stock)
         with users_code("patch"):
             variant = patched(self._loaded, patch)
+        remarks = self._look_at_positions(variant)
         if takes_other_inputs:
             # A fault of the patch's shows again on the real ones.
             with suppress(Failed), users_code("patched model"):
                 self._phase.run_on_other_inputs(variant)
+        ours, theirs = self._both_sides(variant, operations)
+        tolerance = self._asked.tolerance or inspection.tolerance()
+        same_bits, numerics = ours.bits == theirs.bits, compare(ours.outputs, theirs.outputs, tolerance)
+        if not self._asked.tolerance:
+            near = Outputs.SAME if same_bits else Outputs.NEAR
+            opinion = inspection.opinion(variant, Outputs.APART if numerics.problem else near)
+        elif numerics.problem:
+            opinion = Opinion()
+        else:
+            worst = compare(ours.outputs, theirs.outputs, unlimited(self._phase.gives_logits)).worst_kl
+            opinion = inspection.opinion_within(variant, self._asked.tolerance, worst or 0)
+        side = self._side(variant, is_inspected=not self._asked.tolerance)
+        if opinion.problem:
+            problem = " ".join(filter(None, [opinion.problem, self._asked.note_on_weights]))
+            if numerics.problem:
+                return replace(side, explain=lambda: problem)
+            raise fail("mismatch", problem, numerics=numerics)
+        if opinion.explains:
+            tolerance = widened(ours.outputs, theirs.outputs, self._phase.gives_logits)
+        is_same = same_bits and (ours.operations, ours.functions) == (theirs.operations, theirs.functions)
+        if is_same:
+            remarks.append(_UNCHANGED)
+        remarks += opinion.remarks
+        return replace(side, tolerance=tolerance, warning=" ".join(remarks) or None, same_as_control=is_same)
+
+    def _both_sides(self, variant: Variant, operations: str) -> tuple[Observed, Observed]:
+        """A run of each side. Raises `Failed` if the control had other `operations` or outputs before."""
         with users_code("patched model"):
-            theirs = self._observed(variant)
+            theirs = Observed.of(self._phase, variant, self._stock)
         with users_code("model, after the patch,"), self._phase.from_the_start():
-            ours = self._observed(self._stock)
-        if ours.operations != before.operations or compare(before.outputs, ours.outputs, tolerance).problem:
+            ours = Observed.of(self._phase, self._stock, self._stock)
+        if ours.operations[0] != operations or (
+            ours.bits != fingerprint(self._before)
+            and compare(self._before, ours.outputs, self._inspection.tolerance()).problem
+        ):
             raise fail(
                 "invalid",
                 "The patch changes the control too, through something that both models share. Change the "
                 "model that `patch` is given, its classes, or their modules' globals.",
             )
-        is_same, warning = False, None
-        if fingerprint(ours.outputs) == fingerprint(theirs.outputs):
-            is_same = (ours.operations, ours.functions) == (theirs.operations, theirs.functions)
-            warning = _UNCHANGED if is_same else None
-        elif not compare(ours.outputs, theirs.outputs, tolerance).problem:
-            with suppress(Failed), users_code("patched model"):
-                warning = Diagnosis(self._phase.shortened(), self._stock, variant).hidden()
-        return replace(self._side(variant), warning=warning, same_as_control=is_same)
+        return ours, theirs
+
+    def _look_at_positions(self, variant: Variant) -> list[str]:
+        """A remark, if `variant` is the first side that pays for each new position."""
+        if not self._positions or self._positions.moves_on:
+            return []
+        # A fault shows again in the trial.
+        with suppress(Failed), users_code("model"):
+            self._positions.look_at(variant)
+        who = "control" if variant is self._stock else "patched model"
+        return [_NEW_POSITIONS.format(who)] if self._positions.moves_on else []
 
     def _other(self, other: Loaded, *_: Any) -> Candidate:
-        variant = stock(other)
-        return replace(
-            self._side(variant),
-            implementation=_described(other, variant),
-            tolerance=unlimited(self._are_logits),
-        )
+        loaded, tolerance = self._loaded, unlimited(self._phase.gives_logits)
+        if not isinstance(loaded, ModuleWithInputs) or not isinstance(other, ModuleWithInputs):
+            variant = stock(other)
+            return replace(
+                self._side(variant), implementation=_described(other, variant), tolerance=tolerance
+            )
+        with users_code("model or the other one"):
+            variant = in_the_place_of(loaded, other)
+            # The port is the one whose modules are named.
+            port, original = (variant, self._stock) if is_torch(loaded.model) else (self._stock, variant)
+            count, remark = faults_of_port(self._phase, port, original)
+        implementation = f"{_described(other, variant)}, with {count:,} calls of modules compared"
+        side = replace(self._side(variant), implementation=implementation, tolerance=tolerance)
+        return replace(side, warning=remark, explain=lambda: remark)
 
-    def _side(self, variant: Variant) -> Candidate:
-        return Candidate(
+    def _side(self, variant: Variant, is_inspected: bool = False) -> Candidate:
+        return Witnessed(
             partial(self._phase.step, variant),
             state=self._phase.new_state(variant),
             weight_bytes=variant.weight_bytes,
-            explain=lambda: Diagnosis(self._phase, self._stock, variant).first(),
+            explain=partial(cause_of_mismatch, self._phase, self._stock, variant),
+            witness=_Layers(self._loaded, self._phase, variant) if is_inspected else None,
         )
 
-    def _observed(self, variant: Variant) -> _Observed:
-        # A module may have left new values in itself, as a BatchNorm in training does.
-        mx.eval(arrays_in(variant.model))
-        weights = arrays_in(self._stock.model)
-        graphs, functions = list[str](), Counter[CodeType]()
 
-        def count(frame: FrameType, event: str, _: object) -> None:
-            functions[frame.f_code] += event == "call"
+@dataclass(frozen=True)
+class _Layers:
+    """A side's layers in a gate, where the base is the control and the head the candidate."""
 
-        def around(call: ModuleCall) -> Any:
-            if call.path != ROOT:
-                return call.proceed()
-            profiler = sys.getprofile()
-            sys.setprofile(count)
-            try:
-                returned = call.proceed()
-            finally:
-                sys.setprofile(profiler)
-            arrays = arrays_in([returned, call.kwargs])
-            graphs.append(digest_of([*operations([*weights, *arrays]), *(array.shape for array in arrays)]))
-            return returned
+    loaded: Loaded
+    phase: Phase
+    variant: Variant
 
-        outputs = self._phase.outputs(variant.watched(around), self._phase.arguments(variant))
-        return _Observed(outputs, digest_of(graphs), functions)
+    def save(self, folder: Path) -> None:
+        Inspection(self.loaded, self.phase, self.variant, folder, folder).prepare()
+
+    def judge(self, folder: Path) -> Opinion:
+        inspection = Inspection(self.loaded, self.phase, self.variant, folder, folder)
+        return inspection.opinion(self.variant, Outputs.UNKNOWN)
 
 
 def _described(loaded: Loaded, variant: Variant) -> str:
@@ -179,4 +221,4 @@ def _described(loaded: Loaded, variant: Variant) -> str:
     kind = max(sizes, key=sizes.__getitem__, default="no weights")
     if isinstance(loaded, LanguageModel) and (bits := (loaded.config.get("quantization") or {}).get("bits")):
         kind = f"{bits}-bit"
-    return f"{loaded.name} ({kind})"
+    return f"{loaded.name} (torch, {kind})" if is_torch(loaded.model) else f"{loaded.name} ({kind})"

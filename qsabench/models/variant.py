@@ -1,7 +1,8 @@
 """One side of a comparison: the stock model, or a twin of it after a patch."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import getitem
 from typing import Any
@@ -15,8 +16,9 @@ from qsabench.checks.failure import fail
 from qsabench.importing.file import import_file
 from qsabench.machine.backend import device_info
 from qsabench.machine.memory import total_memory
-from qsabench.models.calls import Around, ModuleCall, arrays_in, find_modules, watching
+from qsabench.models.calls import Around, arrays_in, find_modules, modules_of, watching
 from qsabench.models.edits import Edits
+from qsabench.models.libraries import is_torch, weights_of
 from qsabench.models.load import LanguageModel, Loaded
 
 Patch = Callable[[Any], Any]
@@ -24,42 +26,46 @@ Patch = Callable[[Any], Any]
 
 @dataclass(frozen=True, eq=False)
 class Variant:
-    """`model` is only itself while its `edits` are in force."""
+    """A model, which is only itself while its `edits` are in force, and its modules before any patch."""
 
     model: Any
     edits: Edits = field(default_factory=Edits)
+    unpatched: Mapping[str, Any] = field(default_factory=dict)
+    around: Around | None = None
+    # It makes each call of a model that takes its inputs, or gives its outputs, in another form.
+    adapter: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self.edits:
-            return self.model(*args, **kwargs)
+        with self.edits, watching(self.model, self.around, self.unpatched) if self.around else nullcontext():
+            return self.adapter(self.model, args, kwargs) if self.adapter else self.model(*args, **kwargs)
 
     def watched(self, around: Around) -> "Variant":
         """The same model, whose modules' calls go to `around`."""
-        return _Watched(self.model, self.edits, around)
+        return replace(self, around=around)
 
-    def new_cache(self) -> list[Any]:
+    def new_cache(self, batch: int = 1) -> list[Any]:
+        """An empty cache. mlx-lm makes a batch's by merging those of its prompts."""
         from mlx_lm.models.cache import make_prompt_cache
 
         with self.edits:
-            return list(make_prompt_cache(self.model))
+            caches = [list(make_prompt_cache(self.model)) for _ in range(batch)]
+            if batch == 1:
+                return caches[0]
+            return [layer[0].merge(list(layer)) for layer in zip(*caches, strict=True)]
 
-    def weights(self) -> list[mx.array]:
-        """Also those that only a closure holds."""
+    def can_batch(self) -> bool:
+        return all(hasattr(each, "merge") for each in self.new_cache())
+
+    def weights(self) -> list[Any]:
+        """The model's arrays, including those that only a closure holds."""
+        if is_torch(self.model):
+            return weights_of(self.model)
         found = [*arrays_in(self.model), *arrays_behind(self.model)]
         return list({id(each): each for each in found if isinstance(each, mx.array)}.values())
 
     @property
     def weight_bytes(self) -> int:
         return sum(each.nbytes for each in self.weights())
-
-
-@dataclass(frozen=True, eq=False)
-class _Watched(Variant):
-    around: Around = ModuleCall.proceed
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self.edits, watching(self.model, self.around):
-            return self.model(*args, **kwargs)
 
 
 class StandIn(nn.Module):  # type: ignore[misc]
@@ -109,8 +115,9 @@ def patched(loaded: Loaded, patch: Patch) -> Variant:
     """It shares the weights that `patch` leaves alone."""
     stock(loaded)
     twin, edits = loaded.twin(), Edits()
+    unpatched = modules_of(twin)
     with edits.recording({type(module) for module in twin.modules()}):
-        variant = Variant(_as_module(twin, patch(twin)), edits)
+        variant = Variant(_as_module(twin, patch(twin)), edits, unpatched)
     mx.eval(variant.weights())
     return variant
 

@@ -4,7 +4,14 @@ A shell waits on a pipe which only this process holds open. However the process
 ends, the pipe closes and the shell does its one job.
 """
 
+import os
+import shutil
+import stat
 import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 
 class CleanupShell:
@@ -32,3 +39,20 @@ class CleanupShell:
         """The job has been done in the ordinary way."""
         self._shell.kill()
         self._shell.communicate()
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A folder that does not outlive this process, however it ends."""
+    folder = Path(tempfile.mkdtemp(prefix="qsabench-")).resolve()
+    cleanup = CleanupShell.of_folder(str(folder))
+    try:
+        yield folder
+    finally:
+        # A build may have left read-only folders, whose contents cannot be deleted.
+        for parent, names, _ in os.walk(folder):
+            for path in (Path(parent, name) for name in names):
+                if not path.is_symlink():
+                    path.chmod(stat.S_IRWXU)
+        shutil.rmtree(folder, ignore_errors=True)
+        cleanup.dismiss()

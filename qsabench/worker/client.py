@@ -1,8 +1,11 @@
 """The command's end of the boundary: a job's worker, which is replaced whenever it dies."""
 
 import os
+import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 from qsabench.base.errors import InputError
@@ -11,6 +14,7 @@ from qsabench.checks.failure import Failed
 from qsabench.result.merge import Provenance
 from qsabench.result.trial import Caution, Trial
 from qsabench.result.warnings import CudaGraphsOff
+from qsabench.worker.cleanup import scratch_folder
 from qsabench.worker.job import Job
 from qsabench.worker.process import Launch, WorkerProcess
 from qsabench.worker.protocol import Request, Value, decode_reply, encode_request, value_of
@@ -76,7 +80,16 @@ class WorkerClient:
 
     def spawn(self) -> None:
         """Start a worker, which imports its libraries while this process does something else."""
-        self._process = WorkerProcess(self.launch)
+        environment = {**self.launch.environment, **self._scratch}
+        self._process = WorkerProcess(replace(self.launch, environment=environment))
+
+    @cached_property
+    def _scratch(self) -> dict[str, str]:
+        """The variable for a folder in which one worker leaves to the next what it learned of a model."""
+        if self.job.suite != "model":
+            return {}
+        weakref.finalize(self, (stack := ExitStack()).close)
+        return {"QSABENCH_SCRATCH": str(stack.enter_context(scratch_folder()))}
 
     def start(self) -> Opened:
         """Load the target in the worker that was just spawned, or in a new one."""

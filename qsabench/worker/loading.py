@@ -16,6 +16,7 @@ from pydantic import TypeAdapter
 from qsabench import arrays
 from qsabench.base.errors import InputError, describe
 from qsabench.case.benchmark import LISTENERS, Benchmark
+from qsabench.case.tolerance import make_tolerance
 from qsabench.checks.failure import locate
 from qsabench.importing.module import BenchmarkModule, project_folders, read_source
 from qsabench.suites import SUITES
@@ -33,7 +34,10 @@ def load_benchmarks(job: Job, tree: Tree | None = None) -> list[Benchmark]:
     if job.file is None:
         module, name = SUITES[job.suite]
         found = getattr(importlib.import_module(f"qsabench.suites.{module}"), name)
-        return [found] if isinstance(found, Benchmark) else found(job.params)
+        if isinstance(found, Benchmark):
+            return [found]
+        tolerance = None if job.tolerance is None else make_tolerance(job.tolerance, job.target)
+        return list(found(job.params, tolerance))
     source = read_source(job.file)
     try:
         found = _import_file(job.file, source, job, tree)

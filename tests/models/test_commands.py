@@ -68,6 +68,9 @@ def test_a_gate_compares_two_revisions_of_a_model(cli):
     assert cli.json(*gate)["passed"]
     cli.write("net.py", OWN_MODEL.replace("nn.silu(x)", "nn.relu(x)"))
     assert "relative_rmse" in cli(*gate, code=1).stdout
+    cli.write("net.py", OWN_MODEL.replace("self.norm(x) + shift", "self.norm(x) + shift * (1 + 1e-4)"))
+    (row,) = cli.json(*gate, code=1)["rows"]
+    assert "On the control's own inputs, blocks.0 (Block) is off by" in row["reason"]
 
 
 def test_from_a_profile_to_a_benchmark(cli):

@@ -1,14 +1,10 @@
-"""Which module is named, after a mismatch and where the model's outputs hide a fault."""
+"""Each layer is judged on the control's own inputs, and the module at fault is named."""
 
-import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
-from qsabench.models.divergence import Diagnosis
-from qsabench.models.load import load
-from qsabench.models.phases import Forward
-from qsabench.models.variant import StandIn, patched, stock
-from tests.models.trials import trials
+from qsabench.models.stages import layers_of
+from tests.models.trials import remarks, trials
 
 DEEP = """
 import mlx.core as mx, mlx.nn as nn
@@ -18,36 +14,114 @@ class Block(nn.Module):
         self.norm, self.up = nn.RMSNorm(64), nn.Linear(64, 64)
     def __call__(self, x): return x + 0.02 * self.up(self.norm(x))
 def build():
-    model = nn.Sequential(*(Block() for _ in range(24)))
+    model = nn.Sequential(nn.Linear(64, 64), *(Block() for _ in range(12)), nn.Linear(64, 64, bias=False))
     model.set_dtype(mx.bfloat16)
     return model, (mx.random.normal((32, 64)).astype(mx.bfloat16),)
 """
 
 
-def patched_deep(write, change):
-    write("deep.py", DEEP)
-    source = f"import mlx.core as mx, qsabench\ndef patch(model):\n    {change}"
-    return trials("deep.py:build", write("change.py", source))["forward"]
-
-
-def remarks(trial):
-    return [each.message for each in trial.warnings if each.code == "implementation"]
+def patched_deep(write, change, model=DEEP, **settings):
+    write("deep.py", model)
+    source = f"import mlx.core as mx, mlx.nn as nn, qsabench, deep\ndef patch(model):\n    {change}"
+    return trials("deep.py:build", write("change.py", source), **settings)["forward"]
 
 
 def test_an_error_that_builds_up_is_traced_to_its_source(write):
-    trial = patched_deep(write, "for block in model.layers: block.up.bias += 0.4")
-    assert trial.status == "mismatch" and "diverges is layers.0.up (Linear)" in trial.error, trial.error
+    trial = patched_deep(write, "for block in model.layers[1:-1]: block.up.bias += 0.8")
+    assert trial.status == "mismatch" and "diverges is layers.1.up (Linear)" in trial.error, trial.error
+    assert "relative_rmse" in trial.error and "scale" in trial.limits
 
 
-def test_a_fault_that_the_outputs_hide_gets_a_warning(write):
-    trial = patched_deep(write, "model.layers[2].up.bias *= 0")
-    (remark,) = remarks(trial)
-    assert trial.status == "ok" and "changes the output of layers.2.up (Linear)" in remark
+@pytest.mark.parametrize(
+    "change",
+    [
+        "model.layers[2].up.bias *= 0",
+        "model.layers[2].up.bias *= 0; return mx.compile(model)",
+        "model.layers[2].up.bias *= 0; model.layers[2] = mx.compile(model.layers[2])",
+        "model.layers[2].up.bias *= 0; return nn.Sequential(model)",
+    ],
+)
+def test_a_fault_that_the_outputs_hide_is_a_mismatch(write, change):
+    trial = patched_deep(write, change)
+    assert trial.status == "mismatch" and trial.error.startswith("On the control's own inputs, layers.2")
+    assert "diverges is layers.2.up (Linear)" in trial.error and trial.relative_rmse < 0.01
 
 
-def test_a_change_that_another_module_makes_up_for_passes(write):
-    trial = patched_deep(write, "block = model.layers[2]; block.norm.weight *= 3; block.up.weight /= 3")
-    assert trial.status == "ok" and "layers.2.norm (RMSNorm)" in remarks(trial)[0]
+def test_the_users_tolerance_decides_alone(write):
+    trial = patched_deep(write, "model.layers[2].up.bias *= 0", tolerance={"relative_rmse": 0.05})
+    assert (trial.status, remarks(trial)) == ("ok", [])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "block = model.layers[2]; block.norm.weight *= 3; block.up.weight /= 3",
+        "f = nn.Linear.__call__; nn.Linear.__call__ = lambda m, x: f(m, x + mx.zeros(1)).astype(x.dtype)",
+        "return mx.compile(model)",
+    ],
+)
+def test_work_that_moves_within_a_layer_and_other_rounding_pass(write, change):
+    trial = patched_deep(write, change)
+    assert (trial.status, remarks(trial)) == ("ok", [])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        # The residual stream is doubled from the first linear layer to the last.
+        "first, *blocks, last = model.layers; first.weight *= 2; first.bias *= 2; last.weight /= 2\n"
+        "    for block in blocks: block.up.weight *= 2; block.up.bias *= 2",
+        "b = model.layers[3]; model.layers[3] = lambda x: x + b.up(b.norm(x)) / 50 + 1e-4",
+    ],
+)
+def test_layers_that_cannot_be_judged_alone_are_named(write, change):
+    trial = patched_deep(write, change)
+    assert trial.status == "ok" and "judged only through the model's outputs" in remarks(trial)[0]
+
+
+PARTS = """
+import mlx.core as mx, mlx.nn as nn
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weak, self.scores, self.strong = nn.Linear(64, 64), nn.Linear(64, 64), nn.Linear(64, 64)
+    def __call__(self, x):
+        return x + self.strong(x) + 0.04 * self.weak(x) + mx.softmax(self.scores(x), -1) * 8
+def build():
+    model = nn.Sequential(Block(), Block())
+    model.set_dtype(mx.bfloat16)
+    return model, (mx.random.normal((8, 64)).astype(mx.bfloat16),)
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "status"),
+    [("model.layers[1].weak.bias *= 0", "mismatch"), ("model.layers[1].scores.bias += 0.25", "ok")],
+)
+def test_a_module_is_judged_under_its_layers_rounding_unless_the_layer_ignores_it(write, change, status):
+    trial = patched_deep(write, change, PARTS)
+    assert trial.status == status and (status == "ok" or "inputs, layers.1.weak is off" in trial.error)
+
+
+@pytest.mark.parametrize(("rows", "status"), [("24:", "ok"), ("23:24", "mismatch")])
+def test_masked_positions_may_differ(write, rows, status):
+    model = DEEP.replace("nn.Linear(64, 64, bias=False)", "lambda x: x[:24]")
+    change = f"qsabench.replace_modules(model, 'layers.*.up', lambda up: lambda x: up(x.at[{rows}].add(9)))"
+    assert patched_deep(write, change, model).status == status
+
+
+@pytest.mark.parametrize(
+    ("constant", "change"),
+    [
+        ("pass", "nn.RMSNorm.__call__ = lambda self, x: mx.fast.rms_norm(x, None, self.eps)"),
+        ("self.up.weight *= 0; self.up.bias *= 0", "deep.Block.__call__ = lambda self, x: x"),
+    ],
+)
+def test_fresh_weights_hide_nothing(write, constant, change):
+    trial = patched_deep(
+        write, change, DEEP.replace("    def __call__", f"        {constant}\n    def __call__")
+    )
+    assert trial.status == "mismatch" and "in place of constant weights" in trial.error
 
 
 ROUTED = """
@@ -56,23 +130,40 @@ class Routed(nn.Module):
     def __init__(self):
         super().__init__()
         self.router, self.experts = nn.Identity(), nn.Embedding(2, 64)
-    def __call__(self, scores): return self.experts(self.router(scores).argmax(-1))
+    def __call__(self, x): return x + self.experts(self.router(x[:, :2]).argmax(-1))
 def build():
-    return nn.Sequential(Routed(), lambda x: 1 + x / 100), (mx.ones((1, 2), mx.bfloat16),)
+    model, x = nn.Sequential(Routed()), mx.random.normal((16, 64))
+    model.set_dtype(mx.bfloat16)
+    x[3, :2] = TIE
+    return model, (x.astype(mx.bfloat16),)
 """
+TIP = "qsabench.replace_modules(model, 'router', lambda _: lambda x: x * mx.array([1, 1 + 2**-7], x.dtype))"
 
 
 def test_a_tie_that_rounding_tips_is_no_fault(write):
-    write("routed.py", ROUTED)
-    loaded = load("routed.py:build")
+    trial = patched_deep(write, TIP, ROUTED.replace("TIE", "1"))
+    assert (trial.status, remarks(trial)) == ("ok", []) and trial.max_abs > 0.1
 
-    def tipped(model):
-        model.layers[0].router = StandIn(nn.Identity(), lambda x: x * mx.array([1, 1 + 2**-7], x.dtype))
 
-    diagnosis = Diagnosis(Forward(loaded), stock(loaded), patched(loaded, tipped))
-    # Rounding need not tip the same ties in every run.
-    diagnosis._rounded = diagnosis._ours
-    assert "layers.0" in diagnosis.first() and diagnosis.hidden() is None
+def test_a_tie_hides_no_fault_in_other_rows(write):
+    change = f"{TIP}; model.layers[0].experts.weight[1] *= 1.2"
+    assert patched_deep(write, change, ROUTED.replace("TIE", "1")).status == "mismatch"
+
+
+def test_a_tie_widens_no_limit(write):
+    trial = patched_deep(write, "pass", ROUTED.replace("TIE", "mx.array([1, 1 + 2**-7])"))
+    assert trial.limits["scale"] <= 2
+
+
+def test_layers_are_the_outermost_numbered_modules_that_hold_others():
+    def block():
+        return nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.ReLU()), nn.Sequential(nn.ReLU()))
+
+    model = nn.Module()
+    model.stem, model.block1, model.block2 = nn.Linear(2, 2), block(), block()
+    model.parts = [nn.TransformerEncoder(2, 2, 1), nn.MultiHeadAttention(2, 1), nn.ReLU()]
+    assert layers_of(model) == ["block1", "block2", "parts.0.layers.0", "parts.0.layers.1", "parts.1"]
+    assert not layers_of(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)))
 
 
 @pytest.mark.parametrize(

@@ -187,6 +187,12 @@ def test_a_broken_patch_gets_one_message_and_leaves_nothing(write, source, messa
     assert callable(sys.modules["net"].activation)
 
 
+def test_a_patch_that_works_by_importing_works_each_time(write):
+    write("edit.py", "import net\nnet.activation = abs")
+    file = write("change.py", "import edit\ndef patch(model): pass")
+    assert [trials("net.py:build", file)["forward"].status for _ in range(2)] == ["mismatch"] * 2
+
+
 def test_a_twin_takes_no_memory_for_weights(llama):
     loaded = load(llama)
     size, before = stock(loaded).weight_bytes, mx.get_active_memory()

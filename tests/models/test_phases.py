@@ -35,9 +35,10 @@ def test_prefill_makes_the_calls_that_mlx_lm_makes_before_its_first_token(llama)
             lengths.append(call.args[0].shape[1])
         return call.proceed()
 
+    prefill = phases.Prefill(loaded, 9)
     with watching(loaded.model, around):
         next(generate_step(loaded.tokens(9)[0], loaded.model))
-        phases.Prefill(loaded, 9).outputs(stock(loaded))
+        prefill.outputs(stock(loaded))
     assert lengths == 2 * [8, 1, 1]
 
 

@@ -1,6 +1,7 @@
 """Running the model suite without a worker."""
 
 from qsabench.case.case import resolve
+from qsabench.case.tolerance import Tolerance
 from qsabench.checks.failure import Failed, users_code
 from qsabench.checks.inputs import GuardedInputs
 from qsabench.result.settings import Settings
@@ -25,12 +26,16 @@ def trial_of(case):
     return run_trial(blank, setup, *sides)
 
 
-def trials(model, patch=None, **settings):
+def remarks(trial):
+    return [each.message for each in trial.warnings if each.code == "implementation"]
+
+
+def trials(model, patch=None, tolerance=None, **settings):
     """The suite's trial of each phase, by name."""
     settings |= {"model": model} | ({"patch": patch} if patch else {})
     settings = settings if ":" in model else {"prefill": 12, "decode": 4} | settings
     found = {}
-    for benchmark in model_benchmarks(settings):
+    for benchmark in model_benchmarks(settings, tolerance and Tolerance(**tolerance)):
         case = benchmark(**{key: settings[key] for key in benchmark.arguments if key in settings})
         found[benchmark.name] = trial_of(case)
     return found

@@ -13,7 +13,6 @@ from qsabench.jobs.calibrate.peaks import MeasurePeaks
 from qsabench.jobs.calibrate.requests import MeasureFloor
 from qsabench.jobs.flags import Flags, make_job
 from qsabench.jobs.gate import sides
-from qsabench.jobs.gate.export import scratch_folder
 from qsabench.jobs.gate.gate import GateRules, run_gate
 from qsabench.jobs.gpu_lock import gpu_lock
 from qsabench.jobs.peaks import remember_peaks
@@ -22,6 +21,7 @@ from qsabench.jobs.run import measure_planned
 from qsabench.jobs.select import selected_trials
 from qsabench.result.calibration import Calibration, detections, smallest_resolved, suggested_threshold
 from qsabench.result.trial import Trial
+from qsabench.worker.cleanup import scratch_folder
 from qsabench.worker.client import WorkerClient
 from qsabench.worker.process import Launch
 

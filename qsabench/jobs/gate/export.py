@@ -1,18 +1,13 @@
 """A copy of a git revision in a scratch folder. The checkout, its index and its refs are only read."""
 
 import os
-import shutil
-import stat
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from qsabench.base.errors import InputError
 from qsabench.base.paths import within
 from qsabench.jobs.gate.git import GitError, git
 from qsabench.jobs.gate.submodules import Clone, Submodule
-from qsabench.worker.cleanup import CleanupShell
 
 _SUBMODULE_MODE = "160000"
 _WHOLE_AND_QUIET = (
@@ -21,23 +16,6 @@ _WHOLE_AND_QUIET = (
     "core.fsmonitor=",
     "core.hooksPath=/dev/null",
 )
-
-
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """A folder that does not outlive this process, however it ends."""
-    folder = Path(tempfile.mkdtemp(prefix="qsabench-")).resolve()
-    cleanup = CleanupShell.of_folder(str(folder))
-    try:
-        yield folder
-    finally:
-        # A build may have left read-only folders, whose contents cannot be deleted.
-        for parent, names, _ in os.walk(folder):
-            for path in (Path(parent, name) for name in names):
-                if not path.is_symlink():
-                    path.chmod(stat.S_IRWXU)
-        shutil.rmtree(folder, ignore_errors=True)
-        cleanup.dismiss()
 
 
 def checkout_of(folder: Path) -> Path:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from qsabench.arrays.exchange import load_leaves, save_leaves
 from qsabench.arrays.fingerprint import fingerprint
+from qsabench.case.witness import Opinion, Witness, witness_of
 from qsabench.checks.failure import Failed, users_code
 from qsabench.checks.numerics import Numerics, other_structure
 from qsabench.checks.pair import Pair
@@ -36,6 +37,7 @@ class _WarmTrial:
     pair: Pair
     setup: Setup
     timer: Timer
+    witnesses: dict[Side, Witness]
     running: ExitStack = field(default_factory=ExitStack)
 
 
@@ -71,7 +73,12 @@ class WarmUp(Request[Warmed]):
                     trial = trial.warned(check_again(pair, *timed[0], session.job.settings))
         except Failed as failed:
             return failed.failure.ending(trial), []
-        warm = session.hold(_WarmTrial(pair, setup, timed[0][0]))
+        witnesses: dict[Side, Witness] = {}
+        if witness := witness_of(control):
+            witnesses["control"] = witness
+        if candidate is not control and (witness := witness_of(candidate)):
+            witnesses["candidate"] = witness
+        warm = session.hold(_WarmTrial(pair, setup, timed[0][0], witnesses))
         session.resources.enter_context(warm.running)
         arms = {str(name): Arm(output_hash=fingerprint(side.first)) for name, side in pair.sides.items()}
         return trial.model_copy(update={"status": "ok", **arms}), [plan_of(timer) for timer, _ in timed]
@@ -110,6 +117,32 @@ class CompareOutputs(Request[dict[Side, Numerics] | None]):
             else:
                 found[name] = pair.judge.compare(side.first, theirs)
         return None if are_unlike and not any(each.problem for each in found.values()) else found
+
+
+@dataclass(frozen=True)
+class SaveWitnesses(Request[list[Side]]):
+    """Save what the sides show besides their outputs, for the head. Gives those that have any."""
+
+    folder: str
+
+    def serve(self, session: Session) -> list[Side]:
+        witnesses = session.held(_WarmTrial).witnesses
+        for name, witness in witnesses.items():
+            witness.save(Path(self.folder, "witnesses", name))
+        return list(witnesses)
+
+
+@dataclass(frozen=True)
+class JudgeWitnesses(Request[dict[Side, Opinion]]):
+    """This worker's `sides` against what the base saved of them, by the base's limits."""
+
+    folder: str
+    sides: list[Side]
+
+    def serve(self, session: Session) -> dict[Side, Opinion]:
+        witnesses = session.held(_WarmTrial).witnesses
+        names = [name for name in self.sides if name in witnesses]
+        return {name: witnesses[name].judge(Path(self.folder, "witnesses", name)) for name in names}
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from qsabench.case.witness import Opinion
 from qsabench.checks.failure import Failed
 from qsabench.checks.numerics import Numerics
 from qsabench.clocks.wall import Reading, WallClock
 from qsabench.jobs.gate.requests import (
     CompareOutputs,
+    JudgeWitnesses,
     SaveOutputs,
+    SaveWitnesses,
     TakeSample,
     UsesSeveralCores,
     UseTimer,
@@ -31,7 +34,7 @@ from qsabench.result.comparison import (
     unmatched_row,
 )
 from qsabench.result.trial import Caution, Side, Trial
-from qsabench.result.warnings import StateUnchecked
+from qsabench.result.warnings import Implementation, StateUnchecked
 from qsabench.stats.estimate import estimate, in_blocks
 from qsabench.stats.schedule import MOST_BLOCKS, Blocks
 from qsabench.stats.verdict import suspects_stalls
@@ -179,10 +182,24 @@ class GatedTrial:
             found, self._warnings = self._differences(folder, states=False), [StateUnchecked()]
         assert found
         self._numerics = max(found.values(), key=lambda each: (bool(each.problem), each.relative_rmse or 0))
-        if changed := [side for side in self._series if found[side].problem]:
-            reason = f"The outputs of its {' and '.join(changed)} changed: {self._numerics.problem}"
+        opinions, problems = self._opinions(folder), {}
+        for side in self._series:
+            # A side that is the control again has no witness of its own.
+            opinion = opinions.get(side) or opinions.get("control") or Opinion()
+            self._warnings += [Implementation(remark=text) for text in opinion.remarks]
+            parts = [None if opinion.explains else found[side].problem, opinion.problem]
+            if problem := " ".join(filter(None, parts)):
+                problems[side] = problem
+        if problems:
+            reason = (
+                f"The outputs of its {' and '.join(problems)} changed: {next(reversed(problems.values()))}"
+            )
             figures = {"base": Figures(status="ok"), "head": Figures(status="mismatch", **self._errors())}
             raise _Ended(self._row(verdict="failed", fails=True, reason=reason, **figures))
+
+    def _opinions(self, folder: str) -> dict[Side, Opinion]:
+        sides = self._ask("base", SaveWitnesses(folder))
+        return self._ask("head", JudgeWitnesses(folder, sides)) if sides else {}
 
     def _differences(self, folder: str, states: bool) -> dict[Side, Numerics] | None:
         """The head's errors. The base judges, so that a change cannot loosen its own tolerance."""

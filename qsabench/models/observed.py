@@ -1,0 +1,77 @@
+"""One run of a side, with enough about it to tell whether another run did the same work."""
+
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any
+
+import mlx.core as mx
+
+from qsabench.arrays.fingerprint import digest_of, fingerprint
+from qsabench.arrays.tree import Leaves
+from qsabench.models.calls import ROOT, ModuleCall, arrays_in
+from qsabench.models.graph import operations
+from qsabench.models.phases import Phase
+from qsabench.models.variant import Variant
+
+
+@dataclass(frozen=True)
+class Observed:
+    """A run's outputs, a digest of their bits and of each call's MLX operations, and its Python calls."""
+
+    outputs: Leaves
+    bits: str
+    operations: list[str]
+    functions: Counter[CodeType]
+
+    @classmethod
+    def of(cls, phase: Phase, variant: Variant, control: Variant) -> "Observed":
+        """The weights of the `control` have the same names in every run."""
+        # A module may have left new values in itself, as a BatchNorm in training does.
+        mx.eval(weights := arrays_in(control.model), arrays_in(variant.model))
+        graphs, functions = list[str](), Counter[CodeType]()
+
+        def count(frame: FrameType, event: str, _: object) -> None:
+            functions[frame.f_code] += event == "call"
+
+        def around(call: ModuleCall) -> Any:
+            if call.path != ROOT:
+                return call.proceed()
+            profiler = sys.getprofile()
+            sys.setprofile(count)
+            try:
+                returned = call.proceed()
+            finally:
+                sys.setprofile(profiler)
+            graphs.append(_digest(call, returned, weights))
+            return returned
+
+        outputs = phase.outputs(variant.watched(around), phase.arguments(variant))
+        return cls(outputs, fingerprint(outputs), graphs, functions)
+
+
+class _Traced(BaseException):
+    """Carries a digest out of the model's first call, whose work is then never done."""
+
+
+def first_operations(phase: Phase, control: Variant) -> str:
+    """A digest of the operations of the control's first call in `phase`. It takes no run."""
+    mx.eval(weights := arrays_in(control.model))
+
+    def around(call: ModuleCall) -> Any:
+        returned = call.proceed()
+        if call.path == ROOT:
+            raise _Traced(_digest(call, returned, weights))
+        return returned
+
+    try:
+        phase.outputs(control.watched(around), phase.arguments(control))
+    except _Traced as traced:
+        return str(traced.args[0])
+    return ""
+
+
+def _digest(call: ModuleCall, returned: Any, weights: list[mx.array]) -> str:
+    arrays = arrays_in([returned, call.kwargs])
+    return digest_of([*operations([*weights, *arrays]), *(each.shape for each in arrays)])
