@@ -18,7 +18,7 @@ _NEAR = 3
 
 
 @dataclass(frozen=True)
-class Choice:
+class Decision:
     """One call of a function that chooses. `scores` have the options on their last axis."""
 
     function: str
@@ -39,7 +39,7 @@ class Choice:
 
 
 @contextmanager
-def choosing(decide: Callable[[Choice], mx.array]) -> Iterator[None]:
+def choosing(decide: Callable[[Decision], mx.array]) -> Iterator[None]:
     """Hand each choice among floats to `decide`, whose answer takes its place."""
 
     def call(name: str, function: Callable[..., mx.array], *args: Any, **kwargs: Any) -> mx.array:
@@ -51,7 +51,7 @@ def choosing(decide: Callable[[Choice], mx.array]) -> Iterator[None]:
         scores = scores.reshape(-1) if axis is None else mx.moveaxis(scores, axis, -1)
         if scores.shape[-1] < 2 or not has_values([scores]):
             return chosen
-        return decide(Choice(name, scores, given.get("kth"), chosen))
+        return decide(Decision(name, scores, given.get("kth"), chosen))
 
     def watched(name: str, function: Callable[..., mx.array]) -> Callable[..., mx.array]:
         # Unlike a partial, a function becomes a method when a class holds it.

@@ -6,11 +6,11 @@ from typing import Any
 from qsabench.arrays.fingerprint import fingerprint
 from qsabench.arrays.mlx_compile import uncompiled
 from qsabench.models.calls import Around, ModuleCall, floats_in
-from qsabench.models.divergence import Comparison, Divergence, Runner
+from qsabench.models.divergence import ModuleComparison, ModuleError, Runner
 from qsabench.models.layouts import relative_error
 from qsabench.models.phases import Phase
 from qsabench.models.reference import Recording
-from qsabench.models.stages import Place, Reached
+from qsabench.models.stages import Reached, StageEnd
 from qsabench.models.variant import Variant
 
 _SAME_WHEN_RERUN = (
@@ -23,7 +23,7 @@ _MADE_UP_FOR = 1000
 
 
 def cause_of_mismatch(
-    phase: Phase, control: Variant, candidate: Variant, stage: tuple[Recording, Place] | None = None
+    phase: Phase, control: Variant, candidate: Variant, stage: tuple[Recording, StageEnd] | None = None
 ) -> str | None:
     """The first module that diverges, in the `stage` that ends at a place or else in the whole model."""
     with uncompiled(), phase.from_the_start():
@@ -32,7 +32,7 @@ def cause_of_mismatch(
     runners = (
         _only_in(*stage, phase, side) if stage else _whole(phase, side) for side in (control, candidate)
     )
-    comparison = Comparison(*runners)
+    comparison = ModuleComparison(*runners)
     found = [each for each in comparison.found if not each.is_faint] or comparison.found
     # A tolerance of the user's may be tighter than rounding.
     if not (first := next((each for each in found if each.error > each.limit), _largest(found))):
@@ -47,7 +47,7 @@ def faults_of_port(phase: Phase, port: Variant, original: Variant) -> tuple[int,
     """How many calls of modules were compared, and a remark on those that are off by more than rounding."""
     outputs = zip(*(floats_in(phase.outputs(side)) for side in (original, port)), strict=True)
     overall = max((relative_error(*pair) for pair in outputs), default=0.0)
-    comparison = Comparison(_whole(phase, original), _whole(phase, port))
+    comparison = ModuleComparison(_whole(phase, original), _whole(phase, port))
     found = [
         each for each in comparison.beyond_rounding() if each.is_faint or each.error < _MADE_UP_FOR * overall
     ]
@@ -62,7 +62,7 @@ def faults_of_port(phase: Phase, port: Variant, original: Variant) -> tuple[int,
     return comparison.compared, " ".join(sentences) or None
 
 
-def _largest(found: list[Divergence]) -> Divergence | None:
+def _largest(found: list[ModuleError]) -> ModuleError | None:
     return max(found, key=lambda each: each.error, default=None)
 
 
@@ -74,11 +74,11 @@ def _whole(phase: Phase, variant: Variant) -> Runner:
     return run
 
 
-def _only_in(recording: Recording, end: Place, phase: Phase, variant: Variant) -> Runner:
+def _only_in(recording: Recording, end: StageEnd, phase: Phase, variant: Variant) -> Runner:
     """Its function gets only the calls of one stage, which starts from the control's values."""
     places, follow = list(recording.stages), recording.following({})
     start = places[places.index(end) - 1] if end != places[0] else None
-    last: Place | None = None
+    last: StageEnd | None = None
 
     def at_place(reached: Reached) -> Any:
         nonlocal last

@@ -1,4 +1,4 @@
-"""Finding the first module that gets good inputs and gives a bad output.
+"""LayerFinding the first module that gets good inputs and gives a bad output.
 
 One model's calls are recorded. The other goes on from each call with the first one's outputs, so each
 module's error is its own.
@@ -38,7 +38,7 @@ _MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
-class Divergence:
+class ModuleError:
     """A `call` whose own code is off by `error`. That showed in its output, or in the input of `child`.
 
     One that `is_faint` showed only on a smaller input, as a norm's epsilon does.
@@ -62,11 +62,11 @@ class Divergence:
         return f"{text} on a small input, as with another epsilon" if self.is_faint else text
 
 
-class Comparison:
+class ModuleComparison:
     """Each module of the model that `run` runs, against its like in the `original`."""
 
     def __init__(self, original: Runner, run: Runner) -> None:
-        self.found: list[Divergence] = []
+        self.found: list[ModuleError] = []
         with uncompiled(), tempfile.TemporaryDirectory(dir=scratch()) as folder:
             self._originals = _listed(original, Path(folder))
             self._pairs = matched(_listed(run), self._originals)
@@ -82,10 +82,10 @@ class Comparison:
         """How many calls came after the limit on what is kept."""
         return sum(bool(call.sizes) and not call.outputs for call in self._pairs.values())
 
-    def beyond_rounding(self) -> list[Divergence]:
+    def beyond_rounding(self) -> list[ModuleError]:
         return [each for each in self.found if each.error > each.limit]
 
-    def no_longer_called(self, divergence: Divergence) -> list[str]:
+    def no_longer_called(self, divergence: ModuleError) -> list[str]:
         taken = set(self._pairs.values())
         children = divergence.original.children if divergence.original else []
         return list(dict.fromkeys(each.key[0] for each in children if each not in taken))[:_MOST_NAMED]
@@ -101,7 +101,7 @@ class Comparison:
             error, limit = math.inf, 0.0
         if error and self._running:
             parent = self._running[-1]
-            self.found.append(Divergence(parent, self._pairs.get(parent.key), error, limit, seen))
+            self.found.append(ModuleError(parent, self._pairs.get(parent.key), error, limit, seen))
         self._running.append(seen)
         returned = call.proceed()
         self._running.pop()
@@ -112,7 +112,7 @@ class Comparison:
             if near := nearest_layout(expected := stored.load(), array):
                 outputs[at] = near[0].of(expected)
                 own_limit = max(_limit(stored, array), _passed_on(call, expected))
-                found.append(Divergence(seen, original, near[1], own_limit))
+                found.append(ModuleError(seen, original, near[1], own_limit))
         if error <= limit:
             self.found += [each for each in found if each.error]
             if all(each.error <= each.limit for each in found):
@@ -123,7 +123,7 @@ class Comparison:
         if not original.on_a_small_input or (small := _on_a_small_input(call)) is None:
             return
         if (near := _nearest([original.on_a_small_input], small)) and near[0] > max(near[1], _LEAST_FAINT):
-            self.found.append(Divergence(seen, original, *near, is_faint=True))
+            self.found.append(ModuleError(seen, original, *near, is_faint=True))
 
 
 def _listed(run: Runner, folder: Path | None = None) -> list[SeenCall]:

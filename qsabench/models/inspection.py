@@ -12,7 +12,7 @@ from qsabench.checks.failure import Failed, users_code
 from qsabench.checks.numerics import compare
 from qsabench.models.diagnosis import cause_of_mismatch
 from qsabench.models.generation import Generation, generation_checks
-from qsabench.models.layers import Finding, judge_layers
+from qsabench.models.layers import LayerFinding, judge_layers
 from qsabench.models.load import LanguageModel, Loaded
 from qsabench.models.phases import Phase
 from qsabench.models.reference import Recording, Reference
@@ -26,7 +26,7 @@ from qsabench.result.warnings import listed
 _FEW_ROWS_MARGIN = 4
 
 
-class Outputs(Enum):
+class Agreement(Enum):
     """A candidate's outputs beside the control's. A gate's head knows nothing, and has no control to run."""
 
     SAME = auto()
@@ -66,10 +66,10 @@ class Inspection:
         for phase in (self.phase, *self._generation()[0]):
             self._reference(phase)
 
-    def opinion(self, candidate: Variant, outputs: Outputs) -> Opinion:
+    def opinion(self, candidate: Variant, outputs: Agreement) -> Opinion:
         """Of each layer of `candidate`, given how its `outputs` in the trial compare with the control's."""
-        checks, remarks, unjudged, own = self._generation()[0], self.remarks(), list[str](), Finding()
-        for phase in checks if outputs is Outputs.SAME else (self.phase, *checks):
+        checks, remarks, unjudged, own = self._generation()[0], self.remarks(), list[str](), LayerFinding()
+        for phase in checks if outputs is Agreement.SAME else (self.phase, *checks):
             if not (reference := self._reference(phase)) or not _suits(phase, candidate):
                 continue
             try:
@@ -89,7 +89,7 @@ class Inspection:
                 f"The layers {listed(dict.fromkeys(unjudged))} are not called, or give their values in "
                 "another form. So they were judged only through the model's outputs, which can hide a fault."
             )
-        needs_cause = outputs in (Outputs.APART, Outputs.UNKNOWN) and not unjudged
+        needs_cause = outputs in (Agreement.APART, Agreement.UNKNOWN) and not unjudged
         return Opinion(remarks=remarks, explains=needs_cause and self._may_tip(candidate, own))
 
     def opinion_within(self, candidate: Variant, tolerance: Tolerance, worst_kl: float) -> Opinion:
@@ -120,19 +120,24 @@ class Inspection:
         ]
 
     def _described(
-        self, phase: Phase, reference: Reference, finding: Finding, candidate: Variant, outputs: Outputs
+        self,
+        phase: Phase,
+        reference: Reference,
+        finding: LayerFinding,
+        candidate: Variant,
+        outputs: Agreement,
     ) -> str:
         assert finding.fault
         lead = f"With {phase.setting}, and on" if isinstance(phase, Generation) else "On"
         text = f"{lead} the control's own inputs, {finding.fault}."
-        if outputs is not Outputs.UNKNOWN:
+        if outputs is not Agreement.UNKNOWN:
             with users_code("search for the cause"):
                 stage = reference.recording, finding.fault.place
                 cause = cause_of_mismatch(phase, self.control, candidate, stage)
             text += f" {cause}" if cause else ""
         return text
 
-    def _may_tip(self, candidate: Variant, finding: Finding) -> bool:
+    def _may_tip(self, candidate: Variant, finding: LayerFinding) -> bool:
         """Whether the model makes choices, and the run that is timed is the one whose layers have passed."""
         if not self._recording(self.phase).choices:
             return False

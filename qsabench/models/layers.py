@@ -16,9 +16,9 @@ from qsabench.arrays.tree import Leaves
 from qsabench.models.calls import floats_in
 from qsabench.models.parts import Parts, as_it_is
 from qsabench.models.phases import Phase
-from qsabench.models.reference import Expected, Reference
+from qsabench.models.reference import Reference, RowGroup
 from qsabench.models.row_errors import Rows, rms
-from qsabench.models.stages import END, Place, Reached, is_inside
+from qsabench.models.stages import END, Reached, StageEnd, is_inside
 from qsabench.models.variant import Variant
 
 # How many times the error of the rounded control a layer may have, on average and in its worst row. Over
@@ -33,7 +33,7 @@ _CLEARLY = 1 / 3
 # A part's difference is magnified to this many times its output, to see whether the layer responds to it.
 _MAGNIFIED = 2
 
-Errors = dict[Place, list[Rows]]
+Errors = dict[StageEnd, list[Rows]]
 
 
 @dataclass(frozen=True)
@@ -43,20 +43,20 @@ class Fault:
     name: str
     error: float
     limit: float
-    place: Place
-    group: Expected
+    place: StageEnd
+    group: RowGroup
     rows: NDArray[np.bool_]
 
     def __str__(self) -> str:
         amount = f"is off by {100 * self.error:.2g}%" if self.error < 0.99 else "is far off"
         return f"{self.name} {amount}, where rounding explains {100 * self.limit:.2g}%"
 
-    def rows_by_place(self) -> list[tuple[Place, NDArray[np.bool_]]]:
+    def rows_by_place(self) -> list[tuple[StageEnd, NDArray[np.bool_]]]:
         return list(zip(self.group.places, np.split(self.rows, len(self.group.places)), strict=True))
 
 
 @dataclass(frozen=True)
-class Finding:
+class LayerFinding:
     """The first fault, if any, and the layers that could not be judged alone."""
 
     fault: Fault | None = None
@@ -64,7 +64,7 @@ class Finding:
     was_uncompiled: bool = False
 
 
-def judge_layers(reference: Reference, phase: Phase, candidate: Variant) -> Finding:
+def judge_layers(reference: Reference, phase: Phase, candidate: Variant) -> LayerFinding:
     """The candidate runs as it is timed, unless that hides its layers inside compiled functions."""
     look = _Look(reference, phase, candidate)
     with uncompiled() if (is_hidden := bool(look.unseen)) else nullcontext():
@@ -83,18 +83,18 @@ class _Look:
         # A stage that follows an unseen one has the rounding of both.
         self._unjudged = self.unseen | {after for one, after in pairwise(self._stages) if one in self.unseen}
 
-    def finding(self) -> Finding:
+    def finding(self) -> LayerFinding:
         faults = self._faults(self._errors)
         if any(fault.place == END for fault in faults):
             if self._has_own_form():
-                return Finding(unjudged=sorted(self._reference.recording.layers))
+                return LayerFinding(unjudged=sorted(self._reference.recording.layers))
         elif faults and self._are_never_used(faults):
             for fault in faults:
                 for place, rows in fault.rows_by_place():
                     self._errors[place][fault.group.index][rows] = 0
             faults = self._faults(self._errors)
         unseen = [place.path for place in self._stages if place in self.unseen and not place.is_input]
-        return Finding(faults[0] if faults else self._fault_of_a_part(), list(dict.fromkeys(unseen)))
+        return LayerFinding(faults[0] if faults else self._fault_of_a_part(), list(dict.fromkeys(unseen)))
 
     def _run(self, change: Callable[[str, mx.array, mx.array], mx.array] = as_it_is) -> tuple[Errors, Parts]:
         recording, errors = self._reference.recording, Errors()
@@ -102,13 +102,13 @@ class _Look:
         recording.run(self._phase, self._candidate, recording.following(errors), parts.following)
         return errors, parts
 
-    def _rows(self, group: Expected, errors: Errors) -> Rows:
+    def _rows(self, group: RowGroup, errors: Errors) -> Rows:
         rows = np.concatenate([errors[place][group.index] for place in group.places])
         stand_in = np.sort(rows)[len(rows) // 4] if len(rows) >= _FEWEST_ROWS else 0
         return np.where(group.ties, np.minimum(rows, stand_in), rows)
 
     @cached_property
-    def _groups(self) -> list[Expected]:
+    def _groups(self) -> list[RowGroup]:
         return [group for group in self._reference.expected if self._unjudged.isdisjoint(group.places)]
 
     def _faults(self, errors: Errors) -> list[Fault]:
@@ -193,5 +193,5 @@ class _Look:
         return self._run(change)[0]
 
     def _error_of(self, layer: str, errors: Errors) -> float:
-        groups = [each for each in self._groups if each.places[0] == Place(layer, each.places[0].call)]
+        groups = [each for each in self._groups if each.places[0] == StageEnd(layer, each.places[0].call)]
         return rms(np.concatenate([np.zeros(1, np.float32), *(self._rows(each, errors) for each in groups)]))

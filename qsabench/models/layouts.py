@@ -1,4 +1,4 @@
-"""Finding how one model lays out an array that another model lays out otherwise, as with channels first."""
+"""LayerFinding how one model lays out an array that another model lays out otherwise, as with channels first."""
 
 import math
 from itertools import accumulate, permutations
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 
-class Layout(NamedTuple):
+class AxisMove(NamedTuple):
     """One axis is moved from `source` to `target`, and the result takes `shape`."""
 
     source: int
@@ -20,7 +20,7 @@ class Layout(NamedTuple):
         return moved.reshape(self.shape)
 
 
-def layouts(given: tuple[int, ...], wanted: tuple[int, ...]) -> list[Layout]:
+def layouts(given: tuple[int, ...], wanted: tuple[int, ...]) -> list[AxisMove]:
     """The ways from one shape to the other, the likeliest first: as it is, and then by moving channels."""
     last = len(given) - 1
     channels = [(1, last), (last, 1)] if last > 1 else []
@@ -32,11 +32,11 @@ def layouts(given: tuple[int, ...], wanted: tuple[int, ...]) -> list[Layout]:
         # Axes may be joined or split, as when an image becomes a row of tokens.
         ours, theirs = ({1, *accumulate(each, mul)} for each in (sizes, wanted))
         if math.prod(given) == math.prod(wanted) and (ours <= theirs or theirs <= ours):
-            found.append(Layout(source, target, wanted))
+            found.append(AxisMove(source, target, wanted))
     return found
 
 
-def nearest_layout(array: mx.array, other: mx.array) -> tuple[Layout, float] | None:
+def nearest_layout(array: mx.array, other: mx.array) -> tuple[AxisMove, float] | None:
     """The layout that brings `array` nearest to `other`, with the error that is left."""
     found = [(each, relative_error(each.of(array), other)) for each in layouts(array.shape, other.shape)]
     return min(found, key=lambda pair: pair[1], default=None)

@@ -7,7 +7,7 @@ from typing import Any
 from qsabench.arrays import is_float, to_mlx
 from qsabench.checks.failure import fail
 from qsabench.models.calls import map_arrays
-from qsabench.models.layouts import Layout, layouts, nearest_layout
+from qsabench.models.layouts import AxisMove, layouts, nearest_layout
 from qsabench.models.libraries import array_like
 from qsabench.models.load import ModuleWithInputs
 from qsabench.models.variant import Variant, stock
@@ -16,7 +16,7 @@ from qsabench.models.variant import Variant, stock
 _SAME = 2**-7
 
 # Which array of one model gives an array of the other, and in what layout.
-_Source = tuple[int, Layout] | None
+_Source = tuple[int, AxisMove] | None
 
 
 def in_the_place_of(ours: ModuleWithInputs, theirs: ModuleWithInputs) -> Variant:

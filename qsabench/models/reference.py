@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from qsabench.arrays.mlx_compile import uncompiled
 from qsabench.arrays.tree import Leaves
 from qsabench.models.calls import ROOT, Around, ModuleCall, floats_in
-from qsabench.models.choices import Choice, choosing
+from qsabench.models.choices import Decision, choosing
 from qsabench.models.parts import KeptParts, Parts, keeping_parts
 from qsabench.models.phases import Phase
 from qsabench.models.rounding import disturbing, rounding_step
 from qsabench.models.row_errors import Rows, by_row, rms, row_errors, row_sizes
 from qsabench.models.shelf import Shelved, shelve
-from qsabench.models.stages import END, AtPlace, Place, Reached, in_stages, layers_of
+from qsabench.models.stages import END, AtPlace, Reached, StageEnd, in_stages, layers_of
 from qsabench.models.variant import Variant
 
 # How many times the rounded control's error makes a layer's part a suspect.
@@ -49,7 +49,7 @@ class Recording:
     """One run of the control: its stages in their order, each choice's scores and outcome, and its parts."""
 
     layers: frozenset[str]
-    stages: dict[Place, Stage]
+    stages: dict[StageEnd, Stage]
     choices: list[tuple[Shelved, Shelved]]
     parts: KeptParts
     output_paths: list[str]
@@ -65,7 +65,7 @@ class Recording:
             found.stages[reached.place] = Stage(reached.kind, arrays, sizes, are_logits)
             return reached.arrays
 
-        def note(choice: Choice) -> mx.array:
+        def note(choice: Decision) -> mx.array:
             found.choices.append((shelve(choice.scores, folder), shelve(choice.chosen, folder)))
             return choice.chosen
 
@@ -90,7 +90,7 @@ class Recording:
         at_place(Reached(END, type(variant.model).__name__, floats_in(outputs), floats_in(phase.inputs)))
         return outputs
 
-    def following(self, errors: dict[Place, list[Rows]]) -> AtPlace:
+    def following(self, errors: dict[StageEnd, list[Rows]]) -> AtPlace:
         """Notes each stage's errors, and goes on with the control's values, so that none pile up."""
 
         def follow(reached: Reached) -> list[mx.array]:
@@ -108,11 +108,11 @@ class Recording:
         with uncompiled(), phase.from_the_start():
             return phase.outputs(control.watched(self.rounding(lambda *_: None)))
 
-    def rounding(self, on_choice: Callable[[Choice, Shelved], None]) -> Around:
+    def rounding(self, on_choice: Callable[[Decision, Shelved], None]) -> Around:
         """Moves every module's output by one rounding step, and holds each choice to the recorded one."""
         recorded = iter(self.choices)
 
-        def pinned(choice: Choice) -> mx.array:
+        def pinned(choice: Decision) -> mx.array:
             scores, chosen = next(recorded, (None, None))
             if not (scores and chosen) or scores.shape != tuple(choice.scores.shape):
                 return choice.chosen
@@ -123,14 +123,14 @@ class Recording:
 
 
 @dataclass(frozen=True)
-class Expected:
+class RowGroup:
     """The calls that give one of a stage's arrays in one shape, such as a layer's in every decode step.
 
     Rounding gives their rows a `usual` error, and the layer's rows a `worst` one. `ties` has the rows where
     it could tip a choice.
     """
 
-    places: list[Place]
+    places: list[StageEnd]
     index: int
     usual: float
     worst: float
@@ -142,13 +142,13 @@ class Reference:
     """All that a candidate's layers are held to in one phase."""
 
     recording: Recording
-    expected: list[Expected]
+    expected: list[RowGroup]
     part_limits: dict[str, float]
 
     @classmethod
     def of(cls, recording: Recording, phase: Phase, control: Variant) -> "Reference":
-        noise: dict[Place, list[Rows]] = {}
-        ties: dict[Place, list[NDArray[np.bool_]]] = {}
+        noise: dict[StageEnd, list[Rows]] = {}
+        ties: dict[StageEnd, list[NDArray[np.bool_]]] = {}
         pending: list[NDArray[np.bool_]] = []
         follow = recording.following(noise)
 
@@ -157,7 +157,7 @@ class Reference:
             pending.clear()
             return follow(reached)
 
-        def on_choice(choice: Choice, scores: Shelved) -> None:
+        def on_choice(choice: Decision, scores: Shelved) -> None:
             pending.append(np.array(choice.near_ties(scores.load())))
 
         parts = Parts(recording.parts)
@@ -169,9 +169,9 @@ class Reference:
 
 
 def _grouped(
-    recording: Recording, noise: dict[Place, list[Rows]], ties: dict[Place, list[NDArray[np.bool_]]]
-) -> Iterator[Expected]:
-    groups = defaultdict[tuple[Any, ...], list[Place]](list)
+    recording: Recording, noise: dict[StageEnd, list[Rows]], ties: dict[StageEnd, list[NDArray[np.bool_]]]
+) -> Iterator[RowGroup]:
+    groups = defaultdict[tuple[Any, ...], list[StageEnd]](list)
     of_layer = defaultdict[tuple[Any, ...], list[Rows]](list)
     for place in noise:
         for index, array in enumerate(recording.stages[place].arrays):
@@ -184,10 +184,10 @@ def _grouped(
         usual = max(rms(own_rows), rms(all_rows), rounding_step(dtype))
         none = by_row(np.array(False), shape)
         tied = [np.any([none, *(by_row(each, shape) for each in ties[place])], axis=0) for place in places]
-        yield Expected(places, index, usual, max(usual, float(all_rows.max())), np.concatenate(tied))
+        yield RowGroup(places, index, usual, max(usual, float(all_rows.max())), np.concatenate(tied))
 
 
-def _deciding(decide: Callable[[Choice], mx.array], inner: Around) -> Around:
+def _deciding(decide: Callable[[Decision], mx.array], inner: Around) -> Around:
     """Only the model's own choices go to `decide`, and not the sampling of a token."""
 
     def around(call: ModuleCall) -> Any:

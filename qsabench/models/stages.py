@@ -11,7 +11,7 @@ import mlx.core as mx
 from qsabench.models.calls import ROOT, Around, ModuleCall, floats_in, has_values, modules_of, with_floats
 
 
-class Place(NamedTuple):
+class StageEnd(NamedTuple):
     """The end of a stage: a layer's path, how often it was called before, and which side of that call."""
 
     path: str
@@ -24,14 +24,14 @@ class Place(NamedTuple):
         return f"the input of {self.path} ({kind})" if self.is_input else f"{self.path} ({kind})"
 
 
-END = Place(ROOT, 0)
+END = StageEnd(ROOT, 0)
 
 
 @dataclass(frozen=True)
 class Reached:
     """The floats at a `place`, and those that the layer was `given`."""
 
-    place: Place
+    place: StageEnd
     kind: str
     arrays: list[mx.array]
     given: Sequence[mx.array] = ()
@@ -77,12 +77,12 @@ def in_stages(layers: Collection[str], at_place: AtPlace, inner: Around = Module
         number, kind = counts[call.path], type(call.module).__name__
         counts[call.path] += 1
         if given and not any(given[0] is array for array in last):
-            given[:1] = at_place(Reached(Place(call.path, number, is_input=True), kind, given[:1]))
+            given[:1] = at_place(Reached(StageEnd(call.path, number, is_input=True), kind, given[:1]))
             call = call.with_arguments(*with_floats((call.args, call.kwargs), given))
         returned = inner(call)
         if not has_values(arrays := floats_in(returned)):
             return returned
-        last[:] = at_place(Reached(Place(call.path, number), kind, arrays, given))
+        last[:] = at_place(Reached(StageEnd(call.path, number), kind, arrays, given))
         return with_floats(returned, last)
 
     return around

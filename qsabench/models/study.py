@@ -15,7 +15,7 @@ from qsabench.case.witness import Opinion, Witnessed
 from qsabench.checks.failure import Failed, fail, users_code
 from qsabench.checks.numerics import compare
 from qsabench.models.diagnosis import cause_of_mismatch, faults_of_port
-from qsabench.models.inspection import Inspection, Outputs
+from qsabench.models.inspection import Agreement, Inspection
 from qsabench.models.libraries import is_torch
 from qsabench.models.load import LanguageModel, Loaded, ModuleWithInputs
 from qsabench.models.observed import Observed, first_operations
@@ -124,8 +124,8 @@ class Study:
         tolerance = self._asked.tolerance or inspection.tolerance()
         same_bits, numerics = ours.bits == theirs.bits, compare(ours.outputs, theirs.outputs, tolerance)
         if not self._asked.tolerance:
-            near = Outputs.SAME if same_bits else Outputs.NEAR
-            opinion = inspection.opinion(variant, Outputs.APART if numerics.problem else near)
+            near = Agreement.SAME if same_bits else Agreement.NEAR
+            opinion = inspection.opinion(variant, Agreement.APART if numerics.problem else near)
         elif numerics.problem:
             opinion = Opinion()
         else:
@@ -211,7 +211,7 @@ class _Layers:
 
     def judge(self, folder: Path) -> Opinion:
         inspection = Inspection(self.loaded, self.phase, self.variant, folder, folder)
-        return inspection.opinion(self.variant, Outputs.UNKNOWN)
+        return inspection.opinion(self.variant, Agreement.UNKNOWN)
 
 
 def _described(loaded: Loaded, variant: Variant) -> str:
