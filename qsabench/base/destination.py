@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qsabench.base.errors import InputError
-from qsabench.base.files import draft_beside, replacing, resolved, writing
+from qsabench.base.files import check_writable, replacing, resolved, writing
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,7 @@ class Destination:
         with writing(self.path, self._flag):
             if objection := self._objection():
                 raise InputError(f"{self.path} {objection}. Choose another {self._flag}.")
-            probe = draft_beside(resolved(self._absolute))
-            probe.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                probe.write_bytes(b"\n")
-            finally:
-                probe.unlink(missing_ok=True)
+            check_writable(self._absolute)
 
     def write(self, content: bytes) -> None:
         with self.drafting() as draft:

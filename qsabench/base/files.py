@@ -77,6 +77,16 @@ def read_text(path: Path, limit_mib: int, errors: str = "strict") -> str:
         ) from None
 
 
+def check_writable(path: Path) -> None:
+    """Raise the system's error now, and not after the work, if no file can be written beside `path`."""
+    probe = _draft_beside(resolved(path))
+    probe.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        probe.write_bytes(b"\n")
+    finally:
+        probe.unlink(missing_ok=True)
+
+
 @contextmanager
 def replacing(path: Path, last_check: Callable[[Path], None] = lambda draft: None) -> Iterator[Path]:
     """Give a draft to write to, which then takes the place of `path`, whole or not at all.
@@ -86,7 +96,7 @@ def replacing(path: Path, last_check: Callable[[Path], None] = lambda draft: Non
     with writing(path):
         target = resolved(path)
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = draft_beside(target)
+        draft = _draft_beside(target)
         try:
             yield draft
             with draft.open("rb+") as file:
@@ -104,5 +114,5 @@ def resolved(path: str | Path) -> Path:
     return Path(os.path.realpath(path))
 
 
-def draft_beside(path: Path) -> Path:
+def _draft_beside(path: Path) -> Path:
     return path.with_name(f".qsabench-{secrets.token_hex(4)}.tmp")

@@ -1,5 +1,7 @@
 """Parsing the JSON of users' files: results, config tables and golden records."""
 
+import json
+from collections import Counter
 from typing import Any
 
 from pydantic_core import from_json
@@ -17,13 +19,19 @@ class InvalidJson(InputError):
     """The text is within the limits, but is not JSON."""
 
 
-def parse_json(text: str, where: str, advice: str) -> Any:
-    """The value of `text`. Errors start with `where`, and a syntax error ends with `advice`."""
+def parse_json(text: str, where: str, advice: str, strict: bool = False) -> Any:
+    """The value of `text`. Errors start with `where`, and a syntax error ends with `advice`.
+
+    `strict` also refuses NaN and repeated keys, which a rewrite would lose.
+    """
     if not text or text.isspace():
         raise InputError(f"{where} is empty. Write or copy it again.")
     check_counts(text, where)
     try:
-        return from_json(text)
+        value = from_json(text, allow_inf_nan=not strict)
+        if strict:
+            json.loads(text, object_pairs_hook=_refuse_repeats)
+        return value
     except ValueError as error:
         cause = str(error).replace("line 1 column", "column")
         if cause.startswith("EOF"):
@@ -36,6 +44,12 @@ def check_counts(text: str, where: str) -> None:
     for what, (marks, limit) in LIMITS.items():
         if len(text) > limit and sum(map(text.count, marks)) > limit:
             raise InputError(f"{where} has more than the limit of {limit:,} {what}. Split it.")
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r} appears twice in one object, so keep one of the two")
 
 
 def _where_it_ends(text: str) -> str:

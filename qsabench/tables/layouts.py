@@ -1,8 +1,6 @@
 """The three layouts of vLLM's config files, to and from platform -> key -> config."""
 
-import json
 import reprlib
-from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -41,20 +39,7 @@ class Document:
 
 
 def read_json(path: Path) -> Any:
-    """A table's JSON. It gets rewritten, so it may hold nothing that would then be lost."""
-
-    def without_repeats(pairs: list[tuple[str, Any]]) -> None:
-        for key, count in Counter(key for key, _ in pairs).items():
-            if count > 1:
-                raise InputError(f"{path}: the key {key!r} appears twice in one object. Keep one of the two.")
-
-    def refuse(constant: str) -> None:
-        raise InputError(f"{path} is not valid JSON (it holds {constant}). It is no config table.")
-
-    text = read_text(path, _LARGEST_FILE_MIB)
-    data = parse_json(text, str(path), "It is no config table.")
-    json.loads(text, object_pairs_hook=without_repeats, parse_constant=refuse)
-    return data
+    return parse_json(read_text(path, _LARGEST_FILE_MIB), str(path), "It is no config table.", strict=True)
 
 
 def is_result(data: object) -> bool:

@@ -14,6 +14,17 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
+# The harness needs these, and an environment that was made for an earlier qsabench may lack them.
+_PLUMBING = ("lazy_loader", "ml_dtypes", "platformdirs", "safetensors", "wrapt")
+
+
+class _Lender:
+    """Finds the harness's plumbing on the command's own path, if this interpreter has none."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        lent = os.environ.get("QSABENCH_LENT_PATH")
+        return PathFinder.find_spec(name, lent.split(os.pathsep)) if lent and name in _PLUMBING else None
+
 
 def main() -> None:
     channel, stacks = map(int, sys.argv[2:])
@@ -40,6 +51,7 @@ def main() -> None:
 
 
 def _import_harness() -> None:
+    sys.meta_path.append(_Lender())
     spec = importlib.util.spec_from_file_location("qsabench", Path(__file__).parents[1] / "__init__.py")
     assert spec and spec.loader
     sys.modules["qsabench"] = package = importlib.util.module_from_spec(spec)

@@ -61,6 +61,9 @@ class WorkerProcess:
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the worker
         program = [launch.python or sys.executable, "-P", _BOOT, "theirs" if launch.python else "ours"]
         descriptors = [theirs.fileno(), self._stacks.fileno()]
+        lent = (
+            {"QSABENCH_LENT_PATH": os.pathsep.join(filter(os.path.isabs, sys.path))} if launch.python else {}
+        )
         with theirs:
             self._process = subprocess.Popen(
                 [*map(str, program), *map(str, descriptors)],
@@ -69,7 +72,7 @@ class WorkerProcess:
                 stderr=subprocess.STDOUT,
                 pass_fds=descriptors,
                 cwd=launch.folder,
-                env={**WORKER_VARIABLES, **os.environ, "PYTHONUNBUFFERED": "1", **launch.environment},
+                env={**WORKER_VARIABLES, **os.environ, "PYTHONUNBUFFERED": "1", **lent, **launch.environment},
                 start_new_session=True,
             )
         self._cleanup = CleanupShell.of_process_group(self._process.pid)

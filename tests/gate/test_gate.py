@@ -1,10 +1,18 @@
 """The real command on small repositories."""
 
 import json
+import os
 import signal
+from pathlib import Path
 
+import pydantic
 import pytest
 
+from qsabench import InputError
+from qsabench.jobs.flags import Flags, make_job
+from qsabench.worker.client import WorkerClient
+from qsabench.worker.process import Launch
+from tests.conftest import BORROWED
 from tests.gate.repository import BENCHMARK, WIDE, Repository, kernel, make_environment, rows_of
 from tests.jobs.helpers import wait_until
 
@@ -196,6 +204,24 @@ def test_the_base_can_run_in_another_environment(tmp_path):
     (packages / "libraries.pth").unlink()
     message = repository.refusal("gate", "bench.py", "--base-python", python, "--base-env", "PYTHONPATH=")
     assert f"Is qsabench installed for {python}?" in message
+
+
+def test_another_environment_is_lent_the_harness_s_plumbing_and_nothing_else(tmp_path):
+    python, packages = make_environment(tmp_path / "other")
+    (packages / "libraries.pth").unlink()
+    for library in Path(pydantic.__file__).parents[1].iterdir():
+        if (
+            not library.name.startswith(("wrapt", "lazy_loader", "ml_dtypes", "hypothesis", "__"))
+            and library.suffix != ".pth"
+        ):
+            (packages / library.name).symlink_to(library)
+    (tmp_path / "bench.py").write_text("import wrapt, ml_dtypes, hypothesis")
+    launch = Launch(str(python), {"PYTHONPATH": os.pathsep.join(BORROWED)})
+    with (
+        WorkerClient(make_job(str(tmp_path / "bench.py"), Flags()), launch) as client,
+        pytest.raises(InputError, match="No module named 'hypothesis'"),
+    ):
+        client.start()
 
 
 def test_setup_builds_each_side_from_its_own_files(tmp_path):

@@ -13,7 +13,6 @@ from qsabench.worker.process import Launch
 from tests.conftest import NO_HISTORY, PYTHONPATH, ROOT
 from tests.gate.repository import WIDE, make_environment
 
-RELEASE = "f5b8ea0"
 ORIGINS = """
     import importlib, pkgutil
     import qsabench
@@ -22,19 +21,20 @@ ORIGINS = """
         package = importlib.import_module(f"qsabench.{name}")
         for module in pkgutil.iter_modules(package.__path__, f"qsabench.{name}."):
             importlib.import_module(module.name)
+    qsabench.read_table(importlib.import_module("qsabench.kernels.silu_mul_fp8").__path__[0] + "/table.json")
     parts = ("kernels.source", "suites.attention", "tables.read", "worker.session", "case.case")
     raise ValueError(" ".join(importlib.import_module(f"qsabench.{part}").__file__ for part in parts))
 """
 
 
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
+@pytest.fixture(scope="module", params=["f5b8ea0", "befa216"])
+def released(request, tmp_path_factory):
     """The Python of an environment that has the release installed, and the package's folder there."""
     done = subprocess.run(
-        ["git", "archive", "--format=zip", RELEASE, "qsabench"], cwd=ROOT, capture_output=True
+        ["git", "archive", "--format=zip", request.param, "qsabench"], cwd=ROOT, capture_output=True
     )
     if done.returncode:
-        pytest.skip(f"{NO_HISTORY}, for commit {RELEASE}")
+        pytest.skip(f"{NO_HISTORY}, for commit {request.param}")
     python, packages = make_environment(tmp_path_factory.mktemp("released"))
     with zipfile.ZipFile(io.BytesIO(done.stdout)) as archive:
         archive.extractall(packages)
