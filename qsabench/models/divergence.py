@@ -1,4 +1,4 @@
-"""LayerFinding the first module that gets good inputs and gives a bad output.
+"""Finding the first module that gets good inputs and gives a bad output.
 
 One model's calls are recorded. The other goes on from each call with the first one's outputs, so each
 module's error is its own.

@@ -1,4 +1,4 @@
-"""LayerFinding how one model lays out an array that another model lays out otherwise, as with channels first."""
+"""Finding how one model lays out an array that another model lays out otherwise, as with channels first."""
 
 import math
 from itertools import accumulate, permutations
