@@ -15,6 +15,7 @@ _AS_RECEIVED = (
     "q and k are saved as the attention received them: their norm, RoPE or cast has a form that a capture "
     "cannot describe, so benchmarks leave that work out."
 )
+_HIDDEN = -9000
 
 
 class NotReplayable(Exception):
@@ -35,7 +36,9 @@ class RecordedAttention:
 def replayable(attention: TracedCall, earlier: list[TracedCall], inputs: list[mx.array]) -> RecordedAttention:
     """Tensors and settings from which a replay gives the output of `attention`."""
     given = attention.arguments
-    if given["q"].shape[0] != 1 or given["q"].shape[2] != given["k"].shape[2]:
+    if given["q"].shape[0] != 1:
+        raise NotReplayable("it has a batch, and a capture holds one sequence (--row N chooses one)")
+    if given["q"].shape[2] != given["k"].shape[2]:
         raise NotReplayable("it is not self-attention over one sequence")
     scale, causal = float(given["scale"]), _is_causal(given.get("mask"), given["q"].shape[2])
     received = {name: given[name][0].swapaxes(0, 1) for name in OPERANDS}
@@ -100,6 +103,9 @@ def _without_repeated_heads(operands: dict[str, mx.array]) -> dict[str, mx.array
 def _is_causal(mask: mx.array | str | None, tokens: int) -> bool:
     if not isinstance(mask, mx.array):
         return mask == "causal"
+    # A mask may hide a position by a large number, in place of infinity.
+    if mask.dtype != mx.bool_ and mx.any((mask != 0) & (mask > _HIDDEN)):
+        raise NotReplayable("it adds scores of its own, as latent attention and position biases do")
     allowed = mask if mask.dtype == mx.bool_ else mask == 0
     if mx.all(allowed):
         return False

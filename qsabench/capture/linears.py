@@ -1,6 +1,7 @@
 """Giving a block's linear layers their standard names, by what they feed and where they stand."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import mlx.core as mx
@@ -20,8 +21,15 @@ def named_groups(
 ) -> dict[str, LinearGroup]:
     """`split` is the index of the attention among `calls`, and `sources` are those of its operands."""
     before, after = _groups(calls[: split or 0]), _groups(calls[split or 0 :])
-    named = {}
+    named, tokens = {}, math.inf if split is None else _rows_of(calls[split].output.swapaxes(1, 2)[:, :, 0])
+    # Of a block's several streams of tokens, such as a picture's and a text's, the long one has the work.
+    rows = [_rows_of(group[0].arguments["x"]) for group in after]
+    longest = max((each for each in rows if each <= tokens), default=0)
+    others = [group for group, each in zip(after, rows, strict=True) if each != longest]
+    after = [group for group, each in zip(after, rows, strict=True) if each == longest]
     feeding = [group for group in before if any(s.call in group for s in sources.values())] or before
+    if len(feeding) > 1 and longest < tokens:
+        feeding = [group for group in feeding if _rows_of(group[0].arguments["x"]) == longest]
     if len(feeding) == 1:
         named["qkv"] = before.pop(before.index(feeding[0]))
     if split is not None and after:
@@ -36,13 +44,19 @@ def named_groups(
         if feeds and (returns or len(after) == 2):
             named["fc1"], named["fc2"] = after.pop(-2), after.pop()
     paths = {id(layer): path for path, layer in getattr(block, "named_modules", list)()}
-    for index, call in enumerate(call for group in before + after for call in group):
+    for index, call in enumerate(call for group in before + after + others for call in group):
         named.setdefault(paths.get(id(call.arguments["layer"])) or f"linear{index}", [call])
     return named
 
 
 def weight(group: LinearGroup) -> mx.array:
     return mx.concatenate([_decoded(call.arguments["layer"]) for call in group])
+
+
+def quantisations(groups: Iterable[LinearGroup]) -> set[tuple[str, int, int] | None]:
+    """The mode, bits and group size of each of these layers, or None for one that is not quantised."""
+    layers = [call.arguments["layer"] for group in groups for call in group]
+    return {(each.mode, each.bits, each.group_size) if "scales" in each else None for each in layers}
 
 
 def qkv_weight(group: LinearGroup, attention: RecordedAttention) -> tuple[mx.array, str]:
@@ -78,6 +92,10 @@ def _groups(calls: list[TracedCall]) -> list[LinearGroup]:
         else:
             groups.append([call])
     return groups
+
+
+def _rows_of(x: mx.array) -> int:
+    return math.prod(x.shape[:-1])
 
 
 def _same_values(a: mx.array, b: mx.array) -> bool:

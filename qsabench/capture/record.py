@@ -48,6 +48,14 @@ def record(block: Any, /, *args: Any, **kwargs: Any) -> Capture:
         found.remarks.append(
             f"Matmul benchmarks leave out the biases of {', '.join(biased)}, which are not saved."
         )
+    match list(kinds := linears.quantisations(groups[name] for name in LINEARS if name in groups)):
+        case [("affine", bits, group_size)]:
+            settings |= {"weight_bits": bits, "weight_group_size": group_size}
+        case _ if any(kinds):
+            found.gaps.append(
+                "The layers are quantised in several ways, or not in MLX's affine one. Their weights are "
+                "saved decoded, so a benchmark's control is not the model's own matmul."
+            )
     for gap in found.gaps:
         warnings.warn(gap, stacklevel=2)
     settings |= {"gaps": " ".join(found.gaps) or None, "remarks": " ".join(found.remarks) or None}

@@ -3,6 +3,7 @@
 import shlex
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -35,6 +36,12 @@ def capture(
     block: Annotated[
         str | None, typer.Option(metavar="PATH", help="The module to record, such as blocks.3.")
     ] = None,
+    call: Annotated[
+        int, typer.Option(metavar="N", min=0, help="Which of the block's calls, such as a later step's.")
+    ] = 0,
+    row: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="One row of the block's batch, from 0.")
+    ] = None,
     trust_remote_code: Trust = False,
     revision: Revision = None,
 ) -> None:
@@ -50,6 +57,8 @@ def capture(
 
     if text is not None and text_file is not None:
         raise InputError("Give --text or --text-file, not both.")
+    if row is not None and not names_a_function(model):
+        raise InputError("--row is for FILE.py:FUNCTION. A language model reads one text.")
     if layer is not None and block is not None:
         raise InputError("Give --layer or --block, not both.")
     for flag, value in {
@@ -68,10 +77,10 @@ def capture(
     destination.check()
     with warnings.catch_warnings(record=True) as raised:
         if names_a_function(model):
-            recorded = _from_function(model, block)
+            recorded = _from_function(model, block, call, row)
         else:
             prompt, access = _prompt(text, text_file), Access(trust_remote_code, revision)
-            recorded = _from_language_model(model, prompt, tokens, layer or 0, block, access)
+            recorded = _from_language_model(model, prompt, tokens, layer or 0, block, access, call)
     names = [name for name in recorded if weights or not name.endswith(".weight")]
     size = write_capture(destination, {name: recorded[name] for name in names}, recorded.recipe)
     # The gaps come from the recipe, because the user's file may have silenced Python's warnings.
@@ -96,16 +105,16 @@ def _prompt(text: str | None, text_file: Path | None) -> str:
 
 
 def _from_language_model(
-    model: str, text: str, tokens: int | None, layer: int, path: str | None, access: "Access"
+    model: str, text: str, tokens: int | None, layer: int, path: str | None, access: "Access", call: int
 ) -> "Capture":
     from qsabench.models.capture import capture_model
     from qsabench.report.text import one_line
 
     print(one_line(f"Running {path or f'block {layer}'} of {model}..."), file=sys.stderr)
-    return capture_model(model, text, tokens, layer, path, access)
+    return capture_model(model, text, tokens, layer, path, access, call)
 
 
-def _from_function(target: str, path: str | None) -> "Capture":
+def _from_function(target: str, path: str | None, call: int, row: int | None) -> "Capture":
     from qsabench.importing.file import blaming
     from qsabench.models.block import find_block, record_inside
     from qsabench.models.load import load_function
@@ -113,9 +122,12 @@ def _from_function(target: str, path: str | None) -> "Capture":
 
     seed_now_and_at_import(0)
     loaded = load_function(target)
+    loaded.require_mlx("captured")
     block = loaded.model if path is None else find_block(loaded.model, path)
     with blaming(f"The module from {target} failed on its inputs"):
-        recorded = record_inside(loaded.model, loaded.inputs, block)
+        recorded = record_inside(
+            loaded.model, block, partial(loaded.model, *loaded.inputs, **loaded.keywords), call, row
+        )
     return recorded.changed(model=loaded.name + (f", {path}" if path else ""))
 
 

@@ -1,5 +1,7 @@
 """Recording one block of a language model."""
 
+from functools import partial
+
 from qsabench.base.errors import InputError
 from qsabench.capture.capture import Capture
 from qsabench.models.block import find_block, record_inside
@@ -14,6 +16,7 @@ def capture_model(
     layer: int = 0,
     path: str | None = None,
     access: Access | None = None,
+    call: int = 0,
 ) -> Capture:
     """Run `text`, cut or repeated to `tokens`, through a model from Hugging Face or a folder.
 
@@ -32,7 +35,7 @@ def capture_model(
     loaded.check_fits(wanted, "--tokens")
 
     block = model.layers[layer] if path is None else find_block(model, path)
-    capture = record_inside(model, [repeated(ids, wanted)], block)
+    capture = record_inside(model, block, partial(model, repeated(ids, wanted)), call)
     capture.recipe = capture.recipe.changed(
         {"origin": "real", "model": loaded.name, "layer": layer if path is None else None}
     )

@@ -48,7 +48,7 @@ class Checkpoint:
     def find(cls, source: str, access: Access) -> "Checkpoint":
         """The folder `source`, or else that name's download from Hugging Face."""
         try:
-            import mlx_lm  # noqa: F401
+            import mlx_lm.utils  # noqa: F401
         except ImportError:
             raise missing_extra("A language model", "capture") from None
         folder = Path(source).expanduser()

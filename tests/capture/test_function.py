@@ -72,7 +72,7 @@ def test_a_whole_model_gives_its_first_attention_and_says_so(project, capsys):
         ("dit.py", {}, "name a function.*It has: make, alone"),
         ("dit.py:mak", {}, "Did you mean 'make'"),
         ("bad.py:make", {}, r"could not be imported: ModuleNotFoundError.*\nbad\.py:1"),
-        ("dit.py:alone", {}, "returned Model, and should return an mlx.nn module and a tuple"),
+        ("dit.py:alone", {}, "returned Model, and should return a module or a function"),
         ("dit.py:untupled", {}, r"returned \(Model, array\)"),
         ("dit.py:broken", {}, r"ZeroDivisionError.*\ndit\.py:\d+ in broken"),
         ("dit.py:too_few", {}, "failed on its inputs: TypeError"),
