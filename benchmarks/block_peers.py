@@ -1,6 +1,6 @@
 """The `block` scenario, and in the same run our block and preparation against `torch.compile`.
 
-    qsabench run benchmarks/block_peers.py --capture synthetic-h3 --out results/h100-block.json
+    qsabench run benchmarks/block_peers.py --capture synthetic-h3
 
 The peers need an NVIDIA GPU and torch. A peer is the control, so a speedup above 1 is ours. Both sides read
 the same buffers. The peer's control is the fastest of its forms, each replayed from a CUDA graph or not.
@@ -145,16 +145,16 @@ def _block_in_torch(torch: Any, weights: BlockWeights, rotation: str) -> Callabl
     heads, head_width, eps = list(weights.heads), weights.head_width, weights.preparation.eps
     options = {"scale": weights.scale, "is_causal": weights.causal, "enable_gqa": heads[0] != heads[1]}
 
-    def run(x: Any, modulation: Any) -> Any:
+    def run(x: Any, modulation: Any, index: Any) -> Any:
         tokens, width = x.shape
-        scale, shift, gate = modulation[0]
+        scale, shift, gate = modulation[0][:, index]
         normed = functional.rms_norm(x, (width,), norms[0], eps) * (1 + scale) + shift
         q, k, v = prepared(*(normed @ linears["qkv"].T).view(tokens, -1, head_width).split(heads, 1))
         with attention.sdpa_kernel(kinds, set_priority=True):
             attended = functional.scaled_dot_product_attention(q, k, v, **options)
         x = x + gate * (attended[0].transpose(0, 1).reshape(tokens, -1) @ linears["out"].T)
 
-        scale, shift, gate = modulation[1]
+        scale, shift, gate = modulation[1][:, index]
         normed = functional.rms_norm(x, (width,), norms[1], eps) * (1 + scale) + shift
         gates, values = (normed @ linears["fc1"].T).chunk(2, -1)
         return x + gate * ((functional.silu(gates) * values) @ linears["fc2"].T)

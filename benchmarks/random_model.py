@@ -1,6 +1,6 @@
 """Write a language model with seeded random weights, in a real architecture, as a download would leave it.
 
-python benchmarks/random_model.py FOLDER 1b|8b
+python benchmarks/random_model.py FOLDER 1b|8b [BITS]
 """
 
 import json
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.models import llama
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -23,17 +24,25 @@ LLAMA_3_2_1B = LLAMA_3_1_8B | {
 }  # fmt: skip
 CONFIGS = {"1b": LLAMA_3_2_1B, "8b": LLAMA_3_1_8B}
 TENSORS_A_FILE = 36
+GROUP_SIZE = 64
 
 
-def write_model(folder: Path, config: dict[str, Any]) -> None:
+def write_model(folder: Path, config: dict[str, Any], bits: int | None = None) -> None:
     folder.mkdir(parents=True)
-    (folder / "config.json").write_text(json.dumps(config))
     mx.random.seed(0)
-    weights = tree_flatten(llama.Model(llama.ModelArgs.from_dict(config)).parameters())
+    model = llama.Model(llama.ModelArgs.from_dict(config))
+    model.set_dtype(mx.bfloat16)
+    if bits:
+        nn.quantize(model, GROUP_SIZE, bits)
+        config = config | {"quantization": {"group_size": GROUP_SIZE, "bits": bits}}
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = tree_flatten(model.parameters())
+    # Only what is still to be written stays in memory.
+    del model
     for number in range(0, len(weights), TENSORS_A_FILE):
         some, weights = weights[:TENSORS_A_FILE], weights[TENSORS_A_FILE:]
         path = folder / f"model-{number:05}.safetensors"
-        mx.save_safetensors(str(path), {name: x.astype(mx.bfloat16) for name, x in some})
+        mx.save_safetensors(str(path), dict(some))
 
     # One token for each byte, and names for the rest, so that whatever the model says can be decoded.
     words = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -46,4 +55,4 @@ def write_model(folder: Path, config: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    write_model(Path(sys.argv[1]), CONFIGS[sys.argv[2]])
+    write_model(Path(sys.argv[1]), CONFIGS[sys.argv[2]], *map(int, sys.argv[3:]))

@@ -44,7 +44,8 @@ def model(
     source: Model,
     *,
     patch: Annotated[
-        list[str] | None, o.option("FILE.py", "A file that defines patch(model). Repeatable.")
+        list[str] | None,
+        o.option("FILE.py", "A file that defines patch(model), or accelerate or int8. Repeatable."),
     ] = None,
     against: Annotated[
         list[str] | None, o.option("MODEL", "Another checkpoint, or a port's original. Repeatable.")

@@ -3,9 +3,9 @@
 An `Operator` is something to compute, such as the fused preparation. A `Kernel` is one way to compute it on
 one back end. `Operator.choose` takes the same steps for all of them:
 
-1. `unsupported`: can the kernel take these arguments on this machine, and if not, why?
-2. `probe`: does it give the right answer on a small input?
-3. `no_gain`: would MLX's own operations be as quick for these arguments?
+1. `no_gain`: would MLX's own operations be as quick for these arguments?
+2. `unsupported`: can the kernel take these arguments on this machine, and if not, why?
+3. `probe`: does it give the right answer on a small input?
 4. `bind`: plan and compile it, and return the function to call.
 5. If every kernel refused, fall back to MLX's own operations, and keep the reason.
 
@@ -99,9 +99,8 @@ class Operator(Generic[Args, Function]):
         """The active back end's first kernel that accepts these arguments, or else the first refusal."""
         backend, first = active_backend(), None
         for kernel in self.kernels_for(backend):
-            refusal = kernel.refusal(*args, **kwargs)
-            if not refusal and kernel.no_gain and (reason := kernel.no_gain(*args, **kwargs)):
-                refusal = Refusal(reason)
+            reason = kernel.no_gain(*args, **kwargs) if kernel.no_gain else None
+            refusal = Refusal(reason) if reason else kernel.refusal(*args, **kwargs)
             if not refusal:
                 return kernel
             first = first or refusal

@@ -9,9 +9,9 @@ import mlx.core as mx
 from qsabench.capture.preparation import Preparation, prepare
 from qsabench.kernels.dispatch import Operator
 from qsabench.kernels.matmul.fast import MATMUL
-from qsabench.kernels.matmul.linear import LAYERS
-from qsabench.kernels.matmul.plain import Epilogue, QuantizedWeight, Weight
-from qsabench.kernels.norm.fast import MODULATED_NORM
+from qsabench.kernels.matmul.linear import INT8_LAYERS, LAYERS
+from qsabench.kernels.matmul.plain import Activation, Epilogue, Weight, decoded
+from qsabench.kernels.norm.fast import MODULATED_NORM, MODULATED_NORM_INT8, QUANTIZE
 from qsabench.kernels.norm.plain import modulated_norm
 from qsabench.kernels.prepare.fused import PREPARE
 from qsabench.kernels.prepare.launch import Operands
@@ -32,14 +32,19 @@ def _prepared(operands: Operands, preparation: Preparation) -> Expectation:
     return lambda bound: list(map(bound(operands).get, operands)), expected
 
 
-def _finished(epilogue: Epilogue, x: mx.array, weight: Weight, *operands: mx.array) -> Expectation:
-    dense = weight.decode() if isinstance(weight, QuantizedWeight) else weight
-    expected = epilogue.apply(x.astype(mx.float32) @ dense.astype(mx.float32).T, *operands)
+def _finished(epilogue: Epilogue, x: Activation, weight: Weight, *operands: mx.array) -> Expectation:
+    wide = x.astype(mx.float32) if isinstance(x, mx.array) else x.decode()
+    expected = epilogue.apply(wide @ decoded(weight).astype(mx.float32).T, *operands)
     return lambda bound: [bound(x, weight, *operands)], [expected.astype(x.dtype)]
 
 
 def _normed(x: mx.array, weight: mx.array, scale: mx.array, shift: mx.array, eps: float) -> Expectation:
     return lambda bound: [bound(x, weight, scale, shift)], [modulated_norm(x, weight, scale, shift, eps)]
+
+
+def _rounded(expected: mx.array, *arrays: mx.array) -> Expectation:
+    """A code may differ by one, which is within the limit for bfloat16."""
+    return lambda bound: [bound(*arrays).decode().astype(mx.bfloat16)], [expected.astype(mx.bfloat16)]
 
 
 def _quantised(x: mx.array, _config: object) -> Expectation:
@@ -60,7 +65,10 @@ EXPECTATIONS: dict[Operator[..., Any], Callable[..., Expectation]] = {
     PREPARE: _prepared,
     MATMUL: lambda x, weight, _config: _finished(Epilogue.NONE, x, weight),
     **{operator: partial(_finished, epilogue) for epilogue, operator in LAYERS.items()},
+    **{operator: partial(_finished, epilogue) for epilogue, operator in INT8_LAYERS.items()},
     MODULATED_NORM: _normed,
+    MODULATED_NORM_INT8: lambda *args: _rounded(modulated_norm(*args), *args[:-1]),
+    QUANTIZE: lambda x, _group: _rounded(x, x),
     SILU_MUL_FP8: _quantised,
     **{operator: partial(_as_plain, operation) for operation, operator in qsa.OPERATORS.items()},
 }

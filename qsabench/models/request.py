@@ -16,6 +16,11 @@ from qsabench.models.shelf import scratch
 from qsabench.models.variant import Patch, check_memory, patch_in
 
 Model = LanguageModel | ModuleWithInputs
+# These are files like any other patch, since the kernels that they use may not be imported from here.
+_BUILT_IN_PATCHES = {
+    name: str(Path(__file__).parents[1] / "suites" / "patches" / f"{name}.py")
+    for name in ("accelerate", "int8")
+}
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,8 @@ class ModelRequest:
             raise InputError(
                 "Name one model: `qsabench model MODEL`, or --set model=MODEL for other commands."
             )
-        files, against = _texts(settings, "patch"), _texts(settings, "against")
+        files = [_BUILT_IN_PATCHES.get(name, name) for name in _texts(settings, "patch")]
+        against = _texts(settings, "against")
         for file in files:
             with reading(Path(file)):
                 Path(file).open("rb").close()

@@ -8,6 +8,7 @@ SUITES = {
     "attention-layout": ("attention", "attention_layout"),
     "projection": ("projection", "projection"),
     "mpp": ("mpp", "mpp"),
+    "layers": ("layers", "layers"),
     "block": ("block", "block"),
     "silu-mul-fp8": ("silu_mul_fp8", "silu_mul_fp8"),
     "model": ("model", "model_benchmarks"),

@@ -12,29 +12,41 @@ import qsabench
 from qsabench.capture.layout import LINEARS
 from qsabench.capture.preparation import OPERANDS
 from qsabench.kernels.dispatch import Choice
+from qsabench.kernels.int8 import Int8Weight, group_for
 from qsabench.kernels.matmul import linear, plain
-from qsabench.kernels.matmul.plain import Epilogue, QuantizedWeight, Weight
+from qsabench.kernels.matmul.plain import Activation, Epilogue, QuantizedWeight, Weight, each_array
 from qsabench.kernels.norm import fast as norm
 from qsabench.kernels.prepare import qkv
 from qsabench.kernels.prepare.fused import compile_label
 from qsabench.machine.memory import shortage
-from qsabench.suites.block_steps import BlockSteps, BlockWeights, each_array, forward, unfused
+from qsabench.suites.block_steps import BlockSteps, BlockWeights, forward, unfused
 
 VARIANTS = ("norm", "prepare", "matmul", "swiglu", "residual", "all")
+# int8 needs every product, and gains from the norm only together with them.
+INT8_VARIANTS = ("matmul", "all")
 BITS = (8, 4)
 GROUP_SIZE = 64
 _CPU_TOKENS = 8
+# Two timesteps of three modalities.
+_MODULATION_ROWS = 6
+# Four products in a row, each with an error of up to 1.5%, and a softmax that magnifies the first.
+_INT8_TOLERANCE = qsabench.Tolerance(relative_rmse=0.05)
 
-Block = Callable[[mx.array, mx.array], mx.array]
+Block = Callable[[mx.array, mx.array, mx.array], mx.array]
 
 
 @qsabench.benchmark(cases=[{}, {"bits": 8}])
-def block(capture: qsabench.Capture, backend: str, bits: int | None = None) -> qsabench.Case:
+def block(
+    capture: qsabench.Capture, backend: str, bits: int | None = None, int8: bool = False
+) -> qsabench.Case:
     """Norm, modulation, qkv, preparation, attention, output projection and a SwiGLU MLP."""
     if bits is not None and (type(bits) is not int or bits not in BITS):
         raise qsabench.InputError(f"bits={bits} is not available. Choose from: {', '.join(map(str, BITS))}.")
-    capture = _checked(capture, backend, bits)
+    if type(int8) is not bool:
+        raise qsabench.InputError(f"int8={int8} is not available. Choose from: true, false.")
+    capture = _checked(capture, backend, bits, int8)
     weights = cache(partial(block_weights, capture, bits))
+    our_weights = cache(lambda: in_int8(weights())) if int8 else weights
     # Each form is whether to compile it, and whether its projections are apart.
     compiled = f"stock MLX under {compile_label()}"
     forms = {
@@ -43,8 +55,8 @@ def block(capture: qsabench.Capture, backend: str, bits: int | None = None) -> q
         "stock MLX, eager (compiling it is no faster)": (False, False),
     }
 
-    def built(form: str, steps: BlockSteps) -> Block:
-        function = partial(forward, steps, weights())
+    def built(form: str, steps: BlockSteps, given: Callable[[], BlockWeights] = weights) -> Block:
+        function = partial(forward, steps, given())
         return mx.compile(function) if forms[form][0] else function
 
     @cache
@@ -57,15 +69,18 @@ def block(capture: qsabench.Capture, backend: str, bits: int | None = None) -> q
         form = control.ranking[0]
         choices: list[tuple[str, Choice[Any]]] = []
         # This only builds a graph, which shows what each step chooses.
-        forward(with_kernels(name, forms[form][1], choices), weights(), *inputs)
+        forward(with_kernels(name, forms[form][1], choices, int8), our_weights(), *inputs)
         reasons = {step: choice.reason for step, choice in choices if choice.reason}
         fallbacks = "; ".join(f"{step}: {reason}" for step, reason in reasons.items())
-        is_stock = all(choice.reason for _, choice in choices)
+        is_stock = not int8 and all(choice.reason for _, choice in choices)
         return qsabench.Candidate(
-            stock(form) if is_stock else built(form, with_kernels(name, forms[form][1])),
+            stock(form)
+            if is_stock
+            else built(form, with_kernels(name, forms[form][1], int8=int8), our_weights),
             implementation=_label(choices),
             warning=f"Plain MLX stands in for {fallbacks}." if reasons and backend != "cpu" else None,
             same_as_control=is_stock,
+            tolerance=_INT8_TOLERANCE if int8 else None,
         )
 
     def dequantized(*_: mx.array) -> qsabench.Candidate:
@@ -73,11 +88,12 @@ def block(capture: qsabench.Capture, backend: str, bits: int | None = None) -> q
         steps = unfused(decoded_matmul, apart=forms[form][1])
         return qsabench.Candidate(built(form, steps), implementation="stock MLX: mx.dequantize, then matmul")
 
-    candidates = {name: qsabench.Deferred(partial(variant, name)) for name in VARIANTS}
+    names, params = (INT8_VARIANTS, {"int8": True}) if int8 else (VARIANTS, {})
+    candidates = {name: qsabench.Deferred(partial(variant, name), params=params) for name in names}
     return qsabench.Case(
         inputs=partial(_inputs, capture, backend),
         control=control,
-        candidates=candidates | ({"dequantize": qsabench.Deferred(dequantized)} if bits else {}),
+        candidates=candidates | ({"dequantize": qsabench.Deferred(dequantized)} if bits and not int8 else {}),
         # The fused steps round less often than stock MLX, so the sides may differ by more than either errs.
         reference=lambda *inputs: _in_float32(weights(), *inputs),
         flops=_flops(capture),
@@ -98,18 +114,28 @@ def block_weights(capture: qsabench.Capture, bits: int | None) -> BlockWeights:
     return BlockWeights(linears, norms, preparation, heads, head_width, capture.scale, capture.recipe.causal)
 
 
+def in_int8(weights: BlockWeights) -> BlockWeights:
+    linears: dict[str, Weight] = {}
+    for name, weight in weights.linears.items():
+        linears[name] = Int8Weight.of(plain.decoded(weight))
+        mx.eval(plain.arrays_of(linears[name]))
+    return replace(weights, linears=linears)
+
+
 def with_kernels(
-    variant: str, apart: bool, choices: list[tuple[str, Choice[Any]]] | None = None
+    variant: str, apart: bool, choices: list[tuple[str, Choice[Any]]] | None = None, int8: bool = False
 ) -> BlockSteps:
     """The stock steps, with ours for those that the variant names. `choices` collects what each one runs."""
 
-    def step(call: Callable[..., Any], choose: Callable[..., Choice[Any]]) -> Callable[..., Any]:
+    def step(
+        call: Callable[..., Any], choose: Callable[..., Choice[Any]], **fixed: bool
+    ) -> Callable[..., Any]:
         if choices is None:
-            return call
+            return partial(call, **fixed)
 
-        def watched(*arguments: Any) -> Any:
-            choices.append((call.__name__, choose(*arguments)))
-            return call(*arguments)
+        def watched(*arguments: Any, **options: Any) -> Any:
+            choices.append((call.__name__, choose(*arguments, **options, **fixed)))
+            return call(*arguments, **options, **fixed)
 
         return watched
 
@@ -117,7 +143,7 @@ def with_kernels(
     if variant == "matmul":
         return unfused(product, apart)
     ours = BlockSteps(
-        norm=step(norm.modulated_norm, norm.choose),
+        norm=step(norm.modulated_norm, norm.choose, int8=int8),
         project=unfused(product).project,
         prepare=step(qkv.prepare_qkv, lambda q, k, _v, preparation: qkv.choose(q, k, preparation)),
         swiglu=step(linear.swiglu, partial(linear.choose, Epilogue.SWIGLU)),
@@ -129,11 +155,11 @@ def with_kernels(
     return replace(unfused(plain.matmul, apart), **{field: getattr(ours, field)})
 
 
-def decoded_matmul(x: mx.array, weight: Weight) -> mx.array:
-    return plain.matmul(x, weight.decode() if isinstance(weight, QuantizedWeight) else weight)
+def decoded_matmul(x: Activation, weight: Weight) -> mx.array:
+    return plain.matmul(x, plain.decoded(weight))
 
 
-def _checked(capture: qsabench.Capture, backend: str, bits: int | None) -> qsabench.Capture:
+def _checked(capture: qsabench.Capture, backend: str, bits: int | None, int8: bool) -> qsabench.Capture:
     capture.require(*LINEARS)
     capture.check_attention()
     if backend == "cpu" and capture.name == "sample" and capture.recipe.tokens is None:
@@ -158,6 +184,8 @@ def _checked(capture: qsabench.Capture, backend: str, bits: int | None) -> qsabe
                 f"{capture.name}: {name}'s weight is {list(found)}, and a block with a SwiGLU MLP needs "
                 f"{list(shape)}. Use another capture."
             )
+        if int8:
+            group_for(shape[1])
         if bits and shape[1] % GROUP_SIZE:
             raise qsabench.InputError(
                 f"{name} is {shape[1]} wide, which groups of {GROUP_SIZE} do not divide."
@@ -166,10 +194,13 @@ def _checked(capture: qsabench.Capture, backend: str, bits: int | None) -> qsabe
     return capture
 
 
-def _inputs(capture: qsabench.Capture, backend: str) -> tuple[mx.array, mx.array]:
+def _inputs(capture: qsabench.Capture, backend: str) -> tuple[mx.array, mx.array, mx.array]:
     if reason := shortage(_peak_bytes(capture, backend)):
         raise qsabench.Skip(f"{reason} --capture sample-large follows the memory.")
-    return capture["qkv"], _seeded(capture, (2, 3), seed=1, mean=0.0, spread=0.5)
+    tokens = capture.shape("qkv")[0]
+    # A packed sequence has its text, audio and video in runs.
+    index = mx.arange(tokens) * _MODULATION_ROWS // tokens
+    return capture["qkv"], _seeded(capture, (2, 3, _MODULATION_ROWS), seed=1, mean=0.0, spread=0.5), index
 
 
 def _seeded(
@@ -181,7 +212,7 @@ def _seeded(
     return values.astype(getattr(mx, capture.dtype("qkv")))
 
 
-def _in_float32(weights: BlockWeights, x: mx.array, modulation: mx.array) -> mx.array:
+def _in_float32(weights: BlockWeights, x: mx.array, modulation: mx.array, index: mx.array) -> mx.array:
     def wide(array: mx.array) -> mx.array:
         return array if array.dtype == mx.uint32 else array.astype(mx.float32)
 
@@ -192,7 +223,7 @@ def _in_float32(weights: BlockWeights, x: mx.array, modulation: mx.array) -> mx.
         norms=tuple(map(wide, weights.norms)),
         preparation=replace(weights.preparation, norms=norms),
     )
-    return forward(unfused(decoded_matmul), weights, wide(x), wide(modulation))
+    return forward(unfused(decoded_matmul), weights, wide(x), wide(modulation), index)
 
 
 def _label(choices: list[tuple[str, Choice[Any]]]) -> str:

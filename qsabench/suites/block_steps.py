@@ -2,14 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
 
 import mlx.core as mx
 
 from qsabench.capture.preparation import OPERANDS, Preparation, attend, prepare
-from qsabench.kernels.matmul.plain import Epilogue, QuantizedWeight, Weight, arrays_of, silu_times
+from qsabench.kernels.matmul.plain import Epilogue, Weight, arrays_of, each_array, silu_times
 from qsabench.kernels.matmul.tiled import Product
 from qsabench.kernels.norm.plain import modulated_norm
 
@@ -40,22 +40,27 @@ class BlockSteps:
     gated_residual: Callable[..., mx.array]
 
 
-def forward(steps: BlockSteps, weights: BlockWeights, x: mx.array, modulation: mx.array) -> mx.array:
-    """x is [tokens, width]. `modulation` has a scale, shift and gate for the attention, then for the MLP."""
+def forward(
+    steps: BlockSteps, weights: BlockWeights, x: mx.array, modulation: mx.array, index: mx.array
+) -> mx.array:
+    """x is [tokens, width]. `modulation` has a scale, shift and gate for the attention, then for the MLP.
+
+    Each of the six is a table, in which `index` gives each token's row.
+    """
     linears, eps, tokens = weights.linears, weights.preparation.eps, x.shape[0]
     # Splits are views, where indexing by an integer would copy.
-    vectors = mx.split(modulation.reshape(-1), MODULATIONS)
+    tables = mx.split(modulation.reshape(-1, x.shape[1]), MODULATIONS)
 
-    scale, shift, gate = vectors[:3]
-    normed = steps.norm(x, weights.norms[0], scale, shift, eps)
+    scale, shift, gate = tables[:3]
+    normed = steps.norm(x, weights.norms[0], scale, shift, eps, index=index)
     parts = steps.project(normed, linears["qkv"], [count * weights.head_width for count in weights.heads])
     q, k, v = steps.prepare(*(y.reshape(tokens, -1, weights.head_width) for y in parts), weights.preparation)
     attended = attend(q, k, v, weights.scale, weights.causal).swapaxes(1, 2).reshape(tokens, -1)
-    x = steps.gated_residual(attended, linears["out"], gate, x)
+    x = steps.gated_residual(attended, linears["out"], gate, x, index=index)
 
-    scale, shift, gate = vectors[3:]
-    normed = steps.norm(x, weights.norms[1], scale, shift, eps)
-    return steps.gated_residual(steps.swiglu(normed, linears["fc1"]), linears["fc2"], gate, x)
+    scale, shift, gate = tables[3:]
+    normed = steps.norm(x, weights.norms[1], scale, shift, eps, index=index)
+    return steps.gated_residual(steps.swiglu(normed, linears["fc1"]), linears["fc2"], gate, x, index=index)
 
 
 def unfused(product: Product, apart: bool = False) -> BlockSteps:
@@ -73,15 +78,10 @@ def unfused(product: Product, apart: bool = False) -> BlockSteps:
         project=project,
         prepare=lambda q, k, v, how: [prepare(*each, how) for each in zip(OPERANDS, (q, k, v), strict=True)],
         swiglu=swiglu,
-        gated_residual=lambda x, weight, *operands: Epilogue.RESIDUAL.apply(product(x, weight), *operands),
+        gated_residual=lambda x, weight, *operands, index: Epilogue.RESIDUAL.apply(
+            product(x, weight), *operands, index=index
+        ),
     )
-
-
-def each_array(change: Callable[[mx.array], mx.array], weight: Weight) -> Weight:
-    if isinstance(weight, QuantizedWeight):
-        packed, scales, biases = map(change, arrays_of(weight))
-        return replace(weight, packed=packed, scales=scales, biases=biases)
-    return change(weight)
 
 
 def _together(product: Product, x: mx.array, weight: Weight, sizes: Sequence[int]) -> Sequence[mx.array]:

@@ -1,15 +1,19 @@
 """A sweep of tiled matmul kernels against MLX's own matmul."""
 
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
 
 import qsabench
-from qsabench.kernels.matmul import fast, plain
+from qsabench.kernels.int8 import Int8Activation, Int8Weight, group_for
+from qsabench.kernels.matmul import fast, plain, routes
 from qsabench.kernels.matmul.config import TileConfig
-from qsabench.kernels.matmul.plain import QuantizedWeight, Weight
-from qsabench.kernels.matmul.tiled import TiledKernel
+from qsabench.kernels.matmul.plain import Activation, Epilogue, QuantizedWeight, Weight
+from qsabench.kernels.matmul.tiled import Product, TiledKernel
+from qsabench.kernels.norm.fast import quantize_int8
 from qsabench.machine.backend import has_matrix_units, may_use_tf32
 
 OPERATORS = ("qkv", "out", "fc1", "fc2")
@@ -20,6 +24,8 @@ GROUP_SIZES = (32, 64, 128)
 _CPU_OUTPUTS = 72
 # TF32 keeps 10 bits of each float32 operand. MLX uses it where the GPU has it, and the kernels do not.
 _TF32 = qsabench.Tolerance(relative_rmse=2**-9)
+# Rounding both operands to int8 costs 1.0% to 1.4% on the built-in captures.
+_INT8 = qsabench.Tolerance(relative_rmse=0.02)
 
 
 @qsabench.benchmark(operator=["fc1", "fc2"])
@@ -30,10 +36,15 @@ def mpp(
     bits: int | None = None,
     group_size: int = 64,
     kernel: str | None = None,
+    int8: bool = False,
 ) -> qsabench.Case:
-    """Y = X · Wᵀ for a linear layer. With `bits`, W is quantised and each call decodes it."""
+    """Y = X · Wᵀ for a linear layer. With `bits`, W is quantised and each call decodes it.
+
+    With `int8`, W is rounded to rotated int8 beforehand, and X in each call.
+    """
     _choose("operator", operator, OPERATORS)
     _choose("group_size", group_size, GROUP_SIZES)
+    _choose("int8", int8, (False, True))
     capture = capture.sized_for(backend)
     outputs, depth = capture.weight_shape(operator)
     if backend == "cpu" and capture.name == "sample":
@@ -45,6 +56,9 @@ def mpp(
             raise qsabench.InputError(
                 f"{operator} is {depth} wide, which group_size={group_size} does not divide."
             )
+
+    if int8:
+        group_for(depth)
 
     def inputs() -> tuple[mx.array, Weight]:
         x, weight = capture[operator], capture.weight(operator)[:outputs]
@@ -58,28 +72,39 @@ def mpp(
             qsabench.Deferred(partial(_bound, each, config), params=_params(config))
             for config in each.configurations(depth, bits)
         ]
-        for each in _swept(fast.tiled_kernels(backend, depth, bits), kernel)
+        for each in _swept(fast.tiled_kernels(backend, depth, bits, int8), kernel)
     }
-    if bits is not None:
+    if int8 and (backend == "cpu" or not candidates):
+        candidates["int8"] = [qsabench.Deferred(_plain_int8)]
+    elif bits is not None and not int8:
         candidates["dequantize"] = [qsabench.Candidate(_decoded, implementation="mx.dequantize, then matmul")]
+    control = qsabench.Candidate(plain.matmul, implementation="mx.quantized_matmul" if bits else "mx.matmul")
+    kind = "int8" if int8 else f"q{bits}" if bits else "dense"
     return qsabench.Case(
         inputs=inputs,
-        control=qsabench.Candidate(
-            plain.matmul, implementation="mx.quantized_matmul" if bits else "mx.matmul"
-        ),
+        control=control,
         candidates=candidates,
+        # A table must be able to say that no kernel gains. MLX has no int8 form to compete.
+        space=_space(candidates if int8 else {routes.STOCK: [control]} | candidates),
         # Kernels round the decoded weights at different points, and so may differ by more than either errs.
         reference=_in_float32 if bits else None,
         # Scripts that read the reference result look for these there.
         flat_params=("operator", "tile", "simdgroups", "walk"),
-        tolerance=_TF32 if may_use_tf32(backend, capture.dtype(operator)) else None,
+        tolerance=_INT8 if int8 else _TF32 if may_use_tf32(backend, capture.dtype(operator)) else None,
         flops=2 * capture.shape(operator)[0] * outputs * depth,
-        shape={
-            "weights": f"q{bits}" if bits else "dense",
-            "outputs": outputs,
-            "depth": depth,
-            "tokens": capture.shape(operator)[0],
-        },
+        shape=routes.shape_key(kind, Epilogue.NONE, outputs, depth, capture.shape(operator)[0]),
+    )
+
+
+def _space(candidates: Mapping[str, Sequence[qsabench.Deferred | qsabench.Candidate]]) -> qsabench.Space:
+    listed = [
+        ({"variant": name, **entry.params}, entry)
+        for name, entries in candidates.items()
+        for entry in entries
+    ]
+    entries = {json.dumps(config, sort_keys=True): entry for config, entry in listed}
+    return qsabench.Space(
+        lambda config: entries[json.dumps(config, sort_keys=True)], configs=[config for config, _ in listed]
     )
 
 
@@ -113,11 +138,32 @@ def _in_float32(x: mx.array, weight: QuantizedWeight) -> mx.array:
     return _decoded(x.astype(mx.float32), wide)
 
 
+def _plain_int8(_x: mx.array, weight: Weight) -> qsabench.Candidate:
+    rounded = _in_int8(weight)
+    return qsabench.Candidate(
+        lambda x, _: plain.matmul(x, rounded), implementation="rotated int8 in plain MLX"
+    )
+
+
+def _in_int8(weight: Weight) -> Int8Weight:
+    rounded = Int8Weight.of(plain.decoded(weight))
+    mx.eval(plain.arrays_of(rounded))
+    return rounded
+
+
 def _bound(kernel: TiledKernel, config: TileConfig, x: mx.array, weight: Weight) -> qsabench.Candidate:
+    if not kernel.int8:
+        return qsabench.Candidate(_product(kernel, config, x, weight), implementation=kernel.label)
+    rounded = _in_int8(weight)
+    product = _product(kernel, config, Int8Activation.of(x), rounded)
+    return qsabench.Candidate(lambda x, _: product(quantize_int8(x), rounded), implementation=kernel.label)
+
+
+def _product(kernel: TiledKernel, config: TileConfig, x: Activation, weight: Weight) -> Product:
     """A sweep ranks this very kernel, so a refusal is reported and nothing stands in."""
     refusal = kernel.refusal(x, weight, config)
     if refusal and refusal.probe_failed:
         raise RuntimeError(f"the {kernel.name} kernel failed its check on a small input: {refusal.reason}")
     if refusal:
         raise qsabench.Skip(refusal.reason)
-    return qsabench.Candidate(kernel.bind(x, weight, config), implementation=kernel.label)
+    return kernel.bind(x, weight, config)

@@ -11,6 +11,7 @@ from typing import Any
 from qsabench.base.errors import InputError
 from qsabench.base.files import reading
 from qsabench.tables.keys import DEFAULT_KEY, shape_of
+from qsabench.tables.platforms import platform_name
 from qsabench.tables.read import files_of, read_table
 from qsabench.tables.table import Entry, Section, Table
 
@@ -31,20 +32,34 @@ def lookup(
     shape: Mapping[str, object],
     *,
     fields: Collection[str] | None = None,
+    default: Mapping[str, Any] | None = None,
 ) -> Pick:
     """The entry that stands for `shape` on this device. A path is read again only when its file changes.
 
     `fields` are those that the caller's kernel acts on. By default they are all of the config's, unless
-    the table has a known schema, which then names them.
+    the table has a known schema, which then names them. `default` is the config where there is no such file,
+    device or entry. Its pick has an empty `key`.
     """
-    if not isinstance(table, Table):
+    if not isinstance(table, Table) and (default is None or Path(table).exists()):
         table = _read(Path(table), _versions(Path(table)))
+    if not isinstance(table, Table) or (default is not None and not _serves(table, device_name, shape)):
+        return Pick(copy.deepcopy(dict(default or {})), "", platform_name(device_name), ())
     section = table.section(device_name)
     entry = _entry(section, shape, f"{table.source}: platform {section.platform!r}")
     if fields is None:
         fields = section.schema.fields_used_on(section.platform) if section.schema else entry.config
     unused = tuple(name for name in entry.config if name not in fields)
     return Pick(copy.deepcopy(dict(entry.config)), entry.key, section.platform, unused)
+
+
+def _serves(table: Table, device_name: str, shape: Mapping[str, object]) -> bool:
+    """Whether the table has anything for this device and shape. Wrong axes are left to raise."""
+    section = table.find(device_name)
+    if not section or not section.entries:
+        return False
+    if not section.axes or not isinstance(shape, Mapping) or shape.keys() != set(section.axes):
+        return True
+    return section.index.choose(shape_of({name: shape[name] for name in section.axes})) is not None
 
 
 def _entry(section: Section, shape: Mapping[str, object], where: str) -> Entry:

@@ -114,7 +114,7 @@ def test_every_operator_tells_its_fallback_from_one_with_a_row_missing(
 ):
     def spoil(y):
         if status == "failed":
-            y[..., -1, :] = 0
+            getattr(y, "codes", y)[..., -1, :] = 0
         return y
 
     def bind(*example):

@@ -20,11 +20,13 @@ import pytest
 import qsabench.kernels
 from qsabench.capture.preparation import Preparation, Rope
 from qsabench.kernels import cuda_device
+from qsabench.kernels.int8 import Int8Activation, Int8Weight
 from qsabench.kernels.matmul import cuda as matmul
 from qsabench.kernels.matmul import cuda_linear
 from qsabench.kernels.matmul.config import TileConfig
-from qsabench.kernels.matmul.plain import Epilogue, QuantizedWeight
+from qsabench.kernels.matmul.plain import NO_EXTRAS, Epilogue, Extras, QuantizedWeight
 from qsabench.kernels.norm import cuda as norm
+from qsabench.kernels.norm import launch as norm_launch
 from qsabench.kernels.prepare import cuda as prepare
 from qsabench.kernels.qsa import cuda as qsa
 from qsabench.kernels.qsa.cuda import attention, launch, selection
@@ -43,15 +45,22 @@ def launch_matmul(
     bits: int | None,
     group: int,
     epilogue: Epilogue = Epilogue.NONE,
+    extras: Extras = NO_EXTRAS,
 ) -> None:
-    x = mx.zeros((16, 128), dtype)
-    operands = (x[0, :16], x[:, :16]) if epilogue is Epilogue.RESIDUAL else ()
-    weight = QuantizedWeight.of(x, bits, group) if bits else x
+    dense = mx.zeros((16, 128), dtype)
+    gate = dense[: extras.gates, :16] if extras.gates else dense[0, :16]
+    operands = (gate, dense[:, :16]) if epilogue is Epilogue.RESIDUAL else ()
+    options = {"bias": dense[0, :16]} if extras.bias else {}
+    if extras.gates:
+        options["index"] = mx.zeros(16, mx.int32)
+    x, weight = dense, QuantizedWeight.of(dense, bits, group) if bits else dense
+    if kernel == matmul.INT8:
+        x, weight = Int8Activation.of(dense), Int8Weight.of(dense)
     with (
         mock.patch.object(cuda_device, "hopper_unavailable", lambda: None),
         mock.patch.object(cuda_device, "multiprocessors", lambda: 132),
     ):
-        matmul.bind(kernel, x, weight, config, epilogue)(x, weight, *operands)
+        matmul.bind(kernel, x, weight, config, epilogue, extras)(x, weight, *operands, **options)
 
 
 def matmul_launches() -> Iterator[tuple[str, Callable[[], None]]]:
@@ -66,17 +75,26 @@ def matmul_launches() -> Iterator[tuple[str, Callable[[], None]]]:
 
 
 def epilogue_launches() -> Iterator[tuple[str, Callable[[], None]]]:
-    for epilogue in (Epilogue.SWIGLU, Epilogue.RESIDUAL):
-        for kernel, bits in ((matmul.DENSE, None), (matmul.FUSED, 8)):
-            for config in cuda_linear.configurations(kernel, epilogue):
-                name = f"{epilogue.value}-{kernel}-{config.tile[0]}x{config.tile[1]}"
-                yield name, partial(launch_matmul, kernel, config, mx.bfloat16, bits, 64, epilogue)
+    """The tiles of the calls for a model. The largest also get all the extras, which cost registers."""
+    for epilogue, (kernel, bits) in product(
+        Epilogue, ((matmul.DENSE, None), (matmul.FUSED, 8), (matmul.INT8, None))
+    ):
+        call = partial(launch_matmul, kernel, dtype=mx.bfloat16, bits=bits, group=64, epilogue=epilogue)
+        configs = cuda_linear.configurations(kernel, epilogue)
+        # The bare tiles of the other kernels differ from those of their sweeps only in height.
+        for config in configs if epilogue is not Epilogue.NONE or kernel == matmul.INT8 else ():
+            yield f"{epilogue.value}-{kernel}-{config.tile[0]}x{config.tile[1]}", partial(call, config)
+        extras = Extras(True, epilogue is Epilogue.SWIGLU, 2 if epilogue is Epilogue.RESIDUAL else 0)
+        yield f"{epilogue.value}-{kernel}-extras", partial(call, configs[0], extras=extras)
 
 
-def launch_norm(dtype: mx.Dtype, width: int) -> None:
-    arrays = 4 * [mx.zeros(width, dtype)]
-    with mock.patch.object(norm, "_kernel", norm._kernel.__wrapped__):
-        norm.bind(*arrays, 1e-5)(*arrays)
+def launch_norm(dtype: mx.Dtype, width: int, int8: bool = False) -> None:
+    x, index = mx.zeros((2, width), dtype), mx.array([0, 1])
+    # Past the cache, which must neither supply a real kernel nor keep the stand-in.
+    kernel = norm._kernel.__wrapped__()
+    norm_launch.bind_norm(kernel, x, x[0], x, x, 1e-5, index, int8)(x, x[0], x, x, index)
+    if int8:
+        norm_launch.bind_quantize(kernel, x, 256)(x)
 
 
 def launch_prepare(names: str, dtype: mx.Dtype, width: int, rotated: int, interleaved: bool) -> None:
@@ -131,6 +149,7 @@ LAUNCHES: dict[str, Callable[[], None]] = {
     **dict(matmul_launches()),
     **dict(epilogue_launches()),
     "norm-bfloat16": partial(launch_norm, mx.bfloat16, 5376),
+    "norm-int8": partial(launch_norm, mx.bfloat16, 5376, int8=True),
     "norm-float32": partial(launch_norm, mx.float32, 301),
     **{f"silu-{name}": partial(launch_silu, config, mx.bfloat16) for name, config in SILU_CONFIGS.items()},
     "silu-float16": partial(launch_silu, DEFAULT, mx.float16),

@@ -149,7 +149,6 @@ def test_every_kernel_can_be_tried_without_knowing_its_operator(operator, kernel
     monkeypatch.setattr("qsabench.kernels.qsa.cuda.unsupported_device", lambda _: None)
     monkeypatch.setattr("qsabench.kernels.nvrtc.missing", lambda: None)
     monkeypatch.setattr("qsabench.kernels.matmul.metal.mpp_unavailable", lambda: None)
-    monkeypatch.setattr("qsabench.kernels.matmul.metal_linear.has_matrix_units", lambda: True)
     monkeypatch.setattr(cuda_silu, "_capability", lambda: (9, 0))
     assert kernel.unsupported(*operator.example(kernel)) is None
     assert kernel.probe or kernel.backend != "metal"
@@ -159,7 +158,6 @@ def test_every_kernel_can_be_tried_without_knowing_its_operator(operator, kernel
 def test_a_metal_kernel_that_writes_nothing_is_refused(operator, kernel, monkeypatch):
     """`exported` launches nothing and returns zeros. The probes' caches must not keep that verdict."""
     monkeypatch.setattr("qsabench.kernels.matmul.metal.mpp_unavailable", lambda: None)
-    monkeypatch.setattr("qsabench.kernels.matmul.metal_linear.has_matrix_units", lambda: True)
     monkeypatch.setattr(metal_silu, "_probed", metal_silu.probe)
     refusals = []
     qsa_probes.clear_cache()

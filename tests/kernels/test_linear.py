@@ -1,96 +1,140 @@
 """The linear layers as single calls: their choice anywhere, and the epilogues' results on a GPU."""
 
 import re
-from functools import cache, partial
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
+from qsabench import kernels
 from qsabench.kernels import cuda_device, dispatch
 from qsabench.kernels.dispatch import Kernel
-from qsabench.kernels.matmul import cuda, cuda_linear, linear, metal, metal_linear, plain
+from qsabench.kernels.int8 import Int8Activation, Int8Weight
+from qsabench.kernels.matmul import cuda, cuda_linear, linear, metal, metal_linear, plain, routes
 from qsabench.kernels.matmul.config import TileConfig
-from qsabench.kernels.matmul.plain import Epilogue, QuantizedWeight
+from qsabench.kernels.matmul.plain import Epilogue, Extras
 from qsabench.kernels.probe import check, noise
+from qsabench.suites.layers import compiled
 from tests.kernels.test_matmul_cuda import exact_operands, host, needs_gpu, strided, unaligned
 from tests.metal_emulation import emulate
 
 CALLS = {
-    Epilogue.NONE: linear.linear,
-    Epilogue.SWIGLU: linear.swiglu,
-    Epilogue.RESIDUAL: linear.gated_residual,
+    Epilogue.NONE: kernels.linear,
+    Epilogue.SWIGLU: kernels.swiglu,
+    Epilogue.RESIDUAL: kernels.gated_residual,
 }
 FUSIONS = [Epilogue.SWIGLU, Epilogue.RESIDUAL]
 TILES = [
     pytest.param(
         epilogue, name, bits, config, id=f"{epilogue.value}-{name}-{config.tile[0]}x{config.tile[1]}"
     )
-    for epilogue in FUSIONS
-    for name, bits in ((cuda.DENSE, None), (cuda.FUSED, 8))
+    for epilogue in Epilogue
+    for name, bits in ((cuda.DENSE, None), (cuda.FUSED, 8), (cuda.INT8, "int8"))
     for config in cuda_linear.configurations(name, epilogue)
 ]
 
 
 @pytest.fixture
-def any_size(monkeypatch):
-    """Even small products go to the kernels, and no choice outlives the test."""
-    monkeypatch.setattr(linear, "FEWEST_ROWS", 1)
-    monkeypatch.setattr(cuda_linear, "FEWEST_OUTPUTS", 1)
-    fresh = {each: linear.LAYERS[each].once_per_shape(partial(linear._choose, each)) for each in Epilogue}
-    monkeypatch.setattr(linear, "_CHOOSERS", fresh)
+def fresh(monkeypatch):
+    """No choice, and no registered kernel, outlives the test."""
     for operator in linear.LAYERS.values():
         monkeypatch.setattr(operator, "kernels", operator.kernels)
+    dispatch.forget_choices()
+    yield
+    dispatch.forget_choices()
+
+
+@pytest.fixture
+def any_size(fresh):
+    """Even small products go to the kernels."""
+    with routes.forced(routes.Route(routes.KERNEL)):
+        yield
 
 
 def arguments(epilogue, shape, bits=None, dtype=mx.bfloat16, lead=(), seed=0):
     """The product is exact in float32, and so is the residual's sum."""
     (m, n, k), rng = shape, np.random.default_rng([*shape, seed])
-    x, weight = exact_operands(rng, shape, bits, dtype)
+    x, weight = exact_operands(rng, shape, None if bits == "int8" else bits, dtype)
     sizes = [(*(1 for _ in lead), n), (*lead, m // int(np.prod(lead)), n)] * (epilogue is Epilogue.RESIDUAL)
     operands = [mx.array(rng.integers(-8, 9, size) / 4).astype(dtype) for size in sizes]
-    return x.reshape(*lead, -1, k) / 16, weight, *operands
+    if bits != "int8":
+        return x.reshape(*lead, -1, k) / 16, weight, *operands
+    left, right = (mx.array(rng.integers(1, 5, (rows, 1)) / 8, mx.float32) for rows in (m, n))
+    rounded = Int8Activation(x.astype(mx.int8), left, 16, mx.zeros_like(x))
+    return rounded.reshape(*lead, -1, k), Int8Weight(weight.astype(mx.int8), right, 16), *operands
 
 
-def assert_follows_definition(y, epilogue, x, weight, *operands):
-    product, exact = host(x) @ host(weight).T, partial(np.testing.assert_array_equal, host(y))
+def with_extras(epilogue, x, weight, *operands):
+    """The arguments and keywords of a call with all that its epilogue takes."""
+    rng, n = np.random.default_rng(x.shape), plain.shape_of(weight)[0]
+    bias, gates = (mx.array(rng.integers(-8, 9, size) / 4).astype(x.dtype) for size in (n, (5, n)))
+    if epilogue is Epilogue.RESIDUAL:
+        index = mx.array(rng.integers(-5, 5, x.shape[-2]), mx.int32)
+        return (x, weight, gates, operands[1]), {"bias": bias, "index": index}
+    return (x, weight), {"bias": bias} | ({"value_first": True} if epilogue is Epilogue.SWIGLU else {})
+
+
+def product_of(x, weight, bias=None):
+    if isinstance(weight, Int8Weight):
+        product = host(x.codes) @ host(weight.codes).T * host(x.scales) * host(weight.scales).T
+    else:
+        product = host(x) @ host(weight).T
+    return product if bias is None else product + host(bias)
+
+
+def by_definition(
+    epilogue, x, weight, *operands, bias=None, index=None, value_first=False, rounded=np.asarray
+):
+    product = product_of(x, weight, bias)
+    if epilogue is Epilogue.SWIGLU:
+        gate, value = np.split(product.astype(np.float64), 2, axis=-1)[:: -1 if value_first else 1]
+        return gate / (1 + np.exp(-gate)) * value
+    if epilogue is Epilogue.RESIDUAL:
+        gate = host(operands[0]) if index is None else host(operands[0])[np.array(index)]
+        return rounded(host(operands[1]) + gate * rounded(product))
+    return rounded(product)
+
+
+def assert_follows_definition(y, epilogue, x, *rest, **options):
     assert y.dtype == x.dtype
 
     def rounded(values):
         return host(mx.array(values).astype(x.dtype))
 
-    if epilogue is Epilogue.NONE:
-        exact(rounded(product))
-    elif epilogue is Epilogue.RESIDUAL:
-        exact(rounded(host(operands[1]) + host(operands[0]) * rounded(product)))
-    else:
-        gate, value = np.split(product.astype(np.float64), 2, axis=-1)
-        expected = gate / (1 + np.exp(-gate)) * value
-        np.testing.assert_allclose(host(y), expected, rtol=mx.finfo(x.dtype).eps * 0.51, atol=1e-7)
-
-
-@pytest.mark.parametrize("bits", [None, 8])
-@pytest.mark.parametrize("epilogue", Epilogue)
-def test_small_products_fall_back_and_say_why(epilogue, bits):
-    x, weight, *operands = arguments(epilogue, (6, 16, 64), bits, mx.float32, lead=(2,))
-    assert "too small" in linear.choose(epilogue, x, weight, *operands).reason
-    product = host(x) @ host(weight).T
+    expected = by_definition(epilogue, x, *rest, **options, rounded=rounded)
     if epilogue is Epilogue.SWIGLU:
-        product = product[..., :8] / (1 + np.exp(-product[..., :8])) * product[..., 8:]
-    expected = host(operands[1]) + host(operands[0]) * product if operands else product
-    np.testing.assert_allclose(host(CALLS[epilogue](x, weight, *operands)), expected, rtol=5e-3, atol=5e-3)
+        np.testing.assert_allclose(host(y), expected, rtol=mx.finfo(x.dtype).eps * 0.51, atol=1e-7)
+    else:
+        np.testing.assert_array_equal(host(y), expected)
+
+
+@pytest.mark.parametrize("bits", [None, 8, "int8"])
+@pytest.mark.parametrize("epilogue", Epilogue)
+def test_the_fallback_is_the_definition_and_says_why(epilogue, bits):
+    given = arguments(epilogue, (6, 16, 64), bits, mx.float32, lead=(2,))
+    with mx.stream(mx.cpu):
+        for args, options in ((given, {}), with_extras(epilogue, *given)):
+            assert linear.choose(epilogue, *args, **options).reason == "there are no kernels for the CPU"
+            y = CALLS[epilogue](*args, **options)
+            np.testing.assert_allclose(
+                host(y), by_definition(epilogue, *args, **options), rtol=1e-4, atol=1e-4
+            )
+
+
+def register_counting(epilogue, bound):
+    """A kernel that, like a real one, none of MLX's transforms can see into."""
+
+    def bind(*arrays, **_):
+        bound.append([each.shape for each in arrays if isinstance(each, mx.array)])
+        return lambda *args, **options: mx.stop_gradient(plain.finished(epilogue, *args, **options))
+
+    counting = Kernel(backend="cpu", label="counting", unsupported=lambda *_, **__: None, bind=bind)
+    linear.LAYERS[epilogue].register(counting)
 
 
 @pytest.mark.parametrize("epilogue", Epilogue)
 def test_a_kernel_is_bound_once_and_gets_matrices(epilogue, any_size, unfused):
-    bound = []
-
-    def bind(*arrays):
-        bound.append([each.shape for each in arrays])
-        return partial(plain.finished, epilogue)
-
-    counting = Kernel(backend="cpu", label="counting", unsupported=lambda *_: None, bind=bind)
-    linear.LAYERS[epilogue].register(counting)
+    register_counting(epilogue, bound := [])
     with mx.stream(mx.cpu):
         for seed, call in enumerate([mx.compile(CALLS[epilogue]), CALLS[epilogue], CALLS[epilogue]]):
             given = arguments(epilogue, (6, 16, 64), dtype=mx.float32, lead=(2,), seed=seed)
@@ -98,11 +142,56 @@ def test_a_kernel_is_bound_once_and_gets_matrices(epilogue, any_size, unfused):
     assert bound == [[(6, 64), (16, 64), (16,), (6, 16)][: len(given)]]
 
 
-def test_a_gate_for_each_sequence_falls_back(any_size):
+def assert_transforms_follow(ours, stock, x, tolerance):
+    def transformed(function):
+        (_,), (change,) = mx.jvp(function, [x], [x])
+        batch = mx.stack([x, 2 * x], axis=1)
+        return mx.grad(lambda x: function(x).square().sum())(x), change, mx.vmap(function, 1)(batch)
+
+    for found, wanted in zip(transformed(ours), transformed(stock), strict=True):
+        assert found.shape == wanted.shape
+        assert np.linalg.norm(host(found - wanted)) <= tolerance * np.linalg.norm(host(wanted))
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+@pytest.mark.parametrize("epilogue", Epilogue)
+def test_grad_jvp_and_vmap_pass_through_a_kernel(epilogue, bits, any_size, unfused):
+    register_counting(epilogue, [])
+    (x, weight, *rest), options = with_extras(epilogue, *arguments(epilogue, (6, 16, 64), bits, mx.float32))
+    with mx.stream(mx.cpu):
+        assert_transforms_follow(
+            lambda x: CALLS[epilogue](x, weight, *rest, **options),
+            lambda x: plain.finished(epilogue, x, plain.decoded(weight), *rest, **options),
+            x,
+            tolerance=1e-5,
+        )
+
+
+def test_a_gate_for_each_sequence_becomes_a_table(any_size):
+    register_counting(Epilogue.RESIDUAL, bound := [])
     x, weight, _, residual = arguments(Epilogue.RESIDUAL, (6, 16, 64), lead=(2,))
     given = x, weight, noise((2, 1, 16), x.dtype, seed=0), residual
-    assert "one gate for each column" in linear.choose(Epilogue.RESIDUAL, *given).reason
-    assert mx.array_equal(linear.gated_residual(*given), plain.finished(Epilogue.RESIDUAL, *given))
+    with mx.stream(mx.cpu):
+        assert mx.array_equal(linear.gated_residual(*given), plain.finished(Epilogue.RESIDUAL, *given))
+    assert bound == [[(6, 64), (16, 64), (2, 16), (6, 16)]]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda gate, residual: (gate.astype(mx.float32), residual), "dtype"),
+        (lambda gate, residual: (gate[:1], residual), "a gate for each column"),
+        (lambda gate, residual: (gate, residual[:1]), "whole residual"),
+    ],
+)
+def test_an_epilogue_that_no_kernel_takes_follows_the_bare_product(change, words, any_size):
+    x, weight, *operands = arguments(Epilogue.RESIDUAL, (6, 16, 64))
+    given = Epilogue.RESIDUAL, x, weight, *change(*operands)
+    with mx.stream(mx.cpu):
+        assert words in linear.choose_afresh(*given).reason
+        register_counting(Epilogue.NONE, [])
+        assert linear.choose(*given).implementation == "counting, then plain MLX"
+        assert mx.array_equal(linear.gated_residual(*given[1:]), plain.finished(*given))
 
 
 def test_operands_that_do_not_fit_raise_the_error_of_mlx():
@@ -116,11 +205,9 @@ def test_the_epilogues_limits_are_explained():
     assert "multiple of 16" in cuda.unsupported(cuda.DENSE, x, weight, wide, Epilogue.SWIGLU)
     assert "multiple of 8" in cuda.unsupported(cuda.DENSE, x, weight[:20], wide, Epilogue.RESIDUAL)
     assert "32 times" in cuda.unsupported(cuda.DENSE, x, weight[:16], narrow, Epilogue.SWIGLU)
-    gate, residual = mx.zeros(24), mx.zeros((4, 24), mx.bfloat16)
-    assert "dtype" in cuda_linear.kernel(Epilogue.RESIDUAL).unsupported(x, weight, gate, residual)
 
 
-@pytest.mark.parametrize(("n", "height"), [(28672, 200), (5376, 168), (21504, 168)])
+@pytest.mark.parametrize(("n", "height"), [(28672, 200), (5376, 168), (21504, 192)])
 def test_the_tile_leaves_no_wave_mostly_idle(n, height):
     assert cuda_linear.best_config(cuda.DENSE, 4181, n, 132, Epilogue.NONE).tile[0] == height
 
@@ -138,60 +225,63 @@ def test_smaller_weights_get_lower_bands(name, bits, n, walk):
     assert cuda_linear.best_config(name, 4181, n, 132, Epilogue.NONE, bits).walk == walk
 
 
-def test_hopper_leaves_a_product_that_cannot_fill_it_to_mlx():
-    x, weight = mx.zeros((2048, 64)), mx.zeros((2048, 64))
-    assert cuda_linear.kernel(Epilogue.SWIGLU).no_gain(x, weight) is None
-    assert "too small" in cuda_linear.kernel(Epilogue.SWIGLU).no_gain(x[1:], weight)
-    assert "too small" in cuda_linear.kernel(Epilogue.NONE).no_gain(x, weight)
+@pytest.mark.parametrize(
+    ("rows", "is_exact", "is_left"), [(4181, False, False), (520, False, True), (520, True, False)]
+)
+def test_hopper_leaves_dense_shapes_that_fit_no_tile_unless_they_were_tuned(
+    rows, is_exact, is_left, monkeypatch
+):
+    monkeypatch.setattr(cuda_device, "multiprocessors", lambda: 132)
+    with routes.forced(routes.Route(routes.KERNEL, is_exact=is_exact)):
+        reason = cuda_linear.kernel(Epilogue.NONE).no_gain(mx.zeros((rows, 64)), mx.zeros((5376, 64)))
+    assert reason == ("the tiles would leave much of the GPU idle" if is_left else None)
 
 
 @pytest.fixture
-def m5(any_size, monkeypatch):
+def m5(fresh, monkeypatch):
     monkeypatch.setattr(dispatch, "active_backend", lambda: "metal")
-    monkeypatch.setattr(metal_linear, "has_matrix_units", lambda: True)
     monkeypatch.setattr(metal, "mpp_unavailable", lambda: None)
-    monkeypatch.setattr(metal_linear, "CONFIG", TileConfig((32, 64, 32), 2, walk=1))
-    monkeypatch.setattr(metal_linear, "_share_of_stock", cache(metal_linear._share_of_stock.__wrapped__))
-
-
-@pytest.mark.parametrize(("bits", "depth"), [(None, 64), (None, 40), (4, 64)])
-@pytest.mark.parametrize("epilogue", Epilogue)
-def test_an_m5_runs_the_epilogue_inside_its_kernel(epilogue, bits, depth, m5, monkeypatch):
-    monkeypatch.setattr(metal_linear, "_share_of_stock", lambda *_: 0.9)
-    given = arguments(epilogue, (38, 150, depth), bits, lead=(2,))
-    y = emulate(lambda: mx.contiguous(CALLS[epilogue](*given)))
-    assert linear.choose(epilogue, *given).implementation == "Metal kernel mpp_layer"
-    assert check(lambda: [y], [plain.finished(epilogue, *given)]) is None
+    monkeypatch.setattr(metal_linear, "CONFIG", TileConfig((64, 64, 32), 4, walk=1))
+    with mx.stream(mx.cpu):
+        yield
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "answer", "words"),
+    ("bits", "shape", "extras"),
     [
-        (metal_linear, "has_matrix_units", False, "matrix units"),
-        (metal, "mpp_unavailable", "MPP does not work", "MPP does not work"),
-        (metal_linear, "check", "wrong values", "wrong values"),
+        (None, (70, 150, 64), False),
+        (None, (38, 150, 40), True),
+        (4, (38, 150, 64), False),
+        ("int8", (70, 150, 64), True),
+        ("int8", (2, 2, 16), True),
     ],
 )
-def test_a_mac_that_cannot_run_the_kernel_keeps_mlx_and_says_why(
-    module, name, answer, words, m5, monkeypatch
-):
-    monkeypatch.setattr(module, name, lambda *_: answer)
-    choice = linear.choose(Epilogue.SWIGLU, *arguments(Epilogue.SWIGLU, (6, 16, 64)))
-    assert choice.implementation == "plain MLX" and words in choice.reason
+@pytest.mark.parametrize("epilogue", Epilogue)
+def test_an_m5_runs_the_epilogue_inside_its_kernel(epilogue, bits, shape, extras, m5, any_size):
+    given = arguments(epilogue, shape, bits, lead=(2,))
+    given, options = with_extras(epilogue, *given) if extras else (given, {})
+    y = emulate(lambda: mx.contiguous(CALLS[epilogue](*given, **options)))
+    name = "mpp_int8" if bits == "int8" else "mpp_layer"
+    assert linear.choose(epilogue, *given, **options).implementation == f"Metal kernel {name}"
+    assert check(lambda: [y], [mx.array(by_definition(epilogue, *given, **options)).astype(y.dtype)]) is None
 
 
 @pytest.mark.parametrize(
-    ("ours", "reason"), [(0.9, None), (1.3, "on this Mac the kernel takes 1.30 of MLX's time")]
+    ("module", "name", "words"),
+    [(metal, "mpp_unavailable", "MPP does not work"), (metal_linear, "check", "wrong values")],
 )
-@pytest.mark.parametrize(("epilogue", "bits"), [(Epilogue.RESIDUAL, None), (Epilogue.SWIGLU, 8)])
-def test_a_mac_takes_the_kernel_only_if_it_wins_one_race(epilogue, bits, ours, reason, m5, monkeypatch):
-    times = iter(5 * [ours, 1.0])
-    monkeypatch.setattr(metal_linear, "check", lambda *_: None)
-    monkeypatch.setattr(metal_linear, "bind", lambda *_, **__: partial(plain.finished, epilogue))
-    monkeypatch.setattr(metal_linear, "_seconds", lambda call: mx.eval(call()) or next(times))
-    linear.LAYERS[epilogue].kernels = (metal_linear.kernel(epilogue),)
-    for rows in (8, 15):
-        assert linear.choose(epilogue, *arguments(epilogue, (rows, 16, 64), bits)).reason == reason
+def test_a_mac_that_cannot_run_the_kernel_keeps_mlx_and_says_why(
+    module, name, words, m5, any_size, monkeypatch
+):
+    monkeypatch.setattr(module, name, lambda *_: words)
+    choice = linear.choose(Epilogue.SWIGLU, *arguments(Epilogue.SWIGLU, (6, 16, 64)))
+    assert (choice.implementation, choice.reason) == ("plain MLX", words)
+
+
+def test_a_mac_without_a_table_keeps_mlx_and_compiles_nothing(m5, monkeypatch):
+    monkeypatch.setattr(metal, "mpp_unavailable", lambda: pytest.fail("MPP was probed"))
+    choice = linear.choose(Epilogue.NONE, mx.zeros((4096, 4096)), mx.zeros((4096, 4096)))
+    assert choice.implementation == "plain MLX" and "no table" in choice.reason
 
 
 def on_hopper():
@@ -205,8 +295,9 @@ def test_every_tile_on_ragged_shapes(epilogue, name, bits, config):
     on_hopper()
     for shape in [(1, 16, 32), (3001, 4496, 544)]:
         given = arguments(epilogue, shape, bits)
-        y = cuda.bind(name, *given[:2], config, epilogue)(*given)
-        assert_follows_definition(y, epilogue, *given)
+        for args, options in ((given, {}), with_extras(epilogue, *given)):
+            product = cuda.bind(name, *args[:2], config, epilogue, Extras.of(*args[2:], **options))
+            assert_follows_definition(product(*args, **options), epilogue, *args, **options)
 
 
 @needs_gpu
@@ -214,25 +305,37 @@ def test_every_tile_on_ragged_shapes(epilogue, name, bits, config):
 @pytest.mark.parametrize("epilogue", Epilogue)
 def test_the_calls_under_compile(epilogue, bits, dtype, any_size):
     on_hopper()
-    x, weight, *operands = arguments(epilogue, (150, 272, 96 if bits else 99), bits, dtype, lead=(2,))
-
-    def call(x, arrays, *operands):
-        return CALLS[epilogue](x, QuantizedWeight(*arrays, bits, 32) if bits else arrays[0], *operands)
-
-    assert linear.choose(epilogue, x, weight, *operands).implementation == "CUDA kernel"
-    y = mx.compile(call)(x, plain.arrays_of(weight), *operands)
-    assert_follows_definition(y, epilogue, x, weight, *operands)
+    given = arguments(epilogue, (150, 272, 96 if bits else 99), bits, dtype, lead=(2,))
+    assert linear.choose(epilogue, *given).implementation == "CUDA kernel"
+    assert_follows_definition(compiled(CALLS[epilogue], given[1])(*given), epilogue, *given)
 
 
 @needs_gpu
-@pytest.mark.parametrize("view", [strided, unaligned])
-@pytest.mark.parametrize("epilogue", FUSIONS)
-def test_views(epilogue, view, any_size):
+@pytest.mark.parametrize("bits", [None, "int8"])
+@pytest.mark.parametrize("epilogue", Epilogue)
+def test_the_transforms_on_hopper(epilogue, bits, any_size):
     on_hopper()
-    given = arguments(epilogue, (45, 144, 96))
+    (x, dense, *rest), options = with_extras(epilogue, *arguments(epilogue, (45, 144, 96), dtype=mx.float16))
+    weight = Int8Weight.of(dense) if bits else dense
+    assert_transforms_follow(
+        mx.compile(lambda x: CALLS[epilogue](x, weight, *rest, **options)),
+        lambda x: plain.finished(epilogue, x, dense, *rest, **options),
+        x,
+        tolerance=0.05,
+    )
+
+
+@needs_gpu
+@pytest.mark.parametrize("bits", [None, "int8"])
+@pytest.mark.parametrize("view", [strided, unaligned])
+@pytest.mark.parametrize("epilogue", Epilogue)
+def test_views(epilogue, view, bits, any_size):
+    on_hopper()
+    given, options = with_extras(epilogue, *arguments(epilogue, (45, 144, 96), bits))
+    viewed = {name: view(each) if isinstance(each, mx.array) else each for name, each in options.items()}
     for place in range(len(given)):
-        viewed = [view(each) if at == place else each for at, each in enumerate(given)]
-        assert_follows_definition(CALLS[epilogue](*viewed), epilogue, *given)
+        args = [plain.each_array(view, each) if at == place else each for at, each in enumerate(given)]
+        assert_follows_definition(CALLS[epilogue](*args, **viewed), epilogue, *given, **options)
 
 
 def test_the_example_in_the_docs_works(pytestconfig, capsys, unfused):
@@ -240,4 +343,4 @@ def test_the_example_in_the_docs_works(pytestconfig, capsys, unfused):
     with mx.stream(mx.cpu):
         exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
         assert names["y"].shape == (8, 64) and mx.isfinite(names["y"]).all()
-    assert f'# "{capsys.readouterr().out.strip()}"' in page
+    assert f'# "{capsys.readouterr().out.splitlines()[-1]}"' in page

@@ -32,7 +32,7 @@ def assert_follows_definition(y, given, steps=0.51):
 
 
 def on_metal(*given):
-    return metal.bind(*given, EPS)(*given)
+    return metal.KERNELS.norm.bind(*given, EPS)(*given)
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,7 @@ def test_the_metal_kernel(run, case, compiled_together):
 
 
 def test_the_probe_notices_unwritten_output():
-    fault = ("channel >= WIDTH", "channel >= WIDTH - 1")
+    fault = ("(channel < WIDTH) y", "(channel < WIDTH - 1) y")
     assert emulate(lambda: metal.probe(*arrays(*CASES[2]), EPS), fault) == probe.UNWRITTEN
 
 
@@ -76,9 +76,29 @@ def test_the_fallback(case):
     assert_follows_definition(fast.MODULATED_NORM.fallback(*given, EPS).function(*given), given, steps=4)
 
 
-def test_a_modulation_for_each_sequence_falls_back():
+@pytest.mark.parametrize("run", [emulate, pytest.param(None, marks=needs_gpu)], ids=["metal", "cuda"])
+@pytest.mark.parametrize(
+    ("table", "index"),
+    [((2, 1, 16), None), ((3, 16), None), ((4, 16), [3, 0, -2]), ((4, 16), [[1], [2]])],
+    ids=str,
+)
+def test_a_modulation_for_each_sequence_or_token(table, index, run):
     x, weight, *_ = arrays((2, 3, 16), mx.float32)
-    given = x, weight, *(probe.noise((2, 1, 16), x.dtype, seed) for seed in (4, 5))
+    given, index = (
+        (x, weight, *(probe.noise(table, x.dtype, seed) for seed in (4, 5))),
+        index and mx.array(index),
+    )
+    picked = given if index is None else (x, weight, given[2][index], given[3][index])
+    assert launch.unsupported(*given, EPS, index) is None
+    assert_follows_definition(fast.modulated_norm(*given, EPS, index=index), picked, steps=4)
+    if run:
+        y = run(lambda: metal.KERNELS.norm.bind(*given, EPS, index=index)(*given, index=index))
+        assert_follows_definition(y, picked, steps=4)
+
+
+def test_a_modulation_that_is_not_by_channel_falls_back():
+    x, weight, *_ = arrays((2, 3, 16), mx.float32)
+    given = x, weight, *(probe.noise((2, 3, 1), x.dtype, seed) for seed in (4, 5))
     assert "for each channel" in launch.unsupported(*given, EPS)
     assert fast.choose(*given, EPS).implementation == "plain MLX"
     assert_follows_definition(fast.modulated_norm(*given, EPS), given, steps=4)
@@ -98,10 +118,10 @@ def test_a_launch_builds_its_source_once():
 
     def kernel(inputs, **_):
         built.append(1)
-        return [inputs[0]]
+        return [inputs[0], inputs[0]]
 
     given = arrays(*CASES[2])
-    norm = launch.bind(kernel, given[0], EPS)
+    norm = launch.bind_norm(kernel, *given, EPS)
     assert [norm(given[0] + step, *given[1:])[0].item() for step in (0, 1)] == (
         given[0][0] + mx.arange(2)
     ).tolist()

@@ -98,10 +98,10 @@ def test_tables_with_too_few_rows_are_refused(rows, either):
         qkv.prepare_qkv(x, x, x, Preparation({}, 1e-5, rope))
 
 
-def test_a_batch_axis_is_refused():
+def test_a_batch_axis_on_only_some_operands_is_refused():
     *operands, preparation = arguments(*arrays(0))
     with pytest.raises(qsabench.InputError, match=r"\[tokens, heads, width\]"):
-        qkv.prepare_qkv(*(x[None] for x in operands), preparation)
+        qkv.prepare_qkv(operands[0][None], *operands[1:], preparation)
 
 
 @emulated_and_on_device
@@ -115,3 +115,19 @@ def test_the_metal_kernel_takes_other_constants(run):
 def test_a_norm_under_another_name_is_refused():
     with pytest.raises(qsabench.InputError, match="'q' and 'k', not 'q_norm'"):
         Preparation({"q_norm": mx.ones(8)})
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_batch_is_its_sequences_and_takes_mlxs_transforms(batch):
+    q, k, v = (noise((batch, 5, heads, 16), mx.float32, heads) for heads in (4, 2, 1))
+    how = Preparation({"q": noise((16,), mx.float32, 0)}, rope=Rope.from_angles(Angles(100.0), 7, 8))
+    each = [qkv.prepare_qkv(q[at], k[at], v[at], how) for at in range(batch)]
+    mapped = mx.vmap(lambda *one: qkv.prepare_qkv(*one, how))(q, k, v)
+    for found, other, parts in zip(
+        qkv.prepare_qkv(q, k, v, how), mapped, zip(*each, strict=True), strict=True
+    ):
+        assert mx.array_equal(found, mx.concatenate(parts)) and mx.allclose(other[:, 0], found, atol=1e-5)
+    # A rotation keeps lengths.
+    assert mx.allclose(
+        mx.grad(lambda k: qkv.prepare_qkv(q, k, v, how)[1].square().sum())(k), 2 * k, atol=1e-5
+    )

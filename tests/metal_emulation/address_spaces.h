@@ -16,6 +16,7 @@ using ushort = unsigned short;
 using uint = unsigned int;
 using ulong = unsigned long;
 using size_t = ulong;
+using int8_t = signed char;
 using uint8_t = uchar;
 using uint16_t = ushort;
 using uint32_t = uint;

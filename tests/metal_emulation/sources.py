@@ -11,8 +11,9 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from qsabench.kernels.int8 import Int8Activation, Int8Weight
 from qsabench.kernels.matmul import metal, metal_linear
-from qsabench.kernels.matmul.plain import Epilogue
+from qsabench.kernels.matmul.plain import Epilogue, Extras
 from qsabench.kernels.norm import metal as norm
 from qsabench.kernels.silu_mul_fp8 import metal as silu
 from qsabench.kernels.silu_mul_fp8.config import DEFAULT, SiluConfig
@@ -36,7 +37,7 @@ def calls():
     for dtype in metal.DTYPES:
         yield Prepared(dtype=dtype)
         yield partial(_norm, dtype)
-        yield from (partial(_layer, epilogue, dtype) for epilogue in Epilogue)
+        yield from (partial(_layer, epilogue, dtype, int8) for epilogue in Epilogue for int8 in (False, True))
         yield Prepared("kv", rotated=0, norms="", dtype=dtype)
         yield Prepared(tokens=1, heads=(4, 1), width=2, rotated=2, interleaved=True, dtype=dtype)
         yield from (Rotated(dtype=dtype), Rotated(ratio=4, promoted=True, dtype=dtype))
@@ -49,14 +50,19 @@ def calls():
         yield from (partial(_silu, config, dtype) for dtype in (mx.bfloat16, mx.float16))
 
 
-def _layer(epilogue, dtype):
+def _layer(epilogue, dtype, int8):
+    """int8 also stands for the other division of the work, and for every extra."""
     x = mx.zeros((16, 16), dtype)
-    return metal_linear.bind(epilogue, x, x)(x, x)
+    given = (Int8Activation.of(x), Int8Weight.of(x)) if int8 else (x, x)
+    plan = metal_linear.LayerPlan(epilogue, metal_linear.CONFIG, not int8, Extras(int8, int8, 2 * int8))
+    return metal_linear.bind(plan, *given)(*given)
 
 
 def _norm(dtype):
-    arrays = 4 * [mx.zeros(1096, dtype)]
-    return norm.bind(*arrays, 1e-5)(*arrays)
+    x, index = mx.zeros((2, 1280), dtype), mx.array([0, 1])
+    norm.KERNELS.norm.bind(x, x[0], x[0], x[0], 1e-5)(x, x[0], x[0], x[0])
+    norm.KERNELS.norm_int8.bind(x, x[0], x, x, 1e-5, index=index)(x, x[0], x, x, index=index)
+    norm.KERNELS.quantize.bind(x, 64)(x)
 
 
 def _silu(config, dtype):

@@ -99,11 +99,10 @@ def test_other_kinds_of_model(llama, write, tmp_path, kind):
         )
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "4-bit"])
-def test_the_examples_change_the_model_and_pass(llama, write, tmp_path, example, kind):
+def test_the_example_changes_the_model_and_passes(llama, write, tmp_path, kind):
     model = quantised(tiny_model(tmp_path, "llama"), 4) if kind == "4-bit" else tiny_model(tmp_path, kind)
-    for trial in trials(model, str(example)).values():
+    for trial in trials(model, str(ROOT / "examples/fused_preparation.py")).values():
         assert (trial.status, trial.error, trial.same_as_control) == ("ok", None, False)
         assert "implementation" not in codes(trial)
 

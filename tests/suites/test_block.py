@@ -21,12 +21,12 @@ def on_the_cpu():
         yield
 
 
-def by_definition(weights, x, modulation):
+def by_definition(weights, x, modulation, index):
     """In NumPy, for a block with grouped heads, a causal mask and whole-head RoPE, as `sample` has."""
     linears = {name: floats(weight).T for name, weight in weights.linears.items()}
     x, modulation, norms, rope = (
         floats(x),
-        floats(modulation),
+        floats(modulation)[:, :, np.array(index)],
         list(map(floats, weights.norms)),
         weights.preparation.rope,
     )
@@ -69,6 +69,18 @@ def test_quantised_weights_reach_every_side():
         assert compare(truth, {"y": resolve(entry, inputs).fn(*inputs)}, close).problem is None
 
 
+def test_int8_stays_near_the_block_and_is_not_called_the_control():
+    case = block(qsabench.load_capture(tokens=3, dtype="float32"), "cpu", int8=True)
+    inputs = case.make_inputs()
+    truth = {"y": case.reference(*inputs)}
+    for _, entry in case.entries():
+        candidate = resolve(entry, inputs)
+        found = {"y": candidate.fn(*inputs)}
+        assert entry.params == {"int8": True} and not candidate.same_as_control
+        assert compare(truth, found, candidate.tolerance).problem is None
+        assert compare(truth, found, qsabench.Tolerance(relative_rmse=1e-3)).problem
+
+
 def test_a_variant_says_what_it_runs():
     case = block(qsabench.load_capture(tokens=3), "cpu")
     candidate = resolve(case.candidates["swiglu"], case.make_inputs())
@@ -79,7 +91,11 @@ def test_it_fits_a_16_gb_mac_and_is_skipped_on_a_small_card(monkeypatch):
     capture = qsabench.load_capture("synthetic-h3")
     monkeypatch.setattr(qsabench.Capture, "_load", lambda self, name: mx.zeros(self.shape(name)))
     monkeypatch.setattr(mx, "device_info", lambda: DEVICES["16 GB Mac"])
-    assert [x.shape for x in block(capture, "metal").make_inputs()] == [(4181, 5376), (2, 3, 5376)]
+    assert [x.shape for x in block(capture, "metal").make_inputs()] == [
+        (4181, 5376),
+        (2, 3, 6, 5376),
+        (4181,),
+    ]
     monkeypatch.setattr(mx, "device_info", lambda: DEVICES["4 GB card"])
     with pytest.raises(qsabench.Skip, match=r"GB.*sample-large"):
         block(capture, "cuda").make_inputs()

@@ -63,6 +63,19 @@ def test_quantised_weights_with_this_gpus_kernels(bits):
         assert trial.status in (("ok",) if name == "dequantize" else ("ok", "skipped")), trial.error
 
 
+def test_int8_is_held_against_the_exact_product():
+    backend = active_backend()
+    case = mpp(qsabench.load_capture(tokens=19), backend, "fc2", int8=True)
+    trial = judged(case, next(case.entries())[1], case.make_inputs())
+    assert trial.status in (("ok",) if backend == "cpu" else ("ok", "skipped")), trial.error
+    assert case.shape["weights"] == "int8"
+    assert list(mpp(qsabench.load_capture(), "metal", "fc2", int8=True).candidates) == ["mpp_int8"]
+
+
+def test_a_tuning_can_pick_stock():
+    assert mpp(qsabench.load_capture(), "cpu", "fc2").space.configs[0] == {"variant": "stock"}
+
+
 def test_the_reference_decodes_and_multiplies_without_rounding_to_bfloat16():
     with mx.stream(mx.cpu):
         capture = qsabench.load_capture(tokens=5)
@@ -94,6 +107,7 @@ def test_a_mac_without_matrix_units_keeps_the_simdgroup_grid_beside_mpp(monkeypa
     ("options", "words"),
     [
         ({"operator": "fc3"}, "operator=fc3"),
+        ({"int8": 1}, "int8=1"),
         ({"bits": 3}, "bits=3"),
         ({"bits": 8, "group_size": 128}, "576 wide"),
         ({"kernel": "wgmma"}, "kernel=wgmma"),

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import qsabench
 from qsabench.base.errors import InputError
 from qsabench.tables import lookup as module
 from qsabench.tables.lookup import lookup
@@ -135,3 +136,18 @@ def test_a_table_that_only_resembles_a_known_schema_is_free_of_its_rules(tmp_pat
     write_table(tmp_path / "t.json", "gpu", [(shape, config)])
     pick = lookup(tmp_path / "t.json", "gpu", shape)
     assert (pick.config, pick.unused) == (config, ())
+
+
+def test_a_default_stands_in_only_for_what_is_absent(tmp_path):
+    path, default, shape = tmp_path / "table.json", {"threads": 1}, {"kind": "a", "rows": 3}
+
+    def picked(device, shape):
+        pick = qsabench.lookup(path, device, shape, default=default)
+        return pick.key, pick.config
+
+    assert picked("here", shape) == ("", default)
+    qsabench.write_table(path, "here", [(shape, {"threads": 2})])
+    assert picked("here", shape) == ("kind=a_rows_3", {"threads": 2})
+    assert picked("there", shape) == picked("here", shape | {"kind": "b"}) == ("", default)
+    with pytest.raises(qsabench.InputError, match="exactly"):
+        picked("here", {"rows": 3})

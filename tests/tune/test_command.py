@@ -198,7 +198,10 @@ def test_set_narrows_the_space_and_run_sweeps_it(cli, bench):
 def test_the_built_in_targets(cli):
     cli("tune", "mpp", "--set", "operator=fc1", "--table", "m.json", "--budget", 0.05, "--blocks", 2)
     shape = {"weights": "dense", "outputs": 72, "depth": 576, "tokens": 61}
-    assert {"variant", "tile", "walk"} <= qsabench.lookup(cli.folder / "m.json", DEVICE, shape).config.keys()
+    pick = qsabench.lookup(cli.folder / "m.json", DEVICE, shape).config
+    assert pick == {"variant": "stock"} or {"variant", "tile", "walk"} <= pick.keys()
+    stock, *tiles = json.loads((cli.folder / "m.evidence.json").read_text())["tuning"]["configs"]
+    assert stock == {"variant": "stock"} and all({"variant", "tile", "walk"} <= each.keys() for each in tiles)
     sizes = ("--set", "intermediate=2048", "--set", "numtokens=8")
     cli("tune", "silu-mul-fp8", *sizes, "--table", "s.json", "--budget", 0.05, "--blocks", 2)
     assert "block_sizes" in table_of(cli, "s.json")[PLATFORM]["intermediate_2048_numtokens_8"]

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from qsabench.kernels.int8 import Int8Weight
 from qsabench.kernels.matmul import plain
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.tiled import TiledKernel
@@ -13,6 +14,6 @@ KERNEL = TiledKernel(
     name="tiled",
     label="MLX operations, by tile",
     configurations=lambda depth, bits: _GRID,
-    unsupported=lambda x, weight, config: None,
+    unsupported=lambda x, weight, config: "it takes no int8" if isinstance(weight, Int8Weight) else None,
     bind=lambda x, weight, config: partial(plain.tiled_matmul, config=config),
 )

@@ -2,20 +2,32 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import mlx.core as mx
 
 from qsabench.kernels import cuda_device
+from qsabench.kernels.int8 import Int8Activation, Int8Weight, unlike_int8
 from qsabench.kernels.matmul import cuda_decode, cuda_launch, cuda_plan
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.cuda_plan import OperandFormat
-from qsabench.kernels.matmul.plain import Epilogue, QuantizedWeight, Weight, arrays_of
+from qsabench.kernels.matmul.plain import (
+    NO_EXTRAS,
+    Activation,
+    Epilogue,
+    Extras,
+    QuantizedWeight,
+    Weight,
+    arrays_of,
+    shape_of,
+)
 from qsabench.kernels.matmul.tiled import Product as Product
 from qsabench.kernels.matmul.tiled import TiledKernel
 
 DENSE = "wgmma"
 DECODE_FIRST = "decode_then_wgmma"
 FUSED = "wgmma_fused"
+INT8 = "wgmma_int8"
 
 BITS = (4, 8)
 GROUP_SIZES = (32, 64, 128)
@@ -25,6 +37,7 @@ GROUP_SIZES = (32, 64, 128)
 LARGEST_TILES = ((200, 256, 8), (168, 256, 8))
 SMALLER_TILES = ((128, 256, 8), (192, 192, 12), (248, 128, 8), (128, 128, 8))
 FUSED_TILES = ((248, 128, 8), (192, 128, 8), (192, 192, 12), (184, 192, 12))
+INT8_TILES = ((208, 256, 8), (192, 256, 8), (176, 256, 8), (128, 256, 8))
 WALKS = (0, 8, 12)
 
 
@@ -36,7 +49,7 @@ def configurations(bits: int | None) -> dict[str, tuple[TileConfig, ...]]:
 
 
 def unsupported(
-    kernel: str, x: mx.array, weight: Weight, config: TileConfig, epilogue: Epilogue = Epilogue.NONE
+    kernel: str, x: Activation, weight: Weight, config: TileConfig, epilogue: Epilogue = Epilogue.NONE
 ) -> str | None:
     """Why this kernel cannot multiply these operands here, if it cannot."""
     return (
@@ -48,71 +61,92 @@ def unsupported(
 
 
 def bind(
-    kernel: str, x: mx.array, weight: Weight, config: TileConfig, epilogue: Epilogue = Epilogue.NONE
+    kernel: str,
+    x: Activation,
+    weight: Weight,
+    config: TileConfig,
+    epilogue: Epilogue = Epilogue.NONE,
+    extras: Extras = NO_EXTRAS,
 ) -> Callable[..., mx.array]:
     """Compile a kernel and fix its launch. The function returned takes any operands shaped like these.
 
-    With the residual epilogue it also takes a gate, [N], and a residual, [M, N].
+    With the residual epilogue it also takes a gate, [N], and a residual, [M, N]. With `extras` it takes the
+    keywords `bias`, [N], and `index`, int32 [M], for a gate of [gates, N].
     """
     if reason := unsupported(kernel, x, weight, config, epilogue):
         raise ValueError(f"{kernel} cannot run: {reason}")
-    m, k = x.shape
-    n = arrays_of(weight)[0].shape[0]
-    plan = cuda_plan.plan(config, _tile_format(kernel, x, weight), epilogue)
+    m, (n, k) = x.shape[0], shape_of(weight)
+    plan = cuda_plan.plan(config, _tile_format(kernel, x, weight), epilogue, extras)
     multiply = cuda_launch.bind(plan, config.walk, m, n, k)
-    run = _with_decoding(kernel, multiply, _format(x, weight), n, k, plan.tile_n)
+    inputs = _inputs(kernel, _format(x, weight), n, k, plan.tile_n)
     bound = _layout(x, weight)
     if epilogue is Epilogue.RESIDUAL:
-        bound += [((n,), x.dtype), ((m, n), x.dtype)]
+        bound += [((extras.gates, n) if extras.gates else (n,), x.dtype), ((m, n), x.dtype)]
+    if extras.bias:
+        bound.append(((n,), x.dtype))
+    if extras.gates:
+        bound.append(((m,), mx.int32))
 
-    def product(x: mx.array, weight: Weight, *operands: mx.array) -> mx.array:
+    def product(x: Activation, weight: Weight, *operands: mx.array, **options: Any) -> mx.array:
+        operands += tuple(options[name] for name in ("bias", "index") if name in options)
         # The sizes are part of the launch, so smaller arrays would be read past their ends.
         if (given := _layout(x, weight, *operands)) != bound:
             raise ValueError(f"{kernel} was bound to operands {bound}, not {given}")
-        return run(x, weight, *operands)
+        return multiply(*inputs(x, weight), *operands)
 
     return product
 
 
-def _with_decoding(
-    kernel: str, multiply: Callable[..., mx.array], storage: OperandFormat, n: int, k: int, tile_n: int
-) -> Callable[..., mx.array]:
+def _inputs(
+    kernel: str, storage: OperandFormat, n: int, k: int, tile_n: int
+) -> Callable[[Any, Any], tuple[mx.array, ...]]:
+    """The function that turns X and a weight into the first arrays that wgmma.cu takes."""
     if kernel == FUSED:
         tabulate = cuda_decode.bind_scales(storage, n, k, tile_n)
-        return lambda x, weight, *operands: multiply(x, weight.packed, tabulate(weight), *operands)
+        return lambda x, weight: (x, weight.packed, tabulate(weight))
     if kernel == DECODE_FIRST:
         decode = cuda_decode.bind_decode(storage, n, k)
-        return lambda x, weight, *operands: multiply(x, decode(weight), *operands)
-    return multiply
+        return lambda x, weight: (x, decode(weight))
+    if kernel == INT8:
+        return lambda x, weight: (x.codes, weight.codes, x.scales, weight.scales)
+    return lambda x, weight: (x, weight)
 
 
-def _grid(tiles: tuple[tuple[int, int, int], ...]) -> tuple[TileConfig, ...]:
-    return tuple(TileConfig((m, n, cuda_plan.TILE_K), warps, walk) for m, n, warps in tiles for walk in WALKS)
+def _grid(tiles: tuple[tuple[int, int, int], ...], tile_k: int = cuda_plan.TILE_K) -> tuple[TileConfig, ...]:
+    return tuple(TileConfig((m, n, tile_k), warps, walk) for m, n, warps in tiles for walk in WALKS)
 
 
-def _layout(x: mx.array, weight: Weight, *operands: mx.array) -> list[tuple[tuple[int, ...], mx.Dtype]]:
-    return [(array.shape, array.dtype) for array in (x, *arrays_of(weight), *operands)]
+def _layout(*operands: Activation | Weight) -> list[tuple[tuple[int, ...], mx.Dtype]]:
+    return [(array.shape, array.dtype) for operand in operands for array in arrays_of(operand)]
 
 
-def _format(x: mx.array, weight: Weight) -> OperandFormat:
+def _format(x: Activation, weight: Weight) -> OperandFormat:
     if isinstance(weight, QuantizedWeight):
         return OperandFormat(x.dtype, weight.bits, weight.group_size)
-    return OperandFormat(x.dtype)
+    return OperandFormat(x.dtype, int8=isinstance(weight, Int8Weight))
 
 
-def _tile_format(kernel: str, x: mx.array, weight: Weight) -> OperandFormat:
+def _tile_format(kernel: str, x: Activation, weight: Weight) -> OperandFormat:
     """The format in which the weights reach the tiled kernel."""
-    return _format(x, weight) if kernel == FUSED else OperandFormat(x.dtype)
+    return OperandFormat(x.dtype) if kernel == DECODE_FIRST else _format(x, weight)
 
 
-def _unsupported_operands(kernel: str, x: mx.array, weight: Weight) -> str | None:
-    kernels = configurations(weight.bits if isinstance(weight, QuantizedWeight) else None)
-    if kernel not in kernels:
+def kernels_for(weight: Weight) -> list[str]:
+    """The kernels that take weights of this kind."""
+    if isinstance(weight, Int8Weight):
+        return [INT8]
+    return list(configurations(weight.bits if isinstance(weight, QuantizedWeight) else None))
+
+
+def _unsupported_operands(kernel: str, x: Activation, weight: Weight) -> str | None:
+    if kernel not in (kernels := kernels_for(weight)):
         return f"these weights need {' or '.join(kernels)}, not {kernel}"
     if x.dtype not in cuda_plan.PTX_TYPES:
         return f"the kernel takes bfloat16 or float16, not {x.dtype}"
-    if any(array.ndim != 2 or array.size == 0 for array in (x, *arrays_of(weight))):
+    if any(array.ndim != 2 or array.size == 0 for array in (*arrays_of(x), *arrays_of(weight))):
         return "the operands must be matrices, and not empty"
+    if isinstance(x, Int8Activation) or isinstance(weight, Int8Weight):
+        return unlike_int8(x, weight)
     n, k = arrays_of(weight)[0].shape[0], x.shape[1]
     expected = [((n, k), x.dtype)]
     if isinstance(weight, QuantizedWeight):
@@ -121,7 +155,7 @@ def _unsupported_operands(kernel: str, x: mx.array, weight: Weight) -> str | Non
         if k % weight.group_size:
             return f"X's width, {k}, is not a whole number of groups"
         expected = [((n, k * weight.bits // 32), mx.uint32), *2 * [((n, k // weight.group_size), x.dtype)]]
-    if _layout(x, weight)[1:] != expected:
+    if _layout(weight) != expected:
         return "the weights differ from X in dtype or width"
     return None
 
@@ -134,14 +168,16 @@ def _unsupported_epilogue(weight: Weight, epilogue: Epilogue) -> str | None:
 
 
 def _tiled_kernel(name: str) -> TiledKernel:
+    int8_tiles = _grid(INT8_TILES, 2 * cuda_plan.TILE_K)
     return TiledKernel(
         backend="cuda",
         name=name,
         label=f"CUDA kernel {name}",
-        configurations=lambda depth, bits: configurations(bits).get(name, ()),
+        configurations=lambda depth, bits: int8_tiles if name == INT8 else configurations(bits).get(name, ()),
+        int8=name == INT8,
         unsupported=partial(unsupported, name),
         bind=partial(bind, name),
     )
 
 
-KERNELS = (_tiled_kernel(DENSE), _tiled_kernel(DECODE_FIRST), _tiled_kernel(FUSED))
+KERNELS = tuple(map(_tiled_kernel, (DENSE, DECODE_FIRST, FUSED, INT8)))

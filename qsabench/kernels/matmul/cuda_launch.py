@@ -13,10 +13,9 @@ MAP_BYTES_PER_BLOCK = 3 * 128
 
 
 def bind(plan: TilePlan, walk: int, m: int, n: int, k: int) -> Callable[..., mx.array]:
-    """A function of X and dense weights, or of X, packed codes and their table of scales.
-
-    The epilogue's operands follow those. W has `n` rows.
-    """
+    """A function of the kernel's input arrays, in the order of its parameters. W is [n, k]."""
+    if plan.storage.int8:
+        k //= 2
     rows, columns = -(-m // plan.tile_m), -(-n // plan.tile_n)
     n //= plan.epilogue.halves
     blocks = min(rows * columns, cuda_device.multiprocessors())
@@ -26,7 +25,7 @@ def bind(plan: TilePlan, walk: int, m: int, n: int, k: int) -> Callable[..., mx.
         ARCHITECTURE,
         output_shapes=[(m, n + n_padding), (blocks, MAP_BYTES_PER_BLOCK)],
         output_dtypes=[plan.storage.dtype, mx.uint8],
-        scalars=[m, n, k + k_padding, n + n_padding, min(max(walk, 1), rows)],
+        scalars=[m, n, k + k_padding, n + n_padding, min(max(walk, 1), rows), plan.extras.gates],
         grid=(blocks * plan.threads, 1, 1),
         threadgroup=(plan.threads, 1, 1),
         shared_memory=plan.shared_bytes,
@@ -35,7 +34,7 @@ def bind(plan: TilePlan, walk: int, m: int, n: int, k: int) -> Callable[..., mx.
 
     def product(*operands: mx.array) -> mx.array:
         if k_padding:
-            # Quantised rows are whole groups, so only dense operands are ever padded.
+            # Quantised and int8 rows are whole groups, so only dense operands are ever padded.
             operands = (*(mx.pad(x, [(0, 0), (0, k_padding)]) for x in operands[:2]), *operands[2:])
         y = launch(inputs=operands)[0]
         return mx.contiguous(y[:, :n]) if n_padding else y

@@ -8,13 +8,14 @@ from pathlib import Path
 import mlx.core as mx
 
 from qsabench.kernels.matmul.config import TileConfig
-from qsabench.kernels.matmul.plain import Epilogue
+from qsabench.kernels.matmul.plain import NO_EXTRAS, Epilogue, Extras
 from qsabench.kernels.nvrtc import Program
 
 ARCHITECTURE = "sm_90a"
 PTX_TYPES = {mx.bfloat16: "bf16", mx.float16: "f16"}
 DENSE_BITS = 16
 
+# In 16-bit elements, or pairs of int8.
 TILE_K = 64
 # The rows of W that a warp gives to one wgmma.
 SLAB_ROWS = 16
@@ -42,11 +43,19 @@ RESIDUAL_REGISTERS, HELD_BESIDE_RESIDUAL = 16, 48
 
 @dataclass(frozen=True)
 class OperandFormat:
-    """How the operands are stored. `bits` is `DENSE_BITS` for weights that need no decoding."""
+    """How the operands are stored. `bits` is `DENSE_BITS` for weights that need no decoding.
+
+    With `int8`, both operands are int8, and `dtype` is the product's.
+    """
 
     dtype: mx.Dtype
     bits: int = DENSE_BITS
     group_size: int = TILE_K
+    int8: bool = False
+
+    @property
+    def tile_k(self) -> int:
+        return 2 * TILE_K if self.int8 else TILE_K
 
     @property
     def quantized(self) -> bool:
@@ -74,6 +83,7 @@ class TilePlan:
     held: int
     shared_bytes: int
     epilogue: Epilogue
+    extras: Extras
 
     @property
     def threads(self) -> int:
@@ -93,6 +103,10 @@ class TilePlan:
             "LOADER_REGISTERS": loader_registers,
             "SWIGLU": self.epilogue is Epilogue.SWIGLU,
             "RESIDUAL": self.epilogue is Epilogue.RESIDUAL,
+            "INT8": self.storage.int8,
+            "BIAS": self.extras.bias,
+            "VALUE_FIRST": self.extras.value_first,
+            "INDEXED": self.extras.gates > 0,
         }
         macros |= wgmma_macros(self.storage, self.tile_m)
         files = [Path(__file__).with_name(name) for name in ("numbers.cuh", "hopper.cuh", "wgmma.cu")]
@@ -105,8 +119,8 @@ def unsupported_tile(
     """Why the kernel cannot be built with this configuration, if it cannot."""
     tile_m, tile_n, tile_k = config.tile
     warps = config.simdgroups
-    if tile_k != TILE_K:
-        return f"the tile's K must be {TILE_K}"
+    if tile_k != storage.tile_k:
+        return f"the tile's K must be {storage.tile_k}"
     if warps not in REGISTERS:
         return f"simdgroups must be one of {', '.join(map(str, REGISTERS))}"
     # A box of the copy engine has at most 256 rows.
@@ -115,8 +129,11 @@ def unsupported_tile(
         return f"with {warps} simdgroups the tile's N must be {' or '.join(map(str, widths))}"
     if epilogue is Epilogue.SWIGLU and not storage.quantized and tile_n != 2 * SLAB_ROWS * warps:
         return f"with dense weights, SwiGLU needs a tile N of {2 * SLAB_ROWS} times the simdgroups"
-    if tile_m % 8 or not 0 < tile_m <= TALLEST_TILE[warps]:
-        return f"with {warps} simdgroups the tile's M must be a multiple of 8, up to {TALLEST_TILE[warps]}"
+    step = 16 if storage.int8 else 8
+    if tile_m % step or not 0 < tile_m <= TALLEST_TILE[warps]:
+        return (
+            f"with {warps} simdgroups the tile's M must be a multiple of {step}, up to {TALLEST_TILE[warps]}"
+        )
     if _spare_registers(config, storage, epilogue) < 0:
         return f"the tile's sums do not fit in the registers of {warps} simdgroups"
     if config.walk < 0:
@@ -124,7 +141,9 @@ def unsupported_tile(
     return None
 
 
-def plan(config: TileConfig, storage: OperandFormat, epilogue: Epilogue = Epilogue.NONE) -> TilePlan:
+def plan(
+    config: TileConfig, storage: OperandFormat, epilogue: Epilogue = Epilogue.NONE, extras: Extras = NO_EXTRAS
+) -> TilePlan:
     """Divide shared memory between the stages that hold operands and the chunk that holds results.
 
     First come enough stages to hide a load. The chunk is then as tall as fits, and the rest is more stages.
@@ -134,9 +153,10 @@ def plan(config: TileConfig, storage: OperandFormat, epilogue: Epilogue = Epilog
     stage_bytes = TILE_K * (tile_n * storage.bits // 8 + tile_m * 2) + scale_bytes + BARRIER_BYTES
     y_columns = tile_n // epilogue.halves
     y_row_bytes = 2 * y_columns
+    note_bytes = _note_bytes(config, storage, extras)
 
     def stages_beside(chunk: int) -> int:
-        return min(MOST_STAGES, (SHARED_BYTES - chunk * y_row_bytes) // stage_bytes)
+        return min(MOST_STAGES, (SHARED_BYTES - note_bytes - chunk * y_row_bytes) // stage_bytes)
 
     step_cycles = tile_m * tile_n * TILE_K / PRODUCTS_PER_CYCLE
     enough = min(1 + math.ceil(LOAD_CYCLES / step_cycles), stages_beside(SHORT_CHUNK))
@@ -149,8 +169,20 @@ def plan(config: TileConfig, storage: OperandFormat, epilogue: Epilogue = Epilog
     stages = stages_beside(chunk)
 
     held = math.ceil(tile_m / chunk) if holdable_rows >= tile_m else holdable_rows // chunk
-    shared_bytes = stages * stage_bytes + chunk * y_row_bytes
-    return TilePlan(storage, tile_m, tile_n, config.simdgroups, stages, chunk, held, shared_bytes, epilogue)
+    shared_bytes = stages * stage_bytes + chunk * y_row_bytes + note_bytes
+    return TilePlan(
+        storage, tile_m, tile_n, config.simdgroups, stages, chunk, held, shared_bytes, epilogue, extras
+    )
+
+
+def _note_bytes(config: TileConfig, storage: OperandFormat, extras: Extras) -> int:
+    tile_m, tile_n, _ = config.tile
+    words = tile_m + tile_n if storage.int8 else 0
+    if extras.bias:
+        words += tile_n
+    if extras.gates:
+        words += 2 * tile_m
+    return 4 * words + BARRIER_BYTES if words else 0
 
 
 def _spare_registers(config: TileConfig, storage: OperandFormat, epilogue: Epilogue) -> int:
@@ -163,9 +195,10 @@ def _spare_registers(config: TileConfig, storage: OperandFormat, epilogue: Epilo
 def wgmma_macros(storage: OperandFormat, width: int) -> dict[str, str]:
     sums = range(width // 2)
     kind = PTX_TYPES[storage.dtype]
+    form, constraint = ("k32.s32.s8.s8", "+r") if storage.int8 else (f"k16.f32.{kind}.{kind}", "+f")
     registers = ", ".join(f"%{i}" for i in sums)
     return {
-        "WGMMA": f'"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {{{registers}}}"',
-        "SUMS(sums)": ", ".join(f'"+f"(sums[{i}])' for i in sums),
+        "WGMMA": f'"wgmma.mma_async.sync.aligned.m64n{width}{form} {{{registers}}}"',
+        "SUMS(sums)": ", ".join(f'"{constraint}"(sums[{i}])' for i in sums),
         **{f"INPUT_{i}": f'"%{len(sums) + i}"' for i in range(6)},
     }

@@ -9,8 +9,9 @@ from typing import Any, cast
 
 import mlx.core as mx
 
+from qsabench.kernels.int8 import Int8Activation, Int8Weight
 from qsabench.kernels.matmul.config import TileConfig
-from qsabench.kernels.matmul.plain import QuantizedWeight, Weight
+from qsabench.kernels.matmul.plain import Activation, QuantizedWeight, Weight, shape_of
 from qsabench.kernels.matmul.tiled import Product, TiledKernel
 from qsabench.kernels.probe import Defect, KernelFunction, check, noise, prefilled
 from qsabench.kernels.source import fixed_launch, read_source
@@ -25,14 +26,14 @@ _FILES = {
     "mpp_layer": ["mpp", "mpp_layer"],
     "simdgroup": ["simdgroup"],
 }
-_WALKS = (0, 8)
+WALKS = (0, 8)
 # Tile M, tile N and simdgroups.
-_MPP_SHAPES = ((64, 128, 4), (64, 128, 8), (128, 128, 4), (128, 128, 8), (128, 256, 8), (64, 256, 8))
+MPP_SHAPES = ((64, 128, 4), (64, 128, 8), (128, 128, 4), (128, 128, 8), (128, 256, 8), (64, 256, 8))
 _MPP_STEPS = (128, 256, 512)
 # The side of the piece that each simdgroup of mpp_pieces.metal multiplies.
 _PIECE = 32
 # Apple's guide starts from the first, and MLX uses the second on an M5, with these two steps of K.
-_PIECED_SHAPES = ((64, 64, 4), (64, 128, 8))
+PIECED_SHAPES = ((64, 64, 4), (64, 128, 8))
 _PIECED_STEPS = (64, 256)
 _SIMDGROUP_TILES = (((64, 64, 16), 4), ((64, 64, 32), 4), ((64, 32, 32), 4), ((32, 64, 16), 2))
 
@@ -55,12 +56,12 @@ def configurations(depth: int) -> dict[str, tuple[TileConfig, ...]]:
     out, unless they all do.
     """
     grids = {
-        "mpp": _stepped(_MPP_SHAPES, _MPP_STEPS, depth),
-        "mpp_pieces": _stepped(_PIECED_SHAPES, _PIECED_STEPS, depth),
+        "mpp": stepped(MPP_SHAPES, _MPP_STEPS, depth),
+        "mpp_pieces": stepped(PIECED_SHAPES, _PIECED_STEPS, depth),
         "simdgroup": _SIMDGROUP_TILES,
     }
     return {
-        kernel: tuple(TileConfig(tile, simdgroups, walk) for tile, simdgroups in tiles for walk in _WALKS)
+        kernel: tuple(TileConfig(tile, simdgroups, walk) for tile, simdgroups in tiles for walk in WALKS)
         for kernel, tiles in grids.items()
     }
 
@@ -81,25 +82,29 @@ def mpp_unavailable() -> str | None:
     return failure and Defect(f"MPP does not work on this Mac: {failure}")
 
 
-def unsupported(kernel: str, x: mx.array, weight: Weight, config: TileConfig) -> str | None:
+def unsupported(kernel: str, x: Activation, weight: Weight, config: TileConfig) -> str | None:
     """Why no Mac can run this configuration on these operands, if none can. See also `mpp_unavailable`."""
-    if reason := _unsupported_operands(x, weight) or _unsupported_config(kernel, config):
+    return _unsupported_operands(x, weight) or unsupported_launch(kernel, x, weight, config)
+
+
+def unsupported_launch(kernel: str, x: Activation, weight: Weight, config: TileConfig) -> str | None:
+    if reason := _unsupported_config(kernel, config):
         return reason
-    n, depth = _shape(weight)
+    n, depth = shape_of(weight)
     decoders = n * depth // _DECODED_PER_THREAD if isinstance(weight, QuantizedWeight) else 0
     if max(_tiles(x.shape[0], n, config) * _SIMD_WIDTH * config.simdgroups, decoders) > _MAX_GRID:
         return "the product needs more threads than one launch can have"
     return None
 
 
-def bind(kernel: str, x: mx.array, weight: Weight, config: TileConfig) -> Product:
+def bind(kernel: str, x: Activation, weight: Weight, config: TileConfig) -> Product:
     """Fix the launches for operands of these shapes and this dtype. Each call decodes a quantised weight."""
     if reason := unsupported(kernel, x, weight, config):
         raise ValueError(reason)
     return _bind(matmul_kernel(kernel), decoder(weight), x, weight, config)
 
 
-def probe(kernel: str, x: mx.array, weight: Weight, config: TileConfig) -> str | None:
+def probe(kernel: str, x: Activation, weight: Weight, config: TileConfig) -> str | None:
     """Why this configuration fails on a small ragged product of operands like these, if it does."""
     if reason := unsupported(kernel, x, weight, config):
         return reason
@@ -113,7 +118,7 @@ def probe(kernel: str, x: mx.array, weight: Weight, config: TileConfig) -> str |
 
 
 def small_product(
-    x: mx.array, weight: Weight, config: TileConfig, halves: int = 1
+    x: Activation, weight: Weight, config: TileConfig, halves: int = 1
 ) -> tuple[mx.array, Weight, mx.array]:
     """A probe's operands and their float32 product, with whole and partial tiles in two bands of the walk.
 
@@ -137,7 +142,7 @@ def small_product(
     return small_x, small, mx.matmul(small_x.astype(mx.float32), dense.astype(mx.float32).T, stream=mx.cpu)
 
 
-def launch_arguments(x: mx.array, n: int, config: TileConfig) -> dict[str, Any]:
+def launch_arguments(x: Activation, n: int, config: TileConfig) -> dict[str, Any]:
     """What MLX needs to launch one of the matmul kernels for an output of `n` columns."""
     threads = _SIMD_WIDTH * config.simdgroups
     sizes = zip(("TILE_M", "TILE_N", "TILE_K"), config.tile, strict=True)
@@ -158,18 +163,20 @@ def decoder(weight: Weight, for_probe: bool = False) -> Callable[[Any], mx.array
     return lambda stored: launch(stored.packed, stored.scales, stored.biases)[0]
 
 
-def _stepped(
+def stepped(
     shapes: Sequence[tuple[int, int, int]], steps: Sequence[int], depth: int
 ) -> Sequence[tuple[tuple[int, int, int], int]]:
     dividing = [step for step in steps if depth % step == 0] or steps[:2]
     return [((m, n, step), simdgroups) for m, n, simdgroups in shapes for step in dividing]
 
 
-def _unsupported_operands(x: mx.array, weight: Weight) -> str | None:
+def _unsupported_operands(x: Activation, weight: Weight) -> str | None:
+    if isinstance(x, Int8Activation) or isinstance(weight, Int8Weight):
+        return "int8 operands need mpp_int8"
     if isinstance(weight, QuantizedWeight) and weight.bits not in BITS:
         return f"the Metal kernels decode 8 and 4 bits, not {weight.bits}"
     stored = weight.scales if isinstance(weight, QuantizedWeight) else weight
-    if x.ndim != 2 or stored.ndim != 2 or x.shape[1] != _shape(weight)[1]:
+    if x.ndim != 2 or stored.ndim != 2 or x.shape[1] != shape_of(weight)[1]:
         return "the operands are not [M, K] and [N, K]"
     if x.dtype not in DTYPES:
         return f"the Metal kernels do not take {x.dtype}"
@@ -210,16 +217,16 @@ def _unsupported_config(kernel: str, config: TileConfig) -> str | None:
 def _bind(
     multiply: KernelFunction,
     dense: Callable[[Weight], mx.array],
-    x: mx.array,
+    x: Activation,
     weight: Weight,
     config: TileConfig,
 ) -> Product:
-    launch = fixed_launch(multiply, **launch_arguments(x, _shape(weight)[0], config))
+    launch = fixed_launch(multiply, **launch_arguments(x, shape_of(weight)[0], config))
     return lambda left, right: launch(left, dense(right))[0]
 
 
 def _decoding(weight: QuantizedWeight) -> dict[str, object]:
-    n, depth = _shape(weight)
+    n, depth = shape_of(weight)
     return {
         "template": [
             ("T", weight.scales.dtype),
@@ -232,12 +239,6 @@ def _decoding(weight: QuantizedWeight) -> dict[str, object]:
         "output_shapes": [(n, depth)],
         "output_dtypes": [weight.scales.dtype],
     }
-
-
-def _shape(weight: Weight) -> tuple[int, int]:
-    if isinstance(weight, QuantizedWeight):
-        return weight.scales.shape[0], weight.scales.shape[1] * weight.group_size
-    return weight.shape[0], weight.shape[1]
 
 
 def _tiles(m: int, n: int, config: TileConfig) -> int:

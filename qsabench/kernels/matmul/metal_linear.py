@@ -1,105 +1,164 @@
-"""The linear layers on Apple GPUs with matrix units: one MPP kernel, with the epilogue inside it.
+"""The linear layers on Apple GPUs: one MPP kernel, with the epilogue inside it, for floats or for int8."""
 
-MLX's own product uses the same units, and no shape is known at which this kernel is sure to beat it. So each
-shape is raced once on the Mac itself.
-"""
-
-import time
 from collections.abc import Callable
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import mlx.core as mx
 
+from qsabench.kernels import int8
 from qsabench.kernels.dispatch import Kernel
-from qsabench.kernels.matmul import metal, plain
+from qsabench.kernels.int8 import Int8Activation, Int8Weight
+from qsabench.kernels.matmul import metal, plain, routes
 from qsabench.kernels.matmul.config import TileConfig
-from qsabench.kernels.matmul.plain import Epilogue, QuantizedWeight, Weight, arrays_of
-from qsabench.kernels.probe import KernelFunction, check, noise, prefilled
+from qsabench.kernels.matmul.plain import NO_EXTRAS, Activation, Epilogue, Extras, Weight, shape_of
+from qsabench.kernels.matmul.tiled import TiledKernel
+from qsabench.kernels.probe import check, noise, prefilled
 from qsabench.kernels.source import fixed_launch
-from qsabench.machine.backend import has_matrix_units
 
 Layer = Callable[..., mx.array]
 
+INT8 = "mpp_int8"
 # The tile that MLX itself uses on an M5.
 CONFIG = TileConfig((64, 128, 256), 8, walk=8)
-# The kernel may take this share of MLX's time at most, so that noise does not choose it.
-_MOST_TIME = 0.97
-_ROUNDS = 5
-# This many rows fill any Mac's GPU, so more would only make the race longer.
-_MOST_RACED_ROWS = 4096
+_INT8_STEPS = (128, 256)
+_INPUTS = ("x", "w", "x_scales", "w_scales", "bias", "gate", "residual", "picks")
 
 
-def kernel(epilogue: Epilogue) -> Kernel[..., Layer]:
+@dataclass(frozen=True)
+class LayerPlan:
+    """What the kernel's text depends on, besides the dtypes. mpp_layer.metal explains `pieces`."""
+
+    epilogue: Epilogue
+    config: TileConfig
+    pieces: bool
+    extras: Extras = NO_EXTRAS
+
+
+def kernel(epilogue: Epilogue, for_int8: bool = False) -> Kernel[..., Layer]:
+    def planned(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(x: Activation, weight: Weight, *operands: mx.array, **options: Any) -> Any:
+            route = routes.route(epilogue, x, weight)
+            config = route.config if route.config and route.variant != metal.SIMDGROUP.name else CONFIG
+            pieces = route.variant != metal.MPP.name and _has_pieces(config)
+            return function(LayerPlan(epilogue, config, pieces, Extras.of(*operands, **options)), x, weight)
+
+        return call
+
+    variants = (routes.KERNEL, metal.MPP.name, metal.MPP_PIECES.name)
     return Kernel(
         backend="metal",
-        label="Metal kernel mpp_layer",
-        unsupported=partial(_unsupported, epilogue),
-        probe=partial(_probe, epilogue),
-        no_gain=partial(_no_gain, epilogue),
-        bind=partial(bind, epilogue),
+        label=f"Metal kernel {INT8 if for_int8 else 'mpp_layer'}",
+        unsupported=planned(unsupported),
+        no_gain=None if for_int8 else partial(routes.passes_over, variants, epilogue),
+        probe=planned(probe),
+        bind=planned(bind),
     )
 
 
-def bind(epilogue: Epilogue, x: mx.array, weight: Weight, *_: mx.array, for_probe: bool = False) -> Layer:
+def unsupported(plan: LayerPlan, x: Activation, weight: Weight) -> str | None:
+    if reason := metal.mpp_unavailable():
+        return reason
+    if not isinstance(x, Int8Activation):
+        return metal.unsupported("mpp", x, weight, plan.config)
+    if x.dtype not in metal.DTYPES or not x.codes.size:
+        return f"the kernel takes no empty input, and only {', '.join(map(str, metal.DTYPES))}"
+    return int8.unlike_int8(x, weight) or metal.unsupported_launch("mpp", x, weight, plan.config)
+
+
+def bind(plan: LayerPlan, x: Activation, weight: Weight, for_probe: bool = False) -> Layer:
     """Fix the launches for operands of these shapes and this dtype. Each call decodes a quantised weight."""
-    multiply: KernelFunction = metal.matmul_kernel("mpp_layer", ("x", "w", "gate", "residual"))
-    arguments = metal.launch_arguments(x, arrays_of(weight)[0].shape[0] // epilogue.halves, CONFIG)
+    multiply, epilogue, dtype = metal.matmul_kernel("mpp_layer", _INPUTS), plan.epilogue, x.dtype
+    arguments = metal.launch_arguments(x, shape_of(weight)[0] // epilogue.halves, plan.config)
     arguments["template"] += [
+        ("In", mx.int8 if isinstance(x, Int8Activation) else dtype),
+        ("PIECES", plan.pieces),
         ("GATED", epilogue is Epilogue.SWIGLU),
+        ("VALUE_FIRST", plan.extras.value_first),
+        ("BIAS", plan.extras.bias),
         ("RESIDUAL", epilogue is Epilogue.RESIDUAL),
+        ("INDEXED", plan.extras.gates > 0),
     ]
     launch = fixed_launch(prefilled(multiply) if for_probe else multiply, **arguments)
     dense = metal.decoder(weight, for_probe)
 
-    def layer(x: mx.array, weight: Weight, *operands: mx.array) -> mx.array:
-        # X fills the places of the operands that only the residual's epilogue reads.
-        return launch(x, dense(weight), *(operands or (x, x)))[0]
+    def layer(x: Activation, weight: Weight, *operands: mx.array, **options: Any) -> mx.array:
+        scales: tuple[mx.array | None, ...] = (None, None)
+        if isinstance(x, Int8Activation) and isinstance(weight, Int8Weight):
+            scales = x.scales, weight.scales
+            x, weight = x.codes, weight.codes
+        floats = options.get("bias"), *(operands or (None, None))
+        return launch(
+            x,
+            dense(weight),
+            *(_in_device_memory(each, mx.float32) for each in scales),
+            *(_in_device_memory(each, dtype) for each in floats),
+            _in_device_memory(options.get("index"), mx.int32),
+        )[0]
 
     return layer
 
 
-def _unsupported(epilogue: Epilogue, x: mx.array, weight: Weight, *operands: mx.array) -> str | None:
-    if not has_matrix_units():
-        return "the kernel needs the matrix units of an M5 or later"
-    if any(operand.dtype != x.dtype or operand.size < metal.MIN_ELEMENTS for operand in operands):
-        return f"the gate and the residual need X's dtype, and {metal.MIN_ELEMENTS} elements or more"
-    return metal.MPP_PIECES.unsupported(x, weight, CONFIG)
+def probe(plan: LayerPlan, x: Activation, weight: Weight) -> str | None:
+    """Why this kernel fails on a small ragged product of operands like these, if it does."""
+    small_x, small, product = _small_product(plan, x, weight)
+    (m, n), operands = product.shape, []
+    options: dict[str, Any] = {"bias": noise((n,), x.dtype, seed=2)} if plan.extras.bias else {}
+    if plan.epilogue is Epilogue.RESIDUAL:
+        operands = [
+            noise((3, n) if plan.extras.gates else (n,), x.dtype, seed=3),
+            noise((m, n), x.dtype, seed=4),
+        ]
+    if plan.extras.gates:
+        options["index"] = mx.arange(m) % 3
+    expected = plan.epilogue.apply(product, *operands, **options, value_first=plan.extras.value_first)
+    layer = bind(plan, small_x, small, for_probe=True)
+    return check(lambda: [layer(small_x, small, *operands, **options)], [expected.astype(x.dtype)])
 
 
-def _probe(epilogue: Epilogue, x: mx.array, weight: Weight, *_: mx.array) -> str | None:
-    small_x, small, product = metal.small_product(x, weight, CONFIG, epilogue.halves)
-    shapes = [product.shape[1:], product.shape] if epilogue is Epilogue.RESIDUAL else []
-    operands = [noise(shape, x.dtype, seed=2) for shape in shapes]
-    layer = bind(epilogue, small_x, small, for_probe=True)
-    expected = epilogue.apply(product, *operands).astype(x.dtype)
-    return check(lambda: [layer(small_x, small, *operands)], [expected])
+def _small_product(plan: LayerPlan, x: Activation, weight: Weight) -> tuple[Activation, Weight, mx.array]:
+    if not isinstance(weight, Int8Weight):
+        return metal.small_product(x, weight, plan.config, plan.epilogue.halves)
+    left, right, _ = metal.small_product(x, weight.codes, plan.config, plan.epilogue.halves)
+    rounded = Int8Activation.of(left), Int8Weight.of(plain.decoded(right))
+    return *rounded, int8.product(*rounded)
 
 
-def _no_gain(epilogue: Epilogue, x: mx.array, weight: Weight, *_: mx.array) -> str | None:
-    # Rounded down to a power of two, so that prompts of many lengths share a few races.
-    rows = min(2 ** (x.shape[0].bit_length() - 1), _MOST_RACED_ROWS)
-    storage = (weight.bits, weight.group_size) if isinstance(weight, QuantizedWeight) else None
-    share = _share_of_stock(epilogue, (rows, arrays_of(weight)[0].shape[0], x.shape[1]), x.dtype, storage)
-    return f"on this Mac the kernel takes {share:.2f} of MLX's time" if share > _MOST_TIME else None
+def _in_device_memory(array: mx.array | None, dtype: mx.Dtype) -> mx.array:
+    """An input that is large enough for MLX to pass it there. One that the kernel does not read is zeros."""
+    if array is None:
+        return mx.zeros(metal.MIN_ELEMENTS, dtype)
+    if array.size >= metal.MIN_ELEMENTS:
+        return array
+    # The kernel counts the gates by the first axis, so the padding goes after the values and keeps that axis.
+    return mx.pad(array.reshape(-1), (0, len(array) * metal.MIN_ELEMENTS - array.size)).reshape(
+        len(array), -1
+    )
 
 
-@cache
-def _share_of_stock(
-    epilogue: Epilogue, shape: tuple[int, int, int], dtype: mx.Dtype, storage: tuple[int, int] | None
-) -> float:
-    """The kernel's best time over that of MLX's compiled operations, on random operands."""
-    m, n, k = shape
-    shapes = [(m, k), (n, k), *([(n,), (m, n)] if epilogue is Epilogue.RESIDUAL else [])]
-    x, dense, *operands = (mx.random.normal(each, dtype, key=mx.random.key(0)) for each in shapes)
-    weight = QuantizedWeight.of(dense, *storage) if storage else dense
-    mx.eval(x, arrays_of(weight), operands)
-    ours = partial(bind(epilogue, x, weight), x, weight, *operands)
-    stock = partial(mx.compile(lambda x, *rest: plain.finished(epilogue, x, weight, *rest)), x, *operands)
-    rounds = [(_seconds(ours), _seconds(stock)) for _ in range(_ROUNDS)]
-    return min(each for each, _ in rounds) / min(each for _, each in rounds)
+def _has_pieces(config: TileConfig) -> bool:
+    return (*config.tile[:2], config.simdgroups) in metal.PIECED_SHAPES
 
 
-def _seconds(call: Callable[[], mx.array]) -> float:
-    start = time.perf_counter()
-    mx.eval(call())
-    return time.perf_counter() - start
+def _int8_configurations(depth: int, _bits: int | None) -> tuple[TileConfig, ...]:
+    tiles = metal.stepped(tuple(dict.fromkeys(metal.PIECED_SHAPES + metal.MPP_SHAPES)), _INT8_STEPS, depth)
+    return tuple(TileConfig(tile, simdgroups, walk) for tile, simdgroups in tiles for walk in metal.WALKS)
+
+
+def _bare(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, weight, config: function(
+        LayerPlan(Epilogue.NONE, config, _has_pieces(config)), x, weight
+    )
+
+
+TILED_INT8 = TiledKernel(
+    backend="metal",
+    name=INT8,
+    label=f"Metal kernel {INT8}",
+    configurations=_int8_configurations,
+    int8=True,
+    unsupported=_bare(lambda plan, x, weight: int8.unlike_int8(x, weight) or unsupported(plan, x, weight)),
+    probe=_bare(probe),
+    bind=_bare(bind),
+)

@@ -5,12 +5,18 @@
 // of the tile's rows of X. W is wgmma's operand A, the only one that can come from registers, so quantised
 // weights can be decoded on the way. The sums are therefore transposed until they are stored.
 //
-// There are two epilogues. With SWIGLU, W's first half gives gates and its second values. A tile takes the
-// same rows of both, so that one thread has both sums, and Y = silu(gate) * value is half as wide. With
-// RESIDUAL, Y = residual + gate * product, where the gate has one number for each column.
+// With INT8, both operands are 8-bit integers with a scale for each row. They are copied as if each pair of
+// them were one 16-bit element, so `k` counts pairs, and only the instruction and the scaling differ.
+//
+// With BIAS, the product includes a number for each row of W. Two epilogues may follow. With SWIGLU, one half
+// of W gives gates and the other values. A tile takes the same rows of both, so that one thread has both sums,
+// and Y = silu(gate) * value is half as wide. With RESIDUAL, Y = residual + gate * product. The gate is one
+// row, or with INDEXED a table from which each row of Y picks its own.
 //
 // Blocks must not form clusters. MLX reuses a CUDA graph by swapping its kernels, and ordinary kernels that
 // run after one with clusters can then give wrong results, with no error.
+
+using s8 = signed char;
 
 constexpr bool FUSED = BITS < 16;
 constexpr int TILE_K = 64;
@@ -29,10 +35,19 @@ constexpr int STEP_GROUPS = FUSED ? (TILE_K + GROUP - 1) / GROUP : 0, GROUP_BYTE
 constexpr int CHUNKS = (TILE_M + CHUNK - 1) / CHUNK;
 constexpr int CHUNK_ROW_BYTES = 2 * WARP_COLUMNS, CHUNK_BYTES = CHUNK * CHUNK_ROW_BYTES;
 
+// A tile's notes are what its epilogue needs besides the sums: a word for each row of X or of W.
+constexpr bool NOTES = INT8 || BIAS || INDEXED;
+constexpr int X_SCALES_AT = 0, W_SCALES_AT = X_SCALES_AT + (INT8 ? 4 * TILE_M : 0);
+constexpr int BIASES_AT = W_SCALES_AT + (INT8 ? 4 * TILE_N : 0), PICKS_AT = BIASES_AT + (BIAS ? 4 * TILE_N : 0);
+// Picks are still read during the next tile, so the tiles take turns between two sets.
+constexpr int NOTE_BYTES = PICKS_AT + (INDEXED ? 8 * TILE_M : 0) + (NOTES ? 16 : 0);
+constexpr int NOTE_THREADS = 96;
+
 constexpr int CHUNKS_AT = STAGES * OPERAND_BYTES;
 constexpr int SCALES_AT = CHUNKS_AT + WARPS * CHUNK_BYTES;
 constexpr int BARRIERS_AT = SCALES_AT + STAGES * STEP_GROUPS * GROUP_BYTES;
-static_assert(BARRIERS_AT + 16 * STAGES == SHARED_BYTES);
+constexpr int NOTES_AT = BARRIERS_AT + 16 * STAGES;
+static_assert(NOTES_AT + NOTE_BYTES == SHARED_BYTES);
 static_assert(TILE_M % 8 == 0 && CHUNK % 8 == 0 && HELD <= CHUNKS && (SLABS == 1 || !FUSED));
 static_assert(!SWIGLU || FUSED || SLABS == 2);
 
@@ -48,6 +63,23 @@ struct Output {
 
   INLINE u64 at(int row, int column) const { return static_cast<u64>(row) * width + column; }
 };
+
+// Where the notes come from. `picks` has a row of the gates for each row of Y.
+struct Factors {
+  const float *x_scales, *w_scales;
+  const u16* bias;
+  const int* picks;
+  int gates;
+
+  // A negative pick counts from the end, as in mx.take. One out of range must not read past the table.
+  INLINE u32 pick(u64 row) const {
+    const int given = picks[row];
+    return min(max(given < 0 ? given + gates : given, 0), gates - 1);
+  }
+};
+
+// The first row of W's gates (half 0) or values (half 1).
+INLINE int start_of(int half, int n) { return (VALUE_FIRST ? 1 - half : half) * n; }
 
 // A tile's first row and column in Y.
 struct Corner {
@@ -96,7 +128,38 @@ struct Ring {
   }
 };
 
+// One barrier says that a tile's notes are written, and the other that every multiplying thread has read them.
+struct Notes {
+  u32 start;
+  u32 parity = 0;
+
+  INLINE u32 picks(u32 set) const { return start + PICKS_AT + set * 4 * TILE_M; }
+  INLINE u32 written() const { return start + NOTE_BYTES - 16; }
+  INLINE u32 read() const { return written() + 8; }
+};
+
 // ---- loading ----
+
+// These threads have a whole tile's time, so plain loads will do, which need no alignment or padding.
+INLINE void write_notes(Notes notes, const Factors& from, const Output& out, Walk walk, int member) {
+  for (u32 index = blockIdx.x; index < walk.count(); index += gridDim.x, notes.parity ^= 1) {
+    const Corner tile = walk.at(index);
+    barrier_wait(notes.read(), notes.parity ^ 1);
+#pragma unroll 1
+    for (int i = member; i < TILE_M; i += NOTE_THREADS) {
+      const int row = min(tile.m + i, out.m - 1);
+      if (INT8) store_word(notes.start + X_SCALES_AT + 4 * i, __float_as_uint(from.x_scales[row]));
+      if (INDEXED) store_word(notes.picks(notes.parity) + 4 * i, from.pick(row));
+    }
+#pragma unroll 1
+    for (int i = member; i < TILE_N; i += NOTE_THREADS) {
+      const int row = start_of(i / TILE_COLUMNS, out.n) + min(tile.n + i % TILE_COLUMNS, out.n - 1);
+      if (INT8) store_word(notes.start + W_SCALES_AT + 4 * i, __float_as_uint(from.w_scales[row]));
+      if (BIAS) store_word(notes.start + BIASES_AT + 4 * i, __float_as_uint(widen(from.bias[row])));
+    }
+    barrier_arrive(notes.written());
+  }
+}
 
 // Each of a tile's last steps asks for some rows of the residual, so that the epilogue finds them cached.
 INLINE void prefetch_residual(const Output& out, Corner tile, int steps_left) {
@@ -116,14 +179,14 @@ INLINE void load_tiles(Ring ring, const Maps* maps, ScaleTable table, const Outp
       barrier_arrive_expecting(ring.full(), OPERAND_BYTES + STEP_GROUPS * GROUP_BYTES);
 #pragma unroll
       for (int half = 0; half < HALVES; ++half) {
-        const int row = tile.n + half * out.n;
+        const int row = tile.n + start_of(half, out.n);
         load_box(ring.w() + half * W_PART, &maps->w, row, step * (W_ROW_BYTES / 2), ring.full());
       }
       load_box(ring.x(), &maps->x, tile.m, step * (X_ROW_BYTES / 2), ring.full());
 #pragma unroll
       for (int i = 0; i < STEP_GROUPS * HALVES; ++i) {
         const int group = i / HALVES, half = i % HALVES;
-        const u32* from = table.at(step * TILE_K / GROUP + group, tile.n + half * out.n);
+        const u32* from = table.at(step * TILE_K / GROUP + group, tile.n + start_of(half, out.n));
         load_bytes(ring.scales(group) + half * SCALES_PART, from, SCALES_PART, ring.full());
       }
       if constexpr (RESIDUAL) prefetch_residual(out, tile, steps - 1 - step);
@@ -134,7 +197,18 @@ INLINE void load_tiles(Ring ring, const Maps* maps, ScaleTable table, const Outp
 // ---- multiplying ----
 // Each kind of step multiplies the ring's current stage, and releases the one before it.
 
-using Sums = float[SLABS][TILE_M / 2];
+#if INT8
+using Sum = int;
+
+// The integer form of hopper.cuh's wgmma, over 32 elements of K.
+template <int COUNT>
+INLINE void wgmma(int (&sums)[COUNT], u64 a, u64 b, bool add) {
+  asm volatile(WGMMA_ADDING(INPUT_2 ", " INPUT_1 ", p") : SUMS(sums) : "r"(u32{add}), "l"(b), "l"(a));
+}
+#else
+using Sum = float;
+#endif
+using Sums = Sum[SLABS][TILE_M / 2];
 
 // The slabs take turns in groups of eight rows of W, which gives each warp neighbouring columns of Y.
 // With SWIGLU, one slab is the gates and the other the values.
@@ -159,6 +233,7 @@ INLINE void dense_step(Sums& sums, Ring ring, int warp, bool first) {
 
 // A lane holds two rows of W: eight apart, or with SWIGLU a gate's and its value's. Register i of a slice is
 // a pair of neighbouring weights in row i % 2, and 8 * (i / 2) further along K.
+template <typename Sums>
 INLINE void fused_step(Sums& sums, Ring ring, bool first) {
   constexpr int APART = SWIGLU ? TILE_COLUMNS : 8;
   const u32 row = threadIdx.x / 32 * WARP_COLUMNS + threadIdx.x % 32 / 4;
@@ -203,24 +278,52 @@ INLINE void fused_step(Sums& sums, Ring ring, bool first) {
 constexpr int ROW_WORDS = WARP_COLUMNS / 8;
 using Rows = Words<ROW_WORDS>;
 
-INLINE void round_rows(Rows& rows, const Sums& sums, int first) {
-  const auto pair = [&](int i) { return &sums[i % SLABS][first / 2 + i / SLABS * 2]; };
+// Volatile, or the compiler would load a whole tile's scales at once, into registers that it does not have.
+INLINE float2 load_floats(u32 address) {
+  float2 pair;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(address) : "memory");
+  return pair;
+}
+
+// A lane has sums for 2 * SLABS rows of W. With SWIGLU they are gates and values in turn.
+struct Rounder {
+  float scales[2 * SLABS], biases[2 * SLABS];
+  u32 x_scales;
+
+  INLINE Rounder(Notes notes) : x_scales(notes.start + X_SCALES_AT + threadIdx.x % 4 * 8) {
+    if (NOTES) barrier_wait(notes.written(), notes.parity);
+    const u32 first = notes.start + 4 * (threadIdx.x / 32 * WARP_COLUMNS + threadIdx.x % 32 / 4);
 #pragma unroll
-  for (int i = 0; i < ROW_WORDS; ++i) {
-    if constexpr (SWIGLU) {
-      const float *gate = pair(2 * i), *value = pair(2 * i + 1);
-      rows.at[i] = round_pair(silu(gate[0]) * value[0], silu(gate[1]) * value[1]);
-    } else {
-      rows.at[i] = round_pair(pair(i)[0], pair(i)[1]);
+    for (int i = 0; i < 2 * SLABS; ++i) {
+      const u32 word = first + 4 * (i % HALVES * TILE_COLUMNS + i / HALVES * 8);
+      if (INT8) scales[i] = __uint_as_float(load_bits<32>(word + W_SCALES_AT));
+      if (BIAS) biases[i] = __uint_as_float(load_bits<32>(word + BIASES_AT));
     }
   }
-}
+
+  INLINE void round(Rows& rows, const Sums& sums, int first) const {
+    float2 x_scale;
+    if (INT8) x_scale = load_floats(x_scales + 4 * first);
+    const auto product = [&](int i, int row) {
+      float sum = sums[i % SLABS][first / 2 + i / SLABS * 2 + row];
+      if (INT8) sum = sum * (row ? x_scale.y : x_scale.x) * scales[i];
+      return BIAS ? sum + biases[i] : sum;
+    };
+    const auto result = [&](int i, int row) {
+      if constexpr (SWIGLU) return silu(product(2 * i, row)) * product(2 * i + 1, row);
+      return product(i, row);
+    };
+#pragma unroll
+    for (int i = 0; i < ROW_WORDS; ++i) rows.at[i] = round_pair(result(i, 0), result(i, 1));
+  }
+};
 
 INLINE constexpr int first_row_of(int chunk) { return chunk + 1 < CHUNKS ? chunk * CHUNK : TILE_M - CHUNK; }
 
 // Four lanes share a row of the chunk in `buffer`. The residual arrives in `rows`, as no other registers are
 // free. Rows that the chunk before has covered are left out.
-INLINE void store_with_residual(Rows* rows, u32 buffer, const Output& out, Corner corner, int chunk) {
+INLINE void store_with_residual(Rows* rows, u32 buffer, u32 picks, const Output& out, Corner corner,
+                                int chunk) {
   const int lane = threadIdx.x % 32, covered = (chunk * CHUNK - first_row_of(chunk)) / 8;
   const int row = corner.m + lane / 4, column = corner.n + lane % 4 * (WARP_COLUMNS / 4);
   if (column >= out.n) return;
@@ -231,10 +334,15 @@ INLINE void store_with_residual(Rows* rows, u32 buffer, const Output& out, Corne
   for (u32 i = 0; i < CHUNK / 8; ++i) {
     if (inside(i)) rows[i] = *reinterpret_cast<const Rows*>(out.residual + first + u64{i} * stride);
   }
-  const Rows gate = *reinterpret_cast<const Rows*>(out.gate + column);
+  const auto gate_at = [&](u32 pick) {
+    return *reinterpret_cast<const Rows*>(out.gate + out.at(pick, column));
+  };
+  Rows gate;
+  if (!INDEXED) gate = gate_at(0);
   const u32 products = buffer + swizzled<CHUNK_ROW_BYTES>(lane * sizeof(Rows));
 #pragma unroll
   for (u32 i = 0; i < CHUNK / 8; ++i) {
+    if (INDEXED) gate = gate_at(load_bits<32>(picks + 4 * (first_row_of(chunk) + 8 * i + lane / 4)));
     Rows sum = load_words<ROW_WORDS>(products + 8 * i * CHUNK_ROW_BYTES);
 #pragma unroll
     for (int j = 0; j < ROW_WORDS; ++j) sum.at[j] = multiply_add_pairs(gate.at[j], sum.at[j], rows[i].at[j]);
@@ -243,8 +351,8 @@ INLINE void store_with_residual(Rows* rows, u32 buffer, const Output& out, Corne
 }
 
 // Each warp has a buffer of its own, so that it never waits for another.
-INLINE void store_chunk(Rows* rows, u32 shared, const TensorMap* y, const Output& out, Corner tile,
-                        int chunk) {
+INLINE void store_chunk(Rows* rows, u32 shared, u32 picks, const TensorMap* y, const Output& out,
+                        Corner tile, int chunk) {
   const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const u32 buffer = shared + CHUNKS_AT + warp * CHUNK_BYTES;
   if (lane == 0) wait_for_stores();
@@ -255,7 +363,7 @@ INLINE void store_chunk(Rows* rows, u32 shared, const TensorMap* y, const Output
   const Corner corner{tile.m + first_row_of(chunk), tile.n + WARP_COLUMNS * int(warp)};
   if constexpr (RESIDUAL) {
     __syncwarp();
-    store_with_residual(rows, buffer, out, corner, chunk);
+    store_with_residual(rows, buffer, picks, out, corner, chunk);
     __syncwarp();
   } else {
     fence_for_copies();
@@ -271,10 +379,19 @@ INLINE void multiply_tiles(Ring ring, const TensorMap* y, const Output& out, Wal
   Sums sums;
   Rows held[HELD ? HELD_ROWS / 8 : 1];
   Corner finished;
+  Notes notes{ring.shared + NOTES_AT};
+  const auto store_held = [&](int chunk) {
+    store_chunk(held + first_row_of(chunk) / 8, ring.shared, notes.picks(notes.parity ^ 1), y, out, finished,
+                chunk);
+  };
   // Neighbouring groups of warps store at different times, so that one of them is always multiplying.
   const int turn = warp / 4 % 2;
 
   for (u32 index = blockIdx.x; index < walk.count(); index += gridDim.x) {
+    // The first step ignores the sums, but the compiler cannot know that. Clearing them frees their registers
+    // for the notes while the tile before is stored.
+#pragma unroll
+    for (int i = 0; i < (NOTES ? SLABS * TILE_M / 2 : 0); ++i) sums[i % SLABS][i / SLABS] = 0;
     int step = 0;
 #pragma unroll 1
     for (int part = 0; part <= HELD; ++part) {
@@ -290,65 +407,78 @@ INLINE void multiply_tiles(Ring ring, const TensorMap* y, const Output& out, Wal
       if (index == blockIdx.x) continue;
 #pragma unroll
       for (int chunk = 0; chunk < HELD; ++chunk) {
-        if (chunk == part) store_chunk(held + first_row_of(chunk) / 8, ring.shared, y, out, finished, chunk);
+        if (chunk == part) store_held(chunk);
       }
     }
     finished = walk.at(index);
     wgmma_wait<0>();
     ring.release_previous();
 
+    const Rounder rounder(notes);
 #pragma unroll
     for (int chunk = HELD; chunk < CHUNKS; ++chunk) {
       Rows rows[CHUNK / 8];
 #pragma unroll
-      for (int i = 0; i < CHUNK / 8; ++i) round_rows(rows[i], sums, first_row_of(chunk) + 8 * i);
-      store_chunk(rows, ring.shared, y, out, finished, chunk);
+      for (int i = 0; i < CHUNK / 8; ++i) rounder.round(rows[i], sums, first_row_of(chunk) + 8 * i);
+      store_chunk(rows, ring.shared, notes.picks(notes.parity), y, out, finished, chunk);
     }
 #pragma unroll
-    for (int i = 0; i < HELD_ROWS / 8; ++i) round_rows(held[i], sums, 8 * i);
+    for (int i = 0; i < HELD_ROWS / 8; ++i) rounder.round(held[i], sums, 8 * i);
+    if (NOTES) barrier_arrive(notes.read());
+    notes.parity ^= 1;
   }
 
 #pragma unroll
-  for (int chunk = 0; chunk < HELD; ++chunk) {
-    store_chunk(held + first_row_of(chunk) / 8, ring.shared, y, out, finished, chunk);
-  }
+  for (int chunk = 0; chunk < HELD; ++chunk) store_held(chunk);
   wait_for_stores();
 }
 
 // ---- the kernel ----
 
 INLINE float dot(const u16* x_row, const void* w, ScaleTable table, u64 w_row, int k) {
-  float sum = 0.0f;
+  Sum sum = 0;
 #pragma unroll 1
   for (int i = 0; i < k; ++i) {
     const u64 at = w_row * k + i;
-    u16 weight;
-    if constexpr (FUSED) {
+    if constexpr (INT8) {
+      const s8 *left = reinterpret_cast<const s8*>(x_row + i), *right = static_cast<const s8*>(w) + 2 * at;
+      sum += left[0] * right[0] + left[1] * right[1];
+    } else if constexpr (FUSED) {
       const u32 code = static_cast<const u8*>(w)[at * BITS / 8] >> (at * BITS % 8) & ((1 << BITS) - 1);
-      weight = Affine{*table.at(i / GROUP, w_row)}.decode(code);
+      sum += widen(x_row[i]) * widen(Affine{*table.at(i / GROUP, w_row)}.decode(code));
     } else {
-      weight = static_cast<const u16*>(w)[at];
+      sum += widen(x_row[i]) * widen(static_cast<const u16*>(w)[at]);
     }
-    sum += widen(x_row[i]) * widen(weight);
   }
   return sum;
 }
 
 // The copy engine needs 16-byte alignment, which a view into the middle of an array can lack. The launcher
 // never sees an address, so such operands are multiplied here, slowly.
-INLINE void multiply_unaligned(const u16* x, const void* w, ScaleTable table, const Output& out, int k) {
+INLINE void multiply_unaligned(const u16* x, const void* w, ScaleTable table, const Factors& factors,
+                               const Output& out, int k) {
   const u64 threads = u64{gridDim.x} * blockDim.x, outputs = static_cast<u64>(out.m) * out.n;
   for (u64 output = blockIdx.x * blockDim.x + threadIdx.x; output < outputs; output += threads) {
     const u64 row = output / out.n, column = output % out.n, at = out.at(row, column);
-    float sum = dot(x + row * k, w, table, column, k);
-    if constexpr (SWIGLU) sum = silu(sum) * dot(x + row * k, w, table, out.n + column, k);
-    u32 rounded = round_pair(sum, 0.0f);
-    if constexpr (RESIDUAL) rounded = multiply_add_pairs(out.gate[column], rounded, out.residual[at]);
+    const auto product = [&](int half) {
+      const u64 w_row = start_of(half, out.n) + column;
+      float sum = dot(x + row * k, w, table, w_row, k);
+      if (INT8) sum = sum * factors.x_scales[row] * factors.w_scales[w_row];
+      return BIAS ? sum + widen(factors.bias[w_row]) : sum;
+    };
+    u32 rounded = round_pair(SWIGLU ? silu(product(0)) * product(1) : product(0), 0.0f);
+    if constexpr (RESIDUAL) {
+      const u16 gate = out.gate[out.at(INDEXED ? factors.pick(row) : 0, column)];
+      rounded = multiply_add_pairs(gate, rounded, out.residual[at]);
+    }
     out.y[at] = rounded;
   }
 }
 
 INLINE bool unaligned(const void* array) { return reinterpret_cast<u64>(array) % 16; }
+
+// The arrays that this variant of the kernel does not take. A parameter of the same name hides each.
+constexpr decltype(nullptr) scales{}, x_scales{}, w_scales{}, gate{}, residual{}, bias{}, picks{};
 
 // Y is m by n. Rows of X, W and Y are whole multiples of 16 bytes, and with an epilogue `y_width` is n.
 // `all_maps` is scratch, with an entry for each block.
@@ -357,26 +487,31 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
 #if BITS < 16
                 const u32* scales,
 #endif
+#if INT8
+                const float* x_scales, const float* w_scales,
+#endif
 #if RESIDUAL
                 const u16* gate, const u16* residual,
 #endif
-                u16* y, Maps* all_maps, int m, int n, int k, int y_width, u32 band) {
-#if BITS == 16
-  const u32* scales = nullptr;
+#if BIAS
+                const u16* bias,
 #endif
-#if !RESIDUAL
-  const u16 *gate = nullptr, *residual = nullptr;
+#if INDEXED
+                const int* picks,
 #endif
+                u16* y, Maps* all_maps, int m, int n, int k, int y_width, u32 band, int gates) {
   const Output out{y, gate, residual, m, n, y_width};
+  const Factors factors{x_scales, w_scales, bias, picks, gates};
   const Walk walk{(m - 1u) / TILE_M + 1, (n - 1u) / TILE_COLUMNS + 1, band};
   const ScaleTable table{scales, static_cast<u32>(k) / GROUP, walk.columns * TILE_N};
   if (unaligned(x) || unaligned(w) || unaligned(gate) || unaligned(residual)) {
-    return multiply_unaligned(x, w, table, out, k);
+    return multiply_unaligned(x, w, table, factors, out, k);
   }
 
   // The swizzle repeats every 1024 bytes.
   extern __shared__ __align__(1024) u8 memory[];
   const Ring ring{static_cast<u32>(__cvta_generic_to_shared(memory))};
+  const Notes notes{ring.shared + NOTES_AT};
   Maps* const maps = all_maps + blockIdx.x;
   // The shuffle shows the compiler that every lane has the same value.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
@@ -392,15 +527,18 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
       barrier_init(at.full(), 1);
       barrier_init(at.empty(), WARPS);
     }
+    if (NOTES) barrier_init(notes.written(), NOTE_THREADS), barrier_init(notes.read(), 32 * WARPS);
   }
   fence_for_copies();
   __syncthreads();
 
-  // Registers move between whole groups of four warps, so the loading thread has such a group to itself.
+  // Registers move between whole groups of four warps, so one such group loads: a thread for the stages, and
+  // the other three warps for the notes.
   const int steps = (k + TILE_K - 1) / TILE_K;
   if (warp >= WARPS) {
     if (WARPS > 4) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LOADER_REGISTERS));
     if (threadIdx.x == 32 * WARPS) load_tiles(ring, maps, table, out, walk, steps);
+    if (NOTES && warp > WARPS) write_notes(notes, factors, out, walk, threadIdx.x - 32 * (WARPS + 1));
   } else {
     if (WARPS > 4) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
     multiply_tiles(ring, &maps->y, out, walk, steps, warp);

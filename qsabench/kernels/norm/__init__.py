@@ -1,1 +1,1 @@
-"""The modulated norm of a diffusion block: RMSNorm, then a scale and a shift from the conditioning."""
+"""Passes over whole rows: a diffusion block's modulated norm, the rounding to rotated int8, or both."""

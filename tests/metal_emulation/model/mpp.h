@@ -27,18 +27,19 @@ namespace emulation {
 using mpp::tensor_ops::matmul2d_descriptor;
 
 // One thread's share of a tile. The real layout is unspecified, so this one is perverse on purpose: it runs
-// backwards, begins with an invalid element, and starts as NaN.
+// backwards, begins with an invalid element, and starts as NaN, or as -1.
+template <typename Sum>
 class Share {
  public:
   Share(int rows, int columns, int threads) : rows(rows), columns(columns), threads(threads) {
     if (get_capacity() > MOST) fail("the tile is too large for its threads' registers");
-    __builtin_memset(values, 0xff, sizeof(float) * get_capacity());
+    __builtin_memset(values, 0xff, sizeof(Sum) * get_capacity());
   }
 
   uint16_t get_capacity() const { return (rows * columns + threads - 1) / threads + 1; }
   bool is_valid_element(uint16_t i) const { return i > 0 && cell(i) >= 0; }
 
-  float& operator[](uint16_t i) {
+  Sum& operator[](uint16_t i) {
     if (!is_valid_element(i)) fail("an invalid element of a cooperative tensor was used");
     return values[i];
   }
@@ -53,7 +54,7 @@ class Share {
 
   int rows, columns, threads;
   int member = position().thread_index_in_threadgroup % threads;
-  float values[MOST];
+  Sum values[MOST];
 };
 
 // An operand as `lines` runs of `depth` values, whichever way round it is stored.
@@ -69,8 +70,8 @@ struct Operand {
   ptrdiff_t line_stride, depth_stride;
 };
 
-template <typename T>
-void multiply(const matmul2d_descriptor& d, int threads, Operand<T> left, Operand<T> right, Share& sums) {
+template <typename T, typename Sum>
+void multiply(const matmul2d_descriptor& d, int threads, Operand<T> left, Operand<T> right, Share<Sum>& sums) {
   if (threads != LANES && threads != group_size()) fail("matmul2d needs exactly the simdgroups of its scope");
   const Scope scope = threads == LANES ? Scope::simdgroup : Scope::group;
   note_uniform(scope, reinterpret_cast<uintptr_t>(left.data));
@@ -84,10 +85,15 @@ void multiply(const matmul2d_descriptor& d, int threads, Operand<T> left, Operan
   for (int i = 0; i < capacity; ++i) {
     if (!sums.is_valid_element(i)) continue;
     const auto [column, row] = sums.get_multidimensional_index(i).values;
-    float& sum = sums[i];
-    if (d.matmul_mode == matmul2d_descriptor::mode::multiply) sum = 0.0f;
+    Sum& sum = sums[i];
+    if (d.matmul_mode == matmul2d_descriptor::mode::multiply) sum = 0;
     if (row >= left.lines || column >= right.lines) {
-      sum = __builtin_nanf("");
+      __builtin_memset(&sum, 0xff, sizeof(sum));
+    } else if constexpr (std::is_integral_v<Sum>) {
+      for (int k = 0; k < depth; ++k) {
+        sum += left.data[row * left.line_stride + k * left.depth_stride] *
+               right.data[column * right.line_stride + k * right.depth_stride];
+      }
     } else {
       sum += dot(left.data + row * left.line_stride, left.depth_stride,
                  right.data + column * right.line_stride, right.depth_stride, depth);
@@ -95,9 +101,13 @@ void multiply(const matmul2d_descriptor& d, int threads, Operand<T> left, Operan
   }
 }
 
+// int8 operands are summed as int32, and no others are.
+template <typename Tensor>
+using SumOf = std::conditional_t<std::is_same_v<typename Tensor::value_type, int8_t>, int32_t, float>;
+
 template <matmul2d_descriptor D, typename Left, typename Right>
-struct Destination : Share {
-  explicit Destination(int threads) : Share(D.m, D.n, threads) {}
+struct Destination : Share<SumOf<Left>> {
+  explicit Destination(int threads) : Share<SumOf<Left>>(D.m, D.n, threads) {}
 };
 
 template <typename Tensor>
@@ -118,7 +128,7 @@ struct matmul2d {
   static_assert(D.k == -1 || (D.k > 0 && D.k % 32 == 0), "k must be dynamic or a multiple of 32");
 
   template <typename Left, typename Right, typename Element>
-    requires std::is_same_v<Element, float>
+    requires std::is_same_v<Element, emulation::SumOf<Left>>
   emulation::Destination<D, Left, Right> get_destination_cooperative_tensor() const {
     return emulation::Destination<D, Left, Right>(Scope::threads);
   }
@@ -131,7 +141,7 @@ struct matmul2d {
                       emulation::fits<Right>(RIGHT_DEPTH, D.k, D.n),
                   "a fixed slice disagrees with the descriptor");
     using T = typename Left::value_type;
-    emulation::multiply<T>(D, Scope::threads, {left, LEFT_DEPTH}, {right, RIGHT_DEPTH}, sums);
+    emulation::multiply<T, emulation::SumOf<Left>>(D, Scope::threads, {left, LEFT_DEPTH}, {right, RIGHT_DEPTH}, sums);
   }
 };
 

@@ -1,0 +1,49 @@
+"""Every fused call in the blocks of mlx-vlm's MiniMax-H3 transformer, exactly or in rotated int8.
+
+Call `patch(transformer)` or `patch(transformer, int8=True)` after loading it. Its layers may be quantised.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+
+import qsabench
+from qsabench import kernels
+
+
+def fused(block: Any, int8: bool = False) -> Callable[..., mx.array]:
+    attention, (projection, _, down) = block.attn, block.ff.net
+    for part in (attention, block.ff):
+        kernels.accelerate(part, int8=int8)
+
+    def call(x: mx.array, modulation: Any, index: mx.array, tables: Any, mask: Any = None) -> mx.array:
+        def normed(x: mx.array, norm: Any, shift: mx.array, scale: mx.array) -> Any:
+            return kernels.modulated_norm(x, norm.weight, scale, shift, norm.eps, index=index, int8=int8)
+
+        def added(y: mx.array, layer: Any, gate: mx.array, x: mx.array) -> mx.array:
+            return kernels.gated_residual(y, kernels.weight_of(layer), gate, x, index=index)
+
+        y = normed(x, block.norm1, *modulation[:2])
+        q, k, v = (
+            kernels.linear(y, kernels.weight_of(attention[name])).reshape(*x.shape[:2], attention.heads, -1)
+            for name in ("to_q", "to_k", "to_v")
+        )
+        # The model's tables hold each angle twice.
+        rope = kernels.Rope(*(mx.split(table, 2, axis=1)[0] for table in tables))
+        norms = {"q": attention.norm_q.weight, "k": attention.norm_k.weight}
+        q, k, v = kernels.prepare_qkv(q, k, v, kernels.Preparation(norms, attention.norm_q.eps, rope))
+        y = mx.fast.scaled_dot_product_attention(q, k, v, scale=attention.scale, mask=mask)
+        x = added(y.swapaxes(1, 2).flatten(2), attention.to_out[0], modulation[2], x)
+
+        y = normed(x, block.norm2, *modulation[3:5])
+        return added(
+            kernels.swiglu(y, kernels.weight_of(projection.proj), value_first=True), down, modulation[5], x
+        )
+
+    return call
+
+
+def patch(model: Any, int8: bool = False) -> None:
+    qsabench.replace_modules(model, "transformer_blocks.*", partial(fused, int8=int8))

@@ -1,0 +1,16 @@
+from . import silu_mul_fp8 as silu_mul_fp8
+from .account import Account as Account
+from .int8 import Int8Activation as Int8Activation
+from .int8 import Int8Weight as Int8Weight
+from .matmul.linear import gated_residual as gated_residual
+from .matmul.linear import linear as linear
+from .matmul.linear import swiglu as swiglu
+from .matmul.plain import QuantizedWeight as QuantizedWeight
+from .modules import accelerate as accelerate
+from .modules import weight_of as weight_of
+from .norm.fast import modulated_norm as modulated_norm
+from .norm.fast import quantize_int8 as quantize_int8
+from .prepare.qkv import Angles as Angles
+from .prepare.qkv import Preparation as Preparation
+from .prepare.qkv import Rope as Rope
+from .prepare.qkv import prepare_qkv as prepare_qkv

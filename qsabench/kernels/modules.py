@@ -1,0 +1,145 @@
+"""Putting the linear kernels into any `mlx.nn` model, in place."""
+
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from qsabench.base.errors import InputError
+from qsabench.kernels.account import Account, LayerUse
+from qsabench.kernels.int8 import GROUPS, Int8Activation, Int8Weight
+from qsabench.kernels.matmul import linear
+from qsabench.kernels.matmul.plain import Activation, Epilogue, QuantizedWeight, Weight, decoded, shape_of
+
+# Whether a layer's own call is the quickest, by the input's and the weight's form.
+_IS_STOCK: dict[tuple[Any, ...], bool] = {}
+_MOST_REMEMBERED = 4096
+
+
+class _Routed(nn.Module):  # type: ignore[misc]
+    """A layer that keeps its parameters, and its own call wherever that is the quickest."""
+
+    def __call__(self, x: mx.array) -> mx.array:
+        # Decoding a token is bound by the host, so the way to the layer's own call is kept short.
+        form = (x.shape, x.dtype, self["weight"].shape)
+        is_stock = _IS_STOCK.get(form)
+        if is_stock is None:
+            if len(_IS_STOCK) >= _MOST_REMEMBERED:
+                _IS_STOCK.clear()
+            choice = linear.choose(Epilogue.NONE, x, weight_of(self), bias=self.get("bias"))
+            is_stock = _IS_STOCK[form] = choice.implementation == linear.PLAIN
+        if is_stock:
+            y: mx.array = super().__call__(x)
+            return y
+        return linear.linear(x, weight_of(self), bias=self.get("bias"))
+
+
+class AcceleratedLinear(_Routed, nn.Linear):  # type: ignore[misc]
+    pass
+
+
+class AcceleratedQuantizedLinear(_Routed, nn.QuantizedLinear):  # type: ignore[misc]
+    pass
+
+
+class Int8Linear(nn.Module):  # type: ignore[misc]
+    """A linear layer in rotated int8. Its parameters are `codes`, `scales` and any `bias`."""
+
+    group: int
+    weight_dtype: mx.Dtype
+
+    @property
+    def weight(self) -> mx.array:
+        """Models read a weight's dtype and shape. Nothing is computed unless they also use its values."""
+        return decoded(weight_of(self)).astype(self.weight_dtype)
+
+    def __call__(self, x: Activation) -> mx.array:
+        if not isinstance(x, Int8Activation):
+            x = x.astype(mx.result_type(x.dtype, self.weight_dtype))
+        return linear.linear(x, weight_of(self), bias=self.get("bias"))
+
+    def _extra_repr(self) -> str:
+        outputs, inputs = self["codes"].shape
+        return f"input_dims={inputs}, output_dims={outputs}, bias={'bias' in self}, group={self.group}"
+
+
+_ACCELERATED = {
+    nn.Linear: AcceleratedLinear,
+    nn.QuantizedLinear: AcceleratedQuantizedLinear,
+    AcceleratedLinear: AcceleratedLinear,
+    AcceleratedQuantizedLinear: AcceleratedQuantizedLinear,
+    Int8Linear: Int8Linear,
+}
+
+
+def accelerate(model: nn.Module, int8: bool = False) -> Account:
+    """Give each linear layer the quickest form for its shapes, or with `int8` 8-bit weights and activations.
+
+    The layers are changed in place, and keep their paths. Print the result to see what runs where, and why.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"accelerate takes an mlx.nn module, not {type(model).__name__}.")
+    uses, left = [], {}
+    for path, layer in reversed(model.named_modules()):
+        if not isinstance(layer, (nn.Linear, nn.QuantizedLinear, Int8Linear)):
+            continue
+        if reason := _unreadable(layer):
+            left[path] = reason
+            continue
+        note = _to_int8(layer) if int8 else None
+        layer.__class__ = _ACCELERATED[type(layer)]
+        uses.append(LayerUse.of(path, weight_of(layer), _dtype_of(layer), note))
+    return Account(tuple(uses), left)
+
+
+def weight_of(layer: nn.Module) -> Weight:
+    """A linear layer's weight, as the fused calls take it. The layer may be quantised, or accelerated."""
+    if reason := _unreadable(layer):
+        raise InputError(f"The fused calls cannot take this layer's weight: {reason}.")
+    if isinstance(layer, Int8Linear):
+        # `set_dtype` on the model also converts the scales.
+        return Int8Weight(layer["codes"], layer["scales"].astype(mx.float32), layer.group)
+    if isinstance(layer, nn.QuantizedLinear):
+        return QuantizedWeight(
+            layer["weight"], layer["scales"], layer["biases"], layer.bits, layer.group_size
+        )
+    weight: mx.array = layer["weight"]
+    return weight
+
+
+def _unreadable(layer: nn.Module) -> str | None:
+    if type(layer) not in _ACCELERATED:
+        return f"{type(layer).__name__} has its own code"
+    if isinstance(layer, nn.QuantizedLinear) and layer.mode != "affine":
+        return f"its mode is {layer.mode}, and the kernels read affine weights"
+    if "weight" not in layer and "codes" not in layer:
+        return "it has no weight"
+    return None
+
+
+def _dtype_of(layer: nn.Module) -> mx.Dtype:
+    dtype: mx.Dtype = layer.weight_dtype if isinstance(layer, Int8Linear) else decoded(weight_of(layer)).dtype
+    return dtype
+
+
+def _to_int8(layer: nn.Module) -> str | None:
+    """Turn a layer into an `Int8Linear`, or say why it stays exact."""
+    weight, dtype = weight_of(layer), _dtype_of(layer)
+    if isinstance(weight, Int8Weight):
+        return None
+    if shape_of(weight)[1] % GROUPS[-1]:
+        return f"int8 needs a width that is a multiple of {GROUPS[-1]}"
+    rounded = Int8Weight.of(decoded(weight))
+    # One layer at a time, so that the float32 copies never pile up.
+    mx.eval(rounded.codes, rounded.scales)
+    for name in ("weight", "scales", "biases"):
+        layer.pop(name, None)
+    layer.__class__ = Int8Linear
+    layer.codes, layer.scales, layer.group, layer.weight_dtype = (
+        rounded.codes,
+        rounded.scales,
+        rounded.group,
+        dtype,
+    )
+    layer.freeze(keys=["codes", "scales"], recurse=False)
+    return None
