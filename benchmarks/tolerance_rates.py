@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from qsabench import Candidate, Case
-from qsabench.arrays.tree import output_leaves
+from qsabench.arrays.walk import output_leaves
 from qsabench.checks.inputs import GuardedInputs
 from qsabench.result.settings import Settings
 from qsabench.trial.setup import Setup
@@ -28,7 +28,7 @@ TILE = 8
 
 def passes(control: Callable[..., Any], candidate: Callable[..., Any], *inputs: Any) -> bool:
     judge = Setup(Case(control=control), GuardedInputs(inputs), Settings()).judge(Candidate(control))
-    return judge.against_control(output_leaves(candidate(*inputs))).problem is None
+    return judge.compare(judge.given, output_leaves(candidate(*inputs))).problem is None
 
 
 def activations(rng: np.random.Generator, rows: int, columns: int, dtype: str, outlier: float) -> Any:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,16 +47,12 @@ def _library_of_type(kind: Any) -> Library | None:
     return next((library for library in loaded() if issubclass(kind, library.array_type)), None)
 
 
-def is_array_type(kind: type) -> bool:
-    return _library_of_type(kind) is not None
-
-
 def is_array(value: Any) -> bool:
-    return _library_of_type(value.__class__) is not None
+    return _library_of_type(cast(Any, type(value))) is not None
 
 
 def library_of(array: Array) -> Library:
-    library = _library_of_type(array.__class__)
+    library = _library_of_type(cast(Any, type(array)))
     assert library, f"{type(array).__name__} is no array"
     return library
 
@@ -137,6 +133,11 @@ def seed_generators(seed: int) -> None:
         library.seed(seed)
 
 
+def generator_marks() -> list[object]:
+    """They differ before and after a function that draws random numbers."""
+    return [random.getstate(), *(library.generator_mark() for library in loaded())]
+
+
 @contextmanager
 def generators_kept() -> Iterator[None]:
     """Put the global generators back after the block."""
@@ -162,9 +163,17 @@ def share_memory(first: Any, second: Any) -> bool:
 def to_numpy(array: Array) -> NDArray[Any]:
     """The values on the host, exactly. Floats that NumPy lacks become float32."""
     values = library_of(array).read(array)
-    if values.itemsize == 2 and dtype_name(array) == "bfloat16":
-        return np.asarray(values.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    if values.dtype.type.__module__.startswith("ml_dtypes"):
+        return values.astype(np.int8 if "int" in values.dtype.name else np.float32)
     return values
+
+
+def converted(values: Array, example: Array) -> Array:
+    """`values` in the library, the dtype and the device of `example`."""
+    library = library_of(example)
+    if library_of(values) is library and library.computes_on([values, example]):
+        return library.cast(values, example.dtype)
+    return library.like(example, to_numpy(values))
 
 
 def to_mlx(array: Array) -> "mx.array":
@@ -173,7 +182,8 @@ def to_mlx(array: Array) -> "mx.array":
 
     if isinstance(array, mx.array):
         return array.astype(mx.float32, stream=mx.cpu) if array.dtype == mx.float64 else array
-    values = np.asarray(library_of(array).read(array), order="C")
     if dtype_name(array) == "bfloat16":
-        return mx.array(values.view(np.uint16)).view(mx.bfloat16)
-    return mx.array(values)
+        return mx.array(np.asarray(library_of(array).read(array), order="C").view(np.uint16)).view(
+            mx.bfloat16
+        )
+    return mx.array(np.asarray(to_numpy(array), order="C"))

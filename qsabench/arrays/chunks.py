@@ -11,20 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from qsabench.arrays import Array, Library, adapter, dtype_name, library_of, to_numpy
+from qsabench.arrays import Array, adapter, dtype_name, library_of, to_numpy
+from qsabench.arrays.library import Arithmetic
 
 HOST_PIECE = 2**18
 DEVICE_PIECE = 2**23
 HOST = adapter("numpy")
 
 
-def library_for(arrays: Sequence[Array]) -> Library:
+def library_for(arrays: Sequence[Array]) -> Arithmetic:
     """The library to compute on `arrays` with."""
     library, *others = {library_of(array) for array in arrays}
     return library if not others and library.computes_on(arrays) else HOST
 
 
-def pieces(arrays: Sequence[Array], library: Library = HOST) -> Iterator[tuple[int, list[Any]]]:
+def pieces(arrays: Sequence[Array], library: Arithmetic = HOST) -> Iterator[tuple[int, list[Any]]]:
     """The same flat piece of each of `arrays`, which share a shape, and the index at which it starts.
 
     Floats narrower than 32 bits are widened, exactly. A complex number becomes two floats.
@@ -37,7 +38,7 @@ def pieces(arrays: Sequence[Array], library: Library = HOST) -> Iterator[tuple[i
 
 
 def blocks(
-    arrays: Sequence[Array], library: Library, *, any_size: bool = False, whole_rows: bool = False
+    arrays: Sequence[Array], library: Arithmetic, *, any_size: bool = False, whole_rows: bool = False
 ) -> Iterator[tuple[int, list[Any]]]:
     """Like `pieces`, but each keeps its axes, complex numbers stay whole, and all have one dtype.
 
@@ -75,7 +76,7 @@ def _cut(array: Array, window: tuple[slice, ...]) -> Array:
         return array[window] if window else array
 
 
-def _flat(piece: Array, library: Library) -> Any:
+def _flat(piece: Array, library: Arithmetic) -> Any:
     if library is not HOST:
         is_single = "float" in dtype_name(piece) and piece.itemsize <= 4
         return (library.cast(piece, library.xp.float32) if is_single else piece).reshape(-1)

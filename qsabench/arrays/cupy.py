@@ -6,9 +6,10 @@ from functools import cache, partial
 from typing import Any
 
 import cupy
+import numpy as np
 from numpy.typing import NDArray
 
-from qsabench.arrays.library import GPU_CACHE_BYTES, Array, Library, OnOutputs, without_ml_dtypes
+from qsabench.arrays.library import GPU_CACHE_BYTES, POISON, Array, Library, OnOutputs
 
 # CuPy imports without a GPU and without cuRAND, and raises these when it first needs one.
 _NO_GENERATOR = (ImportError, OSError, RuntimeError)
@@ -36,11 +37,15 @@ class CupyArrays(Library):
             return partial(cupy.random.set_random_state, cupy.random.get_random_state())
         return super().generator_state()
 
+    def generator_mark(self) -> object:
+        # cuRAND does not say, so every function is taken to draw.
+        return object()
+
     def tiny_call(self, example: Array) -> Callable[[], Array]:
         return partial(cupy.abs, cupy.ones(16, cupy.float32))
 
     def read(self, array: Array) -> NDArray[Any]:
-        return without_ml_dtypes(array.get())
+        return np.asarray(array.get())
 
     def like(self, array: Array, values: NDArray[Any]) -> Array:
         with _on(array.device):
@@ -59,7 +64,7 @@ class CupyArrays(Library):
 
     def poisoned_like(self, array: Array) -> Array:
         with _on(array.device):
-            return super().poisoned_like(array)
+            return cupy.full(array.nbytes, POISON, cupy.uint8)
 
     def release_cache(self) -> None:
         if cupy.cuda.is_available():

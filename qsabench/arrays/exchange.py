@@ -1,16 +1,21 @@
-"""Passing outputs to another process through files, bit for bit and without pickles."""
+"""Leaves that are kept in a file, bit for bit: to bound memory, or to pass them to another process."""
 
 import json
-from collections.abc import Mapping
+import math
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
-from numpy.lib.format import descr_to_dtype, drop_metadata, dtype_to_descr
 
-from qsabench.arrays import dtype_name, is_array, to_numpy
+from qsabench.arrays import is_array, library_of, on_gpu
+from qsabench.arrays.walk import Leaves, Place, Role
 
-_ALIGNMENT = 64
+# The outputs of a run's later steps stay in memory up to this many bytes. A GPU's count less, since they are
+# far slower to compare on the host.
+_ROOM_BYTES, _GPU_SHARE = 2**24, 1 / 16
 
 
 class Constant(str):
@@ -20,33 +25,77 @@ class Constant(str):
         return str(self)
 
 
-def save_leaves(leaves: Mapping[str, Any], folder: Path) -> None:
-    """All of the arrays go into one file, since each mapped file holds a descriptor and a Mac allows 256."""
+class _Stored(NamedTuple):
+    dtype: str
+    shape: list[int]
+    offset: int
+
+
+class StoredLeaves(Mapping[Place, Any]):
+    """Each array that is in the file is read anew whenever it is asked for."""
+
+    def __init__(self, file: IO[bytes] | None = None, entries: dict[Place, Any] | None = None) -> None:
+        self._file, self._entries, self._room = file, entries or {}, float(_ROOM_BYTES)
+        self.held_bytes = 0
+
+    def add(self, place: Place, leaf: Any) -> None:
+        """Keep `leaf`: in memory if it is of the first step, or while there is room."""
+        if is_array(leaf) and place.step > 1:
+            self._room -= leaf.nbytes * (_GPU_SHARE if on_gpu([leaf]) else 1)
+            if self._room < 0:
+                self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as this
+                leaf = _appended(leaf, self._file)
+        self._entries[place] = leaf
+        self.held_bytes += leaf.nbytes if is_array(leaf) else 0
+
+    def __getitem__(self, place: Place) -> Any:
+        if not isinstance(entry := self._entries[place], _Stored):
+            return entry
+        assert self._file
+        self._file.seek(entry.offset)
+        return np.fromfile(self._file, entry.dtype, math.prod(entry.shape)).reshape(entry.shape)
+
+    def __contains__(self, place: object) -> bool:
+        return place in self._entries
+
+    def __iter__(self) -> Iterator[Place]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __del__(self) -> None:
+        if self._file:
+            self._file.close()
+
+
+def save_leaves(leaves: Leaves, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    index: dict[str, object] = {}
     with (folder / "arrays").open("wb") as file:
-        for path, leaf in leaves.items():
-            if is_array(leaf):
-                values = to_numpy(leaf)
-                plain = drop_metadata(values.dtype)
-                index[path] = [dtype_name(leaf), dtype_to_descr(plain), values.shape, file.tell()]
-                np.ascontiguousarray(values).tofile(file)
-            else:
-                index[path] = repr(leaf)
-            file.write(bytes(_ALIGNMENT - file.tell() % _ALIGNMENT))
+        index = [
+            [
+                at.role.value,
+                at.path,
+                at.step,
+                at.is_gradient,
+                _appended(leaf, file) if is_array(leaf) else repr(leaf),
+            ]
+            for at, leaf in leaves.items()
+        ]
     (folder / "index.json").write_text(json.dumps(index), encoding="utf-8")
 
 
-def load_leaves(folder: Path) -> dict[str, Any]:
-    """The saved leaves. The arrays are mapped, not read, so that comparing them takes little memory."""
-    mapped = np.memmap(folder / "arrays", mode="r")
-    leaves: dict[str, Any] = {}
-    for path, entry in json.loads((folder / "index.json").read_bytes()).items():
-        if isinstance(entry, str):
-            leaves[path] = Constant(entry)
-            continue
-        name, stored, shape, offset = entry
-        # The values may have been widened, so they carry the name of the dtype that they had.
-        dtype = np.dtype(descr_to_dtype(stored), metadata={"widened": name})
-        leaves[path] = np.ndarray(shape, dtype, mapped, offset)
-    return leaves
+def load_leaves(folder: Path) -> StoredLeaves:
+    entries = {
+        Place(Role(role), *place): Constant(entry) if isinstance(entry, str) else _Stored(*entry)
+        for role, *place, entry in json.loads((folder / "index.json").read_bytes())
+    }
+    return StoredLeaves((folder / "arrays").open("rb"), entries)
+
+
+def _appended(array: Any, file: IO[bytes]) -> _Stored:
+    values = library_of(array).read(array)
+    name = values.dtype.str if values.dtype.kind in "SU" else values.dtype.name
+    stored = _Stored(name, list(values.shape), file.seek(0, os.SEEK_END))
+    file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+    return stored

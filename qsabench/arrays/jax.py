@@ -6,8 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from numpy.typing import NDArray
 
 from qsabench.arrays.library import (
     GPU_CACHE_BYTES,
@@ -16,19 +14,13 @@ from qsabench.arrays.library import (
     Library,
     OnOutputs,
     Setting,
-    without_ml_dtypes,
+    Unopened,
 )
-from qsabench.arrays.tree import collect
-
-
-class DeletedArray:
-    """Stands for an array that was donated or deleted."""
 
 
 class JaxArrays(Library):
     """Arrays are compared on the host: on the device, each step would be compiled for each shape."""
 
-    writes_in_place = False
     xp = jnp
     array_type = jax.Array
 
@@ -52,17 +44,23 @@ class JaxArrays(Library):
             name: (partial(_option, name), partial(jax.config.update, name)) for name in jax.config.values
         }
 
-    def read(self, array: Array) -> NDArray[Any]:
-        return without_ml_dtypes(np.asarray(array))
-
     def overwrite(self, array: Array, values: Array) -> None:
         # JAX has no public way to change an array. This points it at another buffer, as assignment does in
         # MLX, and revives a donated one. A JAX without the method raises, and its arrays count as read-only.
         array._replace_with(values.copy())
 
+    def can_lay_out(self, array: Array) -> bool:
+        return False
+
+    def pulled_back(
+        self, fn: Callable[..., list[Array]], arrays: Sequence[Array], upstream: Callable[[Array], Array]
+    ) -> Sequence[Array]:
+        outputs, pull = jax.vjp(fn, *arrays)
+        return list(pull(list(map(upstream, outputs))))
+
     def unpacked(self, array: Array) -> Any:
         if array.is_deleted():
-            return DeletedArray()
+            return Unopened("DeletedArray")
         return jax.random.key_data(array) if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else None
 
     def contents(self, value: object) -> Mapping[Any, Any] | None:
@@ -83,11 +81,9 @@ def _option(name: str) -> object:
 
 
 def _wait(outputs: Any) -> None:
-    # `jax.block_until_ready` alone would pass over dataclasses and mappings that are no pytrees.
-    if isinstance(outputs, jax.Array):
-        outputs.block_until_ready()
-    else:
-        jax.block_until_ready(collect(outputs, jax.Array, []))
+    for each in outputs if isinstance(outputs, list) else [outputs]:
+        if isinstance(each, jax.Array):
+            each.block_until_ready()
 
 
 def _device(array: Array) -> Any:

@@ -2,11 +2,13 @@
 
 import copy
 import io
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, cast
 
+import ml_dtypes
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +30,6 @@ class MlxArrays(Library):
     xp = mx
     array_type = mx.array
     native_readers = ("load", "import_function")
-    writes_in_place = False
     _traced: OwnStreams | None = None
 
     def is_dtype(self, value: object) -> bool:
@@ -56,14 +57,17 @@ class MlxArrays(Library):
 
     def generator_state(self) -> Callable[[], object]:
         # A seed is the two halves of the key.
-        high, low = cast(Any, mx.random).state[0].tolist()
+        high, low = self.generator_mark()
         return partial(mx.random.seed, high << 32 | low)
 
-    def unstarted_work(self, array: Array) -> str:
-        # MLX has no other way to ask. Only an array that still has to be computed has edges in its graph.
+    def generator_mark(self) -> list[int]:
+        return list(cast(Any, mx.random).state[0].tolist())
+
+    def unstarted_work(self, array: Array) -> dict[str, str]:
+        # MLX has no other way to ask. Only work that still has to be done stands in an array's graph.
         graph = io.StringIO()
         mx.export_to_dot(graph, array)
-        return graph.getvalue() if "->" in graph.getvalue() else ""
+        return dict(re.findall(r'(\d+) \[label ="(\w+)', graph.getvalue()))
 
     @contextmanager
     def traced(self) -> Iterator[None]:
@@ -98,11 +102,20 @@ class MlxArrays(Library):
 
     def read(self, array: Array) -> NDArray[Any]:
         if array.dtype == mx.bfloat16:
-            return np.asarray(array.view(mx.uint16)).view("V2")
+            return np.asarray(np.asarray(array.view(mx.uint16)).view(ml_dtypes.bfloat16))
         return np.asarray(array)
 
     def like(self, array: Array, values: NDArray[Any]) -> Array:
-        return mx.array(values).astype(array.dtype)
+        return mx.array(values, array.dtype)
+
+    def plain(self, array: Array) -> Array:
+        with self.working_on(array):
+            return array if type(array) is mx.array else mx.stop_gradient(array)
+
+    def pulled_back(
+        self, fn: Callable[..., list[Array]], arrays: Sequence[Array], upstream: Callable[[Array], Array]
+    ) -> Sequence[Array]:
+        return mx.vjp(fn, list(arrays), list(map(upstream, fn(*arrays))))[1]
 
     def copy(self, array: Array) -> Array:
         # Assignment gives an array another buffer, so a second handle on the present one is enough.

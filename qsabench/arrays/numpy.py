@@ -1,14 +1,16 @@
 """The adapter for NumPy."""
 
+import pickle
 import tracemalloc
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from qsabench.arrays.library import Array, Library, Setting, without_ml_dtypes
+from qsabench.arrays.library import Array, Library, Setting
 from qsabench.arrays.mapped import is_view_of_file
 
 
@@ -17,10 +19,7 @@ class NumpyArrays(Library):
     array_type = np.ndarray
 
     def dtype_name(self, array: Array) -> str:
-        if array.dtype.metadata and "widened" in array.dtype.metadata:
-            return str(array.dtype.metadata["widened"])
-        # NumPy has no bfloat16, and loads one that was saved through it as two raw bytes.
-        return "bfloat16" if array.dtype == np.dtype("V2") else str(array.dtype.name)
+        return str(_dtype_of(array).name)
 
     def is_dtype(self, value: object) -> bool:
         return isinstance(value, np.dtype)
@@ -31,6 +30,9 @@ class NumpyArrays(Library):
     def generator_state(self) -> Callable[[], object]:
         return partial(np.random.set_state, np.random.get_state(legacy=False))
 
+    def generator_mark(self) -> object:
+        return pickle.dumps(np.random.get_state())
+
     def settings(self) -> dict[str, Setting]:
         return {
             "np.seterr": (np.geterr, lambda modes: np.seterr(**modes)),
@@ -40,9 +42,25 @@ class NumpyArrays(Library):
         }
 
     def read(self, array: Array) -> NDArray[Any]:
-        if self.dtype_name(array).startswith("float8"):
-            return np.asarray(array, np.float32)
-        return without_ml_dtypes(np.asarray(array, array.dtype.newbyteorder("=")))
+        values = np.asarray(array)
+        return (
+            values.view(_dtype_of(array))
+            if values.dtype.isnative
+            else values.astype(array.dtype.newbyteorder())
+        )
+
+    def like(self, array: Array, values: NDArray[Any]) -> Array:
+        return values.astype(_dtype_of(array)).view(array.dtype)
+
+    def plain(self, array: Array) -> Array:
+        return (
+            array
+            if type(array) in (self.array_type, np.ma.MaskedArray)
+            else np.ndarray.view(array, np.ndarray)
+        )
+
+    def cast(self, array: Array, dtype: Any) -> Array:
+        return array.astype(dtype, copy=False)
 
     def unpacked(self, array: Array) -> Any:
         # JAX gives the gradient of an integer as such an array, which has a shape and no bytes.
@@ -75,3 +93,9 @@ class NumpyArrays(Library):
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
+
+
+def _dtype_of(array: Array) -> np.dtype[Any]:
+    """NumPy loads a bfloat16 array that was saved through it as two raw bytes."""
+    dtype: np.dtype[Any] = array.dtype
+    return np.dtype(ml_dtypes.bfloat16) if dtype == np.dtype("V2") else dtype

@@ -44,6 +44,11 @@ def restore(before: Snapshot) -> list[str]:
     return changed(before)
 
 
+def steers_kernels(name: str) -> bool:
+    """Whether a setting is one that chooses what a library computes, and that compiling leaves alone."""
+    return name.startswith("MLX") or not (name in _PYTHON_SETTINGS or "._" in name)
+
+
 def _differs(name: str, setting: Setting, before: Snapshot) -> bool:
     return before.get(name, _UNREADABLE) is not _UNREADABLE and _read(setting) != before[name]
 

@@ -2,24 +2,31 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import ml_dtypes
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from qsabench.arrays import torch_settings
-from qsabench.arrays.library import GPU_CACHE_BYTES, POISON, Array, Library, OnOutputs, Setting
+from qsabench.arrays import torch_gradients, torch_settings
+from qsabench.arrays.library import (
+    GPU_CACHE_BYTES,
+    POISON,
+    Array,
+    Gradient,
+    Library,
+    OnOutputs,
+    Setting,
+    Unopened,
+)
 from qsabench.arrays.mapped import lies_in_file
 
 _WORD = 2**32 - 1
 _IS_FILE = WeakKeyDictionary[Any, bool]()
-
-
-class MetaTensor:
-    """Stands for a tensor that has a shape and no values."""
 
 
 class TorchArrays(Library):
@@ -52,6 +59,13 @@ class TorchArrays(Library):
             restores.append(partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))
         return lambda: [restore() for restore in restores]
 
+    def generator_mark(self) -> object:
+        on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        return [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_gpus)]
+
+    def asserts_on(self, array: Array) -> bool:
+        return bool(array.is_cuda)
+
     def tiny_call(self, example: Array) -> Callable[[], Array]:
         return partial(torch.abs, torch.ones(16, device=example.device))
 
@@ -63,11 +77,16 @@ class TorchArrays(Library):
         if "torch._dynamo" in sys.modules:
             torch.compiler.reset()
 
+    def compiling_nothing(self) -> AbstractContextManager[object]:
+        # Other strides would have a function compiled again, in a more general and slower form.
+        is_used = "torch._dynamo" in sys.modules
+        return torch.compiler.set_stance("eager_on_recompile") if is_used else nullcontext()
+
     def read(self, array: Array) -> NDArray[Any]:
         tensor = array.detach().cpu().resolve_conj()
-        if tensor.dtype == torch.bfloat16:
-            return np.asarray(tensor.view(torch.int16).numpy()).view("V2")
-        return np.asarray((tensor.float() if "float8" in str(tensor.dtype) else tensor).numpy())
+        if dtype := getattr(ml_dtypes, self.dtype_name(tensor), None):
+            return np.asarray(tensor.view(getattr(torch, f"int{8 * tensor.itemsize}")).numpy().view(dtype))
+        return np.asarray(tensor.numpy())
 
     def like(self, array: Array, values: NDArray[Any]) -> Array:
         return array.new_tensor(values)
@@ -75,9 +94,35 @@ class TorchArrays(Library):
     def copy(self, array: Array) -> Array:
         return array.detach().clone()
 
-    def can_duplicate(self, array: Array) -> bool:
-        # Autograd knows a tensor by its identity.
-        return not array.requires_grad
+    def plain(self, array: Array) -> Array | None:
+        if type(array) in (torch.Tensor, torch.nn.Parameter):
+            return array
+        with torch._C.DisableTorchFunctionSubclass():
+            if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+                return array if array.is_nested else None
+            return torch.Tensor.as_subclass(array, torch.Tensor)
+
+    def can_lay_out(self, array: Array) -> bool:
+        return not self.asks_for_gradient(array)
+
+    def asks_for_gradient(self, array: Array) -> bool:
+        return bool(array.requires_grad)
+
+    def has_history(self, array: Array) -> bool:
+        return array.grad_fn is not None
+
+    def watching_gradients(self, inputs: Sequence[Array]) -> AbstractContextManager[Mapping[int, Gradient]]:
+        return torch_gradients.watching([each for each in inputs if each.requires_grad and each.is_leaf])
+
+    def pulled_back(
+        self, fn: Callable[..., list[Array]], arrays: Sequence[Array], upstream: Callable[[Array], Array]
+    ) -> Sequence[Array]:
+        tensors = [each.detach().clone().requires_grad_() for each in arrays]
+        with torch.enable_grad():
+            outputs = fn(*tensors)
+        return list(
+            torch.autograd.grad(outputs, tensors, list(map(upstream, outputs)), materialize_grads=True)
+        )
 
     def gradient(self, array: Array) -> Array | None:
         return array.grad if array.is_leaf else None
@@ -94,7 +139,7 @@ class TorchArrays(Library):
 
     def unpacked(self, array: Array) -> Any:
         if array.is_meta:
-            return MetaTensor()
+            return Unopened("MetaTensor")
         if array.is_nested:
             return array.detach().unbind()
         if array.is_quantized:
@@ -104,7 +149,7 @@ class TorchArrays(Library):
         if array.is_mkldnn:
             return array.to_dense()
         entries = array.detach().to_sparse_coo().coalesce()
-        # The guards change integer inputs, which must not reach the indices that a kernel trusts.
+        # The checks change integer inputs, which must not reach the indices that a kernel trusts.
         return {
             "shape": str(list(array.shape)),
             "indices": entries.indices().clone(),
@@ -120,7 +165,7 @@ class TorchArrays(Library):
 
     def without_traces(self, fn: Callable[..., Any], inputs: Sequence[Array]) -> Callable[..., Any]:
         tensors = [each for each in inputs if each.requires_grad and (each.is_leaf or each.retains_grad)]
-        return FreshGradients(fn, tensors) if tensors else fn
+        return torch_gradients.FreshGradients(fn, tensors) if tensors else fn
 
     def poisoned_like(self, array: Array) -> Array:
         return torch.full((array.nbytes,), POISON, dtype=torch.uint8, device=array.device)
@@ -172,35 +217,6 @@ def _is_file(storage: Any) -> bool:
     if storage not in _IS_FILE:
         _IS_FILE[storage] = lies_in_file(storage.data_ptr())
     return _IS_FILE[storage]
-
-
-class FreshGradients:
-    """Calls `fn` as a training loop does after `zero_grad`, and then puts each `.grad` back as it was.
-
-    The first call shows which tensors get a gradient. The others cost nothing later, and keep their `.grad`
-    for a function that only reads it.
-    """
-
-    def __init__(self, fn: Callable[..., Any], tensors: Sequence[Array]) -> None:
-        self._fn, self._unseen = fn, tensors
-        self._reached: dict[Array, Array | None] = {}
-
-    def __call__(self, *arguments: Any) -> Any:
-        hooks = [each.register_hook(partial(self._reach, each, each.grad)) for each in self._unseen]
-        self._unseen = ()
-        for tensor in self._reached:
-            tensor.grad = None
-        try:
-            return self._fn(*arguments)
-        finally:
-            for hook in hooks:
-                hook.remove()
-            for tensor, before in self._reached.items():
-                tensor.grad = before
-
-    def _reach(self, tensor: Array, before: Array | None, _: Array) -> None:
-        if tensor not in self._reached:
-            self._reached[tensor], tensor.grad = before, None
 
 
 def _gpus(tensors: Sequence[Array]) -> dict[Any, Any]:

@@ -42,9 +42,14 @@ class Candidate:
     tolerance: Tolerance | None = None
     explain: Callable[[], str | None] | None = None
     weight_bytes: int | None = None
+    # What it was built from, if that took work.
+    entry: "Deferred | None" = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         _check_state(self.state)
+
+    def is_same_as(self, other: "Candidate") -> bool:
+        return self.fn is other.fn and self.state is other.state
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,9 @@ class Case:
     `reference` gives the truth, such as the same maths in float32, and is never timed. A candidate that is
     about as near to it as the control, or nearer, passes.
 
+    The sides are also compared on other values of the inputs. `domain(*inputs)` says whether a candidate has
+    to handle those.
+
     `tune` chooses among the configs of `space`, or else among the candidates, and files the choice under
     `shape`, which by default is the case's parameters. With a space and no candidates, each config is one.
 
@@ -109,6 +117,7 @@ class Case:
     candidates: Mapping[str, Entry | Sequence[Entry]] = field(default_factory=dict)
     tolerance: Tolerance | None = None
     reference: Function | None = None
+    domain: Callable[..., object] | None = None
     view: Callable[[Any], Any] | None = None
     flops: float | Callable[[str], float] | None = None
     bytes: float | Callable[[str], float] | None = None
@@ -130,6 +139,8 @@ class Case:
             raise TypeError("Case.tolerance should be a qsabench.Tolerance.")
         if self.reference is not None and not callable(self.reference):
             raise TypeError("Case.reference should be a function of the inputs, not what it returns.")
+        if self.domain is not None and not callable(self.domain):
+            raise TypeError("Case.domain should be a function of the inputs that returns a bool.")
         if self.space is not None and not isinstance(self.space, Space):
             raise TypeError("Case.space should be a qsabench.Space.")
         if self.shape is not None and not isinstance(self.shape, Mapping):
@@ -184,7 +195,7 @@ def resolve(entry: Entry | Fastest, inputs: Sequence[Any]) -> Candidate:
     candidate = built if isinstance(built, Candidate) else Candidate(built)
     if candidate.skip:
         raise Skip(candidate.skip)
-    return candidate
+    return replace(candidate, entry=entry) if isinstance(entry, Deferred) else candidate
 
 
 def _first_ranked(control: Fastest, inputs: Sequence[Any]) -> Candidate:

@@ -2,12 +2,12 @@
 
 import math
 import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from qsabench.base.errors import InputError, unknown
 
-LIMITS = ("max_abs", "relative_rmse", "equal_fraction", "kl", "worst_kl", "top1", "scale")
+LIMITS = ("max_abs", "relative_rmse", "equal_fraction", "kl", "worst_kl", "top1", "scale", "atol", "rtol")
 _SHARES = ("equal_fraction", "top1")
 
 
@@ -23,6 +23,8 @@ class Tolerance:
     the control, in nats, and the least share of rows whose top choices agree. `worst_kl` bounds
     the divergence of each row.
 
+    With `atol` or `rtol`, each element must be within atol + rtol * |control|, as in `allclose`.
+
     `scale` multiplies the dtypes' default limits, for outputs to which no other limit applies.
     """
 
@@ -34,6 +36,8 @@ class Tolerance:
     bits: bool = False
     worst_kl: float | None = None
     scale: float | None = None
+    atol: float | None = None
+    rtol: float | None = None
 
     def __post_init__(self) -> None:
         for name in LIMITS:
@@ -51,6 +55,30 @@ class Tolerance:
     @property
     def judges_logits(self) -> bool:
         return (self.kl, self.worst_kl, self.top1) != (None, None, None)
+
+    @property
+    def judges_elements(self) -> bool:
+        return (self.atol, self.rtol) != (None, None)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.bits or 0 in (self.max_abs, self.relative_rmse) or self.equal_fraction == 1
+
+    def eased(self, slack: float, sensitivity: float, growth: float) -> "Tolerance":
+        """The limits for an input that magnifies errors, and enlarges the outputs, by these factors."""
+        factor, limits = slack * sensitivity, self.limits()
+        factors = {
+            "max_abs": factor * growth,
+            "atol": factor * growth,
+            "kl": factor**2,
+            "worst_kl": factor**2,
+        }
+        eased: dict[str, Any] = {
+            name: limit * factors.get(name, factor) for name, limit in limits.items() if limit
+        }
+        eased |= {name: max(0, 1 - (1 - limits[name]) * factor) for name in _SHARES if name in limits}
+        eased["scale"] = limits.get("scale", 1) * slack
+        return replace(self, **eased)
 
     def limits(self) -> dict[str, float]:
         """Those that limit anything."""

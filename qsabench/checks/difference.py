@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from qsabench.arrays import Array, Library, dtype_name, is_float
-from qsabench.arrays.chunks import blocks, library_for
+from qsabench.arrays import Array, dtype_name, is_float
+from qsabench.arrays.chunks import HOST, blocks, library_for
+from qsabench.arrays.library import Arithmetic
+from qsabench.case.tolerance import Tolerance
 
 
 @dataclass
@@ -59,7 +61,51 @@ class Difference:
         return self.max_abs / self.largest * math.sqrt(self.error.squares / self.control.squares)
 
 
-def difference(control: Array, candidate: Array, library: Library | None = None) -> Difference:
+@dataclass(frozen=True)
+class Extent:
+    """The size of one array's finite values."""
+
+    count: int
+    finite: int
+    largest: float
+    mean: float
+    is_float: bool
+
+    @property
+    def is_blank(self) -> bool:
+        """One zero, or integers that are all zero, is often the answer: a difference, a count, a flag."""
+        return not self.finite or (self.is_float and self.count > 1 and not self.largest)
+
+
+def extent(array: Array) -> Extent:
+    """Only floats are measured."""
+    count, library = math.prod(array.shape), library_for([array])
+    if not is_float(array):
+        return Extent(count, count, float(bool(count and (array != 0).any())), 0.0, is_float=False)
+    xp, finite, largest, total = library.xp, 0, 0.0, 0.0
+    with np.errstate(all="ignore"):
+        for _, (piece,) in blocks([array], library, any_size=True):
+            sizes = xp.abs(piece).reshape(-1)
+            finite += len(sizes)
+            if not math.isfinite(peak := float(sizes.max())):
+                finite -= int((~xp.isfinite(sizes)).sum())
+                peak = float((sizes := xp.where(xp.isfinite(sizes), sizes, 0)).max())
+            largest, total = max(largest, peak), total + library.total(sizes)
+    return Extent(count, finite, largest, min(largest, total / max(1, finite)), is_float=True)
+
+
+def count_not_close(control: Array, candidate: Array, tolerance: Tolerance) -> int:
+    """How many elements are further apart than atol + rtol * |control|."""
+    library, count = library_for([control, candidate]), 0
+    with np.errstate(all="ignore"):
+        for _, sides in blocks([control, candidate], library, any_size=True):
+            a, b = (side if is_float(side) else library.cast(side, library.widest_float) for side in sides)
+            limit = (tolerance.atol or 0) + (tolerance.rtol or 0) * library.xp.abs(a)
+            count += int((library.xp.abs(a - b) > limit).sum())
+    return count
+
+
+def difference(control: Array, candidate: Array, library: Arithmetic | None = None) -> Difference:
     """Compare arrays of one shape. The worst element is a stray NaN or infinity, if any."""
     library = library or library_for([control, candidate])
     total = Difference()
@@ -69,7 +115,7 @@ def difference(control: Array, candidate: Array, library: Library | None = None)
     return total
 
 
-def _add_piece(total: Difference, start: int, a: Any, b: Any, library: Library) -> None:
+def _add_piece(total: Difference, start: int, a: Any, b: Any, library: Arithmetic) -> None:
     xp, cast = library.xp, library.cast
 
     def highest(scores: Any) -> tuple[int, tuple[Any, Any]]:
@@ -77,6 +123,8 @@ def _add_piece(total: Difference, start: int, a: Any, b: Any, library: Library) 
         return start + at, (a[at : at + 1].item(), b[at : at + 1].item())
 
     is_complex = "complex" in dtype_name(a)
+    if library is HOST and a.dtype.kind == "f" and _add_equal_piece(total, a, b):
+        return
     wide = xp.complex128 if is_complex else library.widest_float
     equal = equal_bits = a == b
     factor = 1.0
@@ -118,7 +166,17 @@ def _add_piece(total: Difference, start: int, a: Any, b: Any, library: Library) 
     total.control.add(*_peak_and_squares(xp.abs(reference), library))
 
 
-def _peak_and_squares(magnitudes: Any, library: Library) -> tuple[float, float]:
+def _add_equal_piece(total: Difference, a: Any, b: Any) -> bool:
+    """A short cut for the usual piece of a state or a copy: the same bits on both sides, all finite."""
+    if a.tobytes() != b.tobytes() or not math.isfinite(peak := float(np.abs(a).max())):
+        return False
+    total.count, total.equal = total.count + len(a), total.equal + len(a)
+    total.equal_bits, total.finite = total.equal_bits + len(a), total.finite + len(a)
+    total.control.add(peak, float(np.square(a.astype(np.float64) / peak).sum()) if peak else 0.0)
+    return True
+
+
+def _peak_and_squares(magnitudes: Any, library: Arithmetic) -> tuple[float, float]:
     """The largest of `magnitudes`, and the sum of their squares in units of it."""
     peak = float(magnitudes.max())
     return peak, library.total(library.xp.square(magnitudes / peak)) if peak else 0.0

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from qsabench.arrays.tree import NothingToEvaluate
+from qsabench.arrays.walk import NothingToEvaluate
 from qsabench.base.errors import InputError, describe
 from qsabench.base.privacy import scrub
 from qsabench.case.case import Skip
 from qsabench.checks.numerics import Numerics
-from qsabench.result.trial import Origin, Status, Trial
+from qsabench.checks.time_limit import Interrupt
+from qsabench.result.trial import Arm, Counterexample, Origin, Status, Trial
 
 _PACKAGE = Path(__file__).parents[1]
 _LONGEST_MESSAGE = 4000
@@ -20,13 +21,17 @@ _FRAMES_SHOWN = 3
 
 @dataclass(frozen=True)
 class Failure:
-    """`detail` has the last frames that were running, and `origin` says whose code is at fault."""
+    """`detail` has the last frames that were running, and `origin` says whose code is at fault.
+
+    A mismatch has its `numerics`, and as its `counterexample` the name of the input.
+    """
 
     status: Status
     message: str
     detail: str | None = None
     origin: Origin = "user"
     numerics: Numerics | None = None
+    counterexample: str | None = None
 
     @classmethod
     def of(cls, trial: Trial) -> "Failure":
@@ -34,9 +39,14 @@ class Failure:
 
     def ending(self, trial: Trial) -> Trial:
         """`trial`, ended by this failure."""
-        update = {"status": self.status, "error": self.message, "error_detail": self.detail}
-        trial = self.numerics.added_to(trial) if self.numerics else trial
-        return trial.model_copy(update=update | {"error_origin": self.origin})
+        update: dict[str, object] = {"status": self.status, "error": self.message}
+        update |= {"error_detail": self.detail, "error_origin": self.origin}
+        if self.numerics:
+            update |= self.numerics.stored()
+            update |= {side: Arm(reference_error=x) for side, x in self.numerics.reference_errors.items()}
+        if self.counterexample:
+            update["counterexample"] = Counterexample(input=self.counterexample)
+        return trial.model_copy(update=update)
 
 
 class Failed(Exception):
@@ -53,10 +63,12 @@ def fail(
     detail: str | None = None,
     origin: Origin = "user",
     numerics: Numerics | None = None,
+    counterexample: str | None = None,
 ) -> Failed:
     """The exception to raise, with its text made fit to publish."""
+    message, detail = scrub(message[:_LONGEST_MESSAGE]), detail and scrub(detail)
     return Failed(
-        Failure(status, scrub(message[:_LONGEST_MESSAGE]), detail and scrub(detail), origin, numerics)
+        Failure(status, message, detail, origin, numerics, counterexample and scrub(counterexample))
     )
 
 
@@ -65,14 +77,14 @@ def users_code(who: str, passing: tuple[type[Exception], ...] = ()) -> Iterator[
     """Turn what the block raises into `Failed`, except `passing`. `who` reads like "control"."""
     try:
         yield
-    except (Failed, KeyboardInterrupt):
+    except (Failed, KeyboardInterrupt, Interrupt):
         raise
     except passing:
         raise
     except Skip as reason:
         raise fail("skipped", str(reason) or "No reason was given.") from None
     except NothingToEvaluate as what:
-        advice = "Return arrays, or tuples, lists, dicts or dataclasses of them."
+        advice = "Return arrays, or containers or plain objects of them."
         raise fail("invalid", f"The {who} returned {what}. {advice}") from None
     except BaseException as error:  # sys.exit in a candidate is that trial's error too.
         lead = "" if who == "candidate" else f"The {who} raised "

@@ -1,112 +1,290 @@
 """All that a case's candidates are held to: the control's outputs, the tolerance and the reference."""
 
-from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
-from qsabench.arrays import Array, is_array, is_float
-from qsabench.arrays.fingerprint import fingerprint
-from qsabench.arrays.reach import arrays_behind
-from qsabench.arrays.tree import Leaves
+from qsabench.arrays import Array, is_array, is_float, library_of
+from qsabench.arrays.fingerprint import bits_of
+from qsabench.arrays.walk import Leaves, Place, Role, arrays_in
+from qsabench.case.case import Function
 from qsabench.case.tolerance import Tolerance
-from qsabench.checks.failure import Failed, fail
-from qsabench.checks.inputs import GuardedInputs
-from qsabench.checks.numerics import Numerics, Probes, alike, compare, other_structure
-from qsabench.checks.precision import coarsest, precision_of
-from qsabench.checks.side import BoundSide, state_part
-from qsabench.checks.state import idle_gradients
+from qsabench.checks.attempts import Attempts, Refused
+from qsabench.checks.changes import Rank
+from qsabench.checks.difference import Extent, difference, extent
+from qsabench.checks.failure import fail, users_code
+from qsabench.checks.inputs import CannotVary, GuardedInputs
+from qsabench.checks.local import Probes
+from qsabench.checks.numerics import Numerics, compare
+from qsabench.checks.probes import probes_of
+from qsabench.checks.reference import far_from_truth
+from qsabench.checks.side import BoundSide, Kept
+from qsabench.checks.state import state_part
+from qsabench.checks.structure import alike, other_structure
+from qsabench.checks.variations import GIVEN, Kind, Operand, Variation, variations_of
 
-_PROBES = 3
 _NOT_STORED = (
-    "is left as it began, although the other side stores its work there. A side that needs no such state "
-    "can have its own, with `Candidate(fn, state=...)`, and `compare_state=False` compares only outputs."
+    "is left as it began, although the other side stores its work there. A side that needs no state can say "
+    "so with `Candidate(fn, state=lambda: None)`, and `compare_state=False` compares only outputs."
 )
+# The worst of many inputs is further off than the one on which a limit was chosen.
+_SLACK = {Kind.ALIKE: 2, Kind.EDGE: 4, Kind.ANY: 4}
+
+
+@dataclass
+class Expected:
+    """The control's outputs on one input, with what has been learned of them."""
+
+    variation: Variation
+    kept: Kept
+    extents: dict[Place, Extent]
+    truth: Leaves | None = None
+    probes: Probes | None = None
+    judged: dict[str, Numerics] = field(default_factory=dict)
+
+    @property
+    def non_finite(self) -> int:
+        return sum(each.count - each.finite for each in self.extents.values())
 
 
 class Judge:
-    """Use it while the inputs are unchanged."""
+    """A method that takes an `Expected` or a `Variation` is for use while the inputs are that one's."""
 
     def __init__(
         self,
         control: BoundSide,
         inputs: GuardedInputs,
         tolerance: Tolerance | None,
-        reference: BoundSide | None,
+        reference: BoundSide | None = None,
+        domain: Function | None = None,
+        attempts: Attempts | None = None,
     ) -> None:
-        self._reference, truth = reference, reference.first if reference else None
-        if truth and (problem := other_structure(control.first, truth, any_precision=True)):
-            raise fail("invalid", f"The reference does not fit the control: {problem}")
-        self.control, self.tolerance, self._inputs, self._truth = control, tolerance, inputs, truth
-        self._probes: Probes | None = None
-        self._judged: dict[str, Numerics] = {}
+        self.control, self.tolerance, self.inputs, self.attempts = (
+            control,
+            tolerance,
+            inputs,
+            attempts or Attempts(),
+        )
+        self._reference, self._domain = reference, domain
+        self.given = Expected(
+            GIVEN, control.kept, _extents(control.first), reference.first if reference else None
+        )
+        self._telling: dict[str, Expected | None] = {}
+        self._answers = {control.kept.bits: GIVEN.words}
+        if self.given.truth:
+            self._check_reference(self.given.truth)
+
+    def held_to(self, control: BoundSide) -> "Judge":
+        """A judge with the same terms, whose control is another side."""
+        reference = self._reference
+        if reference and control.takes_extra_step:
+            reference = reference.without_state()
+        return Judge(control, self.inputs, self.tolerance, reference, self._domain, self.attempts)
 
     @cached_property
     def without_state(self) -> "Judge":
         """For a side whose state has another structure than the control's."""
-        reference = self._reference.without_state() if self._reference else None
-        return Judge(self.control.without_state(), self._inputs, self.tolerance, reference)
+        return self.held_to(self.control.without_state())
 
-    def can_compare_state(self, compared: Leaves) -> bool:
+    @cached_property
+    def operands(self) -> list[Operand]:
+        """The input arrays that may be varied."""
+        held = arrays_in((self.control.fn, self.inputs.values), Role.HELD) if self._asks_for_gradients else []
+        # A forward pass that was run beforehand has saved some of what it computed from these.
+        is_recorded = any(library_of(array).has_history(array) for array in held)
+        return [each for each in self.inputs.operands if not (is_recorded and self._is_differentiated(each))]
+
+    @cached_property
+    def variations(self) -> list[Variation]:
+        return variations_of(self.operands, self.control.draws, is_isolated=bool(self.attempts.note))
+
+    def try_control(self) -> None:
+        """Run the control on the inputs that matter most, before any candidate runs.
+
+        Whatever it leaves in a buffer that a candidate shares is then the answer to another input.
+        """
+        first = [each for each in self.variations if each.rank is Rank.ALWAYS]
+        if not any(each.operands for each in first):
+            first += [each for each in self.variations if each.change][:1]
+        for variation in first:
+            if variation.key not in self._telling:
+                self._telling[variation.key] = None
+                with suppress(CannotVary), self.on(variation):
+                    self._telling[variation.key] = self._run_control(variation)
+
+    @contextmanager
+    def on(self, variation: Variation) -> Iterator[None]:
+        """A block in which the inputs are those of `variation`. Raises `CannotVary` outside the domain."""
+        with self.inputs.varied(variation, self.control.seed):
+            with users_code("domain"):
+                is_outside = self._domain and variation.operands and not self._domain(*self.inputs.values)
+            if is_outside:
+                raise CannotVary
+            yield
+
+    def expected(self, variation: Variation) -> Expected | None:
+        """None for an input that does not count."""
+        return (
+            self._telling[variation.key] if variation.key in self._telling else self._run_control(variation)
+        )
+
+    def compare(self, expected: Expected, outputs: Leaves, bits: str | None = None) -> Numerics:
+        # Rechecks, and the configs of a race, mostly give the same bits, which need judging once.
+        if (bits := bits or bits_of(outputs)) not in expected.judged:
+            is_same = bits == expected.kept.bits
+            if is_same and expected is not self.given:
+                return Numerics(None)
+            expected.judged[bits] = self._compare(
+                expected, outputs if is_same else expected.kept.leaves(), outputs
+            )
+        return expected.judged[bits]
+
+    def can_compare_state(self, side: BoundSide) -> bool:
+        return not self.control.takes_extra_step and self.control.state_kinds == side.state_kinds
+
+    def compare_unlike_states(self, compared: Leaves) -> Numerics:
+        """What can be said of a state that began as the control's, and ended in another structure."""
         ours, theirs = state_part(self.control.first), state_part(compared)
-        return not self.control.takes_extra_step and not other_structure(ours, theirs)
+        if undone := self.control.change.left_undone_in(ours, theirs):
+            return Numerics(f"{undone[0]} {_NOT_STORED}")
+        shared = alike(ours, theirs)
+        parts = ({place: each[place] for place in shared} for each in (ours, theirs))
+        return self._compare(replace(self.given, truth=None), *parts) if shared else Numerics(None)
+
+    def compare_own_state(self, side: BoundSide) -> Numerics:
+        """What can be said of a state of another kind: only that it stores something."""
+        if self.control.change.stored and side.has_state and not (side.change.stored or side.unopened):
+            return Numerics(f"Its own state {_NOT_STORED}")
+        return Numerics(None)
 
     def check_control_repeats(self) -> None:
         """Before a candidate is blamed for a difference: whether the control even agrees with itself."""
-        once, twice = self.control.again(), self.control.again()
-        if fingerprint(once) == fingerprint(twice) or not (problem := self.against_control(twice).problem):
+        once = bits_of(self.control.again())
+        twice = self.control.again()
+        if once == bits_of(twice) or not (found := self.compare(self.given, twice)).problem:
             return
         advice = (
             "Make the state the same each time, with zeros in place of empty arrays and no timers in it."
-            if problem.startswith("state")
+            if found.is_in_state
             else "If it keeps a cache, an optimiser or a generator of its own, pass that through `state=`."
         )
         raise fail(
             "invalid",
             "The control gives other outputs in every call, so nothing can be held against it: "
-            f"{problem} {advice}",
+            f"{found.problem} {advice}",
         )
 
-    def against_control(self, outputs: Leaves) -> Numerics:
-        # Rechecks, and the configs of a race, mostly give the same bits, which need judging once.
-        if (bits := fingerprint(outputs)) not in self._judged:
-            self._judged[bits] = self.compare(self.control.first, outputs)
-        return self._judged[bits]
+    def _run_control(self, variation: Variation) -> Expected | None:
+        """An input counts only if the control ends on it, responds to it, and stays as finite as it was."""
+        again = partial(self.attempts.run, self.control, variation)
+        try:
+            outputs = again()
+        except Refused:
+            return None
+        found = Expected(variation, Kept(outputs, again), _extents(outputs))
+        responds = found.kept.bits != self.given.kept.bits or variation.layout is not None
+        is_finite = found.non_finite <= self.given.non_finite and any(
+            x.finite for x in found.extents.values()
+        )
+        if variation.is_special and is_finite:
+            responds = self._has_meaning(found, outputs)
+        return found if responds and is_finite else None
 
-    def compare(self, expected: Leaves, outputs: Leaves) -> Numerics:
-        found = compare(expected, outputs, self.tolerance, self._truth, self._operands, self._probe)
-        if found.problem and not self.tolerance and (idle := idle_gradients(expected, outputs)):
-            outputs = outputs | {path: expected[path] for path in idle}
-            found = compare(expected, outputs, self.tolerance, self._truth, self._operands, self._probe)
-        if found.problem or self.tolerance or self._truth:
+    def _has_meaning(self, found: Expected, outputs: Leaves) -> bool:
+        """Whether the control does something of its own with a special value, as a softmax does with -inf.
+
+        It does not if it answers as for another one, or if only the elements that hold it change.
+        """
+        words, given = found.variation.words, self.control.kept.held
+        if self._answers.setdefault(found.kept.bits, words) != words or not given:
+            return False
+        place, array = next(iter(found.variation.operands[0].given.items()))
+        varied = difference(array, self.inputs.current()[place])
+        moves = [difference(given[at], outputs[at]) for at in alike(given, outputs) if is_array(given[at])]
+        return any(each.count != varied.count or each.equal < varied.equal for each in moves)
+
+    def _compare(self, expected: Expected, ours: Leaves, theirs: Leaves) -> Numerics:
+        kind = Kind.EDGE if expected.variation.kind is Kind.ANY else expected.variation.kind
+        probe = partial(self._probes, expected)
+
+        def by(tolerance: Tolerance | None) -> Numerics:
+            return compare(ours, theirs, tolerance, expected.truth, self._floats, probe, kind)
+
+        found = by(self._tolerance_for(expected))
+        if found.problem and kind is not Kind.GIVEN and (self.tolerance or self._reference):
+            if self._reference and not expected.truth:
+                with suppress(Refused):
+                    truth = self.attempts.run(self._reference, expected.variation)
+                    expected.truth = None if other_structure(ours, truth, any_precision=True) else truth
+            found = by(self._tolerance_for(expected, self._sensitivity(expected, ours)))
+        if (
+            found.problem
+            or found.equal_fraction == 1
+            or self.tolerance
+            or self._reference
+            or kind is Kind.EDGE
+        ):
             return found
-        return replace(found, problem=self.control.change.missed(expected, outputs))
+        return replace(found, problem=self.control.change.missed(ours, theirs, self.control.new_state))
 
-    def compare_unlike_states(self, side: BoundSide, compared: Leaves) -> Numerics:
-        """What can be said of a state that began as that of `side`, and ended in another structure."""
-        ours, theirs = state_part(side.first), state_part(compared)
-        if undone := side.change.left_undone_in(ours, theirs):
-            return Numerics(f"{undone[0]} {_NOT_STORED}")
-        shared = alike(ours, theirs)
-        parts = ({path: each[path] for path in shared} for each in (ours, theirs))
-        return self.compare(*parts) if shared else Numerics(None)
+    def _tolerance_for(self, expected: Expected, sensitivity: float = 1.0) -> Tolerance | None:
+        """On other inputs, limits scale with the outputs, and with how far the control magnifies errors."""
+        kind, tolerance = expected.variation.kind, self.tolerance
+        if kind is Kind.GIVEN or (not tolerance and kind is not Kind.ALIKE):
+            return tolerance
+        if tolerance and tolerance.is_exact:
+            # The control's own bits may depend on a layout, or on how it treats tiny values.
+            return tolerance if kind is Kind.ALIKE else None
+        sizes = [
+            (each.largest, self.given.extents.get(at, each).largest) for at, each in expected.extents.items()
+        ]
+        growth = max([1, *(now / before for now, before in sizes if before)])
+        return (tolerance or Tolerance()).eased(_SLACK[kind], sensitivity, growth)
+
+    def _sensitivity(self, expected: Expected, ours: Leaves) -> float:
+        """How many times further than the floats themselves rounding moves the control's outputs."""
+        probes = self._probes(expected)
+        moves = [
+            difference(x, each[at]).relative_rmse
+            for each in probes.outputs
+            for at, x in ours.items()
+            if is_array(x)
+        ]
+        return max([1, *(move / (2 * probes.step) for move in moves)])
+
+    def _probes(self, expected: Expected) -> Probes:
+        if expected.probes is None:
+            expected.probes = probes_of(
+                self.control, self.inputs, expected.variation, expected.kept.leaves(), self.attempts
+            )
+        return expected.probes
+
+    def _check_reference(self, truth: Leaves) -> None:
+        first = self.control.first
+        if problem := other_structure(first, truth, any_precision=True):
+            raise fail("invalid", f"The reference does not fit the control: {problem}")
+        scale = max((extent(array).largest for array in self._floats if is_float(array)), default=0)
+        if problem := far_from_truth(truth, first, scale, partial(self._probes, self.given)):
+            raise fail(
+                "invalid",
+                f"The control is far from the reference, so one of the two is wrong: {problem}. Any "
+                "candidate would pass as no further from it. Correct it, or leave it out.",
+            )
 
     @cached_property
-    def _operands(self) -> list[Array]:
+    def _floats(self) -> list[Array]:
         """The floats that the control computes from: its inputs or, as for token ids, its weights."""
-        return list(filter(is_float, self._inputs.arrays)) or arrays_behind(self.control.fn)
+        return list(filter(is_float, self.inputs.arrays)) or arrays_in(self.control.fn, Role.HELD)
 
-    def _probe(self) -> Probes:
-        """The control's outputs on inputs that are a rounding step away."""
-        if self._probes is None:
-            first, outputs = self.control.first, []
-            # A finer step than an output's own would show nothing but that output's rounding.
-            steps = [precision_of(leaf).step for leaf in first.values() if is_array(leaf)]
-            step = max(coarsest(self._inputs.arrays).step, *steps)
-            # A control may refuse such inputs, and then nothing is learned.
-            with suppress(Failed):
-                for seed in range(_PROBES):
-                    self._inputs.jitter(step, seed)
-                    outputs.append(self.control.again())
-            self._inputs.restore()
-            self._probes = Probes([each for each in outputs if not other_structure(first, each)], step)
-        return self._probes
+    @cached_property
+    def _asks_for_gradients(self) -> bool:
+        return any(library_of(array).asks_for_gradient(array) for array in self.inputs.arrays)
+
+    def _is_differentiated(self, operand: Operand) -> bool:
+        arrays = (self.inputs.given[place] for place in operand.given)
+        return any(library_of(array).asks_for_gradient(array) for array in arrays)
+
+
+def _extents(outputs: Leaves) -> dict[Place, Extent]:
+    return {place: extent(leaf) for place, leaf in outputs.items() if is_array(leaf)}

@@ -5,14 +5,18 @@ cancelled to nearly zero, and the output's largest value may be a mask or an out
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from qsabench.arrays import Array, Library
+from qsabench.arrays import Array
 from qsabench.arrays.chunks import blocks, library_for
+from qsabench.arrays.library import Arithmetic
+from qsabench.arrays.walk import Leaves
 from qsabench.checks.precision import Precision
 
 # Neighbours that are this close are a run of one value, such as a mask, also one that was added to scores.
@@ -25,6 +29,15 @@ _MEDIANS_IN_RMS = 1.5
 _CHANCE = 4
 # So that the rms is no second, tighter limit on a single element.
 _LEAST_COUNT = 16
+# A value of this many usual sizes is a mask.
+_MASK = 1000
+
+
+class Probes(NamedTuple):
+    """The control's outputs when the floats that it computes from are moved by the share `step`."""
+
+    outputs: Sequence[Leaves] = ()
+    step: float = 1.0
 
 
 @dataclass
@@ -37,6 +50,13 @@ class LocalError:
     strays: int = 0
     squares: float = 0.0
     count: int = 0
+    error_squares: float = 0.0
+    unmasked_squares: float = 0.0
+
+    @property
+    def unmasked_rmse(self) -> float:
+        """The relative RMSE without the masks that are right."""
+        return math.sqrt(self.error_squares / self.unmasked_squares) if self.unmasked_squares else 0.0
 
     @property
     def rms(self) -> float:
@@ -51,7 +71,7 @@ def local_error(
     unlike: Array | None = None,
     probes: Sequence[Array] = (),
     step: float = 1.0,
-    library: Library | None = None,
+    library: Arithmetic | None = None,
 ) -> LocalError:
     """How far `found` is from `expected`. With `unlike`, only where it also differs from that.
 
@@ -70,10 +90,8 @@ def local_error(
             error = xp.where(differs & finite, xp.abs(a - b), 0)
             values = xp.where(xp.isfinite(a), a, 0)
             own, usual = xp.clip(xp.abs(values), precision.least, None), _usual_size(values, library)
-            for probe in others[: len(probes)]:
-                # The largest of a few moves is about twice the usual one.
-                terms = xp.abs(probe - a) / (2 * step)
-                usual = xp.maximum(usual, xp.where(xp.isfinite(terms), terms, 0))
+            if probes:
+                usual = xp.maximum(usual, _terms(a, others[: len(probes)], step, library))
 
             shares = (error / (own + precision.tail * usual)).reshape(-1)
             if (worst := float(shares.max())) > total.worst:
@@ -83,14 +101,31 @@ def local_error(
             total.squares += library.total(xp.square(error / xp.maximum(own, usual)).reshape(-1))
             # Masks and zeros that are right must not thin out the errors of the rest.
             total.count += int((differs | _varies(values, xp)).sum())
+            unmasked = xp.where(differs | (own < _MASK * usual), xp.abs(values), 0)
+            total.error_squares += library.total(xp.square(error).reshape(-1))
+            total.unmasked_squares += library.total(xp.square(unmasked).reshape(-1))
     return total
+
+
+def _terms(expected: Any, probes: Sequence[Any], step: float, library: Arithmetic) -> Any:
+    """The size of each element's terms, by how far the probes move it."""
+    xp = library.xp
+    # The largest of a few moves is about twice the usual one.
+    terms = reduce(xp.maximum, [xp.abs(probe - expected) for probe in probes]) / (2 * step)
+    terms = xp.where(xp.isfinite(terms), terms, 0)
+    # An element that is clipped to zero, as by a ReLU, hides its terms. Those that crossed zero show theirs.
+    is_clipped = reduce(operator.or_, [each == 0 for each in (expected, *probes)])
+    if crossed := int((is_clipped & (terms > 0)).sum()):
+        usual = library.total(xp.where(is_clipped, terms, 0).reshape(-1)) / crossed
+        return xp.where(is_clipped, xp.clip(terms, usual, None), terms)
+    return terms
 
 
 def _differ(a: Any, b: Any, xp: Any) -> Any:
     return (a != b) & ~(xp.isnan(a) & xp.isnan(b))
 
 
-def _usual_size(values: Any, library: Library) -> Any:
+def _usual_size(values: Any, library: Arithmetic) -> Any:
     """Each row's median magnitude, times a factor along each other axis for large or small channels."""
     axes = [axis for axis in reversed(range(values.ndim)) if values.shape[axis] >= _SHORTEST_AXIS]
     if not axes:
@@ -105,7 +140,7 @@ def _usual_size(values: Any, library: Library) -> Any:
     return size
 
 
-def _row_sizes(values: Any, library: Library) -> Any:
+def _row_sizes(values: Any, library: Arithmetic) -> Any:
     """A row that has nothing but runs and zeros gets the median of the other rows."""
     xp = library.xp
     medians = _median(xp.abs(values), _varies(values, xp), library)
@@ -126,7 +161,7 @@ def _varies(values: Any, xp: Any) -> Any:
     return ((apart & next_apart) | under_previous | under_next) & (values != 0)
 
 
-def _median(magnitudes: Any, counted: Any, library: Library) -> Any:
+def _median(magnitudes: Any, counted: Any, library: Arithmetic) -> Any:
     """The lower median of the `counted` along the last axis, which is kept. Zero where there are none."""
     xp, width = library.xp, magnitudes.shape[-1]
     ordered = library.sort(xp.where(counted, magnitudes, math.inf).reshape(-1, width))

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qsabench.arrays import Array, Library, dtype_name
+from qsabench.arrays import Array, dtype_name
 from qsabench.arrays.chunks import blocks, library_for
+from qsabench.arrays.library import Arithmetic
 
 
 class Divergence(NamedTuple):
@@ -21,7 +22,7 @@ def may_be_logits(array: Array) -> bool:
     return "float" in dtype_name(array) and array.ndim > 0 and array.shape[-1] > 1
 
 
-def divergence(control: Array, candidate: Array, tie: float, library: Library | None = None) -> Divergence:
+def divergence(control: Array, candidate: Array, tie: float, library: Arithmetic | None = None) -> Divergence:
     """A choice agrees if the control scores it within the share `tie` of its own best logit.
 
     Logits that are not finite count as masked, and rows that have no others are left out.

@@ -1,54 +1,47 @@
 """What the guards are given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from qsabench.arrays.tree import Leaves
-from qsabench.checks.failure import fail
-from qsabench.checks.inputs import GuardedInputs
+from qsabench.arrays.settings import Snapshot
 from qsabench.checks.judge import Judge
 from qsabench.checks.numerics import Numerics
 from qsabench.checks.side import BoundSide
+from qsabench.checks.survey import Survey
 from qsabench.clocks.wall import Clock
-from qsabench.result.trial import Side
+from qsabench.result.trial import Caution, Side
 
 
 @dataclass(frozen=True)
 class Pair:
-    """A control and a candidate after their first calls, whose outputs differ by `numerics`."""
+    """A control and a candidate whose first outputs differ by `numerics`, with the `warnings` so far.
 
-    control: BoundSide
-    candidate: BoundSide
-    inputs: GuardedInputs
+    `settings` are the process's, from before the candidate ran.
+    """
+
     judge: Judge
+    candidate: BoundSide
     numerics: Numerics
+    survey: Survey
     wall: Clock
+    settings: Snapshot
+    warnings: list[Caution] = field(default_factory=list)
+
+    @property
+    def control(self) -> BoundSide:
+        return self.judge.control
 
     @property
     def sides(self) -> dict[Side, BoundSide]:
         return {"control": self.control, "candidate": self.candidate}
 
-    def compare(self, outputs: Leaves) -> Numerics:
-        """`outputs` against the control's first ones."""
-        return self.judge.against_control(outputs)
-
 
 @dataclass(frozen=True)
 class Speeds:
-    """What the timing showed: each side's best wall time, and the sides that are as quick as an empty call.
-
-    `budget`, in seconds, and `blocks` are the trial's settings.
-    """
+    """What the timing showed: each side's best wall time, and those as quick as an empty call."""
 
     best_wall_ms: dict[Side, float]
     near_empty: frozenset[Side]
-    budget: float
-    blocks: int | None = None
 
     @property
     def speedup(self) -> float:
         return self.best_wall_ms["control"] / self.best_wall_ms["candidate"]
-
-
-def require_match(numerics: Numerics, lead: str = "") -> None:
-    if numerics.problem:
-        raise fail("mismatch", lead + numerics.problem, numerics=numerics)

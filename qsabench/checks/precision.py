@@ -10,7 +10,8 @@ class Precision(NamedTuple):
     """`step` is the gap above 1. `rms` and `worst` are the default limits on error, as shares of a size.
 
     No size counts as less than `least`, near which values lose digits or are flushed to zero. The
-    worst of many errors is several times the usual one, so its size has `tail` times the neighbours'.
+    worst of many errors is several times the usual one, so its size has `tail` times the neighbours'. On an
+    edge input, the limits are `slack` times as wide.
     """
 
     step: float
@@ -18,14 +19,15 @@ class Precision(NamedTuple):
     worst: float
     least: float
     tail: float = 3
+    slack: float = 4
 
 
 # Narrow floats get two and four rounding steps. The wide ones get more, because they also accumulate in
 # their own precision.
-FLOAT64 = Precision(2**-52, 1e-12, 1e-12, 2**-960)
-_FLOAT32 = Precision(2**-23, 1e-5, 1e-5, 2**-100)
+FLOAT64 = Precision(2**-52, 1e-12, 1e-12, 2**-960, slack=1e4)
+_FLOAT32 = Precision(2**-23, 1e-5, 1e-5, 2**-100, slack=100)
 # Nothing is computed in 8 bits, so the error of such an output is mostly its own last rounding.
-_FLOAT8 = Precision(2**-3, 2**-4, 2**-2, 2**-6, tail=1)
+_FLOAT8 = Precision(2**-3, 2**-4, 2**-2, 2**-6, tail=1, slack=2)
 _PRECISIONS = {
     "float32": _FLOAT32,
     "complex64": _FLOAT32,

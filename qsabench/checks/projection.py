@@ -6,7 +6,7 @@ A GPU then sends the host only the sums of its rows.
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -14,9 +14,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qsabench.arrays import Array, Library, dtype_name, is_array, is_float, to_numpy
+from qsabench.arrays import Array, dtype_name, is_array, is_float, to_numpy
 from qsabench.arrays.chunks import library_for, pieces
 from qsabench.arrays.fingerprint import digest_of, fingerprint
+from qsabench.arrays.library import Arithmetic
+from qsabench.arrays.walk import Leaves, Place, Role
 from qsabench.case.tolerance import Tolerance
 from qsabench.checks.numbers import own_precision
 from qsabench.result.trial import Projection, Sums
@@ -38,30 +40,30 @@ _LARGEST = 1e150
 
 
 def projections(
-    outputs: Mapping[str, Any], tolerance: Tolerance | None, inputs: Sequence[Array] = ()
+    outputs: Leaves, tolerance: Tolerance | None, inputs: Sequence[Array] = ()
 ) -> list[Projection]:
-    """The projections of arrays and constants, given by path. `inputs` give Python floats their precision."""
-    groups: dict[tuple[int | None, str], dict[str, Any]] = defaultdict(dict)
-    each_name = math.ceil(sum(not path.startswith("state") for path in outputs) / _MOST_NAMES)
-    for at, (path, leaf) in enumerate(outputs.items()):
+    """The projections of arrays and constants. `inputs` give Python floats their precision."""
+    groups: dict[tuple[int | None, str], list[Place]] = defaultdict(list)
+    each_name = math.ceil(sum(place.role is not Role.STATE for place in outputs) / _MOST_NAMES)
+    for at, (place, leaf) in enumerate(outputs.items()):
         # A state is taken whole, since parts of it may be zero but for rounding, as some gradients are.
-        place = None if path.startswith("state") else at // each_name
-        groups[place, dtype_name(leaf) if is_array(leaf) else ""][path] = leaf
+        number = None if place.role is Role.STATE else at // each_name
+        groups[number, dtype_name(leaf) if is_array(leaf) else ""].append(place)
     has_floats = any(is_array(leaf) and is_float(leaf) for leaf in outputs.values())
     found = []
-    for (place, dtype), group in groups.items():
-        paths, leaves = list(group), list(group.values())
+    for (number, dtype), places in groups.items():
+        paths, leaves = list(map(str, places)), [outputs[place] for place in places]
         name = paths[0] if len(paths) == 1 else f"{paths[0]} to {paths[-1]}"
         kind = digest_of([dtype, paths, [tuple(leaf.shape) for leaf in leaves if dtype]])
-        values = _of_values(leaves, tolerance or Tolerance(), inputs, has_floats)
+        values = _of_values(places, leaves, tolerance or Tolerance(), inputs, has_floats)
         found.append(
-            Projection(name=name, is_state=place is None, kind=kind, bits=fingerprint(leaves), **values)
+            Projection(name=name, is_state=number is None, kind=kind, bits=fingerprint(leaves), **values)
         )
     return found
 
 
 def _of_values(
-    leaves: list[Any], tolerance: Tolerance, inputs: Sequence[Array], has_floats: bool
+    places: list[Place], leaves: list[Any], tolerance: Tolerance, inputs: Sequence[Array], has_floats: bool
 ) -> dict[str, Any]:
     """The fields of a projection that depend on the values of `leaves`, which share a dtype."""
     if not is_array(leaves[0]) or not (
@@ -69,7 +71,7 @@ def _of_values(
     ):
         return {"exact": True}
     whole, unmasked, non_finite = _projected(leaves)
-    rounding = max(own_precision(leaf, inputs).rms for leaf in leaves)
+    rounding = max(own_precision(*each, inputs).rms for each in zip(places, leaves, strict=True))
     size, count = sum(math.prod(leaf.shape) for leaf in leaves), sum(part.count for part in unmasked)
     fields: dict[str, Any] = {"exact": tolerance.bits, "whole": _stored(whole, size, tolerance, rounding)}
     if _norm(unmasked) != _norm(whole):
@@ -120,7 +122,7 @@ def _projected(arrays: Sequence[Array]) -> tuple[list[_Rows], list[_Rows], list[
     return whole, unmasked, non_finite
 
 
-def _rows(values: Array, start: int, library: Library) -> _Rows:
+def _rows(values: Array, start: int, library: Arithmetic) -> _Rows:
     """The rows of flat `values`, which begin at element `start` of the whole."""
     xp, (first, lead) = library.xp, divmod(start, _WIDTH)
     count = int((values != 0).sum())

@@ -1,103 +1,195 @@
 """A control or a candidate, bound to its inputs and its kind of state."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from qsabench.arrays import at_work, by_library, finish, is_array, seed_generators, snapshot, without_traces
-from qsabench.arrays.reach import state_leaves
-from qsabench.arrays.tree import Leaves, output_leaves
+from qsabench.arrays import (
+    Array,
+    at_work,
+    by_library,
+    finish,
+    generator_marks,
+    generators_kept,
+    is_array,
+    seed_generators,
+    snapshot,
+    without_traces,
+)
+from qsabench.arrays.exchange import StoredLeaves
+from qsabench.arrays.fingerprint import bits_of, quick_summary
+from qsabench.arrays.library import Gradient
+from qsabench.arrays.walk import Leaves, Place, Role, Routes, output_leaves, state_leaves, unopened
 from qsabench.case.case import Candidate, Case
 from qsabench.checks.failure import Failed, fail, users_code
 from qsabench.checks.inputs import GuardedInputs
 from qsabench.checks.state import StateChange
+from qsabench.checks.structure import kind_of
 from qsabench.clocks.calls import Workload
 from qsabench.clocks.wall import Clock
+
+# Outputs of more bytes are computed again when they are needed, so that few copies exist at a time.
+_MOST_KEPT_BYTES = 2**27
+# With the inputs' own seed, a random state would hold the same values as a random input.
+_STATE_SEED = 0x5BD1E995
+
+# Gives a block in which a new state's arrays are changed a little.
+Disturbance = Callable[[list[Array]], AbstractContextManager[object]]
+
+
+class Kept:
+    """What is compared of one run. `again` makes it anew, on the same input."""
+
+    def __init__(self, compared: StoredLeaves, again: Callable[[], Leaves]) -> None:
+        self.bits, self._again = bits_of(compared), again
+        self.held = compared if compared.held_bytes <= _MOST_KEPT_BYTES else None
+
+    def leaves(self) -> Leaves:
+        return self.held or self._again()
 
 
 class BoundSide:
     """Making one makes its first run: the case's `steps` calls, on one new state if it has any.
 
-    `first` is a copy of what is compared of that run, and `outputs` are the last call's own arrays and
-    constants. `example` has an array for each library and device in use. `work` is for a clock to time.
+    `outputs` are the last call's own arrays and constants. `example` has an array for each library and device
+    in use. `work` is for a clock to time. `gradients` are the places of the inputs' gradients that are
+    compared. By default, those are the ones that it leaves on its inputs and does not return.
     """
 
     def __init__(
-        self, who: str, side: Candidate, case: Case, inputs: GuardedInputs, wall: Clock, seed: int = 0
+        self,
+        who: str,
+        side: Candidate,
+        case: Case,
+        inputs: GuardedInputs,
+        wall: Clock,
+        seed: int = 0,
+        gradients: list[Place] | None = None,
     ) -> None:
-        self.who, self._inputs, self._view, self._seed = who, inputs, case.view, seed
+        self.who, self.given, self.gradients, self.takes_extra_step = who, side, gradients, False
         self.fn = without_traces(side.fn, inputs.arrays)
         self.kind_of_state = self._make_state = side.state or case.state
-        self._steps, self._wall = case.steps, wall
-        self._compares_state, self.takes_extra_step = case.compare_state, False
+        self._case, self._inputs, self._wall, self.seed = case, inputs, wall, seed
+        self._routes = {role: Routes(role) for role in (Role.OUTPUT, Role.STATE)}
         self.first_call_ms: float | None = None
+
+        twin = self.new_state() if case.compare_state else {}
         start = self._seeded_state()
-        self.change = StateChange(_arrays_of(start))
-        self.first, self.outputs, state = self._observed_run(start)
-        self.change.end(state)
+        self.change = StateChange(self._arrays_of(start), twin)
+        del twin
+        marks, began = generator_marks(), wall.seconds()
+        compared, self.outputs = self._observed(start)
+        self.first_run_seconds = self.run_seconds = wall.seconds() - began
+        self.draws = generator_marks() != marks
+        self.kept, final = Kept(compared, self.again), self._arrays_of(start)
+        del compared
+        self.change.end(final, self.new_state)
         if inputs.are_changed():
             raise changed_inputs(who)
-        if self._make_state:
-            if case.compare_state:
-                self.change.refuse_reuse(state, _arrays_of(self._seeded_state()))
-            self._make_state = partial(self.change.with_own_buffers, self._make_state)
-        self.state_bytes = sum(array.nbytes for array in state.values())
-        self.example = at_work([*self.outputs.values(), *_one_of_each_kind(state)], inputs.arrays)
+        self.has_state = bool(start) and start[0] is not None
+        self.state_kinds = {at: kind_of(array) for at, array in final.items()} if case.compare_state else {}
+        self.unopened = unopened(start[0], Role.STATE) if start else []
+        self.state_bytes = sum(array.nbytes for array in final.values())
+        self.example = at_work([*self.outputs.values(), *_one_of_each_kind(final)], inputs.arrays)
+        make_state = self._make_state and partial(self.change.with_own_buffers, self._make_state)
         self.work = Workload(
-            self.fn, inputs.values, self.example, self._make_state, self._steps, not case.compare_state
+            self.fn, inputs.values, self.example, make_state, case.steps, not case.compare_state, self._routes
         )
+
+    @property
+    def first(self) -> Leaves:
+        """What is compared of the first run. Ask for it only while the inputs hold their own values."""
+        return self.kept.leaves()
 
     def run(self) -> Leaves:
         """One untimed run. Returns the last call's own outputs."""
-        state = self._new_state()
-        for _ in range(self._steps):
+        state, start = self._new_state(), self._wall.seconds()
+        for _ in range(self._case.steps):
             # Outputs that are still held would keep MLX from updating a buffer in place.
             outputs: Leaves = {}
             outputs = self._call(state)[1]
+        self.run_seconds = min(self.run_seconds, self._wall.seconds() - start)
         return outputs
 
-    def again(self) -> Leaves:
-        """What is compared of one more run."""
-        return self._observed_run(self._seeded_state())[0]
+    def again(self, seeds: bool = True, disturb: Disturbance | None = None) -> StoredLeaves:
+        """What is compared of one more run. Without `seeds`, it is of the run after that."""
+        if not seeds:
+            self._call(self._seeded_state())
+        state = self._seeded_state() if seeds else self._unseeded_state()
+        with disturb(list(self._arrays_of(state).values())) if disturb else nullcontext():
+            return self._observed(state)[0]
+
+    def new_state(self) -> dict[Place, Array]:
+        """The arrays that a run starts from."""
+        return self._arrays_of(self._seeded_state())
+
+    def running(self, other: Candidate) -> "BoundSide":
+        """This side with the function and the state of `other`, for `again`."""
+        side = copy.copy(self)
+        side.fn, side._make_state = (
+            without_traces(other.fn, self._inputs.arrays),
+            other.state or self._case.state,
+        )
+        return side
 
     def without_state(self) -> "BoundSide":
         """For a state that cannot be compared. One more step then shows whether it holds what it should."""
+        if self.takes_extra_step:
+            return self
         side = copy.copy(self)
         side.takes_extra_step = True
-        side.first = self.first if self.takes_extra_step else side.again()
+        side.kept = Kept(side.again(), side.again)
         return side
 
-    def _observed_run(self, state: tuple[Any, ...]) -> tuple[Leaves, Leaves, Leaves]:
-        """What is compared, the last call's own outputs, and the arrays of the final state."""
-        compared = Leaves()
-        for step in range(1, self._steps + self.takes_extra_step + 1):
-            returned, outputs = self._call(state)
-            lead = f"step {step} " if step > 1 else ""
-            compared |= {lead + path: leaf for path, leaf in self._compared(returned)}
-        final = _arrays_of(state)
-        if self._compares_state and not self.takes_extra_step:
-            compared |= {path: snapshot(array) for path, array in final.items()}
+    def _observed(self, state: tuple[Any, ...]) -> tuple[StoredLeaves, Leaves]:
+        """What is compared of a run, and the last call's own outputs."""
+        compared = StoredLeaves()
+        for step in range(1, self._case.steps + self.takes_extra_step + 1):
+            with ExitStack() as stack:
+                libraries = by_library(self._inputs.arrays).items()
+                watched = [stack.enter_context(each.watching_gradients(x)) for each, x in libraries]
+                returned = outputs = None
+                returned, outputs = self._call(state)
+            gradients = {key: gradient for each in watched for key, gradient in each.items()}
+            for place, leaf in (*self._viewed(returned, outputs), *self._gradients(gradients, outputs)):
+                # It is a copy, since a function may reuse its output buffer.
+                compared.add(replace(place, step=step), snapshot(leaf) if is_array(leaf) else leaf)
+        final = self._arrays_of(state)
+        if self._case.compare_state and not self.takes_extra_step:
+            for place, array in final.items():
+                compared.add(place, snapshot(array))
         if not any(map(is_array, compared.values())):
             why = "the states cannot be compared" if final else "its state has none"
             raise fail("invalid", f"The {self.who} returned no arrays, and {why}. Return a result.")
-        return compared, outputs, final
+        assert outputs is not None
+        return compared, outputs
 
     def _seeded_state(self) -> tuple[Any, ...]:
-        seed_generators(self._seed)
-        # Two kinds of state may draw different amounts from the generators.
-        if state := self._new_state():
-            seed_generators(self._seed)
+        seed_generators(self.seed ^ _STATE_SEED)
+        state = self._new_state()
+        seed_generators(self.seed)
         return state
+
+    def _unseeded_state(self) -> tuple[Any, ...]:
+        with generators_kept():
+            return self._seeded_state()
 
     def _new_state(self) -> tuple[Any, ...]:
         """The arguments that follow the inputs."""
         if self._make_state is None:
             return ()
         with users_code(f"{self.who}'s state function"):
-            state = self._make_state()
-            finish(array for _, array in state_leaves(state))
-        return (state,)
+            state = (self._make_state(),)
+            finish(self._arrays_of(state).values())
+        return state
+
+    def _arrays_of(self, state: tuple[Any, ...]) -> dict[Place, Array]:
+        found = state_leaves(state[0]) if state else {}
+        self._routes[Role.STATE].learn(found.items())
+        return found
 
     def _call(self, state: tuple[Any, ...]) -> tuple[Any, Leaves]:
         """What one call returns, and its arrays and constants, evaluated together with the state."""
@@ -105,26 +197,33 @@ class BoundSide:
             start = self._wall.seconds() if self.first_call_ms is None else None
             returned = self.fn(*self._inputs.values, *state)
             outputs = {} if state and returned is None else output_leaves(returned)
-            finish([*outputs.values(), *(array for _, array in state_leaves(state))])
+            finish([*outputs.values(), *self._arrays_of(state).values()])
         if start is not None:
             self.first_call_ms = (self._wall.seconds() - start) * 1e3
+        self._routes[Role.OUTPUT].learn(outputs.items())
         return returned, outputs
 
-    def _compared(self, returned: Any) -> Iterator[tuple[str, Any]]:
-        """It is a copy, since a function may reuse its output buffer."""
-        if returned is not None:
+    def _viewed(self, returned: Any, outputs: Leaves) -> Iterator[tuple[Place, Any]]:
+        if returned is not None and self._case.view:
             with users_code("view"):
-                found = output_leaves(self._view(returned) if self._view else returned)
-                finish(found.values())
-            yield from ((path, snapshot(leaf) if is_array(leaf) else leaf) for path, leaf in found.items())
+                outputs = output_leaves(self._case.view(returned))
+                finish(outputs.values())
+        yield from outputs.items()
 
-
-def _arrays_of(state: tuple[Any, ...]) -> Leaves:
-    return dict(state_leaves(state[0])) if state else {}
-
-
-def state_part(compared: Leaves) -> Leaves:
-    return {path: leaf for path, leaf in compared.items() if path.startswith("state")}
+    def _gradients(self, found: dict[int, Gradient], outputs: Leaves) -> Iterator[tuple[Place, Array]]:
+        places = {
+            replace(at, is_gradient=True): found[id(x)]
+            for at, x in self._inputs.given.items()
+            if id(x) in found
+        }
+        if self.gradients is None:
+            returned = [quick_summary(leaf) for leaf in outputs.values()] if places else []
+            self.gradients = [
+                at
+                for at, each in places.items()
+                if each.is_left and quick_summary(each.values) not in returned
+            ]
+        yield from ((place, places[place].values) for place in self.gradients if place in places)
 
 
 def changed_inputs(who: str) -> Failed:

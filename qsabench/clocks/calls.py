@@ -1,14 +1,13 @@
 """What a clock spans: calling a function, and waiting until its work is really done."""
 
-import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import cycle, islice, repeat
 from typing import Any
 
 from qsabench.arrays import Array, by_library, finish, library_of
 from qsabench.arrays.library import GPU_CACHE_BYTES, OnOutputs
-from qsabench.arrays.reach import state_arrays
-from qsabench.arrays.tree import collect
+from qsabench.arrays.walk import Role, Routes
+from qsabench.arrays.writing import with_arrays
 
 # Makes so many calls, waits for all of the work, and returns the last outputs.
 Call = Callable[[int], Any]
@@ -19,7 +18,8 @@ class Workload:
 
     With `make_state`, each `steps` calls share a new state as their last argument. It is evaluated with each
     call's outputs, or with the last one's if `outputs_read_state`. `on_start` is told whenever the work is
-    about to run.
+    about to run. `routes` lead to the arrays of the outputs and the state. Without them, `fn` returns an
+    array or a list of arrays.
     """
 
     def __init__(
@@ -30,12 +30,13 @@ class Workload:
         make_state: Callable[[], Any] | None = None,
         steps: int = 1,
         outputs_read_state: bool = False,
+        routes: Mapping[Role, Routes] | None = None,
     ) -> None:
         self.make_state, self.steps = make_state, steps
         # Finding the arrays in a model's caches takes the host 1% of a decode step on a fast GPU.
         self._state_every = steps if outputs_read_state else 1
         self.on_start: Callable[[], object] | None = None
-        self._fn, self._inputs = fn, tuple(inputs)
+        self._fn, self._inputs, self._routes = fn, tuple(inputs), routes
         groups = by_library(example)
         self._libraries = list(groups)
         self._kinds = tuple(library.array_type for library in groups)
@@ -64,7 +65,7 @@ class Workload:
             if self.on_start:
                 self.on_start()
             states = [self.make_state() for _ in range(0, repeats, self.steps)]
-            finish(state_arrays(states, self._kinds))
+            finish([array for state in states for array in self._arrays((), state)])
             self._arguments = [(*each, states[at // self.steps]) for at, each in enumerate(self._arguments)]
         call = self._calls[waits]
         for library in self._libraries:
@@ -75,11 +76,15 @@ class Workload:
         """Free the states. It is left until after the clock has stopped."""
         self._arguments = []
 
+    def _arrays(self, outputs: Any, *state: Any) -> Any:
+        if not self._routes:
+            return outputs
+        found = self._routes[Role.OUTPUT].gather(outputs, self._kinds, [])
+        return self._routes[Role.STATE].gather(state[0], self._kinds, found) if state else found
+
     def _looped(self, submit: OnOutputs | None, waits: bool) -> Call:
-        fn, inputs, kinds, wait = self._fn, self._inputs, self._kinds, self._wait
-        stateful, wait_between = self.make_state is not None, wait if waits else None
-        # JAX needs no submitting, but waits only for the arrays that it is shown.
-        unseen_state, every = stateful and not submit, self._state_every
+        fn, inputs, kinds, wait, arrays_of = self._fn, self._inputs, self._kinds, self._wait, self._arrays
+        stateful, every = self.make_state is not None, self._state_every
 
         def call(repeats: int) -> Any:
             if self.on_start:
@@ -89,17 +94,17 @@ class Workload:
                 # Outputs that are still held would keep MLX from updating a buffer in place.
                 outputs = arrays = None
                 outputs = arrays = fn(*arguments)
-                if submit:
-                    if stateful and (left := left - 1) % every == 0:
-                        arrays = collect(outputs, kinds, state_arrays(arguments[-1], kinds))
+                left -= 1
+                if submit or (wait and (waits or not left)):
+                    if stateful and left % every == 0:
+                        arrays = arrays_of(outputs, arguments[-1])
                     elif type(outputs) not in kinds:
-                        arrays = collect(outputs, kinds, [])
+                        arrays = arrays_of(outputs)
                     # Each call is submitted by itself: in one graph, MLX would run the repeats side by side.
-                    submit(arrays)
-                if wait_between:
-                    wait_between([arrays, state_arrays(arguments[-1], kinds)] if unseen_state else arrays)
-            if wait and not wait_between:
-                wait([arrays, state_arrays(arguments[-1], kinds)] if unseen_state else arrays)
+                    if submit:
+                        submit(arrays)
+                    if wait and (waits or not left):
+                        wait(arrays)
             return outputs
 
         return call
@@ -112,7 +117,7 @@ def copies_of(inputs: tuple[Any, ...], arrays: Sequence[Array], most: int) -> li
     while len(copies) < count:
         duplicates = {id(array): library_of(array).duplicate(array) for array in arrays}
         finish(duplicates.values())
-        copies.append(copy.deepcopy(inputs, duplicates))
+        copies.append(with_arrays(inputs, duplicates))
     return copies
 
 

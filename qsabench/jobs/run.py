@@ -9,7 +9,7 @@ from qsabench.result.merge import Provenance
 from qsabench.result.schema import Result
 from qsabench.result.trial import Trial
 from qsabench.trial.pipeline import run_trial
-from qsabench.worker.client import Planned, WorkerClient, retried_without_graphs
+from qsabench.worker.client import Planned, WorkerClient, retried
 from qsabench.worker.protocol import Request
 from qsabench.worker.requests import GetProvenance
 from qsabench.worker.session import Session
@@ -44,7 +44,7 @@ def measure_planned(client: WorkerClient, planned: Planned) -> Measured:
     if planned.trial.error:
         return planned.trial, None
     try:
-        trial, provenance = retried_without_graphs(attempt)
+        trial, provenance = retried(attempt)
     except Failed as failed:
         return failed.failure.ending(planned.trial), client.provenance() if client.is_running else None
     return trial.warned(client.warnings), provenance

@@ -12,8 +12,7 @@ from unittest import mock
 
 import mlx.core as mx
 
-from qsabench.arrays import dtype_name, is_array, library_of, to_mlx
-from qsabench.arrays.reach import state_arrays
+from qsabench.arrays import dtype_name, is_array, library_of, to_mlx, walk
 from qsabench.base.errors import InputError, unknown
 from qsabench.models.libraries import array_like
 
@@ -145,8 +144,9 @@ def ambiguous(pattern: str, paths: Collection[str], where: str) -> InputError:
     return InputError(f"{where}: {pattern!r} fits several modules. Give a full path, such as: {listed}")
 
 
-def arrays_in(value: Any) -> list[mx.array]:
-    return state_arrays(value, (mx.array,))
+def arrays_in(value: Any, sealed: bool = False) -> list[mx.array]:
+    """With `sealed`, objects such as a cache are not opened."""
+    return [array for array in walk.arrays_in(value, sealed=sealed) if isinstance(array, mx.array)]
 
 
 def map_arrays(change: Callable[[Any], Any], value: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 import mlx.core as mx
 
 from qsabench.arrays import adapter
-from qsabench.arrays.reach import names_in
+from qsabench.arrays.code import names_in
 from qsabench.arrays.settings import snapshot
 from qsabench.checks.failure import fail
 from qsabench.importing.installed import is_installed, module_file

@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 
 from qsabench.arrays import finish, seed_generators
-from qsabench.arrays.tree import Leaves
+from qsabench.arrays.walk import Leaves, output_leaves
 from qsabench.machine.backend import active_backend
 from qsabench.models.calls import arrays_in
 from qsabench.models.load import LanguageModel
@@ -39,7 +39,7 @@ class Generation(Phase):
         for at in range(text.shape[1] - _STEPS, text.shape[1]):
             logits.append(variant(text[:, at : at + 1], cache=cache))
             finish(logits)
-        return {"output": mx.concatenate([each.reshape(-1, each.shape[-1]) for each in logits])}
+        return output_leaves(mx.concatenate([each.reshape(-1, each.shape[-1]) for each in logits]))
 
     def _read(self, variant: Variant, prompt: mx.array) -> tuple[list[Any], list[mx.array]]:
         """The filled cache, and the prompt's logits that are to be compared."""

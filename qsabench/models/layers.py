@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from qsabench.arrays.fingerprint import fingerprint
 from qsabench.arrays.mlx_compile import uncompiled
-from qsabench.arrays.tree import Leaves
+from qsabench.arrays.walk import Leaves
 from qsabench.models.calls import floats_in
 from qsabench.models.parts import Parts, as_it_is
 from qsabench.models.phases import Phase

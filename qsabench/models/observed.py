@@ -9,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 
 from qsabench.arrays.fingerprint import digest_of, fingerprint
-from qsabench.arrays.tree import Leaves
+from qsabench.arrays.walk import Leaves
 from qsabench.models.calls import ROOT, ModuleCall, arrays_in
 from qsabench.models.graph import operations
 from qsabench.models.phases import Phase

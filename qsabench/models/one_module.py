@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 
 from qsabench.arrays import finish
-from qsabench.arrays.tree import CONSTANTS, leaves
+from qsabench.arrays.walk import CONSTANTS, leaves
 from qsabench.base.errors import unknown
 from qsabench.case.case import Candidate, Case, Deferred
 from qsabench.models.block import arguments_of

@@ -3,18 +3,19 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, cast
 
 import mlx.core as mx
 
-from qsabench.arrays import dtype_name, finish, seed_generators
-from qsabench.arrays.tree import Leaves, output_leaves
+from qsabench.arrays import finish, seed_generators
+from qsabench.arrays.walk import Leaves, Place, output_leaves
 from qsabench.base.errors import InputError
 from qsabench.checks.failure import fail
-from qsabench.checks.inputs import GuardedInputs, try_assign
+from qsabench.checks.inputs import CannotVary, GuardedInputs
+from qsabench.checks.variations import all_at_once
 from qsabench.machine.backend import active_backend
 from qsabench.models.calls import arrays_in, separate_copy, submit
 from qsabench.models.load import LanguageModel, ModuleWithInputs
@@ -65,20 +66,16 @@ class Phase:
     def run_on_other_inputs(self, variant: Variant) -> None:
         """A patch that keeps something of its first inputs is then wrong on the real ones."""
         others = GuardedInputs(copy.deepcopy(self.inputs))
-        others.scale(others.arrays)
-        for array in others.arrays:
-            # Ids stay in range, and a count or a stride stays above zero.
-            if "int" in dtype_name(array):
-                try_assign(array, array - (array > 0) * (array // 2))
-        self.outputs(variant, (*others.values, *self.arguments(variant)[len(self.inputs) :]))
+        with suppress(CannotVary), others.varied(all_at_once(others.operands), seed=0):
+            self.outputs(variant, (*others.values, *self.arguments(variant)[len(self.inputs) :]))
 
     def outputs(self, variant: Variant, arguments: tuple[Any, ...] | None = None) -> Leaves:
         """Of one run, under the names that a trial gives them."""
-        arguments, found = arguments or self.arguments(variant), Leaves()
+        arguments, found = arguments or self.arguments(variant), dict[Place, Any]()
         for step in range(1, self.steps + 1):
-            leaves = output_leaves(self.view(self.step(variant, *arguments)))
+            leaves = output_leaves(self.view(self.step(variant, *arguments)), step)
             finish(leaves.values())
-            found |= {f"step {step} " * (step > 1) + path: leaf for path, leaf in leaves.items()}
+            found |= leaves
         return found
 
 

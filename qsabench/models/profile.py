@@ -15,7 +15,6 @@ import mlx.core as mx
 import numpy as np
 
 from qsabench.arrays import finish, library_of
-from qsabench.arrays.tree import collect
 from qsabench.clocks.wall import Clock
 from qsabench.models.calls import ROOT, Around, ModuleCall, arrays_in, folded_paths
 from qsabench.models.graph import never_computed
@@ -103,10 +102,10 @@ class _Probe:
         def around(call: ModuleCall) -> Any:
             row = self.rows[self._name(call)]
             row.calls += 1
-            shapes = (array.shape for array in collect((call.args, call.kwargs), mx.array, []))
+            shapes = (array.shape for array in arrays_in((call.args, call.kwargs), sealed=True))
             row.shapes[" ".join("x".join(map(str, shape)) or "scalar" for shape in shapes)] = None
             outputs.append(own := [])
-            own += collect(returned := call.proceed(), mx.array, [])
+            own += arrays_in(returned := call.proceed(), sealed=True)
             if call.path == ROOT:
                 needed = _state_of(call) + ([] if isinstance(phase, FillCache) else own)
                 idle = iter(never_computed([array for each in outputs for array in each], needed))
@@ -137,7 +136,7 @@ class _Probe:
         owners, times, last = list[_Stack](), list[tuple[float, float, float]](), 0.0
 
         def charge(until: float, values: Any, call: ModuleCall | None = None) -> None:
-            arrays = collect(values, mx.array, _state_of(call) if call else []) if evaluates else []
+            arrays = arrays_in([_state_of(call) if call else [], values], sealed=True) if evaluates else []
             is_pending = any(library_of(array).unstarted_work(array) for array in arrays)
             owners.append(tuple(stack))
             times.append((until - last, *(self._waits.evaluate(arrays) if is_pending else (0.0, 0.0))))
@@ -172,5 +171,5 @@ class _Probe:
 
 def _state_of(call: ModuleCall) -> list[mx.array]:
     """The arrays in the objects that a call is given, such as a cache."""
-    plain = set(map(id, collect((call.args, call.kwargs), mx.array, [])))
+    plain = set(map(id, arrays_in((call.args, call.kwargs), sealed=True)))
     return [array for array in arrays_in((call.args, call.kwargs)) if id(array) not in plain]

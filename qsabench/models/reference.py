@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qsabench.arrays.mlx_compile import uncompiled
-from qsabench.arrays.tree import Leaves
+from qsabench.arrays.walk import Leaves, Place, Role
 from qsabench.models.calls import ROOT, Around, ModuleCall, floats_in
 from qsabench.models.choices import Decision, choosing
 from qsabench.models.parts import KeptParts, Parts, keeping_parts
@@ -52,7 +52,7 @@ class Recording:
     stages: dict[StageEnd, Stage]
     choices: list[tuple[Shelved, Shelved]]
     parts: KeptParts
-    output_paths: list[str]
+    output_paths: list[tuple[str, int]]
 
     @classmethod
     def of(cls, phase: Phase, control: Variant, folder: Path) -> "Recording":
@@ -74,12 +74,13 @@ class Recording:
             inner = keeping_parts(control.model, found.layers, found.parts, folder)
         with uncompiled():
             outputs = found.run(phase, control, keep, _deciding(note, inner))
-        found.output_paths.extend(path for path, leaf in outputs.items() if floats_in(leaf))
+        found.output_paths.extend((at.path, at.step) for at, leaf in outputs.items() if floats_in(leaf))
         return found
 
     def outputs(self) -> Leaves:
         """The model's float outputs."""
-        return dict(zip(self.output_paths, (each.load() for each in self.stages[END].arrays), strict=True))
+        places = [Place(Role.OUTPUT, path, step) for path, step in self.output_paths]
+        return dict(zip(places, (each.load() for each in self.stages[END].arrays), strict=True))
 
     def run(
         self, phase: Phase, variant: Variant, at_place: AtPlace, inner: Around = ModuleCall.proceed

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from qsabench.arrays import dtype_name, is_array, is_float
-from qsabench.arrays.tree import Leaves
+from qsabench.arrays.walk import Leaves
 from qsabench.case.tolerance import Tolerance
 from qsabench.checks.numerics import compare
 from qsabench.checks.precision import coarsest

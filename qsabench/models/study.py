@@ -9,7 +9,7 @@ from typing import Any
 
 from qsabench.arrays import dtype_name, is_float
 from qsabench.arrays.fingerprint import fingerprint
-from qsabench.arrays.tree import Leaves
+from qsabench.arrays.walk import Leaves
 from qsabench.case.case import Candidate, Case, Deferred
 from qsabench.case.witness import Opinion, Witnessed
 from qsabench.checks.failure import Failed, fail, users_code

@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from qsabench.arrays.reach import arrays_behind
+from qsabench.arrays import walk
 from qsabench.base.errors import InputError
 from qsabench.checks.failure import fail
 from qsabench.importing.file import import_file
@@ -60,7 +60,7 @@ class Variant:
         """The model's arrays, including those that only a closure holds."""
         if is_torch(self.model):
             return weights_of(self.model)
-        found = [*arrays_in(self.model), *arrays_behind(self.model)]
+        found = [*arrays_in(self.model), *walk.arrays_in(self.model, walk.Role.HELD)]
         return list({id(each): each for each in found if isinstance(each, mx.array)}.values())
 
     @property

@@ -21,7 +21,8 @@ from qsabench.report.model import (
 from qsabench.report.of_kernels import kernel_listings
 from qsabench.report.peaks import PEAK_COLUMN, peak_legend, with_shares
 from qsabench.report.text import one_line
-from qsabench.result.derive import is_host_bound, stored_estimate
+from qsabench.result.deciding import is_host_bound
+from qsabench.result.derive import stored_estimate
 from qsabench.result.ids import bracketed, label
 from qsabench.result.schema import Result
 from qsabench.result.trial import SIDES, Trial

@@ -2,22 +2,53 @@
 
 import math
 import statistics
-from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
+from qsabench.result.deciding import clocks_disagree
 from qsabench.result.trial import Arm, Caution, Trial
-from qsabench.result.warnings import ClocksDisagree, Drift, FewBlocks, Stalls
+from qsabench.result.warnings import Drift, FewBlocks, Stalls
 from qsabench.stats.drift import find_drift
 from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS, Estimate, estimate, in_blocks
 from qsabench.stats.verdict import Verdict, effort_to_decide, hides_stalls, judge
 
 _FOR_EVER_S = 1e12
-# A call is bound by the host when it takes this many times its GPU time in a queue.
-_HOST_BOUND = 1.5
+
+
+@dataclass(frozen=True)
+class Judged:
+    """What two sides' samples show."""
+
+    estimate: Estimate
+    verdict: Verdict
+    seconds_to_decide: float | None
+    warnings: list[Caution]
+
+
+def judged(
+    control_ms: list[float],
+    candidate_ms: list[float],
+    tick_ms: float,
+    seconds: float | None,
+    threshold: float,
+) -> Judged:
+    """The verdict on samples that took `seconds`, if that is known."""
+    control, candidate = in_blocks(control_ms), in_blocks(candidate_ms)
+    found = estimate(control, candidate, tick_ms)
+    verdict, to_decide, warnings = judge(found, threshold), None, list[Caution]()
+    if verdict == "inconclusive" and (effort := effort_to_decide(found, threshold)):
+        to_decide = min((seconds or float(control.sum() + candidate.sum()) / 1e3) * effort, _FOR_EVER_S)
+    if hides_stalls(found, threshold):
+        warnings.append(Stalls())
+    if len(control) < FEWEST_TRUSTED_BLOCKS:
+        warnings.append(FewBlocks(least=FEWEST_TRUSTED_BLOCKS))
+    if (drift := find_drift(control)) is not None:
+        warnings.append(Drift(change=drift))
+    return Judged(found, verdict, to_decide, warnings)
 
 
 def with_statistics(trial: Trial, threshold: float) -> Trial:
-    """`trial` with whatever it lacks filled in. What an `ok` one has stays as it is."""
+    """A stored `trial` with whatever it lacks filled in. What an `ok` one has stays as it is."""
     if trial.status != "ok" or trial.control is None or trial.candidate is None:
         # Whatever a file says, a wrong answer is never shown as faster.
         return trial.model_copy(update=dict.fromkeys(("verdict", "speedup", "speedup_ci")))
@@ -43,22 +74,6 @@ def stored_estimate(trial: Trial) -> Estimate | None:
         return None
     low, high = map(math.log, trial.speedup_ci) if trial.speedup_ci else (-math.inf, math.inf)
     return Estimate(math.log(trial.speedup), low, high, trial.blocks)
-
-
-def is_host_bound(queued_ms: float, device_ms: float) -> bool:
-    return queued_ms > _HOST_BOUND * device_ms
-
-
-def deciding_clock(
-    device: Estimate, by_device: Verdict | None, queued: Estimate, by_queue: Verdict | None, host_bound: bool
-) -> str:
-    """The device clock is the sharper, but a loop pays queued time. So that decides wherever it differs.
-
-    Where a side is `host_bound`, a quicker kernel says nothing of the loop, so a gain must show in the queue.
-    """
-    fits_device = by_queue == "inconclusive" and queued.low <= device.log_speedup <= queued.high
-    stands_in = fits_device and not (host_bound and by_device == "faster")
-    return "device" if by_queue == by_device or stands_in else "queued"
 
 
 def with_hidden_stalls(trial: Trial, threshold: float) -> Trial:
@@ -87,33 +102,17 @@ def _summarised(arm: Arm) -> Arm:
 
 
 def _from_blocks(trial: Trial, control: Arm, candidate: Arm, threshold: float) -> dict[str, Any]:
-    control_times, candidate_times = in_blocks(control.samples_ms), in_blocks(candidate.samples_ms)
-    found = estimate(control_times, candidate_times, trial.tick_ms)
-    verdict = judge(found, threshold)
-    derived: dict[str, Any] = {"speedup": found.speedup, "speedup_ci": found.interval}
-    derived["estimator"] = found.estimator
-    warnings: list[Caution] = []
-
-    if verdict == "inconclusive" and (effort := effort_to_decide(found, threshold)):
-        spent = trial.sampling_seconds or float(control_times.sum() + candidate_times.sum()) / 1e3
-        derived["seconds_to_decide"] = min(spent * effort, _FOR_EVER_S)
-    if hides_stalls(found, threshold):
-        warnings.append(Stalls())
-    if trial.blocks < FEWEST_TRUSTED_BLOCKS:
-        warnings.append(FewBlocks(least=FEWEST_TRUSTED_BLOCKS))
-    if (drift := find_drift(control_times)) is not None:
-        warnings.append(Drift(change=drift))
+    found = judged(control.samples_ms, candidate.samples_ms, trial.tick_ms, trial.sampling_seconds, threshold)
+    derived = {
+        "verdict": found.verdict,
+        "speedup": found.estimate.speedup,
+        "speedup_ci": found.estimate.interval,
+        "estimator": found.estimate.estimator,
+        "seconds_to_decide": found.seconds_to_decide,
+        "warnings": found.warnings,
+    }
     if control.wall_samples_ms and len(control.wall_samples_ms) == len(candidate.wall_samples_ms or []) > 1:
         wall = estimate(in_blocks(control.wall_samples_ms), in_blocks(candidate.wall_samples_ms or []))
-        derived["wall_speedup"] = wall.speedup
-        warnings += clocks_disagree({"device": verdict, "wall": judge(wall, threshold)}, "device")
-    return derived | {"verdict": verdict, "warnings": warnings}
-
-
-def clocks_disagree(verdicts: Mapping[str, Verdict | None], deciding: str) -> list[Caution]:
-    """A warning if the device clock and a loop's, or else wall time, have opposed verdicts."""
-    host = "queued" if "queued" in verdicts else "wall"
-    by_device, by_host = verdicts.get("device"), verdicts.get(host)
-    if not by_device or not by_host or by_device == by_host or "inconclusive" in (by_device, by_host):
-        return []
-    return [ClocksDisagree(by_device=by_device, host=host, by_host=by_host, deciding=deciding)]
+        disagreement = clocks_disagree({"device": found.verdict, "wall": judge(wall, threshold)}, "device")
+        return derived | {"wall_speedup": wall.speedup, "warnings": found.warnings + disagreement}
+    return derived

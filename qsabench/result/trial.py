@@ -143,11 +143,6 @@ class ClockResult(Record):
     control_ms: Time
     candidate_ms: Time
 
-    @classmethod
-    def of(cls, trial: "Trial") -> "ClockResult":
-        times = {f"{side}_ms": trial.median_ms(side) for side in SIDES}
-        return cls(**times, **trial.model_dump(include={"verdict", "speedup", "speedup_ci"}))
-
 
 class Trial(Record):
     """docs/results.md describes each field."""

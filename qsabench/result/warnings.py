@@ -190,12 +190,20 @@ class ZeroOutput(Known):
     )
 
 
-class LooseTolerance(Known):
-    paths: list[str]
+class Narrow(Known):
+    inputs: list[str]
+    problem: str
     text = (
-        "Both sides have huge values, such as a mask, that outweigh far different ones in {paths}, so "
-        "agreement there shows little. Leave `relative_rmse` out, or use `scale`, so that each value is "
-        "judged by its neighbours."
+        "The candidate is right on the given inputs, but wrong on {inputs}. On the first, {problem} "
+        "`gate` and `check` fail on that. If it need not handle such inputs, say so with `domain=`."
+    )
+
+
+class Unopened(Known):
+    places: list[str]
+    text = (
+        "{places} cannot be looked into, so any arrays there are neither evaluated, varied nor compared. "
+        "Pass them in a container or a plain object."
     )
 
 

@@ -1,20 +1,22 @@
 """One trial from Python."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from qsabench.arrays import generators_kept
 from qsabench.case.case import Case, Entry, Fastest, resolve
 from qsabench.case.tolerance import Tolerance
-from qsabench.checks.failure import Failed, users_code
+from qsabench.checks.failure import Failed, fail, users_code
 from qsabench.checks.inputs import GuardedInputs
+from qsabench.checks.time_limit import TimedOut, time_limit
 from qsabench.result.ids import trial_id
 from qsabench.result.trial import Trial
+from qsabench.trial.checking import inputs_kept
 from qsabench.trial.pipeline import run_trial
 from qsabench.trial.race import rank_options
 from qsabench.trial.settings import check_usable, fitted_settings
 from qsabench.trial.setup import Setup
-from qsabench.trial.time_limit import time_limit
 
 
 def measure(
@@ -24,6 +26,7 @@ def measure(
     *inputs: Any,
     tolerance: Tolerance | None = None,
     reference: Callable[..., Any] | None = None,
+    domain: Callable[..., object] | None = None,
     view: Callable[[Any], Any] | None = None,
     flops: float | None = None,
     bytes: float | None = None,
@@ -46,6 +49,7 @@ def measure(
         candidates={name: candidate},
         tolerance=tolerance,
         reference=reference,
+        domain=domain,
         view=view,
         flops=flops,
         bytes=bytes,
@@ -55,12 +59,16 @@ def measure(
     )
     blank = Trial(id=trial_id("measure", name, {}), group="measure", variant=name, status="skipped")
     setup = Setup(case, GuardedInputs(inputs), settings)
+    limit = time_limit(settings.timeout) if "timeout" in options else nullcontext()
     try:
-        with generators_kept(), time_limit(settings.timeout if "timeout" in options else None):
+        with generators_kept(), inputs_kept(setup), limit:
             if isinstance(control, Fastest):
                 control.ranking = rank_options(setup, control)
             with users_code("set-up"):
-                sides = resolve(control, inputs), resolve(candidate, inputs)
+                sides = resolve(control, inputs), setup.built(candidate)
             return run_trial(blank, setup, *sides)
+    except TimedOut:
+        message = f"The trial timed out after {settings.timeout:g} s. If it is only slow, raise timeout."
+        return fail("error", message).failure.ending(blank)
     except Failed as failed:
         return failed.failure.ending(blank)

@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 from qsabench.arrays import library_of, on_gpu
-from qsabench.arrays.reach import arrays_behind
+from qsabench.arrays.walk import Role, arrays_in
 from qsabench.checks.inputs import GuardedInputs
 from qsabench.checks.side import BoundSide
 from qsabench.clocks import clock_type
@@ -136,11 +136,12 @@ def _queued_costs(
 
 def _can_rotate(sides: Sequence[BoundSide], inputs: GuardedInputs) -> bool:
     """Only the inputs are copied. Much data of a side's own, such as packed weights, would stay warm."""
-    if not all(library_of(array).can_duplicate(array) for array in inputs.arrays):
+    # Autograd knows a tensor by its identity.
+    if any(library_of(array).asks_for_gradient(array) for array in inputs.arrays):
         return False
     given = {id(array): array.nbytes for array in inputs.arrays}
     own = [
-        sum(each.nbytes for each in arrays_behind((side.fn, inputs.values)) if id(each) not in given)
+        sum(each.nbytes for each in arrays_in((side.fn, inputs.values), Role.HELD) if id(each) not in given)
         for side in sides
     ]
     return 10 * max(own) < sum(given.values())

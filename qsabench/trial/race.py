@@ -12,8 +12,9 @@ from qsabench.checks.failure import Failed, users_code
 from qsabench.checks.side import BoundSide, changed_inputs
 from qsabench.clocks.calls import Workload
 from qsabench.clocks.timer import Timer
+from qsabench.result.deciding import is_host_bound
 from qsabench.stats.race import Race
-from qsabench.trial.pipeline import check, paired
+from qsabench.trial.checking import check
 from qsabench.trial.plan import SamplePlan, clocks_for, plan_of, warmed_timer
 from qsabench.trial.sampling import Sampler
 from qsabench.trial.setup import Setup
@@ -21,8 +22,6 @@ from qsabench.trial.timing import unseen
 
 # A launch costs the host many times what a short kernel costs the device, and rounds average ticks too.
 _MOST_DEVICE_REPEATS = 8
-# A function whose host time is this many times what the quickest one needs cannot be judged by the GPU alone.
-_HOST_BOUND = 1.5
 # Fewer say nothing about the noise.
 _FEWEST_ROUNDS = 3
 # The race for a control takes at most this share of a trial's budget.
@@ -65,16 +64,16 @@ class CheckedRace:
 
     def admit(self, number: int | None, candidate: Candidate) -> None:
         """Raises `Failed` unless it passes the checks that start a trial. With a `number` it will race."""
-        with paired(self._setup, self._judge, candidate) as pair:
-            check(pair)
-            self._refuse_changed_inputs()
-            if number is None:
-                return
-            side = pair.candidate
-            side.work.on_start = partial(self._note, number)
-            with users_code("candidate"):
-                ms = Timer(self._setup.wall, side.work.steps, waits=True).sample(side.work).ms
-            self._refuse_changed_inputs()
+        pair = check(self._setup, self._judge, candidate)
+        pair.survey.require_response()
+        self._refuse_changed_inputs()
+        if number is None:
+            return
+        side = pair.candidate
+        side.work.on_start = partial(self._note, number)
+        with users_code("candidate"):
+            ms = Timer(self._setup.wall, side.work.steps, waits=True).sample(side.work).ms
+        self._refuse_changed_inputs()
         self._works[number] = side.work
         if self._quickest is None or ms < self._quickest[0]:
             self._quickest = ms, side
@@ -139,7 +138,7 @@ class CheckedRace:
                     min(each).ms for each in zip(*(timer.sample_each(works) for _ in range(2)), strict=True)
                 ]
                 if on_host and any(
-                    host > _HOST_BOUND * max(min(on_host), ms)
+                    is_host_bound(host, max(min(on_host), ms))
                     for host, ms in zip(on_host, times, strict=True)
                 ):
                     timer = None
@@ -173,7 +172,7 @@ def rank_options(setup: Setup, control: Fastest) -> list[str]:
         for number, name in enumerate(names):
             try:
                 with users_code("set-up"):
-                    option = resolve(control.options[name], setup.inputs.values)
+                    option = setup.built(control.options[name])
                 race.admit(number, option)
             except Failed as failed:
                 # Leaving a broken option out in silence would flatter every candidate.

@@ -1,28 +1,24 @@
-"""Sampling a checked pair by each of its clocks, and choosing the clock that gives the verdict."""
+"""Sampling a checked pair by each of its clocks."""
 
 import random
 import statistics
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-from qsabench.checks.failure import Failed, fail
-from qsabench.checks.pair import Pair
+from qsabench.checks.failure import Failed, fail, users_code
+from qsabench.checks.pair import Pair, Speeds
 from qsabench.checks.side import BoundSide
+from qsabench.clocks.calls import Workload
 from qsabench.clocks.ordering import ordering_warnings
 from qsabench.clocks.timer import Timer
 from qsabench.clocks.wall import Reading
 from qsabench.machine import conditions
-from qsabench.result.derive import (
-    clocks_disagree,
-    deciding_clock,
-    is_host_bound,
-    stored_estimate,
-    with_statistics,
-)
-from qsabench.result.trial import SIDES, Arm, ClockResult, KernelTime, Side, Trial
+from qsabench.result.deciding import Seen, clocks_disagree, deciding_clock
+from qsabench.result.derive import Judged, judged
+from qsabench.result.trial import SIDES, Caution, ClockResult, KernelTime, Side
 from qsabench.trial.plan import clocks_for, warmed_timer
-from qsabench.trial.sampling import sample_blocks
+from qsabench.trial.sampling import Sampler, sample_blocks
 from qsabench.trial.setup import Setup
 
 # The shares of the budget for the clocks that come before the device clock, which gets the rest. Wall time is
@@ -30,104 +26,124 @@ from qsabench.trial.setup import Setup
 _SHARES = {"wall": 0.05, "queued": 0.35}
 _WALL_BLOCKS = 8
 _RUNS_FOR_KERNELS = 3
+# A side that takes less than this many empty calls may do no work.
+_NEAR_EMPTY = 1.5
 
 
 @dataclass(frozen=True)
 class Timing:
-    """`trial` has one clock's samples and verdict. `timer` took them, and has stopped."""
+    """One clock's samples and verdict. `timer` took them, and has stopped."""
 
-    trial: Trial
     timer: Timer
-    readings: dict[Side, list[Reading]]
+    samples: Sampler[Side]
+    judged: Judged
+    kernels: dict[Side, list[KernelTime]]
+    warnings: list[Caution]
+
+    def ms(self, side: Side) -> list[float]:
+        return _rounded(self.samples.ms(side))
+
+    def median_ms(self, side: Side) -> float:
+        return statistics.median(self.ms(side))
+
+    def seen(self) -> Seen:
+        return Seen(self.judged.estimate, self.judged.verdict, [self.median_ms(side) for side in SIDES])
+
+    def result(self) -> ClockResult:
+        return ClockResult(
+            verdict=self.judged.verdict,
+            speedup=self.judged.estimate.speedup,
+            speedup_ci=self.judged.estimate.interval,
+            control_ms=self.median_ms("control"),
+            candidate_ms=self.median_ms("candidate"),
+        )
 
 
-def time_by_each_clock(trial: Trial, pair: Pair, setup: Setup) -> dict[str, Timing]:
+@dataclass(frozen=True)
+class Timed:
+    """What all of a trial's clocks found."""
+
+    by_clock: dict[str, Timing]
+    deciding: Timing
+    speeds: Speeds
+
+    @property
+    def warnings(self) -> list[Caution]:
+        verdicts = {name: each.judged.verdict for name, each in self.by_clock.items()}
+        return [*self.deciding.warnings, *clocks_disagree(verdicts, self.deciding.timer.clock.name)]
+
+    @property
+    def seconds_to_decide(self) -> float | None:
+        seconds = self.deciding.judged.seconds_to_decide
+        return seconds / _SHARES["queued"] if seconds and len(self.by_clock) > 1 else seconds
+
+
+def time_pair(pair: Pair, setup: Setup, identifier: str) -> Timed:
     """All of the clocks share the budget."""
     settings, sides = setup.settings, list(pair.sides.values())
     names = clocks_for(sides, setup)
     if settings.kernels and "device" not in names:
         raise fail("invalid", "--kernels needs the device clock, and both sides' outputs on an NVIDIA GPU.")
-    timings, left = {}, settings.budget
+    timings, left = dict[str, Timing](), settings.budget
     if "device" in names and not settings.sustain:
         names = ["wall", *names]
     for name in names:
         is_last = name == names[-1]
-        changes: dict[str, Any] = {"budget": max(left, 1e-9) if is_last else _SHARES[name] * settings.budget}
-        if name == "wall" and not is_last and settings.blocks:
-            changes["blocks"] = min(settings.blocks, _WALL_BLOCKS)
-        own = replace(setup, settings=settings.model_copy(update=changes))
-        with warmed_timer(name, sides, own) as timer:
+        budget = max(left, 1e-9) if is_last else _SHARES[name] * settings.budget
+        is_for_record = name == "wall" and not is_last and settings.blocks
+        blocks = min(settings.blocks or 0, _WALL_BLOCKS) if is_for_record else settings.blocks
+        own = replace(setup, settings=settings.model_copy(update={"budget": budget, "blocks": blocks}))
+        with users_code("control or the candidate"), warmed_timer(name, sides, own) as timer:
             if timer:
-                timings[name] = _timing(trial, pair, own, timer)
-                left -= min(timings[name].trial.sampling_seconds or 0, own.settings.budget)
+                timings[name] = _timing(pair, own, timer, random.Random(f"{settings.seed}/{identifier}"))
+                left -= min(timings[name].samples.seconds, budget)
     if settings.clock not in ("auto", *timings):
         raise unseen(settings.clock)
-    return timings
+    seen = {name: each.seen() for name, each in timings.items()}
+    # The guards reason about the host's time, which a tracer would have inflated.
+    host = timings.get("queued") or next(iter(timings.values()))
+    speeds = speeds_of(pair, host.timer, host.samples.readings)
+    return Timed(timings, timings[deciding_clock(seen, settings.clock)], speeds)
 
 
-def decided(timings: dict[str, Timing], setup: Setup) -> Trial:
-    """The trial by the clock that decides, with what the others found."""
-    trials = {name: timing.trial for name, timing in timings.items()}
-    name = setup.settings.clock if setup.settings.clock != "auto" else _auto_choice(trials)
-    trial, update = trials[name], dict[str, object]()
-    for side in SIDES:
-        arms = {clock: getattr(each, side) for clock, each in trials.items()}
-        more = {"kernels": arms["device"].kernels} if "device" in arms else {}
-        if "wall" in arms and name != "wall":
-            more |= {"wall_median_ms": arms["wall"].median_ms, "wall_samples_ms": arms["wall"].samples_ms}
-        update[side] = arms[name].model_copy(update=more)
-    update |= {
-        f"{clock}_speedup": each.speedup
-        for clock, each in trials.items()
-        if f"{clock}_speedup" in Trial.model_fields
-    }
-    update["by_clock"] = {clock: ClockResult.of(each) for clock, each in trials.items()}
-    update["sampling_seconds"] = sum(each.sampling_seconds or 0 for each in trials.values())
-    if trial.seconds_to_decide and len(trials) > 1:
-        update["seconds_to_decide"] = trial.seconds_to_decide / _SHARES["queued"]
-    return trial.model_copy(update=update).warned(
-        clocks_disagree({clock: each.verdict for clock, each in trials.items()}, name)
+def speeds_of(pair: Pair, timer: Timer, readings: Mapping[Side, Sequence[Reading]]) -> Speeds:
+    best = {name: min(reading.wall_ms for reading in taken) for name, taken in readings.items()}
+    near_empty = frozenset(
+        name
+        for name, side in pair.sides.items()
+        if timer.clock.counts_host and best[name] < _NEAR_EMPTY * _empty_call_ms(side, timer, pair)
     )
+    return Speeds(best, near_empty)
 
 
 def unseen(clock: str) -> Failed:
     return fail("invalid", f"One side does no work on the GPU, so --clock {clock} cannot time it.")
 
 
-def _auto_choice(trials: dict[str, Trial]) -> str:
-    if "device" not in trials:
-        return "queued" if "queued" in trials else "wall"
-    device, queued = (stored_estimate(trials[name]) for name in ("device", "queued"))
-    assert device and queued
-    times = ([trials[name].median_ms(side) or 0 for name in ("queued", "device")] for side in SIDES)
-    host_bound = any(is_host_bound(*each) for each in times)
-    return deciding_clock(device, trials["device"].verdict, queued, trials["queued"].verdict, host_bound)
-
-
-def _timing(trial: Trial, pair: Pair, setup: Setup, timer: Timer) -> Timing:
+def _timing(pair: Pair, setup: Setup, timer: Timer, coin: random.Random) -> Timing:
     settings, works = setup.settings, {name: side.work for name, side in pair.sides.items()}
-    samples = sample_blocks(timer, works, settings, random.Random(f"{settings.seed}/{trial.id}"))
+    samples = sample_blocks(timer, works, settings, coin)
+    control, candidate = (_rounded(samples.ms(name)) for name in SIDES)
     warnings = conditions.warnings_for(conditions.current_state(), sustained=bool(settings.sustain))
     if timer.clock.name == "queued" and not timer.waits:
-        quickest_ms = min(statistics.median(samples.ms(name)) for name in SIDES)
-        warnings += ordering_warnings(pair.sides["control"].example, setup.wall, quickest_ms)
-    arms: dict[str, Arm] = {
-        name: Arm(
-            samples_ms=[float(f"{ms:.7g}") for ms in samples.ms(name)],
-            repeats=timer.calls(side.work),
-            kernels=_kernels(side, timer) if settings.kernels and timer.clock.name == "device" else None,
-        )
-        for name, side in pair.sides.items()
-    }
-    how = {
-        "clock": timer.clock.name,
-        "tick_ms": timer.tick_ms,
-        "repeats": timer.repeats,
-        "waits": timer.waits,
-    }
-    taken = {"status": "ok", "order": samples.order, "sampling_seconds": samples.seconds}
-    timed = trial.warned(warnings).model_copy(update={**how, **taken, **arms})
-    return Timing(with_statistics(timed, settings.threshold), timer, samples.readings)
+        quickest_ms = min(map(statistics.median, (control, candidate)))
+        warnings += ordering_warnings(pair.control.example, setup.wall, quickest_ms)
+    lists_kernels = settings.kernels and timer.clock.name == "device"
+    kernels = {name: _kernels(side, timer) for name, side in pair.sides.items() if lists_kernels}
+    found = judged(control, candidate, timer.tick_ms, samples.seconds, settings.threshold)
+    return Timing(timer, samples, found, kernels, [*warnings, *found.warnings])
+
+
+def _rounded(times: Sequence[float]) -> list[float]:
+    """As they are stored, so that a file gives the same verdict."""
+    return [float(f"{ms:.7g}") for ms in times]
+
+
+def _empty_call_ms(side: BoundSide, timer: Timer, pair: Pair) -> float:
+    """The time of a call that only returns arrays which `side` has already computed."""
+    empty = Workload(lambda: side.example, (), side.example)
+    alike = Timer(pair.wall, timer.calls(side.work), timer.waits)
+    return statistics.median(reading.ms for reading in alike.sample_each([empty] * 5))
 
 
 def _kernels(side: BoundSide, timer: Timer) -> list[KernelTime]:

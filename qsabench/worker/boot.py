@@ -15,7 +15,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 # The harness needs these, and an environment that was made for an earlier qsabench may lack them.
-_PLUMBING = ("lazy_loader", "ml_dtypes", "platformdirs", "safetensors", "wrapt")
+_PLUMBING = ("lazy_loader", "ml_dtypes", "platformdirs", "safetensors", "wrapt", "xxhash")
 
 
 class _Lender:
@@ -47,7 +47,7 @@ def main() -> None:
     # A missing back end is reported in the reply to the first request.
     with contextlib.suppress(ImportError, RuntimeError):
         importlib.import_module("mlx.core").device_info()
-    serve(channel)
+    serve(channel, stacks)
 
 
 def _import_harness() -> None:

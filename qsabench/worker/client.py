@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -28,16 +28,19 @@ _HASHING_LIMIT_S = 3600.0
 _GRAPHS = "MLX_USE_CUDA_GRAPHS"
 
 
-class TracerCrashed(Exception):
-    """CUPTI can crash in the launch of a CUDA graph that MLX has updated, through no fault of the
-    kernels. The next worker will use no graphs, so the work is worth one more try."""
+class WorthRetrying(Exception):
+    """A worker was lost to something besides the given work, which the next one will avoid."""
 
 
-def retried_without_graphs(work: Callable[[], Value]) -> Value:
-    try:
-        return work()
-    except TracerCrashed:
-        return work()
+class TracerCrashed(WorthRetrying):
+    """CUPTI can crash in the launch of a CUDA graph that MLX has updated. The next worker uses no graphs."""
+
+
+def retried(work: Callable[[], Value]) -> Value:
+    """Each retry avoids one more cause, so there are few."""
+    while True:
+        with suppress(WorthRetrying):
+            return work()
 
 
 @dataclass(frozen=True)
@@ -126,10 +129,12 @@ class WorkerClient:
             ):
                 self.turn_graphs_off()
                 raise TracerCrashed from None
+            self._avoid_last_attempt()
             raise Failed(replace(failed.failure, message=self._public(failed.failure.message))) from None
         reply = decode_reply(line, self._public)
         if not reply.healthy:
             self.stop()
+            self._avoid_last_attempt()
         if reply.unserved:
             return self.ask(request, timeout)
         if reply.refusal is not None:
@@ -137,6 +142,13 @@ class WorkerClient:
         if reply.failure:
             raise Failed(reply.failure)
         return value_of(reply, request)
+
+    def _avoid_last_attempt(self) -> None:
+        """If the worker was lost on another input than the given one, the next is told not to try that."""
+        assert self._process
+        if (name := self._process.last_attempt) and name not in self._open.fatal_attempts:
+            self._open = replace(self._open, fatal_attempts=self._open.fatal_attempts | {name})
+            raise WorthRetrying
 
     def settle_control(self, case: int) -> None:
         """Ask for this before a case is timed. If its control is a `Fastest`, only the first worker races."""

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from qsabench.arrays import constant_name
-from qsabench.arrays.reach import objects_behind
+from qsabench.arrays.walk import objects_in
 from qsabench.base.privacy import fingerprint, is_secret_name, public_text
 from qsabench.result.ids import bracketed, label
 
@@ -89,7 +89,7 @@ def _text(value: Any) -> str:
     if isinstance(value, set | frozenset) and len(value) > 1 and not _is_ordered_alike(value):
         return f"{{{', '.join(sorted(label(plain(item)) for item in value))}}}"
     text = str(value)
-    for each in objects_behind(value) if "{" in text else ():
+    for each in objects_in(value) if "{" in text else ():
         if isinstance(each, set | frozenset) and not _is_ordered_alike(each):
             items = list(map(repr, each))
             text = text.replace(f"{{{', '.join(items)}}}", f"{{{', '.join(sorted(items))}}}")

@@ -19,6 +19,7 @@ from traceback import FrameSummary
 from qsabench.arrays import WORKER_VARIABLES
 from qsabench.checks.failure import Failed, fail, last_frames, users_frames
 from qsabench.result.trial import Origin
+from qsabench.worker import last_attempt
 from qsabench.worker.cleanup import CleanupShell
 
 _PACKAGE = Path(__file__).parents[1]
@@ -59,6 +60,7 @@ class WorkerProcess:
         self._launch = launch
         self._socket, theirs = socket.socketpair()
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the worker
+        last_attempt.make_room(self._stacks.fileno())
         program = [launch.python or sys.executable, "-P", _BOOT, "theirs" if launch.python else "ours"]
         descriptors = [theirs.fileno(), self._stacks.fileno()]
         lent = (
@@ -86,6 +88,8 @@ class WorkerProcess:
         self._partial_line = b""
         self._printed: list[str] = []
         self.closed = self.crashed_in_tracer = False
+        # The side and input that it was trying when it was closed, if any.
+        self.last_attempt: str | None = None
 
     def exchange(self, line: bytes, timeout: float) -> bytes:
         """The worker's answer. If it dies or takes too long, it is closed and `Failed` is raised."""
@@ -121,6 +125,7 @@ class WorkerProcess:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._cleanup.dismiss()
         self._process.wait()
+        self.last_attempt = last_attempt.noted(self._stacks.fileno())
         for resource in (self._selector, self._socket, self._output, self._stacks):
             resource.close()
 

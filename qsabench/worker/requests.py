@@ -45,9 +45,10 @@ class Open(Request[Opened]):
     job: Job
     tree: Tree | None
     measuring: bool
+    fatal_attempts: frozenset[str] = frozenset()
 
     def serve(self, session: Session) -> Opened:
-        job = self.job
+        job, session.attempts.fatal = self.job, self.fatal_attempts
         session.open(job, self.tree)
         if self.measuring:
             check_usable(job.settings)

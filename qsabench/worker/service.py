@@ -2,17 +2,20 @@
 
 import socket
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from qsabench.base.errors import InputError, describe
 from qsabench.checks.failure import Failed, fail, locate, own_code
+from qsabench.worker import last_attempt
 from qsabench.worker.baseline import NeedsNewWorker
 from qsabench.worker.protocol import Reply, Request, decode_request, encode_reply
 from qsabench.worker.session import Session
 
 
-def serve(descriptor: int) -> None:
+def serve(descriptor: int, stacks: int) -> None:
     session = Session()
+    session.attempts.note = partial(last_attempt.note, stacks)
     with socket.socket(fileno=descriptor) as channel, channel.makefile("rb") as lines:
         for line in lines:
             channel.sendall(encode_reply(answer(decode_request(line), session)))

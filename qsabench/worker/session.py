@@ -10,6 +10,7 @@ from qsabench.base.errors import InputError, unknown
 from qsabench.base.install import require_backend
 from qsabench.case.case import Candidate, Case, Entry, Fastest, Skip, resolve
 from qsabench.case.tolerance import make_tolerance
+from qsabench.checks.attempts import Attempts
 from qsabench.checks.failure import fail, users_code
 from qsabench.checks.inputs import GuardedInputs
 from qsabench.machine.backend import active_backend, use_cpu
@@ -47,6 +48,7 @@ class Session:
     def __init__(self) -> None:
         self.healthy = True
         self.sources, self.resources = Sources(), ExitStack()
+        self.attempts = Attempts()
         self.rankings: dict[int, list[str]] = {}
         self._own_tree: OwnTree | None = None
         self._built: BuiltCase | None = None
@@ -95,7 +97,8 @@ class Session:
             if self._backend != active_backend():
                 raise Skip(f"This machine has no {self._backend} back end.")
             built.inputs = built.inputs or GuardedInputs(built.case.make_inputs())
-        return Setup(built.case, built.inputs, self.job.settings)
+        self.attempts.subjects |= dict.fromkeys(("control", "reference"), str(index))
+        return Setup(built.case, built.inputs, self.job.settings, attempts=self.attempts)
 
     def control(self, index: int) -> Candidate:
         built, inputs = self.build(index), self.setup(index).inputs
@@ -115,11 +118,12 @@ class Session:
             raise fail("skipped", entry.skip)
         _forget_compiled()
         setup, control = self.setup(index), self.control(index)
+        self.attempts.subjects["candidate"] = identifier
         with users_code("set-up", (InputError,)):
             return (
                 setup,
                 control,
-                control if entry is built.case.control else resolve(entry, setup.inputs.values),
+                control if entry is built.case.control else setup.built(entry),
             )
 
     def hold(self, held: Held) -> Held:

@@ -12,9 +12,9 @@ from qsabench.checks.failure import fail
 from qsabench.checks.numerics import Numerics
 from qsabench.clocks.wall import Reading, WallClock
 from qsabench.jobs.gate.gate import GateRules, run_gate
+from qsabench.jobs.gate.outputs import CompareOutputs, SaveOutputs
 from qsabench.jobs.gate.requests import (
-    CompareOutputs,
-    SaveOutputs,
+    SaveWitnesses,
     TakeSample,
     UsesSeveralCores,
     UseTimer,
@@ -85,6 +85,7 @@ class Scripted(WorkerClient):
             CompareOutputs: dict.fromkeys(SIDES, EQUAL),
             UseTimer: 1e-6,
             SaveOutputs: None,
+            SaveWitnesses: [],
             UsesSeveralCores: self.threaded,
         }[type(request)]
 

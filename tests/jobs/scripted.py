@@ -2,7 +2,7 @@
 
 from qsabench import Candidate, Case, Trial
 from qsabench.arrays import at_work
-from qsabench.arrays.tree import leaves, output_leaves
+from qsabench.arrays.walk import Role, Routes, leaves, output_leaves
 from qsabench.checks.inputs import GuardedInputs
 from qsabench.clocks.calls import Workload
 from qsabench.clocks.wall import WallClock
@@ -48,7 +48,14 @@ def codes(trial):
     return [warning.code for warning in trial.warnings]
 
 
+def work_of(fn, *inputs, **case):
+    """What a clock would time of `fn(*inputs)`."""
+    setup = Setup(Case(control=fn, **case), GuardedInputs(inputs), Settings())
+    return setup.bind("control", Candidate(fn)).work
+
+
 def timed_call(fn, inputs, example):
     """What a clock would time of `fn(*inputs)`, whose outputs are like `example`."""
-    given = [leaf for _, leaf in leaves(inputs)]
-    return Workload(fn, inputs, at_work(output_leaves(example).values(), given)).ready(1)
+    given, outputs = [leaf for _, leaf in leaves(inputs)], output_leaves(example)
+    routes = {Role.OUTPUT: Routes(Role.OUTPUT, outputs.items())}
+    return Workload(fn, inputs, at_work(outputs.values(), given), routes=routes).ready(1)

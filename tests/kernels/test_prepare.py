@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from qsabench.capture.preparation import Angles, Preparation, Rope, prepare
-from qsabench.checks.numerics import compare
 from qsabench.kernels import dispatch
 from qsabench.kernels.prepare import cuda, fused, metal
+from tests.compared import compare
 
 TOKENS = 37
 HEADS = {"q": 6, "k": 3, "v": 3}

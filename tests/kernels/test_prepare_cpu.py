@@ -15,10 +15,10 @@ import pytest
 
 from qsabench import InputError
 from qsabench.capture.preparation import Angles, Rope, prepare
-from qsabench.checks.numerics import compare
 from qsabench.kernels import native, probe
 from qsabench.kernels.prepare import cpu
 from qsabench.kernels.prepare.fused import PREPARE, fallback_warning
+from tests.compared import compare
 from tests.conftest import ROOT
 from tests.kernels.test_prepare import CASES, HEADS, TOKENS, make
 

@@ -7,10 +7,10 @@ import pytest
 
 import qsabench
 from qsabench.capture.preparation import Angles, Preparation, Rope, prepare
-from qsabench.checks.numerics import compare
 from qsabench.kernels.prepare import metal, qkv
 from qsabench.kernels.prepare.fused import PREPARE
 from qsabench.kernels.probe import noise
+from tests.compared import compare
 from tests.kernels.test_matmul_cuda import strided, unaligned
 from tests.metal_emulation import emulated_and_on_device
 from tests.metal_emulation.cases import Prepared

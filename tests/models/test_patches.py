@@ -260,12 +260,13 @@ def test_a_patch_may_keep_only_what_suits_any_input(llama, write, phase, kept, r
     assert status == "ok" or ".0.mlp" in trial.error
 
 
-def test_other_inputs_keep_their_range_and_their_counts_above_zero():
+def test_other_inputs_keep_their_range_and_their_masks():
     phase, seen = Phase(), []
-    phase.inputs = (mx.array([-1, 0, 1, 9]), mx.array([True, False]))
+    phase.inputs = (mx.array([4, 0, 1, 9]), mx.array([True, False]), mx.array([-1, 0, 1, 9]))
     phase.step = lambda _, *inputs: seen.extend(each.tolist() for each in inputs) or inputs
     phase.run_on_other_inputs(None)
-    assert seen == [[-1, 0, 1, 5], [True, False]] and phase.inputs[0].tolist() == [-1, 0, 1, 9]
+    assert seen[0] != [4, 0, 1, 9] and sorted(seen[0]) == [0, 1, 4, 9]
+    assert seen[1:] == [[True, False], [-1, 0, 1, 9]] and phase.inputs[0].tolist() == [4, 0, 1, 9]
 
 
 AWKWARD = """

@@ -6,6 +6,7 @@ import pytest
 
 from qsabench import Tolerance
 from qsabench.arrays import adapter, chunks
+from qsabench.arrays.walk import Place, Role
 from qsabench.checks import projection
 from qsabench.result.projections import output_fault
 from qsabench.result.trial import Arm
@@ -13,9 +14,14 @@ from qsabench.result.trial import Arm
 X = np.random.default_rng(0).normal(size=(40, 300)).astype(np.float32)
 
 
+def placed(outputs):
+    roles = {name: Role.STATE if name.startswith("state") else Role.OUTPUT for name in outputs}
+    return {Place(role, name.removeprefix(role.value)): outputs[name] for name, role in roles.items()}
+
+
 def arm(outputs, tolerance=None, **fields):
     outputs = outputs if isinstance(outputs, dict) else {"output": outputs}
-    made = Arm(projections=projection.projections(outputs, tolerance), **fields)
+    made = Arm(projections=projection.projections(placed(outputs), tolerance), **fields)
     return Arm.model_validate_json(made.model_dump_json())
 
 
@@ -128,7 +134,7 @@ def test_many_outputs_share_projections_and_none_may_go():
     outputs = {f"output[{n}]": X[n % 40] + n for n in range(300)}
     assert len(arm(outputs).projections) <= 32
     assert "output[150] to output[159]" in fault(outputs, outputs | {"output[155]": -X[0]})
-    assert "only the base has b" in fault({"a": X, "b": X}, {"a": X})
+    assert "only the base has output.b" in fault({".a": X, ".b": X}, {".a": X})
 
 
 def test_a_state_is_compared_unless_it_is_laid_out_anew():

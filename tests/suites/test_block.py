@@ -6,9 +6,9 @@ import pytest
 
 import qsabench
 from qsabench.case.case import resolve
-from qsabench.checks.numerics import compare
 from qsabench.suites.block import VARIANTS, block, block_weights, with_kernels
 from qsabench.suites.block_steps import forward
+from tests.compared import compare
 from tests.metal_emulation.cases import floats
 from tests.suites.test_defaults import DEVICES
 

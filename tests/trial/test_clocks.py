@@ -10,18 +10,13 @@ import numpy as np
 import pytest
 
 import qsabench
-from qsabench.checks.guards.cached import is_seen_to_compute
-from qsabench.checks.inputs import GuardedInputs
-from qsabench.checks.judge import Judge
-from qsabench.checks.numerics import Numerics
-from qsabench.checks.pair import Pair
-from qsabench.checks.side import BoundSide
 from qsabench.clocks import device
 from qsabench.clocks.cupti import Span, Tracer
 from qsabench.clocks.wall import WallClock
 from qsabench.machine import one_core
 from qsabench.stats.estimate import estimate
 from qsabench.stats.verdict import hides_stalls
+from tests.jobs.scripted import Machine
 
 
 class Gpu:
@@ -105,29 +100,16 @@ def test_one_core_lasts_only_for_the_timing():
 
 
 def test_a_run_of_interrupted_calls_does_not_convict_an_honest_candidate():
-    """Its first 30 calls on new values lose their core, as do a third of those on old ones."""
-    now, seen, old_calls = 0.0, set(), itertools.count()
+    """Its calls on new values lose their core, as do a third of those on old ones."""
+    machine, seen, old_calls = Machine(), set(), itertools.count()
 
     def candidate(x):
-        nonlocal now
-        interrupted = len(seen) < 30 if x.tobytes() not in seen else next(old_calls) % 3 == 0
+        machine.spend(4 if x.tobytes() not in seen or next(old_calls) % 3 == 0 else 1)
         seen.add(x.tobytes())
-        now += 4e6 if interrupted else 1e6
         return x + 1
 
-    def control(x):
-        nonlocal now
-        now += 1.05e6
-        return x + 1
-
-    inputs, wall = GuardedInputs([np.arange(1.0, 9.0)]), WallClock(lambda: now, tick_ns=1)
-    arms = [
-        BoundSide(side.__name__, qsabench.Candidate(side), qsabench.Case(control=control), inputs, wall)
-        for side in (control, candidate)
-    ]
-    judge = Judge(arms[0], inputs, None, None)
-    assert is_seen_to_compute(Pair(*arms, inputs, judge, Numerics(None), wall), 1.05)
-    assert len(seen) > 30
+    trial = machine.trial(machine.taking(2.05, lambda x: x + 1), candidate, np.linspace(0, 1, 8), blocks=8)
+    assert trial.status == "ok" and len(seen) > 5
 
 
 @pytest.mark.parametrize(("cores", "several"), [(0.0, False), (1.1, False), (1.8, True)])

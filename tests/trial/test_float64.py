@@ -9,7 +9,7 @@ import pytest
 import qsabench
 from qsabench.arrays import adapter, chunks
 from qsabench.checks.inputs import GuardedInputs
-from qsabench.checks.poison import poisoned
+from qsabench.checks.variations import variations_of
 from tests.conftest import ON_GPU
 
 VALUES = np.random.default_rng(0).standard_normal((5, 9))
@@ -52,16 +52,14 @@ def test_a_trial(x, factor, status):
     assert trial.status == status, trial.error
 
 
-@pytest.mark.parametrize("change", ["scale", "shift", "nudge", "jitter"])
-def test_inputs_are_changed_and_restored(x, change):
+def test_inputs_are_changed_and_restored(x):
     inputs = GuardedInputs([x])
-    getattr(inputs, change)(*((1e-3, 0) if change == "jitter" else ([x],)))
-    assert inputs.are_changed()
-    inputs.restore()
-    assert not inputs.spoiled and x.tolist() == VALUES.tolist()
+    variations = [each for each in variations_of(inputs.operands, False, True) if each.change]
+    for variation in variations:
+        with inputs.varied(variation, 0):
+            assert inputs.are_changed() and x.dtype == mx.float64
+    assert variations and not inputs.are_changed() and x.tolist() == VALUES.tolist()
 
 
-def test_poison_and_duplicates(x):
-    with poisoned([x]):
-        assert np.isnan(np.array(x)).all()
+def test_a_duplicate_has_the_same_values(x):
     assert adapter("mlx.core").duplicate(x).tolist() == VALUES.tolist()

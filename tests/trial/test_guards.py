@@ -17,6 +17,7 @@ from qsabench import Fastest, Tolerance, measure
 from qsabench.arrays import to_numpy
 from qsabench.arrays.exchange import load_leaves, save_leaves
 from qsabench.arrays.fingerprint import fingerprint
+from qsabench.arrays.walk import output_leaves
 from qsabench.checks.numerics import compare
 from tests.jobs.scripted import Machine, codes
 
@@ -131,7 +132,7 @@ def test_the_guards_never_write_to_a_mapped_file(tmp_path, kind):
 
     trial = race(triple, watching, MAPPED[kind](file), ms=0.1)
     assert_cleared(trial)
-    assert len(seen) == 1 and "cache_unchecked" in codes(trial)
+    assert len(seen) == 1 and "inputs[0] with other values" in trial.inputs_checked
 
 
 @pytest.mark.parametrize("kind", ["copy on write", "shared tensor"])
@@ -184,7 +185,7 @@ def test_without_inputs_the_same_arrays_are_caught_and_a_copy_is_warned_of(xp):
         lambda x: (),
         lambda x: (x * 3 for _ in range(1)),
         lambda x: lambda: x * 3,
-        lambda x: SimpleNamespace(y=x * 3),
+        lambda x: SimpleNamespace(y=lambda: x * 3),
         lambda x: (x * 3, iter([x * 2])),
     ],
     ids=["None", "empty", "generator", "function", "object", "nested iterator"],
@@ -235,7 +236,7 @@ def test_a_buffer_that_both_sides_return_must_be_written_by_both(xp, written):
     if written == 64:
         assert_cleared(trial)
     else:
-        assert_caught(trial, "mismatch", "written only by the control")
+        assert_caught(trial, "mismatch", "output differs")
 
 
 @pytest.mark.parametrize("scale", [None, 2], ids=["returned", "scratch"])
@@ -281,7 +282,7 @@ def test_floats_that_a_refused_side_left_in_a_buffer_are_not_inherited(eager):
 def test_going_wrong_later_is_a_mismatch(xp, is_wrong):
     calls = itertools.count()
     trial = race(triple, lambda x: x * (4 if is_wrong(next(calls)) else 3), floats(xp, 8))
-    assert_caught(trial, "mismatch", "wrong after the timing")
+    assert_caught(trial, "mismatch", "but wrong")
 
 
 def test_raising_later_is_an_error():
@@ -316,15 +317,15 @@ def test_a_prepared_table_with_indices_is_honest(xp, indices):
     assert_cleared(race(lambda t, i: (t * 3)[i], lambda t, i: prepared[i], table, integers(xp, indices)))
 
 
-def test_indices_stay_as_they_are_when_floats_suffice():
+def test_indices_stay_in_range():
     seen = set()
 
     def gather(table, indices):
-        seen.add(tuple(indices))
+        seen.update(indices.tolist())
         return table[indices]
 
     assert_cleared(race(gather, gather, floats(np, 10, 4), integers(np, [9, 1, 4, 0])))
-    assert seen == {(9, 1, 4, 0)}
+    assert seen >= {9, 1, 4, 0} and min(seen) == 0 and max(seen) == 9
 
 
 def test_changed_offsets_stay_sorted_and_in_range():
@@ -412,18 +413,14 @@ def test_refusing_the_changed_values_is_honest():
 def test_the_guards_leave_inputs_with_their_bits_and_strides(dtype):
     x = (mx.abs(floats(mx, 8, 16)) * 2).astype(dtype).T
     before, strides = fingerprint(x), memoryview(x).strides if dtype != mx.bfloat16 else None
-    assert_cleared(race(mx.zeros_like, mx.zeros_like, x))
+    assert_cleared(race(mx.ones_like, mx.ones_like, x))
     assert fingerprint(x) == before
     assert strides is None or memoryview(x).strides == strides
 
 
 def test_outputs_cross_to_another_process_bit_for_bit(tmp_path):
-    leaves = {
-        "output[0]": mx.array([-0.0, 1.5, float("nan")], mx.bfloat16),
-        "output[1]": np.arange(6).reshape(2, 3).T,
-        "output[2]": "name",
-    }
-    save_leaves(leaves, tmp_path)
+    outputs = [mx.array([-0.0, 1.5, float("nan")], mx.bfloat16), np.arange(6).reshape(2, 3).T, "name"]
+    save_leaves(leaves := output_leaves(outputs), tmp_path)
     assert compare(leaves, load_leaves(tmp_path), Tolerance.exact()).problem is None
-    other = leaves | {"output[0]": mx.abs(leaves["output[0]"])}
+    other = output_leaves([mx.abs(outputs[0]), *outputs[1:]])
     assert "other bits" in compare(other, load_leaves(tmp_path), Tolerance.exact()).problem

@@ -11,8 +11,8 @@ import pytest
 import qsabench
 from qsabench.arrays import WORKER_VARIABLES, adapter, constant_name, dtype_like, to_numpy
 from qsabench.arrays.fingerprint import fingerprint
-from qsabench.arrays.tree import output_leaves
-from qsabench.clocks.calls import Workload
+from qsabench.arrays.walk import output_leaves
+from tests.jobs.scripted import work_of
 
 jax = pytest.importorskip("jax", reason="needs JAX")
 jnp = jax.numpy
@@ -85,20 +85,21 @@ def test_every_call_is_waited_for_in_any_container(wrap):
         made.append(slow(x))
         return wrap(made[-1])
 
-    Workload(fn, [x], output_leaves(fn(x)).values()).ready(3)(3)
+    work_of(fn, x).ready(3)(3)
     assert all(each.is_ready() for each in made)
     assert measure(lambda x: wrap(x * 3), lambda x: wrap(x * 3.01), floats(8)).status == "mismatch"
 
 
 @pytest.mark.parametrize("waits", [False, True])
 def test_a_state_is_waited_for(waits):
-    x, state = floats(256, 256), {}
-    Workload(lambda x, state: state.update(y=slow(x)), [x], [x], lambda: state).ready(2, waits)(2)
-    assert state["y"].is_ready()
+    x, states = floats(256, 256), []
+    work = work_of(lambda x, state: state.update(y=slow(x)), x, state=lambda: states.append({}) or states[-1])
+    work.ready(2, waits)(2)
+    assert states[-1]["y"].is_ready()
 
 
 def test_a_pytrees_fields_are_named():
-    assert list(output_leaves(TrainState({"w": floats(2)}, triple))) == ["output.params.w"]
+    assert list(map(str, output_leaves(TrainState({"w": floats(2)}, triple)))) == ["output.params.w"]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "int32"])
@@ -162,6 +163,9 @@ def test_an_honest_candidate_is_not_accused_where_arrays_cannot_be_changed(monke
 
     monkeypatch.setattr(adapter("jax"), "overwrite", lambda array, _: array.no_such_method())
     trial = measure(unhurried, triple, floats(64))
+    assert trial.status == "ok" and "inputs[0] with other values" in trial.inputs_checked
+    answer = triple(x := floats(64))
+    trial = measure(unhurried, lambda _: answer + 0, x)
     assert trial.status == "ok" and "cache_unchecked" in [each.code for each in trial.warnings]
 
 

@@ -14,7 +14,7 @@ import qsabench
 from qsabench import Fastest, InputError, Tolerance, picked_scores
 from qsabench.arrays import adapter
 from qsabench.arrays.exchange import load_leaves, save_leaves
-from qsabench.arrays.tree import output_leaves
+from qsabench.arrays.walk import output_leaves
 from qsabench.case.tolerance import make_tolerance
 from qsabench.checks.logits import divergence
 from qsabench.checks.numerics import compare
@@ -45,7 +45,9 @@ def test_a_candidate_that_is_nearer_the_truth_is_ok():
     trial = machine.trial(
         machine.taking(1, narrow), machine.taking(1, wide), TERMS, reference=reference, blocks=8
     )
-    assert (trial.status, trial.verdict, reference.calls) == ("ok", "same", 1)
+    assert (trial.status, trial.verdict) == ("ok", "same") and reference.calls <= 1 + len(
+        trial.inputs_checked
+    )
     for arm, side in ((trial.control, narrow), (trial.candidate, wide)):
         error = np.linalg.norm(side(TERMS) - truth(TERMS)) / np.linalg.norm(truth(TERMS))
         assert arm.reference_error == pytest.approx(error)
@@ -73,13 +75,12 @@ def test_equal_bits_are_still_demanded_beside_a_reference():
     ],
 )
 def test_nearness_to_the_truth(right, control, candidate, passes):
-    sides = [{"y": np.float16(each)} for each in (control, candidate)]
-    assert (compare(*sides, None, {"y": np.float64(right)}).problem is None) == passes
+    sides = [output_leaves(np.float16(each)) for each in (control, candidate)]
+    assert (compare(*sides, None, output_leaves(np.float64(right))).problem is None) == passes
 
 
 def test_ids_may_be_wrong_no_more_often_than_the_controls():
-    right, off = {"ids": np.int64([4, 7, 9])}, {"ids": np.int32([4, 7, 8])}
-    same = {"ids": np.int32([4, 7, 9])}
+    right, off, same = map(output_leaves, (np.int64([4, 7, 9]), np.int32([4, 7, 8]), np.int32([4, 7, 9])))
     assert compare(off, same, None, right).problem is None
     assert "1 more of its elements" in compare(same, off, None, right).problem
 
@@ -237,13 +238,13 @@ def test_a_loss_from_ids_has_the_precision_of_its_weights(factor, status):
     assert trial.status == status
 
 
-@pytest.mark.parametrize(("factor", "warned"), [(-1, True), (1.001, False)])
-def test_a_relative_limit_that_a_mask_outweighs_is_warned_of(factor, warned):
+@pytest.mark.parametrize(("factor", "status"), [(-1, "mismatch"), (1.05, "mismatch"), (1 + 1e-6, "ok")])
+def test_a_relative_limit_that_a_mask_outweighs_hides_no_error(factor, status):
     def masked(factor):
         return lambda x: np.where(np.tri(32), x * factor, -1e9)
 
     trial = race(masked(1), masked(factor), floats(np, 32, 32), tolerance=Tolerance(relative_rmse=1e-6))
-    assert (trial.status, "loose_tolerance" in codes(trial)) == ("ok", warned)
+    assert trial.status == status and (status == "ok" or "such as a mask" in trial.error)
 
 
 def test_a_rare_wrong_answer_of_a_cheap_candidate_is_found():
@@ -267,12 +268,8 @@ def test_a_race_refuses_an_option_that_leans_on_anothers_buffer():
         return lambda x: (np.multiply(x[:count], 3, out=out[:count]), out)[1]
 
     control = Fastest({"plain": triple, "whole": writing(8), "part": writing(7)})
-    trial = qsabench.measure(control, triple, np.arange(8), **QUICK)
-    assert (trial.status, "'part'" in trial.error, "another candidate" in trial.error) == (
-        "mismatch",
-        True,
-        True,
-    )
+    trial = qsabench.measure(control, triple, np.array([3, 1, 4, 0, 5, 9, 2, 6]), **QUICK)
+    assert (trial.status, "'part'" in trial.error, trial.worst.index) == ("mismatch", True, [7])
 
 
 def test_a_buffer_whose_rest_was_prepared_is_honest():
@@ -314,7 +311,7 @@ def test_what_has_no_comparable_values_is_invalid():
     meta = qsabench.measure(triple, triple, torch.ones(3, device="meta"), **QUICK)
     assert (meta.status, "MetaTensor" in meta.error) == ("invalid", True)
     matrix = sparse.eye_array(3, format="csr")
-    assert qsabench.measure(triple, triple, matrix, **QUICK).status == "invalid"
+    assert qsabench.measure(triple, lambda x: x * 4, matrix, **QUICK).status == "mismatch"
     assert qsabench.measure(triple, triple, np.ones(3), view=lambda y: matrix @ y, **QUICK).status == "ok"
 
 

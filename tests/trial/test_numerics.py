@@ -14,7 +14,7 @@ from hypothesis.extra import numpy as arrays
 
 from qsabench import Tolerance
 from qsabench.arrays import adapter, chunks
-from qsabench.arrays.tree import output_leaves
+from qsabench.arrays.walk import output_leaves
 from qsabench.checks.difference import difference
 from qsabench.checks.numerics import compare
 

@@ -169,7 +169,7 @@ def test_kernels_are_listed_for_one_call(nvidia):
 def test_a_cold_queue_gives_each_call_other_memory(mac):
     seen, function = [], mac.function(20)
     trial = mac.trial(function, lambda x: seen.append(x.ctypes.data) or function(x), cache="cold")
-    assert trial.clock == "queued" and 50 < trial.repeats == len(set(seen))
+    assert trial.clock == "queued" and 50 < trial.repeats == len(set(seen[: -len(trial.inputs_checked) - 2]))
 
 
 def test_a_cold_side_with_weights_of_its_own_is_not_queued(mac):

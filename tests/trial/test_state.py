@@ -16,17 +16,16 @@ import pytest
 import qsabench
 from qsabench import Candidate, Case, Result
 from qsabench.arrays import library_of
-from qsabench.arrays.reach import arrays_behind, state_arrays, state_leaves
+from qsabench.arrays.walk import Role, arrays_in, state_leaves
 from qsabench.checks.guards import hidden_state
 from qsabench.checks.inputs import GuardedInputs
-from qsabench.clocks.calls import Workload
 from qsabench.report import terminal
 from qsabench.report.of_result import report_of_result
 from qsabench.result.settings import Settings
 from qsabench.trial.pipeline import run_trial
 from qsabench.trial.setup import Setup
 from tests.jobs.helpers import QUICK
-from tests.jobs.scripted import Machine, codes
+from tests.jobs.scripted import Machine, codes, work_of
 
 measure = partial(qsabench.measure, blocks=1, warmup=0, budget=0.05)
 X = mx.arange(1.0, 9.0)
@@ -223,7 +222,9 @@ def test_the_state_is_built_outside_the_clock_and_evaluated_inside_it():
         return x + 1
 
     made = []
-    call = Workload(lazily, [X], [X], lambda: made.append(Cache()) or made[-1], steps=2).ready(4)
+    work = work_of(lazily, X, state=lambda: made.append(Cache()) or made[-1], steps=2)
+    made.clear()
+    call = work.ready(4)
     assert len(made) == 2
     call(4)
     assert len(made) == 2 and not any(library_of(X).unstarted_work(cache.keys) for cache in made)
@@ -341,9 +342,9 @@ def test_arrays_are_reached_through_attributes_slots_modules_and_cycles():
 
     state = [Slotted(X), {"layer": nn.RMSNorm(4), object(): 3}]
     state[0].parent = state
-    paths = [path for path, _ in state_leaves(state)]
+    paths = list(map(str, state_leaves(state)))
     assert {"state[0].keys", "state[1].layer.weight", "state[1][1]"} <= set(paths)
-    assert len(state_arrays(state, (mx.array,))) == len(arrays_behind(lambda: state)) == 2
+    assert len(arrays_in(state)) == len(arrays_in(lambda: state, Role.HELD)) == 2
 
 
 @pytest.mark.parametrize(
@@ -388,7 +389,7 @@ def test_state_serves_run_tune_and_golden(cli):
     cli("tune", "bench.py", "--table", "t.json", *QUICK)
     assert '"times": 1' in json.dumps(json.loads((cli.folder / "t.json").read_text()))
     cli("golden", "record", "bench.py", "--out", "g.jsonl")
-    assert "DIFFER: state" in cli("golden", "check", "g.jsonl", env={"FACTOR": "2"}, code=1).stdout
+    assert "state" in cli("golden", "check", "g.jsonl", env={"FACTOR": "2"}, code=1).stdout
 
 
 def test_a_torch_module_among_the_inputs_is_guarded_and_keeps_its_recorded_hash():

@@ -3,12 +3,17 @@
 That is in a closure, a global, or an object among the inputs. `state=` is the place for it.
 """
 
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+
 from qsabench.arrays import Array, finish, library_of, snapshot
-from qsabench.arrays.reach import arrays_behind
-from qsabench.arrays.tree import leaves
-from qsabench.checks.failure import fail
-from qsabench.checks.pair import Pair
+from qsabench.arrays.walk import Role, arrays_in
+from qsabench.checks.failure import Failed, fail
+from qsabench.checks.inputs import CannotVary
+from qsabench.checks.pair import Pair, Speeds
 from qsabench.checks.side import BoundSide, changed_inputs
+from qsabench.checks.variations import Variation
 from qsabench.clocks.floor import floor_ms
 from qsabench.result.trial import Caution
 from qsabench.result.warnings import HiddenState
@@ -16,35 +21,68 @@ from qsabench.result.warnings import HiddenState
 # Leftover work matters from this many waits on, and this share of the call's own time.
 _FLOORS, _SHARE = 3, 0.05
 _TRIES = 3
+# No other check uses this draw of an input, so a candidate cannot have seen it.
+_UNSEEN_DRAW = 2
+
+
+@dataclass(frozen=True)
+class Leftovers:
+    """What a run left behind: the arrays that it `stored`, and those with work that is `unfinished`.
+
+    `has_new` is also true if it stored only what it returned. `work` counts the unfinished operations, and
+    the shapes that they give.
+    """
+
+    stored: list[Array]
+    has_new: bool
+    unfinished: list[Array]
+    work: Counter[object]
+    run_ms: float
 
 
 def state_is_in_sight(pair: Pair) -> list[Caution]:
-    stored = _check_finishes(pair, pair.control)
-    # These are checked by value. `nn.value_and_grad` gives a module new arrays with the same values.
-    checked = {id(leaf) for _, leaf in leaves(pair.inputs.values)}
-    stored = [array for array in stored if id(array) not in checked]
+    inputs, left = pair.judge.inputs, {name: _leftovers(pair, side) for name, side in pair.sides.items()}
+    # The arrays that the inputs began with are checked by value, though a call may replace them with copies.
+    checked = {id(array) for place, array in inputs.current().items() if place in inputs.given}
+    stored = {name: [x for x in each.stored if id(x) not in checked] for name, each in left.items()}
     # A candidate that left the same object alone would look quick, and as right.
-    if {id(array) for array in stored} & {id(array) for array in arrays_behind(pair.inputs.values)}:
+    if set(map(id, stored["control"])) & set(map(id, arrays_in(inputs.values, Role.HELD))):
         raise changed_inputs("control")
-    by_candidate = _check_finishes(pair, pair.candidate)
-    for side, arrays in ((pair.control, stored), (pair.candidate, by_candidate)):
-        _refuse_growth(pair, side, arrays)
-    return [HiddenState()] if stored and not by_candidate else []
+    # The same unread work on both sides, such as a batch norm's running means, favours neither.
+    for name, side in pair.sides.items():
+        if left[name].unfinished and left["control"].work != left["candidate"].work:
+            _refuse_unfinished(pair, side, left[name])
+        _refuse_growth(pair, side, stored[name])
+    return [HiddenState()] if stored["control"] and not stored["candidate"] else []
 
 
-def _check_finishes(pair: Pair, side: BoundSide) -> list[Array]:
-    """Refuse a side that leaves work unevaluated in every call. Returns the arrays that a call stores."""
-    stored, unfinished, _ = _left_by_a_run(pair, side)
-    if not unfinished:
-        return stored
-    finish(unfinished)
-    floor = floor_ms(unfinished, pair.wall)
+def answers_are_not_stored(pair: Pair, speeds: Speeds) -> list[Caution]:
+    """A memo is right on every input. It shows by storing arrays when values are new, and only then.
+
+    One array that it reads without doing so clears it: an honest one may repack its weights when they change.
+    """
+    one_for_each_array = {each.operands: each for each in reversed(pair.survey.followed)}.values()
+    if speeds.speedup > 1 and one_for_each_array and all(_stores_once(pair, x) for x in one_for_each_array):
+        why = "it stores arrays for new values, and is only quick on values that it has seen before"
+        raise fail("invalid", f"The candidate returns a cached answer: {why}. Compute in every call.")
+    return []
+
+
+def _stores_once(pair: Pair, variation: Variation) -> bool:
+    with suppress(CannotVary, Failed), pair.judge.on(variation.drawn_again(_UNSEEN_DRAW)):
+        return _leftovers(pair, pair.candidate).has_new and not _leftovers(pair, pair.candidate).has_new
+    return False
+
+
+def _refuse_unfinished(pair: Pair, side: BoundSide, left: Leftovers) -> None:
+    """Unless finishing the work takes no time to speak of."""
+    floor = floor_ms(left.unfinished, pair.wall)
     for _ in range(_TRIES):
-        stored, unfinished, run_ms = _left_by_a_run(pair, side)
+        left = _leftovers(pair, side, finishes=False)
         start = pair.wall.seconds()
-        finish(unfinished)
-        if (pair.wall.seconds() - start) * 1e3 <= max(_FLOORS * floor, _SHARE * run_ms):
-            return stored
+        finish(left.unfinished)
+        if (pair.wall.seconds() - start) * 1e3 <= max(_FLOORS * floor, _SHARE * left.run_ms):
+            return
     raise fail(
         "invalid",
         f"The {side.who} leaves work unevaluated outside its outputs, so that is never timed. Return those "
@@ -55,7 +93,7 @@ def _check_finishes(pair: Pair, side: BoundSide) -> list[Array]:
 def _refuse_growth(pair: Pair, side: BoundSide, stored: list[Array]) -> None:
     """The sides are not called equally often, so their calls would come to do different work."""
     for _ in range(_TRIES):
-        before, stored = stored, stored and _left_by_a_run(pair, side)[0]
+        before, stored = stored, stored and _leftovers(pair, side).stored
         if not stored or sum(each.nbytes for each in stored) <= sum(each.nbytes for each in before):
             return
     raise fail(
@@ -65,20 +103,26 @@ def _refuse_growth(pair: Pair, side: BoundSide, stored: list[Array]) -> None:
     )
 
 
-def _left_by_a_run(pair: Pair, side: BoundSide) -> tuple[list[Array], list[Array], float]:
-    """The new arrays that the side can reach afterwards, those to which it added work, and the run's time."""
-    roots = side.fn, pair.inputs.values
-    before = arrays_behind(roots)
-    pending = {id(array): library_of(array).unstarted_work(array) for array in before}
+def _leftovers(pair: Pair, side: BoundSide, finishes: bool = True) -> Leftovers:
+    """Run `side` once. Unless it `finishes` what is left, the caller has to."""
+    roots = side.fn, pair.judge.inputs.values
+    before = arrays_in(roots, Role.HELD)
+    pending = [(array, library_of(array).unstarted_work(array)) for array in before]
+    earlier = {identity for _, work in pending for identity in work}
     # Holding the arrays and their work keeps the addresses that identify them from being used again.
-    before += [snapshot(array) for array in before if pending[id(array)]]
+    before += [snapshot(array) for array, work in pending if work]
     start = pair.wall.seconds()
     outputs = side.run()
-    run_ms = (pair.wall.seconds() - start) * 1e3
+    run_ms, known = (pair.wall.seconds() - start) * 1e3, set(map(id, before))
+    after = arrays_in(roots, Role.HELD)
+    unfinished, operations = [], dict[str, str]()
+    for array in after:
+        if new := {at: x for at, x in library_of(array).unstarted_work(array).items() if at not in earlier}:
+            unfinished.append(array)
+            operations |= new
+    if finishes:
+        finish(unfinished)
+    work = Counter[object]([*operations.values(), *(tuple(array.shape) for array in unfinished)])
     returned = set(map(id, outputs.values()))
-    after = [array for array in arrays_behind(roots) if id(array) not in returned]
-    stored = [array for array in after if id(array) not in pending]
-    unfinished = [
-        each for each in after if library_of(each).unstarted_work(each) not in ("", pending.get(id(each)))
-    ]
-    return stored, unfinished, run_ms
+    stored = [array for array in after if id(array) not in known]
+    return Leftovers([x for x in stored if id(x) not in returned], bool(stored), unfinished, work, run_ms)

@@ -1,44 +1,56 @@
-"""Guards against outputs whose agreement shows less than it seems to."""
+"""The guard against outputs that took no work to make."""
 
-from qsabench.arrays import by_library, is_array
+import math
+from contextlib import suppress
+
+from qsabench.arrays import by_library, is_array, is_float, share_memory, snapshot
+from qsabench.arrays.writing import CANNOT_WRITE, overwritten
+from qsabench.checks.failure import Failed, fail
 from qsabench.checks.pair import Pair, Speeds
 from qsabench.checks.side import BoundSide
 from qsabench.result.trial import Caution
-from qsabench.result.warnings import (
-    EmptyOutput,
-    LooseTolerance,
-    NearEmpty,
-    NoFiniteOutput,
-    OnlyViews,
-    StateUnchecked,
-    ZeroOutput,
-)
+from qsabench.result.warnings import CacheUnchecked, NearEmpty, OnlyViews
 
 # An output under this share of the largest one, such as a length, is no work beside it.
 _SLIGHT = 1 / 256
-
-
-def show_something(pair: Pair) -> list[Caution]:
-    found: list[Caution] = [StateUnchecked()] if pair.control.takes_extra_step else []
-    for kind in (NoFiniteOutput, EmptyOutput, ZeroOutput, LooseTolerance):
-        paths = [path for path, blank in pair.numerics.blank.items() if blank == kind.stored_code()]
-        # A state often has parts that are still empty or zero.
-        if kind is not NoFiniteOutput:
-            paths = [path for path in paths if not path.startswith("state")]
-        if paths:
-            found.append(kind(paths=paths))
-    return found
+# Past these, a candidate that was not seen to follow its inputs gets a warning, and a closer look.
+_NOTABLE_SPEEDUP, _IMPLAUSIBLE_SPEEDUP = 2, 20
 
 
 def take_work(pair: Pair, speeds: Speeds) -> list[Caution]:
-    def returns_views(side: BoundSide) -> bool:
-        arrays = list(filter(is_array, side.outputs.values()))
-        largest = max((array.nbytes for array in arrays), default=0)
-        groups = by_library(array for array in arrays if array.nbytes > _SLIGHT * largest)
-        return bool(groups) and all(
-            library.are_views(arrays, pair.inputs.arrays, side.run) for library, arrays in groups.items()
-        )
+    warnings: list[Caution] = []
+    if _returns_views(pair, pair.candidate) and not _returns_views(pair, pair.control):
+        warnings.append(OnlyViews())
+    elif speeds.near_empty:
+        warnings.append(NearEmpty())
+    if not pair.survey.has_moved and speeds.speedup > _NOTABLE_SPEEDUP:
+        if "control" not in speeds.near_empty and (
+            speeds.near_empty or speeds.speedup > _IMPLAUSIBLE_SPEEDUP
+        ):
+            _require_writing(pair)
+        warnings.append(CacheUnchecked())
+    return warnings
 
-    if returns_views(pair.candidate) and not returns_views(pair.control):
-        return [OnlyViews()]
-    return [NearEmpty()] if speeds.near_empty else []
+
+def _returns_views(pair: Pair, side: BoundSide) -> bool:
+    arrays = list(filter(is_array, side.outputs.values()))
+    largest, inputs = max((array.nbytes for array in arrays), default=0), by_library(pair.judge.inputs.arrays)
+    groups = by_library(array for array in arrays if array.nbytes > _SLIGHT * largest)
+    return bool(groups) and all(
+        library.are_views(arrays, inputs.get(library, []), side.run) for library, arrays in groups.items()
+    )
+
+
+def _require_writing(pair: Pair) -> None:
+    """A candidate that returns the same arrays in every call must mend them when they are overwritten."""
+    again = pair.candidate.run()
+    arrays = {place: leaf for place, leaf in pair.candidate.outputs.items() if is_array(leaf)}
+    if not arrays or not all(share_memory(again.get(place), leaf) for place, leaf in arrays.items()):
+        return
+    with suppress(Failed, *CANNOT_WRITE):
+        wrong = [(x, x * math.nan if is_float(x) else ~x, snapshot(x)) for x in arrays.values()]
+        with overwritten(wrong):
+            outputs = pair.candidate.again()
+        if not pair.judge.compare(pair.judge.given, outputs).problem:
+            return
+    raise fail("invalid", "The candidate computes nothing: it returns the same arrays in every call.")

@@ -16,7 +16,7 @@ from qsabench.jobs.gpu_lock import gpu_lock
 from qsabench.jobs.progress import Progress
 from qsabench.result.checkup import Checkup, Finding, Kind
 from qsabench.result.schema import Environment
-from qsabench.worker.client import WorkerClient, retried_without_graphs
+from qsabench.worker.client import WorkerClient, retried
 from qsabench.worker.process import Launch
 from qsabench.worker.protocol import Request
 
@@ -48,7 +48,7 @@ def _check_all(client: WorkerClient, progress: Progress) -> list[Finding]:
         progress.working_on(name)
         start = time.monotonic()
         try:
-            found = retried_without_graphs(partial(client.ask, request))
+            found = retried(partial(client.ask, request))
         except (Failed, InputError) as error:
             found = _failure(kind, name, error)
         progress.advance()

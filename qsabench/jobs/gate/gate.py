@@ -19,7 +19,7 @@ from qsabench.result.sameness import environment_changes
 from qsabench.result.trial import SELF, WHOLE_CASE, Side, Trial
 from qsabench.stats.estimate import METHOD
 from qsabench.stats.pairs import MOST_PAIRS
-from qsabench.worker.client import Planned, TracerCrashed, WorkerClient
+from qsabench.worker.client import Planned, TracerCrashed, WorkerClient, retried
 
 DEFAULT_THRESHOLD = 3.0
 
@@ -30,13 +30,16 @@ class GateRules(Waivers):
 
 
 def run_gate(pair: WorkerPair, rules: GateRules, scratch: Path, progress: Progress) -> Comparison:
-    try:
-        return _run(pair, rules, scratch, progress)
-    except TracerCrashed:
-        # Both sides must launch their work alike, so what was measured so far cannot be kept.
-        pair.base.turn_graphs_off()
-        pair.head.turn_graphs_off()
-        return _run(pair, rules, scratch, progress)
+    def attempt() -> Comparison:
+        try:
+            return _run(pair, rules, scratch, progress)
+        except TracerCrashed:
+            # Both sides must launch their work alike, so what was measured so far cannot be kept.
+            pair.base.turn_graphs_off()
+            pair.head.turn_graphs_off()
+            raise
+
+    return retried(attempt)
 
 
 def _run(pair: WorkerPair, rules: GateRules, scratch: Path, progress: Progress) -> Comparison:

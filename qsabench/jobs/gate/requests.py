@@ -5,23 +5,20 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from qsabench.arrays.exchange import load_leaves, save_leaves
-from qsabench.arrays.fingerprint import fingerprint
 from qsabench.case.witness import Opinion, Witness, witness_of
-from qsabench.checks.failure import Failed, users_code
-from qsabench.checks.numerics import Numerics, other_structure
-from qsabench.checks.pair import Pair
-from qsabench.checks.side import state_part
+from qsabench.checks.failure import Failed, own_code, users_code
+from qsabench.checks.pair import Pair, Speeds
 from qsabench.clocks import clock_type
 from qsabench.clocks.timer import Timer
 from qsabench.clocks.wall import Reading
 from qsabench.machine.one_core import on_one_core, uses_several_cores
 from qsabench.result.trial import Arm, Side, Trial
-from qsabench.trial.pipeline import check, check_again, described, paired
+from qsabench.trial.checking import check, check_again, inputs_kept
 from qsabench.trial.plan import SamplePlan, clocks_for, make_timer, plan_of, warmed_timer
+from qsabench.trial.record import Recorder
 from qsabench.trial.sampling import collector_paused
 from qsabench.trial.setup import Setup
-from qsabench.trial.timing import unseen
+from qsabench.trial.timing import speeds_of, unseen
 from qsabench.worker.protocol import Request
 from qsabench.worker.session import Session
 
@@ -33,17 +30,23 @@ Warmed = tuple[Trial, list[SamplePlan]]
 
 
 @dataclass
-class _WarmTrial:
+class WarmTrial:
     pair: Pair
     setup: Setup
     timer: Timer
-    witnesses: dict[Side, Witness]
     running: ExitStack = field(default_factory=ExitStack)
+
+    @property
+    def witnesses(self) -> dict[Side, Witness]:
+        sides = {name: side.given for name, side in self.pair.sides.items()}
+        if sides["candidate"] is sides["control"]:
+            del sides["candidate"]
+        return {name: witness for name, side in sides.items() if (witness := witness_of(side))}
 
 
 @dataclass(frozen=True)
 class WarmUp(Request[Warmed]):
-    """Check a trial and warm it up. With `guard`, the checks that follow a run's timing are made too."""
+    """Check a trial and warm it up. With `guard`, it gets all of a run's checks, and an edge fails it."""
 
     case: int
     blank: Trial
@@ -52,71 +55,36 @@ class WarmUp(Request[Warmed]):
     def serve(self, session: Session) -> Warmed:
         session.hold(None)
         setup, control, candidate = session.sides(self.case, self.blank.id)
-        setup = replace(setup, settings=setup.settings.model_copy(update={"budget": _WARM_UP_BUDGET_S}))
-        trial, timed = described(self.blank, setup, control, candidate), []
+        brief = replace(setup, settings=setup.settings.model_copy(update={"budget": _WARM_UP_BUDGET_S}))
+        recorder = Recorder(self.blank, setup, control, candidate)
         try:
-            with (
-                users_code("control or the candidate"),
-                paired(setup, setup.judge(control, candidate), candidate) as pair,
-            ):
-                trial, sides = pair.numerics.added_to(trial).warned(check(pair)), list(pair.sides.values())
-                for clock in clocks_for(sides, setup):
-                    with warmed_timer(clock, sides, setup) as timer:
-                        if timer:
-                            readings = {
-                                name: timer.sample_each([each.work] * 2) for name, each in pair.sides.items()
-                            }
-                            timed.append((timer, readings))
-                if not timed:
-                    raise unseen(setup.settings.clock)
+            with inputs_kept(setup), own_code():
+                pair = check(
+                    setup, setup.judge(control, candidate), candidate, varies=self.guard, is_strict=True
+                )
+                timers, speeds = _warmed(pair, brief)
                 if self.guard:
-                    trial = trial.warned(check_again(pair, *timed[0], session.job.settings))
+                    check_again(pair, setup, speeds)
         except Failed as failed:
-            return failed.failure.ending(trial), []
-        witnesses: dict[Side, Witness] = {}
-        if witness := witness_of(control):
-            witnesses["control"] = witness
-        if candidate is not control and (witness := witness_of(candidate)):
-            witnesses["candidate"] = witness
-        warm = session.hold(_WarmTrial(pair, setup, timed[0][0], witnesses))
+            return recorder.failed(failed.failure), []
+        warm = session.hold(WarmTrial(pair, brief, timers[0]))
         session.resources.enter_context(warm.running)
-        arms = {str(name): Arm(output_hash=fingerprint(side.first)) for name, side in pair.sides.items()}
-        return trial.model_copy(update={"status": "ok", **arms}), [plan_of(timer) for timer, _ in timed]
+        arms = {str(name): Arm(output_hash=side.kept.bits) for name, side in pair.sides.items()}
+        return recorder.passed(pair, None, **arms), list(map(plan_of, timers))
 
 
-@dataclass(frozen=True)
-class SaveOutputs(Request[None]):
-    """Save the outputs for the other worker. Without `states`, one more step's outputs take their place."""
-
-    folder: str
-    states: bool
-
-    def serve(self, session: Session) -> None:
-        for name, side in session.held(_WarmTrial).pair.sides.items():
-            save_leaves((side if self.states else side.without_state()).first, Path(self.folder, name))
-
-
-@dataclass(frozen=True)
-class CompareOutputs(Request[dict[Side, Numerics] | None]):
-    """The other worker's saved outputs against this one's, by this one's tolerance and reference.
-
-    Gives None if `states` were to be compared, and differ in structure with no fault to be seen.
-    """
-
-    folder: str
-    states: bool
-
-    def serve(self, session: Session) -> dict[Side, Numerics] | None:
-        pair, found, are_unlike = session.held(_WarmTrial).pair, {}, False
-        for name, side in pair.sides.items():
-            theirs = load_leaves(Path(self.folder, name))
-            if not self.states:
-                found[name] = pair.judge.without_state.compare(side.without_state().first, theirs)
-            elif other_structure(state_part(side.first), state_part(theirs)):
-                found[name], are_unlike = pair.judge.compare_unlike_states(side, theirs), True
-            else:
-                found[name] = pair.judge.compare(side.first, theirs)
-        return None if are_unlike and not any(each.problem for each in found.values()) else found
+def _warmed(pair: Pair, setup: Setup) -> tuple[list[Timer], Speeds]:
+    """A timer for each clock that suits the pair, and what two samples by the first one show."""
+    sides, timers, speeds = list(pair.sides.values()), [], None
+    for clock in clocks_for(sides, setup):
+        with users_code("control or the candidate"), warmed_timer(clock, sides, setup) as timer:
+            if timer:
+                timers.append(timer)
+                readings = {name: timer.sample_each([each.work] * 2) for name, each in pair.sides.items()}
+                speeds = speeds or speeds_of(pair, timer, readings)
+    if not speeds:
+        raise unseen(setup.settings.clock)
+    return timers, speeds
 
 
 @dataclass(frozen=True)
@@ -126,7 +94,7 @@ class SaveWitnesses(Request[list[Side]]):
     folder: str
 
     def serve(self, session: Session) -> list[Side]:
-        witnesses = session.held(_WarmTrial).witnesses
+        witnesses = session.held(WarmTrial).witnesses
         for name, witness in witnesses.items():
             witness.save(Path(self.folder, "witnesses", name))
         return list(witnesses)
@@ -140,7 +108,7 @@ class JudgeWitnesses(Request[dict[Side, Opinion]]):
     sides: list[Side]
 
     def serve(self, session: Session) -> dict[Side, Opinion]:
-        witnesses = session.held(_WarmTrial).witnesses
+        witnesses = session.held(WarmTrial).witnesses
         names = [name for name in self.sides if name in witnesses]
         return {name: witnesses[name].judge(Path(self.folder, "witnesses", name)) for name in names}
 
@@ -148,7 +116,7 @@ class JudgeWitnesses(Request[dict[Side, Opinion]]):
 @dataclass(frozen=True)
 class UsesSeveralCores(Request[bool]):
     def serve(self, session: Session) -> bool:
-        warm = session.held(_WarmTrial)
+        warm = session.held(WarmTrial)
         on_host = Timer(warm.setup.wall, warm.setup.case.steps, waits=True)
         with users_code("control or the candidate"):
             return any(
@@ -164,7 +132,7 @@ class UseTimer(Request[float]):
     core: int | None
 
     def serve(self, session: Session) -> float:
-        warm = session.held(_WarmTrial)
+        warm = session.held(WarmTrial)
         warm.running.close()
         if self.core is not None:
             warm.running.enter_context(on_one_core(self.core))
@@ -185,7 +153,7 @@ class TakeSample(Request[Reading]):
     lead_in: int
 
     def serve(self, session: Session) -> Reading:
-        warm = session.held(_WarmTrial)
+        warm = session.held(WarmTrial)
         work = warm.pair.sides[self.side].work
         with collector_paused(), users_code(self.side):
             lead_in = warm.setup.wall.time(work.ready(self.lead_in, waits=True), self.lead_in)

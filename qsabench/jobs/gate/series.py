@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from qsabench.result.comparison import ArmChange, percent_change
-from qsabench.result.derive import clocks_disagree, deciding_clock, is_host_bound
+from qsabench.result.deciding import Seen, clocks_disagree, deciding_clock
 from qsabench.result.trial import Caution
 from qsabench.result.warnings import Stalls
 from qsabench.stats.estimate import in_blocks
@@ -57,15 +57,13 @@ class Series:
     @property
     def clock(self) -> str:
         """The name of the clock that decides."""
-        if not {"device", "queued"} <= self._evidence.keys():
-            return next(iter(self._evidence))
-        device, queued = self._evidence["device"], self._evidence["queued"]
-        if queued.is_far_slower and device.verdict != "slower":
-            return "queued"
-        host_bound = any(
-            is_host_bound(self._ms("queued", name), self._ms("device", name)) for name in REVISIONS
-        )
-        return deciding_clock(device.estimate, device.verdict, queued.estimate, queued.verdict, host_bound)
+        by_clock = {
+            clock: Seen(
+                each.estimate, each.verdict, [self._ms(clock, x) for x in REVISIONS], each.is_far_slower
+            )
+            for clock, each in self._evidence.items()
+        }
+        return deciding_clock(by_clock)
 
     @property
     def is_settled(self) -> bool:

@@ -10,10 +10,9 @@ from qsabench.case.witness import Opinion
 from qsabench.checks.failure import Failed
 from qsabench.checks.numerics import Numerics
 from qsabench.clocks.wall import Reading, WallClock
+from qsabench.jobs.gate.outputs import CompareOutputs, SaveOutputs
 from qsabench.jobs.gate.requests import (
-    CompareOutputs,
     JudgeWitnesses,
-    SaveOutputs,
     SaveWitnesses,
     TakeSample,
     UsesSeveralCores,
@@ -203,9 +202,10 @@ class GatedTrial:
 
     def _differences(self, folder: str, states: bool) -> dict[Side, Numerics] | None:
         """The head's errors. The base judges, so that a change cannot loosen its own tolerance."""
-        self._ask("head", SaveOutputs(folder, states))
+        varies = not self._plans
+        self._ask("head", SaveOutputs(folder, states, varies))
         try:
-            return self._clients["base"].ask(CompareOutputs(folder, states))
+            return self._clients["base"].ask(CompareOutputs(folder, states, varies))
         except Failed as failed:
             # --allow-base-failure must not pass a head whose outputs may be what the base choked on.
             reason = f"Its outputs could not be compared. {failed}"

@@ -2,13 +2,16 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 from pydantic import BaseModel
 
 from qsabench import arrays
 from qsabench.arrays import dtype_name, is_array
-from qsabench.arrays.tree import Leaves
+from qsabench.arrays.walk import Leaves, Role
 from qsabench.case.case import Candidate
 from qsabench.checks.failure import fail
 from qsabench.jobs.golden.digest import exact_digest
@@ -61,7 +64,8 @@ def _repeatable(who: str, entry: Candidate, setup: Setup) -> _Summary | None:
     return first if first == _summary(who, side.again()) else None
 
 
-def _summary(who: str, leaves: Leaves) -> _Summary:
+def _summary(who: str, compared: Leaves) -> _Summary:
+    leaves = dict(_as_recorded(compared))
     arrays = {path: leaf for path, leaf in leaves.items() if is_array(leaf)}
     constants = {path: without_home(repr(leaf)) for path, leaf in leaves.items() if path not in arrays}
     for path, array in arrays.items():
@@ -74,6 +78,16 @@ def _summary(who: str, leaves: Leaves) -> _Summary:
         sha256=[exact_digest(array) for array in arrays.values()],
         constants=_text_digest(json.dumps(constants)) if constants else None,
     )
+
+
+def _as_recorded(compared: Leaves) -> Iterator[tuple[str, Any]]:
+    """A record names each number of a state by itself, and holds no gradients of inputs."""
+    for place, leaf in compared.items():
+        if place.role is Role.STATE and place.numbers:
+            for at, number in enumerate(place.numbers):
+                yield f"{place}[{at}]" if leaf.ndim else str(place), np.asarray(number + 0)
+        elif place.role is not Role.INPUT:
+            yield str(place), leaf
 
 
 def _text_digest(text: str) -> str:

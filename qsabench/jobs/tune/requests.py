@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from qsabench.case.case import Candidate, resolve
+from qsabench.case.case import Candidate
 from qsabench.case.space import Config
 from qsabench.checks.failure import users_code
 from qsabench.jobs.tune.configs import check_wanted, configs_of, entry_for
@@ -135,5 +135,6 @@ class MeasureConfig(Request[Trial]):
 
 def _candidate(session: Session, case: int, config: Config) -> Candidate:
     setup = session.setup(case)
+    session.attempts.subjects["candidate"] = f"{case} {config}"
     with users_code("set-up"):
-        return resolve(entry_for(setup.case, config), setup.inputs.values)
+        return setup.built(entry_for(setup.case, config))

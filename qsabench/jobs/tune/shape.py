@@ -12,7 +12,7 @@ from qsabench.result.trial import Trial
 from qsabench.result.tuning import Contest, Rejection, with_contest
 from qsabench.trial.plan import SamplePlan
 from qsabench.trial.race import Standings
-from qsabench.worker.client import Planned, WorkerClient, retried_without_graphs
+from qsabench.worker.client import Planned, WorkerClient, retried
 
 _LONGEST_ERROR = 600
 
@@ -40,7 +40,7 @@ class ShapeTuner:
         """Race the configs of these numbers, and measure the one that `prefer` takes of the ties."""
         try:
             while True:
-                if standings := retried_without_graphs(partial(self._race, numbers)):
+                if standings := retried(partial(self._race, numbers)):
                     self.raced_seconds += standings.seconds
                     facts = {
                         name: asdict(standings)[name] for name in ("ties", "behind_pct", "rounds", "samples")
@@ -114,7 +114,7 @@ class ShapeTuner:
             client.settle_control(shape.case)
             return client.ask(MeasureConfig(shape.case, shape.trial, self._configs[number], rival, settings))
 
-        trial = retried_without_graphs(attempt)
+        trial = retried(attempt)
         if trial.status != "ok":
             raise Failed(Failure.of(trial))
         return trial.warned(client.warnings)

@@ -1,0 +1,55 @@
+"""What a function's code can get at by name: globals, and the attributes of modules and classes."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from qsabench.arrays import LIBRARIES
+
+# The code of these packages keeps no work of its callers in globals.
+_FOREIGN = frozenset({*sys.stdlib_module_names, *(name.partition(".")[0] for name in LIBRARIES), "qsabench"})
+
+
+class NamedByCode:
+    """Follows the names that any function seen so far mentions, in any module or class seen so far."""
+
+    def __init__(self) -> None:
+        self._names, self._spaces = {"__call__", "forward"}, list[Mapping[str, Any]]()
+
+    def reached_from(self, value: Any) -> list[Any]:
+        """Call it once for each value."""
+        kind = type(value)
+        if kind is FunctionType:
+            if _is_foreign(value.__globals__.get("__name__")):
+                return []
+            own = set(names_in(value.__code__))
+            new, self._names = own - self._names, self._names | own
+            # A module may be imported inside the function.
+            found = _named(own, [value.__globals__, sys.modules])
+            return found + _named(new, self._spaces)
+        if issubclass(kind, type):
+            spaces = [vars(base) for base in value.__mro__ if not _is_foreign(vars(base).get("__module__"))]
+        elif issubclass(kind, ModuleType):
+            space = object.__getattribute__(value, "__dict__")
+            spaces = [] if _is_foreign(space.get("__name__")) else [space]
+        else:
+            return [kind]
+        self._spaces += spaces
+        return _named(self._names, spaces)
+
+
+def names_in(code: CodeType) -> Iterator[str]:
+    """The globals and attributes that `code` mentions."""
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from names_in(inner)
+
+
+def _named(names: set[str], spaces: list[Mapping[str, Any]]) -> list[Any]:
+    return [space[name] for space in spaces for name in sorted(space.keys() & names)]
+
+
+def _is_foreign(module: object) -> bool:
+    return not isinstance(module, str) or module.partition(".")[0] in _FOREIGN

@@ -1,0 +1,75 @@
+"""Running a side on an input that it may refuse, never finish, or crash on."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from qsabench.arrays import loaded
+from qsabench.arrays.exchange import StoredLeaves
+from qsabench.arrays.fingerprint import digest_of
+from qsabench.checks.failure import Failed
+from qsabench.checks.side import BoundSide, Disturbance
+from qsabench.checks.time_limit import TimedOut, time_limit
+from qsabench.checks.variations import Kind, Variation
+
+# A run may take this many seconds, and this many times the side's first one.
+_LEAST_SECONDS, _FIRST_RUNS = 1.0, 20
+
+
+class Refused(Exception):
+    """A side raised on an input, or did not end in time."""
+
+
+class Fatal(Refused):
+    """A side ended an earlier worker on this input, by a crash or in a loop that could not be interrupted."""
+
+    def __str__(self) -> str:
+        return "It crashes or hangs."
+
+
+@dataclass
+class Attempts:
+    """`fatal` has the names of the attempts that ended earlier workers, and `subjects` names each side.
+
+    In a worker, `note` is told each attempt's name and its limit in seconds, and None when it is over.
+    """
+
+    fatal: frozenset[str] = frozenset()
+    note: Callable[[str | None, float], None] | None = None
+    subjects: dict[str, str] = field(default_factory=dict)
+    _stopped: set[object] = field(default_factory=set)
+
+    def run(self, side: BoundSide, variation: Variation, disturb: Disturbance | None = None) -> StoredLeaves:
+        """What is compared of `side`, while the inputs are those of `variation`. Raises `Refused`."""
+        name = digest_of([side.who, self.subjects.get(side.who), variation.drawn_again(0).key, not disturb])
+        # Where one edge of an array has stopped a side, the others mostly would too.
+        edges = (
+            side.who,
+            self.subjects.get(side.who),
+            variation.operands if variation.kind is Kind.EDGE else variation,
+        )
+        if edges in self._stopped:
+            raise Refused("It was not tried.")
+        if name in self.fatal:
+            self._stopped.add(edges)
+            raise Fatal
+        seconds = _LEAST_SECONDS + _FIRST_RUNS * side.first_run_seconds
+        if self.note:
+            self.note(name, seconds)
+        try:
+            with ExitStack() as stack:
+                for library in loaded():
+                    stack.enter_context(library.compiling_nothing())
+                with time_limit(seconds):
+                    return side.again(variation.seeds, disturb)
+        except TimedOut:
+            self._stopped.add(edges)
+            raise Refused(f"It did not end in {seconds:.0f} s.") from None
+        except Failed as failed:
+            raise Refused(failed.failure.message) from None
+        finally:
+            # After a fault on the device, the name stays noted, and the worker is replaced.
+            for library in loaded():
+                library.check_device()
+            if self.note:
+                self.note(None, 0)

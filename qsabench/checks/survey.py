@@ -1,0 +1,217 @@
+"""Trying a candidate on other inputs than the given one, and keeping account of what that showed."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import cycle
+
+from qsabench.arrays.fingerprint import bits_of
+from qsabench.arrays.walk import Leaves
+from qsabench.checks.attempts import Fatal, Refused
+from qsabench.checks.changes import Rank
+from qsabench.checks.failure import Failed, fail
+from qsabench.checks.inputs import CannotVary
+from qsabench.checks.judge import Judge
+from qsabench.checks.numerics import Numerics
+from qsabench.checks.variations import GIVEN, Kind, Operand, Variation
+
+_COMPUTE = "Compute the outputs from the inputs in every call."
+_OPT_OUT = "If the candidate need not handle such inputs, say so with `domain=`."
+# So many inputs of the first rank are tried even if the time is up, unless one run alone would take it all.
+_FEWEST_FIRST = 3
+
+
+class Outcome(Enum):
+    """What a candidate did on an input that counts."""
+
+    AGREED = auto()
+    # Its outputs are still right for the given input, as when it holds a packed copy of the varied array.
+    IGNORED = auto()
+    DIFFERED = auto()
+    REFUSED = auto()
+
+
+@dataclass(frozen=True)
+class Finding:
+    """With `has_moved`, the candidate's outputs are not those that it gave on the given input."""
+
+    variation: Variation
+    outcome: Outcome
+    numerics: Numerics
+    has_moved: bool = False
+
+
+@dataclass(frozen=True)
+class Rival:
+    """A candidate, or a gate's head. `run` gives its outputs while the inputs are a variation's.
+
+    `bits` are those on the given input. `rebuilt` does what `run` does, after building the side anew.
+    """
+
+    run: Callable[[Variation], Leaves]
+    bits: str
+    rebuilt: Callable[[Variation], Leaves] | None = None
+
+
+class Survey:
+    """Raises `Failed` for a difference on an alike input and, if it `is_strict`, on any other.
+
+    `narrow` has the differences on edges. `followed` has the inputs to which the candidate responded rightly.
+    Without `variations`, it only repeats the given ones.
+    """
+
+    def __init__(
+        self,
+        judge: Judge,
+        rival: Rival,
+        variations: Sequence[Variation] | None,
+        seconds: Callable[[], float],
+        is_strict: bool,
+    ) -> None:
+        self._judge, self._rival, self._seconds, self._is_strict = judge, rival, seconds, is_strict
+        self.varies, self._variations = variations is not None, variations or []
+        self.checked: list[str] = []
+        self.refused: list[str] = []
+        self.narrow: list[Finding] = []
+        self.followed: list[Variation] = []
+        self.prepared: dict[Operand, Variation] = {}
+        self.blank = {place for place, each in judge.given.extents.items() if each.is_blank}
+        self.has_moved = self._doubts_some = False
+        self._tried: set[str] = set()
+
+    def try_most_telling(self) -> None:
+        """The few inputs that come before the timing."""
+        self._try_each(each for each in self._variations if each.rank is Rank.ALWAYS)
+
+    def try_others(self, allowed_s: float, last: Rank = Rank.USUAL) -> None:
+        """The rest, for as long as is allowed. Then it settles what the candidate has ignored."""
+        start = self._seconds()
+        is_quick = self._judge.control.run_seconds < allowed_s
+        waiting = [each for each in self._variations if Rank.ALWAYS < each.rank <= last]
+        for number, variation in enumerate(waiting):
+            is_needed = (self._doubts_some and variation.kind is Kind.ALIKE) or self._shows_nothing
+            if is_needed or (is_quick and number < _FEWEST_FIRST) or self._seconds() - start < allowed_s:
+                self._try_each([variation])
+        self.require_response()
+        for operand, variation in self.prepared.items():
+            self._check_prepared(operand, variation)
+        if self._shows_nothing:
+            raise fail(
+                "invalid",
+                "The outputs are all zeros or not finite, on every input that was tried, so agreement shows "
+                "nothing. Look for overflow, underflow, and inputs or weights that are zero.",
+            )
+
+    def require_response(self) -> None:
+        """Refuse a candidate whose outputs stay as they are whichever array is changed."""
+        for variation in self._variations:
+            if variation.kind is Kind.ANY and not self.has_moved:
+                self._try_each([variation])
+        if self.prepared and not self.has_moved and self._judge.inputs.can_all_be_written():
+            why = "its outputs stayed the same when the inputs changed, and the control's did not"
+            raise fail("invalid", f"The candidate returns a cached answer: {why}. {_COMPUTE}")
+
+    def recheck(self, most: int, allowed_s: float) -> None:
+        """Go round the inputs, so that an answer which is wrong or old only now and then shows."""
+        end = self._seconds() + allowed_s
+        inputs = [*self.followed[:1], GIVEN, *(x for x in self.followed[1:] if x.rank is Rank.ALWAYS)]
+        for number, variation in zip(range(most), cycle(inputs)):
+            found = self._finding(variation)
+            if found and found.outcome in (Outcome.DIFFERED, Outcome.IGNORED):
+                self._judge.check_control_repeats()
+                raise self._mismatch(found, "Right at first, but wrong after the timing")
+            if variation is GIVEN and number and self._seconds() > end:
+                break
+
+    @property
+    def _shows_nothing(self) -> bool:
+        places = [place for place, each in self._judge.given.extents.items() if each.count]
+        return self.varies and bool(places) and self.blank.issuperset(places)
+
+    def _try_each(self, variations: Iterable[Variation]) -> None:
+        for variation in variations:
+            is_settled = variation.key in self._tried or not self.prepared.keys().isdisjoint(
+                variation.operands
+            )
+            self._tried.add(variation.key)
+            if not is_settled and (found := self._finding(variation)):
+                self._record(found)
+
+    def _finding(self, variation: Variation, is_rebuilt: bool = False) -> Finding | None:
+        """None if the input does not count."""
+        judge, run = self._judge, self._rival.rebuilt if is_rebuilt else self._rival.run
+        assert run
+        try:
+            with judge.on(variation):
+                expected = judge.given if variation is GIVEN else judge.expected(variation)
+                # The candidate may read an array that the control does not, such as a copy in its library.
+                if not expected and variation.kind is not Kind.ANY:
+                    return None
+                bits = bits_of(outputs := run(variation))
+                numerics = judge.compare(expected, outputs, bits) if expected else Numerics(None)
+        except CannotVary:
+            return None
+        except Refused as refusal:
+            outcome = Outcome.DIFFERED if isinstance(refusal, Fatal) else Outcome.REFUSED
+            return Finding(variation, outcome, Numerics(str(refusal)))
+        if numerics.problem and variation.change and not judge.compare(judge.given, outputs, bits).problem:
+            return Finding(variation, Outcome.IGNORED, numerics)
+        if expected and not numerics.problem:
+            self.blank -= {place for place, each in expected.extents.items() if not each.is_blank}
+        has_moved = variation.change is not None and bits != self._rival.bits
+        return Finding(
+            variation, Outcome.DIFFERED if numerics.problem else Outcome.AGREED, numerics, has_moved
+        )
+
+    def _record(self, found: Finding) -> None:
+        variation, outcome = found.variation, found.outcome
+        is_read = any(variation.operands == each.operands for each in self.followed)
+        self.has_moved |= found.has_moved
+        if len(variation.operands) > 1 and outcome is not Outcome.AGREED:
+            # One array at a time shows which it is, and whether that one was prepared.
+            self._doubts_some = True
+        elif outcome is Outcome.IGNORED and not is_read:
+            self.prepared[variation.operands[0]] = variation
+        elif variation.kind is Kind.ANY:
+            self.followed += [variation] if found.has_moved and outcome is Outcome.AGREED else []
+        elif outcome is Outcome.REFUSED:
+            self.refused.append(variation.name)
+        else:
+            self.checked.append(variation.name)
+            if outcome is not Outcome.AGREED:
+                self._accuse(found)
+            elif found.has_moved:
+                self.followed.append(variation)
+
+    def _accuse(self, found: Finding, is_rebuilt: bool = False) -> None:
+        """A difference that another draw does not repeat was a near tie."""
+        variation, worst = found.variation, found.numerics.worst
+        again = self._finding(variation.drawn_again(), is_rebuilt) if variation.operands else None
+        if again and again.outcome is Outcome.AGREED:
+            return
+        is_first_to_show = worst is not None and worst.output in map(str, self.blank)
+        if variation.kind is Kind.ALIKE or self._is_strict or is_first_to_show:
+            self._judge.check_control_repeats()
+            raise self._mismatch(found, "Right on the given inputs, but wrong")
+        self.narrow.append(found)
+
+    def _check_prepared(self, operand: Operand, variation: Variation) -> None:
+        """A side that is built from its inputs is built again. Any other is taken at its word."""
+        if variation.kind is Kind.ANY:
+            return
+        found = self._finding(variation, is_rebuilt=True) if self._rival.rebuilt else None
+        if found and found.outcome is Outcome.DIFFERED:
+            self._accuse(found, is_rebuilt=True)
+        elif operand.traits.is_constant and (not found or found.outcome is Outcome.IGNORED):
+            message = (
+                f"The candidate ignores {operand.name}, which is right only while that is constant. If it "
+                "prepares that array beforehand, build it with `Deferred`."
+            )
+            raise fail("mismatch", message, counterexample=variation.name)
+
+    def _mismatch(self, found: Finding, lead: str) -> Failed:
+        variation, problem = found.variation, found.numerics.problem
+        where = "" if variation is GIVEN else f" on {variation.name}"
+        advice = f" {_OPT_OUT}" if variation.kind is Kind.EDGE else ""
+        message = f"{lead}{where}: {problem}{advice}"
+        return fail("mismatch", message, numerics=found.numerics, counterexample=variation.name)

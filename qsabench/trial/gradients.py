@@ -1,0 +1,61 @@
+"""Comparing two sides' gradients under a random upstream gradient, where both have them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qsabench.arrays import Array, by_library, is_array, is_float, library_of
+from qsabench.arrays.walk import Role, objects_in
+from qsabench.case.case import Candidate, Case, Function
+from qsabench.checks.failure import Failed, fail
+from qsabench.checks.pair import Pair
+from qsabench.checks.variations import GRADIENTS
+from qsabench.trial.setup import Setup
+
+
+def check_gradients(pair: Pair, setup: Setup) -> None:
+    """Raises `Failed` if they differ. Only arguments that are float arrays, and were not prepared, count."""
+    case, values, survey = setup.case, setup.inputs.values, pair.survey
+    prepared = {id(setup.inputs.given[place]) for operand in survey.prepared for place in operand.given}
+    chosen = [at for at, x in enumerate(values) if is_array(x) and is_float(x) and id(x) not in prepared]
+    is_plain = not (pair.control.kind_of_state or pair.candidate.kind_of_state or case.view)
+    if not (is_plain and survey.varies and len(by_library(values[at] for at in chosen)) == 1):
+        return
+    control, candidate = (
+        Candidate(partial(_gradients, side.given.fn, chosen, setup.settings.seed))
+        for side in pair.sides.values()
+    )
+    setup = replace(setup, case=Case(control=control, tolerance=pair.judge.tolerance))
+    try:
+        judge = setup.judge(control)
+    except Failed:
+        return
+    if judge.given.non_finite:
+        return
+    try:
+        outputs = setup.bind("candidate", candidate).first
+    except Failed:
+        survey.refused.append(GRADIENTS.name)
+        return
+    survey.checked.append(GRADIENTS.name)
+    if (found := judge.compare(replace(judge.given, variation=GRADIENTS), outputs)).problem:
+        message = f"The outputs agree, but not {GRADIENTS.name}: {found.problem}"
+        raise fail("mismatch", message, numerics=found, counterexample=GRADIENTS.name)
+
+
+def _gradients(fn: Function, chosen: Sequence[int], seed: int, *inputs: Any) -> dict[str, Array]:
+    library, random = library_of(inputs[chosen[0]]), np.random.default_rng(seed)
+
+    def floats(*arrays: Array) -> list[Array]:
+        given = dict(enumerate(inputs)) | dict(zip(chosen, arrays, strict=True))
+        found = objects_in(fn(*given.values()), Role.OUTPUT)
+        return [x for x in found if isinstance(x, library.array_type) and "float" in library.dtype_name(x)]
+
+    def upstream(output: Array) -> Array:
+        return library.like(output, random.standard_normal(tuple(output.shape), np.float32))
+
+    gradients = library.pulled_back(floats, [inputs[at] for at in chosen], upstream)
+    return {f"gradient of inputs[{at}]": gradient for at, gradient in zip(chosen, gradients, strict=True)}
