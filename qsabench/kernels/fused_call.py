@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import is_dataclass
+from numbers import Number
 from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 
+from qsabench.base.errors import InputError
 from qsabench.kernels.dispatch import Choice, Operator
 from qsabench.machine.backend import active_backend
 
@@ -21,7 +23,7 @@ class _Bound(NamedTuple):
 class FusedCall:
     """A call that runs what `choose` gives for its arguments, and that has the derivatives of `definition`.
 
-    Both get the call's arguments: arrays, dataclasses of arrays, and hashable settings. `choose` gets zeros
+    Both get the call's arguments: arrays, dataclasses of arrays, and numbers. `choose` gets zeros
     in place of the arrays, and runs once for each of their shapes and dtypes.
     """
 
@@ -123,8 +125,11 @@ def _outline(value: Any, arrays: list[mx.array]) -> Hashable:
     if is_dataclass(value):
         kind: Any = type(value)
         return (kind, *[_outline(part, arrays) for part in vars(value).values()])
-    hashable: Hashable = value
-    return hashable
+    if value is None or isinstance(value, (int, float, Number)):
+        return value
+    raise InputError(
+        f"The fused calls take MLX arrays, not {type(value).__name__}. For a layer, pass weight_of(layer)."
+    )
 
 
 def _filled(outline: Any, arrays: Iterator[mx.array]) -> Any:

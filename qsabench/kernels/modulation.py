@@ -11,10 +11,10 @@ def picked(table: mx.array, index: mx.array | None) -> mx.array:
     """Each token's row of a [rows, width] table. Without an index, the array is broadcast as it is."""
     if index is None:
         return table
-    if table.ndim != 2 or not mx.issubdtype(index.dtype, mx.integer):
-        raise InputError(
-            f"`index` holds whole numbers that pick rows of a matrix, not {index.dtype} for {table.shape}."
-        )
+    if not isinstance(index, mx.array) or not mx.issubdtype(index.dtype, mx.integer):
+        raise InputError("`index` should be an MLX array of whole numbers.")
+    if table.ndim != 2:
+        raise InputError(f"`index` picks the rows of a matrix, not of an array of shape {table.shape}.")
     return mx.take(table, index, axis=0)
 
 

@@ -46,7 +46,14 @@ class Int8Linear(nn.Module):  # type: ignore[misc]
     """A linear layer in rotated int8. Its parameters are `codes`, `scales` and any `bias`."""
 
     group: int
-    weight_dtype: mx.Dtype
+    # By name, since a dtype cannot be copied or pickled with the layer.
+    dtype_name: str
+
+    @property
+    def weight_dtype(self) -> mx.Dtype:
+        """That of the layer which this one replaced, unless `set_dtype` has since converted the scales."""
+        dtype: mx.Dtype = self["scales"].dtype
+        return getattr(mx, self.dtype_name) if dtype == mx.float32 else dtype
 
     @property
     def weight(self) -> mx.array:
@@ -97,7 +104,6 @@ def weight_of(layer: nn.Module) -> Weight:
     if reason := _unreadable(layer):
         raise InputError(f"The fused calls cannot take this layer's weight: {reason}.")
     if isinstance(layer, Int8Linear):
-        # `set_dtype` on the model also converts the scales.
         return Int8Weight(layer["codes"], layer["scales"].astype(mx.float32), layer.group)
     if isinstance(layer, nn.QuantizedLinear):
         return QuantizedWeight(
@@ -135,11 +141,7 @@ def _to_int8(layer: nn.Module) -> str | None:
     for name in ("weight", "scales", "biases"):
         layer.pop(name, None)
     layer.__class__ = Int8Linear
-    layer.codes, layer.scales, layer.group, layer.weight_dtype = (
-        rounded.codes,
-        rounded.scales,
-        rounded.group,
-        dtype,
-    )
+    layer.codes, layer.scales, layer.group = rounded.codes, rounded.scales, rounded.group
+    layer.dtype_name = str(dtype).rpartition(".")[2]
     layer.freeze(keys=["codes", "scales"], recurse=False)
     return None

@@ -24,7 +24,7 @@ GROUP_SIZES = (32, 64, 128)
 _CPU_OUTPUTS = 72
 # TF32 keeps 10 bits of each float32 operand. MLX uses it where the GPU has it, and the kernels do not.
 _TF32 = qsabench.Tolerance(relative_rmse=2**-9)
-# Rounding both operands to int8 costs 1.0% to 1.4% on the built-in captures.
+# Rounding both operands to int8 costs 1.0% to 1.5% on the built-in captures.
 _INT8 = qsabench.Tolerance(relative_rmse=0.02)
 
 

@@ -1,5 +1,6 @@
 """`accelerate`, its account, and the tables that say which form a layer takes."""
 
+import copy
 import json
 import shlex
 
@@ -139,11 +140,22 @@ def test_an_accelerated_model_still_trains_and_saves(int8, tmp_path):
     assert mx.array_equal(stock.load_weights(str(tmp_path / "net.safetensors"))(x), net(x))
 
 
+def test_an_int8_layer_can_be_copied_and_converted():
+    layer, x = nn.Linear(64, 8), noise((4, 64), mx.bfloat16, seed=0)
+    kernels.accelerate(layer, int8=True)
+    twin = copy.deepcopy(layer)
+    twin.set_dtype(mx.bfloat16)
+    assert (layer(x).dtype, twin(x).dtype, twin.weight.dtype) == (mx.float32, mx.bfloat16, mx.bfloat16)
+    assert mx.allclose(twin(x), layer(x), atol=0.05)
+
+
 def test_other_things_are_refused():
     with pytest.raises(qsabench.InputError, match="module, not dict"):
         kernels.accelerate({})
     with pytest.raises(qsabench.InputError, match="Doubled has its own code"):
         kernels.weight_of(Doubled(8, 8))
+    with pytest.raises(qsabench.InputError, match=r"not Linear\. For a layer, pass weight_of"):
+        kernels.linear(mx.ones((2, 8)), nn.Linear(8, 8))
 
 
 def test_every_export_can_be_called():

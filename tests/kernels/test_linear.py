@@ -180,6 +180,7 @@ def test_a_gate_for_each_sequence_becomes_a_table(any_size):
     ("change", "words"),
     [
         (lambda gate, residual: (gate.astype(mx.float32), residual), "dtype"),
+        (lambda gate, residual: (0.5, residual), "dtype"),
         (lambda gate, residual: (gate[:1], residual), "a gate for each column"),
         (lambda gate, residual: (gate, residual[:1]), "whole residual"),
     ],

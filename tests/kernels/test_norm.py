@@ -6,6 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from qsabench import InputError
 from qsabench.kernels import probe
 from qsabench.kernels.norm import fast, launch, metal
 from tests.kernels.test_matmul_cuda import needs_gpu, strided, unaligned
@@ -98,6 +99,7 @@ def test_a_modulation_for_each_sequence_or_token(table, index, run):
 
 def test_a_modulation_that_is_not_by_channel_falls_back():
     x, weight, *_ = arrays((2, 3, 16), mx.float32)
+    assert "for every array" in launch.unsupported(x, None, 0.0, weight, EPS)
     given = x, weight, *(probe.noise((2, 3, 1), x.dtype, seed) for seed in (4, 5))
     assert "for each channel" in launch.unsupported(*given, EPS)
     assert fast.choose(*given, EPS).implementation == "plain MLX"
@@ -126,3 +128,16 @@ def test_a_launch_builds_its_source_once():
         given[0][0] + mx.arange(2)
     ).tolist()
     assert built == [1]
+
+
+@pytest.mark.parametrize(
+    ("table", "index", "words"),
+    [
+        ((2, 16), [0, 1], "whole numbers"),
+        ((2, 16), mx.zeros(2), "whole numbers"),
+        ((16,), mx.arange(2), "matrix"),
+    ],
+)
+def test_an_index_that_picks_no_rows_is_named(table, index, words):
+    with pytest.raises(InputError, match=words):
+        fast.modulated_norm(mx.ones((2, 16)), mx.ones(16), mx.ones(table), mx.ones(table), index=index)

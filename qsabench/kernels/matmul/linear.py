@@ -132,7 +132,8 @@ def _unfoldable(
         return "the weight is not a matrix"
     outputs = shape_of(weight)[0]
     shape, bias = (*x.shape[:-1], outputs), options.get("bias")
-    if any(getattr(each, "dtype", None) != x.dtype for each in (*operands, x if bias is None else bias)):
+    arrays = operands if bias is None else (*operands, bias)
+    if not all(isinstance(each, mx.array) and each.dtype == x.dtype for each in arrays):
         return "the kernel takes a bias, gate and residual of X's dtype"
     if bias is not None and bias.shape != (outputs,):
         return "the kernel takes one bias for each column"

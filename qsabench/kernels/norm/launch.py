@@ -65,7 +65,7 @@ def unsupported(
     rounded: bool = False,
 ) -> str | None:
     """Why the kernels cannot normalise these arrays, and with `rounded` turn them to int8, if they cannot."""
-    if any(getattr(y, "dtype", None) != x.dtype for y in (weight, scale, shift)):
+    if not all(isinstance(y, mx.array) and y.dtype == x.dtype for y in (weight, scale, shift)):
         return "the kernel takes bfloat16, float16 or float32, the same for every array"
     if reason := unsupported_rows(x, int8.group_for(x.shape[-1]) if rounded else None):
         return reason
