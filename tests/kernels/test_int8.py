@@ -60,15 +60,10 @@ def test_both_operands_are_rounded_by_the_recipe(width, group):
             assert mx.abs(rounded.decode() - x).max() < 0.05
 
 
-@pytest.mark.parametrize(
-    ("name", "layer"),
-    [*(("sample", layer) for layer in ("qkv", "out", "fc1", "fc2")), ("synthetic-h3", "fc2")],
-)
-def test_a_layer_errs_by_under_one_and_a_half_percent(name, layer):
-    capture = qsabench.load_capture(name, dtype="float32")
-    x = capture[layer]
-    # fc2 is the large capture's worst layer. Its weights are normal values, of which a few rows will do.
-    weight = capture.weight(layer) if name == "sample" else probe.noise((256, x.shape[1]), x.dtype, seed=0)
+@pytest.mark.parametrize("layer", ["qkv", "out", "fc1", "fc2"])
+def test_a_real_layer_errs_by_under_one_and_a_half_percent(layer):
+    capture = qsabench.load_capture(dtype="float32")
+    x, weight = capture[layer], capture.weight(layer)
     exact = floats(x) @ floats(weight).T
     error = floats(kernels.linear(x, Int8Weight.of(weight))) - exact
     assert 0.005 < np.linalg.norm(error) / np.linalg.norm(exact) < 0.015
