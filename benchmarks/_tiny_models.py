@@ -9,11 +9,11 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map_with_path
 
 LAYERS = 4
-# Each architecture reads the keys that it knows.
+# Each architecture reads the keys that it knows. With so small an epsilon, a norm cancels a scale entirely.
 COMMON = {
     "vocab_size": 128, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": LAYERS,
     "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32, "max_position_embeddings": 256,
-    "rms_norm_eps": 1e-5, "layer_norm_eps": 1e-5, "layer_norm_epsilon": 1e-5, "norm_eps": 1e-5,
+    "rms_norm_eps": 1e-8, "layer_norm_eps": 1e-8, "layer_norm_epsilon": 1e-8, "norm_eps": 1e-8,
     "rope_theta": 1e4, "rope_scaling": None, "tie_word_embeddings": False, "partial_rotary_factor": 0.5,
     "attention_bias": True, "mlp_bias": True, "use_bias": True, "use_qkv_bias": True, "use_qk_norm": True,
     "num_layers": LAYERS,

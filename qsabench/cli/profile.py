@@ -5,10 +5,12 @@ import shlex
 from pathlib import Path
 from typing import Annotated
 
+import typer
+
 from qsabench.base.destination import SOURCE
 from qsabench.base.errors import InputError
 from qsabench.cli import options as o
-from qsabench.cli.model import Decode, Model, Prefill, Revision, Trust, model_job
+from qsabench.cli.model import Batch, Decode, Model, Prefill, Revision, Trust, model_job
 
 
 @o.job_flags(
@@ -22,6 +24,10 @@ def profile(
     *,
     prefill: Prefill = None,
     decode: Decode = None,
+    batch: Batch = None,
+    top: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Show only the N costliest rows of each phase.")
+    ] = None,
     patch: Annotated[str | None, o.option("FILE.py", "Profile the model after this patch.")] = None,
     emit: Annotated[
         str | None,
@@ -51,6 +57,7 @@ def profile(
         "patch": [patch] if patch else None,
         "trust_remote_code": trust_remote_code or None,
         "revision": revision,
+        "batch": batch,
     }
     job = model_job(source, prefill, decode, {"budget": 5.0} | given, **more)
     file, module = _emitted(emit, module)
@@ -62,7 +69,7 @@ def profile(
     saved = o.destination(out, PROFILE, job.inputs)
     with ShownProgress() as progress:
         found, benchmark = profile_job(job, progress, file, module)
-    found = found.model_copy(update={"command": recorded_command(job)})
+    found = found.model_copy(update={"top": top, "command": recorded_command(job)})
     show(found, output)
     if saved:
         saved.write(to_bytes(found))

@@ -57,7 +57,9 @@ class ProfileCase(Request[PhaseProfile]):
         from qsabench.models.profile import profile_phase
 
         subject, sizes = session.held(_Subject), session.points[self.case].params
-        phase = phase_of(subject.asked.loaded, sizes.get("prefill"), sizes.get("decode"))
+        phase = phase_of(
+            subject.asked.loaded, sizes.get("prefill"), sizes.get("decode"), sizes.get("batch", 1)
+        )
         with users_code("model", (InputError,)):
             return profile_phase(phase, subject.variant, session.job.settings.budget, WallClock())
 
@@ -119,7 +121,7 @@ def _costliest(phase: PhaseProfile) -> str:
     inner = [
         name
         for name, each in zip(phase.names(), phase.modules, strict=True)
-        if each.gain and not each.path.endswith(".as_linear")
+        if each.gain and not each.path.endswith((".as_linear", "()"))
     ]
     if not inner:
         raise InputError("The model calls no module of its own, so there is none to write a benchmark for.")

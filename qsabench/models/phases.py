@@ -40,6 +40,7 @@ class Phase:
     shows_parts = False
     # The last position that a language model reads.
     reach = 0
+    batch = 1
 
     def new_state(self, variant: Variant) -> Callable[[], Any] | None:
         return None
@@ -111,7 +112,7 @@ class _Reading(Phase):
         loaded.check_fits(reach, flags)
         if _checked("batch", batch) > 1 and not Variant(loaded.model).can_batch():
             raise InputError(f"This mlx-lm cannot batch the caches of {loaded.name}. Leave out --batch.")
-        self.reach, self._batch, self._text = reach, batch, loaded.tokens(reach, batch)
+        self.reach, self.batch, self._text = reach, batch, loaded.tokens(reach, batch)
         self._dtype = loaded.logits_dtype
 
     def view(self, returned: Any) -> Any:
@@ -129,7 +130,7 @@ class FillCache(_Reading):
         self.inputs, self.tokens = (self._text,), tokens * batch
 
     def new_state(self, variant: Variant) -> Callable[[], Any]:
-        return partial(variant.new_cache, self._batch)
+        return partial(variant.new_cache, self.batch)
 
     def step(self, variant: Variant, *arguments: Any) -> Any:
         fill(variant, *arguments)
@@ -172,7 +173,7 @@ class Prefill(_Reading):
         self.inputs, self.tokens = (self._text,), tokens * batch
 
     def new_state(self, variant: Variant) -> Callable[[], Any]:
-        return lambda: Decoding(variant.new_cache(self._batch))
+        return lambda: Decoding(variant.new_cache(self.batch))
 
     def step(self, variant: Variant, *arguments: Any) -> _LastLogits:
         text, state = arguments
@@ -235,7 +236,7 @@ class Decode(_Reading):
             self.filled = kept
 
     def _fill_once(self, variant: Variant) -> list[Any]:
-        filled = variant.new_cache(self._batch)
+        filled = variant.new_cache(self.batch)
         # A watched run evaluates the logits, so no more than one piece's are held.
         for start in range(0, self.prompt.shape[1], _PIECE):
             fill(variant, self.prompt[:, start : start + _PIECE], filled)

@@ -17,10 +17,12 @@ import numpy as np
 from qsabench.arrays import finish, library_of
 from qsabench.clocks.wall import Clock
 from qsabench.models.calls import ROOT, Around, ModuleCall, arrays_in, folded_paths
+from qsabench.models.functions import WithFunctions, is_function
 from qsabench.models.graph import never_computed
 from qsabench.models.phases import Decode, FillCache, Phase
 from qsabench.models.variant import Variant
 from qsabench.models.waits import Waits
+from qsabench.models.work import CallWork, work_of
 from qsabench.result.profile import ModuleTime, PhaseProfile
 from qsabench.trial.sampling import collector_paused
 
@@ -34,6 +36,8 @@ class _Row:
     """The calls of the modules that are folded together."""
 
     calls: int = 0
+    flops: float = 0
+    bytes: float = 0
     shapes: dict[str, None] = field(default_factory=dict)
 
 
@@ -64,6 +68,8 @@ def profile_phase(phase: Phase, variant: Variant, budget: float, wall: Clock) ->
             calls=round(row.calls / phase.steps, 3),
             shapes=list(row.shapes),
             ms=own[name],
+            flops=row.flops / phase.steps or None,
+            bytes=row.bytes / phase.steps or None,
             share=own[name] / total,
             ms_with_children=inclusive[name],
             gain=total / rest if (rest := total - inclusive[name]) > 1e-9 * total else None,
@@ -74,6 +80,7 @@ def profile_phase(phase: Phase, variant: Variant, budget: float, wall: Clock) ->
         name=phase.name,
         tokens=phase.tokens,
         context=phase.prompt.shape[1] if isinstance(phase, Decode) else None,
+        batch=phase.batch,
         ms=statistics.median(plain) / phase.steps,
         modules_ms=sum(own.values()),
         bound_by=probe.bound_by,
@@ -98,14 +105,17 @@ class _Probe:
         self._folded, self._idle = folded_paths(variant.model, by_size=True), list[bool]()
         self.rows, self.bound_by = defaultdict[_Name, _Row](_Row), "device"
         outputs: list[list[mx.array]] = []
+        work: dict[int, tuple[_Row, CallWork]] = {}
 
         def around(call: ModuleCall) -> Any:
             row = self.rows[self._name(call)]
             row.calls += 1
-            shapes = (array.shape for array in arrays_in((call.args, call.kwargs), sealed=True))
-            row.shapes[" ".join("x".join(map(str, shape)) or "scalar" for shape in shapes)] = None
+            inputs = arrays_in((call.args, call.kwargs), sealed=True)
+            row.shapes[" ".join("x".join(map(str, each.shape)) or "scalar" for each in inputs)] = None
+            number = len(self._idle) + len(outputs)
             outputs.append(own := [])
             own += arrays_in(returned := call.proceed(), sealed=True)
+            work[number] = row, work_of(call, inputs, own)
             if call.path == ROOT:
                 needed = _state_of(call) + ([] if isinstance(phase, FillCache) else own)
                 idle = iter(never_computed([array for each in outputs for array in each], needed))
@@ -114,6 +124,9 @@ class _Probe:
             return returned
 
         self._run(around)
+        for number, (row, done) in work.items():
+            if not self._idle[number]:
+                row.flops, row.bytes = row.flops + done.flops, row.bytes + done.bytes
 
     def own_ms(self, plain_ms: float) -> dict[_Stack, float]:
         """From two instrumented runs. Python is several times slower just after a wait, so one has none."""
@@ -158,15 +171,16 @@ class _Probe:
         return owners, np.array(times)
 
     def _run(self, around: Around) -> None:
-        arguments, watched = self._phase.arguments(self._variant), self._variant.watched(around)
+        arguments = self._phase.arguments(self._variant)
+        watched = self._variant.watched(WithFunctions(self._variant.model, around))
         for _ in range(self._phase.steps):
             returned = self._phase.step(watched, *arguments)
         finish(arrays_in([returned, arguments]))
 
     def _name(self, call: ModuleCall) -> _Name:
         path, _, method = call.path.rpartition(".")
-        folded = self._folded.get(call.path) or f"{self._folded[path]}.{method}"
-        return folded, type(call.module).__name__
+        folded = self._folded.get(call.path) or f"{self._folded.get(path, path)}.{method}"
+        return folded, "function" if is_function(call) else type(call.module).__name__
 
 
 def _state_of(call: ModuleCall) -> list[mx.array]:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from qsabench.result.trial import Caution
@@ -69,12 +69,16 @@ class ReportRow:
 
 @dataclass(frozen=True)
 class ReportSection:
-    """One table. `heading` is the title of its first column, which holds the rows' labels."""
+    """One table. `heading` is the title of its first column, which holds the rows' labels.
+
+    With `label_room`, a terminal drops columns to keep the labels of up to that length beside their figures.
+    """
 
     title: str
     heading: str
     columns: Sequence[Column]
     rows: Sequence[ReportRow]
+    label_room: int = 0
 
 
 @dataclass(frozen=True)
@@ -134,7 +138,7 @@ class Report:
         for section in self.sections:
             if rows := [row for row in section.rows if row.ratio is not None or row.id not in counted]:
                 columns = [column for column in section.columns if _is_used(column, rows)]
-                tables.append(ReportSection(section.title, section.heading, columns, rows))
+                tables.append(replace(section, columns=columns, rows=rows))
         return tables
 
 

@@ -82,7 +82,9 @@ def _table(section: ReportSection, threshold: float, width: int) -> Iterator[Tex
     widths = {column: max(map(len, [column.title, *texts])) for column, texts in cells.items()}
     labels = [one_line(row.label) for row in section.rows]
     longest = max(*map(cell_len, labels), len(section.heading.partition(" ")[0]))
-    columns, gap = _fitting(widths, longest if longest <= _SHORT_LABEL else 2, width)
+    if section.label_room:
+        longest = max([len(section.heading), *(n for n in map(cell_len, labels) if n <= section.label_room)])
+    columns, gap = _fitting(widths, longest if longest <= max(_SHORT_LABEL, section.label_room) else 2, width)
     room = width - sum(widths[column] + len(gap) for column in columns)
     label_width = max(longest, len(section.heading))
     if label_width > room:

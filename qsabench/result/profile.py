@@ -22,6 +22,8 @@ class ModuleTime(Record):
     share: Amount
     ms_with_children: Amount
     gain: Amount | None
+    flops: Amount | None = None
+    bytes: Amount | None = None
 
 
 class PhaseProfile(Record):
@@ -30,6 +32,7 @@ class PhaseProfile(Record):
     name: str
     tokens: int | None
     context: int | None
+    batch: int = 1
     ms: Amount
     modules_ms: Amount
     bound_by: Literal["host", "device"]
@@ -46,6 +49,8 @@ class Profile(Record):
     model: str
     patch: str | None = None
     command: list[str] = []
+    # How many rows of each phase a report shows.
+    top: int | None = None
     phases: list[PhaseProfile]
     warnings: list[Caution] = []
     environment: Environment

@@ -15,6 +15,10 @@ from qsabench.models.one_module import benchmark_source
 from qsabench.models.phases import phase_of
 from qsabench.models.variant import patched, replace_modules, stock
 from qsabench.models.waits import Waits
+from qsabench.report.of_profile import report_of_profile
+from qsabench.report.terminal import render
+from qsabench.result.profile import Profile
+from qsabench.result.schema import Environment
 from tests.models.trials import trial_of, trials
 
 WAIT_MS = 0.2
@@ -150,3 +154,39 @@ def test_unlike_modules_at_one_path_are_told_apart_by_class(write, now):
     for path, count in (("mlp:Mlp", 2), ("mlp", 3)):
         replace_modules(loaded.model, path, (seen := []).append)
         assert len(seen) == count
+
+
+FUNCTIONS = """
+import mlx.core as mx, mlx.nn as nn
+def apply_rotary(x): return mx.fast.rope(x, 8, traditional=False, base=10.0, scale=1.0, offset=0)
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.joined_projection_with_a_long_name = nn.RMSNorm(64), nn.Linear(64, 128, bias=False)
+    def __call__(self, x):
+        q = self.joined_projection_with_a_long_name(self.norm(x)).reshape(1, 2, -1, 8)
+        q = apply_rotary(mx.fast.rms_norm(q, None, 1e-5))
+        y = mx.fast.scaled_dot_product_attention(q, q, q, scale=1.0, mask="causal")
+        return y.reshape(128, -1)[:, :64]
+def build(): return nn.Sequential(Attention(), Attention()), (mx.ones((128, 64)),)
+"""
+
+
+def test_functions_get_rows_and_rows_get_rates(write, now):
+    loaded = load(f"{write('functions.py', FUNCTIONS)}:build")
+    phase = profiled(now, loaded, stock(loaded), None, None)
+    rows = {each.path.removeprefix("layers.*."): each for each in phase.modules}
+    functions = {path: each.calls for path, each in rows.items() if each.kind == "function"}
+    assert functions == {"apply_rotary()": 2, "rms_norm()": 2, "scaled_dot_product_attention()": 2}
+    linear, attention = rows["joined_projection_with_a_long_name"], rows["scaled_dot_product_attention()"]
+    assert (linear.flops, linear.bytes) == (2 * 2 * 128 * 64 * 128, 2 * 4 * (2 * 128 * 64 + 128 * 128))
+    assert attention.flops == 2 * 4 * 2 * 8 * (1024 * 1025 // 2)
+    assert (rows["norm"].flops, rows["layers.*"].bytes) == (None, None)
+
+    timed = [each.model_copy(update={"ms": 0.001}) for each in (linear, rows["norm"], attention)]
+    saved = Profile(
+        model="m", top=2, phases=[phase.model_copy(update={"modules": timed})], environment=Environment()
+    )
+    lines = render(report_of_profile(saved)).plain.splitlines()
+    assert max(map(len, lines)) <= 80 and "Not shown: 1 row" in lines[2]
+    assert "long_name" in lines[4] and "4.19 TFLOP/s" in lines[4] and "132 GB/s" in lines[5]
