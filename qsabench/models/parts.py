@@ -11,7 +11,7 @@ import mlx.core as mx
 from qsabench.models.calls import Around, ModuleCall, has_values, modules_of
 from qsabench.models.shelf import Shelved, shelve
 
-# The most that is kept of one run. That is all of a language model's on a few tokens.
+# No further layer's parts are kept beyond this. It holds all of a language model's on a few tokens.
 _MOST_BYTES = 2**29
 
 # A part's output in each of its calls, by its path.
@@ -21,12 +21,14 @@ KeptParts = dict[str, list[Shelved]]
 def keeping_parts(model: Any, layers: frozenset[str], kept: KeptParts, folder: Path) -> Around:
     inside = tuple(f"{layer}." for layer in layers)
     paths = {path for path, each in modules_of(model).items() if path.startswith(inside) and _is_leaf(each)}
-    room = _MOST_BYTES
+    room, has_room = _MOST_BYTES, True
 
     def around(call: ModuleCall) -> Any:
-        nonlocal room
+        nonlocal room, has_room
+        if call.path in layers:
+            has_room = room > 0
         returned = call.proceed()
-        if room > 0 and call.path in paths and _is_float(returned) and has_values([returned]):
+        if has_room and call.path in paths and _is_float(returned) and has_values([returned]):
             kept.setdefault(call.path, []).append(shelve(returned, folder))
             room -= returned.nbytes
         return returned

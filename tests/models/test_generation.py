@@ -6,12 +6,15 @@ import mlx.core as mx
 import pytest
 
 from qsabench import InputError
+from qsabench.case.case import resolve
+from qsabench.case.witness import Opinion
 from qsabench.models import generation, inspection, phases
 from qsabench.models.generation import InABatch
 from qsabench.models.load import load
 from qsabench.models.positions import Positions
 from qsabench.models.reference import Recording
-from qsabench.models.variant import patched, replace_modules, stock
+from qsabench.models.variant import patch_in, patched, replace_modules, stock
+from qsabench.suites.model import model_benchmarks
 from tests.models.tiny import tiny_model
 from tests.models.trials import remarks, trials
 
@@ -40,6 +43,17 @@ def prefill(model, write, source, **settings):
 def test_a_patch_that_is_right_for_one_whole_prompt_fails(llama, write, source, setting, tolerance):
     trial = prefill(llama, write, source, tolerance=tolerance)
     assert trial.status == "mismatch" and setting in trial.error and trial.kl < 1e-6, trial.error
+
+
+def test_a_gates_head_is_judged_by_what_its_base_saved(llama, write, tmp_path):
+    def witness():
+        case = model_benchmarks({"model": llama})[0](prefill=4, model=llama)
+        return resolve(case.control, case.inputs).witness
+
+    witness().save(tmp_path / "base")
+    assert witness().judge(tmp_path / "base") == Opinion()
+    with patched(load(llama), patch_in(write("change.py", HEAD + NO_MASK))).edits:
+        assert "a batch of two" in witness().judge(tmp_path / "base").problem
 
 
 def test_a_patch_that_refuses_a_batch_is_told_so(llama, write):
