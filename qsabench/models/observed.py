@@ -28,6 +28,7 @@ class Observed:
     @classmethod
     def of(cls, phase: Phase, variant: Variant, control: Variant) -> "Observed":
         """The weights of the `control` have the same names in every run."""
+        arguments = phase.arguments(variant)
         # A module may have left new values in itself, as a BatchNorm in training does.
         mx.eval(weights := arrays_in(control.model), arrays_in(variant.model))
         graphs, functions = list[str](), Counter[CodeType]()
@@ -47,7 +48,7 @@ class Observed:
             graphs.append(_digest(call, returned, weights))
             return returned
 
-        outputs = phase.outputs(variant.watched(around), phase.arguments(variant))
+        outputs = phase.outputs(variant.watched(around), arguments)
         return cls(outputs, fingerprint(outputs), graphs, functions)
 
 
@@ -57,6 +58,7 @@ class _Traced(BaseException):
 
 def first_operations(phase: Phase, control: Variant) -> str:
     """A digest of the operations of the control's first call in `phase`. It takes no run."""
+    arguments = phase.arguments(control)
     mx.eval(weights := arrays_in(control.model))
 
     def around(call: ModuleCall) -> Any:
@@ -66,7 +68,7 @@ def first_operations(phase: Phase, control: Variant) -> str:
         return returned
 
     try:
-        phase.outputs(control.watched(around), phase.arguments(control))
+        phase.outputs(control.watched(around), arguments)
     except _Traced as traced:
         return str(traced.args[0])
     return ""

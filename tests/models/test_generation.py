@@ -3,6 +3,7 @@
 import itertools
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
 
 from qsabench import InputError
@@ -54,6 +55,16 @@ def test_a_gates_head_is_judged_by_what_its_base_saved(llama, write, tmp_path):
     assert witness().judge(tmp_path / "base") == Opinion()
     with patched(load(llama), patch_in(write("change.py", HEAD + NO_MASK))).edits:
         assert "a batch of two" in witness().judge(tmp_path / "base").problem
+
+
+def test_a_model_may_clip_its_own_weights_in_every_call(llama, write, monkeypatch):
+    def clipping(self, x, call=nn.RMSNorm.__call__):
+        self.weight = mx.clip(self.weight, -9, 9)
+        return call(self, x)
+
+    monkeypatch.setattr(nn.RMSNorm, "__call__", clipping)
+    found = trials(llama, write("change.py", "def patch(model): pass"), prefill=2, decode=1)
+    assert [trial.status for trial in found.values()] == ["ok", "ok"]
 
 
 def test_a_patch_that_refuses_a_batch_is_told_so(llama, write):
