@@ -114,6 +114,9 @@ def write_model(folder: Path, name: str, precision: str, seed: int) -> None:
 
     def drawn(path: str, array: mx.array) -> mx.array:
         noise = mx.random.normal(array.shape)
+        # Some norms have a weight for each head, and start as zeros, which would flatten the attention.
+        if path.endswith("norm.weight"):
+            return (1 + noise / 10).astype(dtype)
         is_matrix = array.ndim > 1 and path.endswith("weight") and "conv" not in path.split(".")[-2]
         return (noise * array.shape[-1] ** -0.5 if is_matrix else array + noise / 10).astype(dtype)
 

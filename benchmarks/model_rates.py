@@ -2,8 +2,8 @@
 
     python benchmarks/model_rates.py --out results/cpu-model-rates.json
 
-Each patch gets the checks of a decode trial of two steps, and no timing. A fault counts if it changes a
-layer's output by any amount, when both models are widened to float32.
+Each patch gets the checks of a decode trial of two steps, and no timing. A fault counts if it moves the
+logits by more than float32's rounding, when both models are widened to that. It takes about ten minutes.
 """
 
 import argparse
