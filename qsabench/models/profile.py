@@ -115,7 +115,7 @@ class _Probe:
             number = len(self._idle) + len(outputs)
             outputs.append(own := [])
             own += arrays_in(returned := call.proceed(), sealed=True)
-            work[number] = row, work_of(call, inputs, own)
+            work[number] = row, work_of(call, returned)
             if call.path == ROOT:
                 needed = _state_of(call) + ([] if isinstance(phase, FillCache) else own)
                 idle = iter(never_computed([array for each in outputs for array in each], needed))

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
-from qsabench.models.calls import ModuleCall
+from qsabench.models.calls import ModuleCall, floats_in
 from qsabench.models.functions import is_function
 
 _ATTENTION = re.compile("attention|attn|attend|sdpa", re.IGNORECASE)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
 
 
 class CallWork(NamedTuple):
@@ -22,9 +21,9 @@ class CallWork(NamedTuple):
     bytes: float = 0
 
 
-def work_of(call: ModuleCall, inputs: list[mx.array], outputs: list[mx.array]) -> CallWork:
+def work_of(call: ModuleCall, returned: Any) -> CallWork:
     """Nothing for a module that has others, whose own time is that of what lies between them."""
-    module: Any = call.module
+    module, inputs, outputs = call.module, floats_in((call.args, call.kwargs)), floats_in(returned)
     if not inputs or not outputs or (not is_function(call) and len(module.modules()) > 1):
         return CallWork()
     moved = sum(array.nbytes for array in (*inputs, *outputs))
@@ -40,7 +39,7 @@ def work_of(call: ModuleCall, inputs: list[mx.array], outputs: list[mx.array]) -
     if hasattr(module, "num_experts") and hasattr(module, "input_dims"):
         return CallWork(products * module.input_dims)
     # Another module with a matrix may read any part of it.
-    is_elementwise = not isinstance(module, _EMBEDDINGS) and all(each.ndim < 2 for each in weights)
+    is_elementwise = all(each.ndim < 2 for each in weights)
     is_idle = outputs[0] is inputs[0] or _ATTENTION.search(type(module).__name__)
     return CallWork(0, read) if is_elementwise and not is_idle else CallWork()
 
