@@ -146,7 +146,8 @@ def benchmark_source(
 def _is_plain(value: Any) -> bool:
     """Anything else, such as a cache, may be changed by the call."""
     return all(
-        isinstance(leaf, (mx.array, *CONSTANTS)) or hasattr(leaf, "dtype") for _, leaf in leaves(value)
+        isinstance(leaf, (mx.array, *CONSTANTS)) or hasattr(leaf, "dtype")
+        for _, leaf in leaves(value, sealed=True)
     )
 
 
