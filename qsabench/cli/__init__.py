@@ -13,6 +13,7 @@ from qsabench.base.errors import InputError
 from qsabench.cli import (
     calibrate,
     capture,
+    check,
     compare,
     doctor,
     gate,
@@ -32,6 +33,7 @@ app = typer.Typer(
     add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False
 )
 app.command()(run.run)
+app.command()(check.check)
 app.command("list")(list_trials.list_trials)
 app.command()(report.report)
 app.command()(model.model)

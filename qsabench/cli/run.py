@@ -1,5 +1,6 @@
 """`qsabench run`."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,6 +9,8 @@ import typer
 from qsabench.cli import options as o
 
 if TYPE_CHECKING:
+    from qsabench.jobs.journal import Journal
+    from qsabench.result.schema import Result
     from qsabench.worker.job import Job
 
 Out = Annotated[Path | None, o.option("FILE", "The result. [default: a new file under ./results/]")]
@@ -28,7 +31,15 @@ def run(
     run_and_show(make_job(target, o.make_flags(given)), out, shard, resume, output)
 
 
-def run_and_show(job: "Job", out: Path | None, shard: str | None, resume: bool, output: o.Format) -> None:
+def run_and_show(
+    job: "Job",
+    out: Path | None,
+    shard: str | None,
+    resume: bool,
+    output: o.Format,
+    work: "Callable[[Journal], Result] | None" = None,
+) -> None:
+    """`work` does the job in the place of `run`."""
     from qsabench.cli.command_line import recorded_command
     from qsabench.cli.output import ShownProgress, show
     from qsabench.jobs.journal import Journal
@@ -38,7 +49,7 @@ def run_and_show(job: "Job", out: Path | None, shard: str | None, resume: bool, 
     journal = Journal(job, out, o.parse_shard(shard), resume, recorded_command(job), progress)
     try:
         with progress:
-            result = run_job(journal)
+            result = (work or run_job)(journal)
     except BaseException:
         if journal.saved:
             progress.say(

@@ -1,0 +1,1 @@
+"""`check`: searching for inputs and sizes on which a candidate differs from its control."""

@@ -1,0 +1,213 @@
+"""What a search asks of its worker: the case's parameters, and the check of one build of the case."""
+
+import inspect
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from qsabench.arrays import dtype_name, is_array, is_float, to_numpy
+from qsabench.arrays.fingerprint import bits_of
+from qsabench.base.errors import InputError
+from qsabench.case.case import Candidate
+from qsabench.case.tolerance import Tolerance
+from qsabench.checks.failure import Failed
+from qsabench.checks.time_limit import TimedOut, time_limit
+from qsabench.jobs.check.sizes import sizes_in
+from qsabench.result.trial import GivenArray, Trial
+from qsabench.trial.pipeline import check_trial
+from qsabench.trial.setup import Setup
+from qsabench.worker.labels import plain
+from qsabench.worker.protocol import Request
+from qsabench.worker.session import Session
+
+# A stated tolerance was chosen for the given build. Errors move with the sizes, such as a sum's length.
+_SLACK = 4
+# The error of fewer outputs than this moves further by chance.
+_STEADY_OUTPUTS = 16
+_SHARES = ("equal_fraction", "top1")
+_MOST_ARRAYS = 16
+_MOST_VALUES = 16
+
+# `unusable`: the benchmark or the control cannot work there. `repeated`: the control has the same work.
+BuildFinding = Literal["agrees", "differs", "broken", "refused", "unusable", "repeated"]
+
+
+@dataclass(frozen=True)
+class Build:
+    """The parameters that differ from the case's own, and the seed."""
+
+    params: dict[str, Any]
+    seed: int
+
+
+@dataclass(frozen=True)
+class ControlWork:
+    """What the control reads and returns in one build, and the `seconds` that making and running it took."""
+
+    digest: str = ""
+    shapes: str = ""
+    nbytes: int = 0
+    fewest_outputs: int = 0
+    is_finite: bool = True
+    seconds: float = 0.0
+    arrays: tuple[GivenArray, ...] = ()
+
+
+@dataclass(frozen=True)
+class CheckedBuild:
+    build: Build
+    finding: BuildFinding
+    trial: Trial
+    work: ControlWork = ControlWork()
+
+
+@dataclass(frozen=True)
+class CheckGiven(Request[tuple[CheckedBuild, dict[str, Any]]]):
+    """The whole check of the case as it is given. With it come the parameters that hold sizes."""
+
+    case: int
+    blank: Trial
+
+    def serve(self, session: Session) -> tuple[CheckedBuild, dict[str, Any]]:
+        session.build(self.case, fresh=True)
+        trial = check_trial(self.blank, *session.sides(self.case, self.blank.id), math.inf)
+        session.after(trial)
+        build, work = Build({}, session.job.settings.seed), ControlWork()
+        if trial.status in ("ok", "mismatch"):
+            # Twice, since inputs from a generator that nothing seeds are new in every build.
+            with suppress(Failed):
+                first, work = _fresh_work(session, self.case), _fresh_work(session, self.case)
+                work = work if first.digest == work.digest else replace(work, digest="")
+        params = {key: plain(value) for key, value in _arguments(session, self.case).items()}
+        sized = {key: value for key, value in params.items() if sizes_in({key: value})}
+        return CheckedBuild(build, _finding(trial), trial, work), sized
+
+
+@dataclass(frozen=True)
+class CheckBuild(Request[CheckedBuild]):
+    """The check of another `build`, for `seconds`, if the control has other work there than in `beside`.
+
+    The control has `patience` seconds for its first call. With `alone`, it takes the candidate's place too.
+    """
+
+    case: int
+    blank: Trial
+    build: Build
+    beside: ControlWork
+    seconds: float
+    patience: float
+    alone: bool = False
+
+    def serve(self, session: Session) -> CheckedBuild:
+        with _built_as(session, self.case, self.build):
+            try:
+                with time_limit(self.patience):
+                    work = _fresh_work(session, self.case)
+            except (Failed, InputError, TimedOut):
+                session.recover()
+                return CheckedBuild(self.build, "unusable", self.blank)
+            if self.beside.is_finite and not work.is_finite:
+                return CheckedBuild(self.build, "unusable", self.blank, work)
+            if work.digest == self.beside.digest if self.beside.digest else work.shapes == self.beside.shapes:
+                return CheckedBuild(self.build, "repeated", self.blank, work)
+            finding, trial = self._checked(session, work)
+            return CheckedBuild(self.build, finding, session.after(trial), work)
+
+    def _checked(self, session: Session, work: ControlWork) -> tuple[BuildFinding, Trial]:
+        try:
+            setup, control = session.setup(self.case), session.control(self.case)
+            candidate = control if self.alone else session.sides(self.case, self.blank.id)[2]
+        except Failed as failed:
+            return "refused", failed.failure.ending(self.blank)
+        if tolerance := setup.tolerance(control, candidate):
+            thinning = min(_STEADY_OUTPUTS, self.beside.fewest_outputs) / max(1, work.fewest_outputs)
+            tolerance = _loosened(tolerance, _SLACK * max(1, thinning))
+            setup = replace(setup, case=replace(setup.case, tolerance=tolerance))
+        trial = check_trial(self.blank, setup, control, candidate, self.seconds)
+        if trial.status in ("ok", "mismatch"):
+            return _finding(trial), trial
+        return _what_went_wrong(setup, candidate), trial
+
+
+def _loosened(tolerance: Tolerance, factor: float) -> Tolerance:
+    """It allows `factor` times the error. What must be exact stays so."""
+    limits: dict[str, Any] = {
+        name: max(0, 1 - factor * (1 - limit)) if name in _SHARES else factor * limit
+        for name, limit in tolerance.limits().items()
+    }
+    return replace(tolerance, **limits)
+
+
+def _finding(trial: Trial) -> BuildFinding:
+    findings: dict[str, BuildFinding] = {"ok": "agrees", "mismatch": "differs"}
+    return findings.get(trial.status, "broken")
+
+
+def _what_went_wrong(setup: Setup, candidate: Candidate) -> BuildFinding:
+    """Only what one plain call shows is the candidate's doing. At a size of 1, outputs often show nothing."""
+    try:
+        setup.bind("candidate", candidate)
+    except Failed as failed:
+        return "broken" if failed.failure.status == "invalid" else "refused"
+    return "unusable"
+
+
+def _arguments(session: Session, case: int) -> dict[str, Any]:
+    """What the benchmark function is called with, defaults included."""
+    point = session.points[case]
+    declared = inspect.signature(point.benchmark.function).parameters.values()
+    defaults = {each.name: each.default for each in declared if isinstance(each.default, int | tuple | list)}
+    return point.params | defaults | point.options | point.params
+
+
+@contextmanager
+def _built_as(session: Session, case: int, build: Build) -> Iterator[None]:
+    """A block in which the case has other parameters and another seed. Its trials keep their ids."""
+    job, point, own = session.job, session.points[case], _arguments(session, case)
+    params = {key: _like(own[key], value) for key, value in build.params.items()}
+    session.points[case] = replace(point, params=point.params | params)
+    session.job = job.model_copy(update={"settings": job.settings.model_copy(update={"seed": build.seed})})
+    try:
+        yield
+    finally:
+        session.job, session.points[case] = job, point
+
+
+def _like(own: Any, value: Any) -> Any:
+    """`value` in the place of `own`. What is no size in a list, such as a dtype, stays as it was."""
+    if not isinstance(value, list):
+        return value
+    items = [new if type(new) is int else old for old, new in zip(own, value, strict=True)]
+    return items if isinstance(own, list) else tuple(items)
+
+
+def _fresh_work(session: Session, case: int) -> ControlWork:
+    """Build the case again, and run its control once."""
+    start = time.monotonic()
+    session.build(case, fresh=True)
+    setup = session.setup(case)
+    returned = setup.bind("control", session.control(case)).first
+    seconds = time.monotonic() - start
+    inputs = {str(place): array for place, array in setup.inputs.given.items()}
+    outputs = list(filter(is_array, returned.values()))
+    arrays = [*inputs.values(), *outputs]
+    return ControlWork(
+        digest=setup.inputs.hash + bits_of(returned),
+        shapes=str([list(array.shape) for array in arrays]),
+        nbytes=sum(array.nbytes for array in arrays),
+        fewest_outputs=min(math.prod(array.shape) for array in outputs),
+        is_finite=all(np.isfinite(to_numpy(array)).all() for array in outputs if is_float(array)),
+        seconds=seconds,
+        arrays=tuple(_described(*each) for each in list(inputs.items())[:_MOST_ARRAYS]),
+    )
+
+
+def _described(name: str, array: Any) -> GivenArray:
+    is_tiny = math.prod(array.shape) <= _MOST_VALUES
+    values = plain(to_numpy(array).reshape(-1).tolist()) if is_tiny else None
+    return GivenArray(name=name, shape=list(array.shape), dtype=dtype_name(array), values=values)
