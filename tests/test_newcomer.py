@@ -26,7 +26,7 @@ def test_help_imports_nothing_heavy(cli):
 
 def test_run_attention_prints_six_trials_and_saves_them(cli):
     table = cli("run", "attention", "--blocks", 2).stdout
-    assert [line.split()[0] for line in table.splitlines() if "±" in line] == VARIANTS
+    assert [line.split()[0] for line in table.splitlines() if re.search(r"\dx [±(]", line)] == VARIANTS
     assert max(map(len, table.splitlines())) <= 80
     assert "\x1b" not in table
     assert "SmolLM2" in table
@@ -44,7 +44,9 @@ def test_run_attention_prints_six_trials_and_saves_them(cli):
 
 def test_the_reference_file_is_reported(cli, reference):
     table = cli("report", reference / "m5pro_first_block.json", code=1).stdout
-    verdicts = {line.split()[0]: line.split()[-2] for line in table.splitlines() if "±" in line}
+    verdicts = {
+        line.split()[0]: line.split()[-2] for line in table.splitlines() if re.search(r"\dx [±(]", line)
+    }
     assert verdicts == dict.fromkeys(VARIANTS, "inconclusive") | {"kv": "slower", "qkv": "slower"}
     assert table.count("TypeError") == 1
     assert "60 trials" in table

@@ -34,6 +34,18 @@ class Rope:
     angles: Angles | None = None
     dtype: mx.Dtype = mx.float32
 
+    def __post_init__(self) -> None:
+        shape = self.cos.shape
+        if shape != self.sin.shape or len(shape) < 2 or sum(size != 1 for size in shape[:-1]) > 1:
+            raise InputError(
+                f"RoPE's tables should both be [tokens, width / 2], not {shape} and {self.sin.shape}. "
+                "Further axes may only have length 1."
+            )
+        # Ports keep such axes to broadcast over the batch and the heads.
+        if len(shape) > 2:
+            object.__setattr__(self, "cos", self.cos.flatten(0, -2))
+            object.__setattr__(self, "sin", self.sin.flatten(0, -2))
+
     @property
     def width(self) -> int:
         return 2 * self.cos.shape[1]

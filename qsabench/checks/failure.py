@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from qsabench.arrays.mlx_kernel_call import refused_kernel_call
 from qsabench.arrays.walk import NothingToEvaluate
 from qsabench.base.errors import InputError, describe
 from qsabench.base.privacy import scrub
@@ -88,7 +89,7 @@ def users_code(who: str, passing: tuple[type[Exception], ...] = ()) -> Iterator[
         raise fail("invalid", f"The {who} returned {what}. {advice}") from None
     except BaseException as error:  # sys.exit in a candidate is that trial's error too.
         lead = "" if who == "candidate" else f"The {who} raised "
-        raise fail("error", lead + describe(error), locate(error)) from error
+        raise fail("error", lead + (refused_kernel_call(error) or describe(error)), locate(error)) from error
 
 
 @contextmanager

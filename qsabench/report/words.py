@@ -8,6 +8,7 @@ from qsabench.result.sameness import flattened
 from qsabench.result.schema import Environment
 
 _BACKEND_NAMES = {"metal": "Metal", "cuda": "CUDA", "cpu": "CPU"}
+_LOPSIDED_PCT = 5
 
 
 def figure(value: float) -> str:
@@ -38,18 +39,30 @@ def speedup(ratio: float | None, interval: tuple[float, float] | None) -> str:
     if ratio is None:
         return ""
     text = f"{ratio:.3f}x" if 0.1 <= ratio < 10 else f"{figure(ratio)}x"
-    return (
-        f"{text} ±{_spread(100 * max(interval[1] / ratio - 1, 1 - interval[0] / ratio))}"
-        if interval
-        else text
-    )
+    if not interval:
+        return text
+    low, high = interval
+    if spread := _plus_minus(100 * (1 - low / ratio), 100 * (high / ratio - 1)):
+        return f"{text} {spread}"
+    return f"{figure(ratio)}x ({_end(low)} to {_end(high)})"
+
+
+def time(ms: float, interval: tuple[float, float] | None) -> str:
+    if not interval:
+        return duration(ms)
+    low, high = interval
+    spread = _plus_minus(100 * (1 - low / ms), 100 * (high / ms - 1))
+    return f"{duration(ms)} {spread or f'({duration(low)} to {duration(high)})'}"
 
 
 def change(percent: float | None, interval: tuple[float, float] | None = None) -> str:
     if percent is None:
         return ""
     text = f"{percent:+.1f}%" if abs(percent) < 100 else f"{'+' * (percent > 0)}{figure(percent)}%"
-    return f"{text} ±{_spread(max(interval[1] - percent, percent - interval[0]))}" if interval else text
+    if not interval:
+        return text
+    low, high = interval
+    return f"{text} {_plus_minus(percent - low, high - percent) or f'({low:+.3g} to {high:+.3g})'}"
 
 
 def error(relative_rmse: float | None, equal_fraction: float | None) -> str:
@@ -98,7 +111,13 @@ def listing(environment: Environment) -> dict[str, str]:
     return {name: str(value) for name, value in flattened(environment.model_dump())}
 
 
-def _spread(percent: float) -> str:
-    if percent >= 9.95:
-        return f"{percent:.0f}%" if percent < 999.5 else ">999%"
-    return f"{percent:.{2 if percent < 0.095 else 1}f}%"
+def _plus_minus(below: float, above: float) -> str | None:
+    """For an interval that reaches so many percent each way. None if one figure would misstate an end."""
+    reach = max(below, above)
+    if abs(above - below) > _LOPSIDED_PCT:
+        return None
+    return f"±{reach:.{0 if reach >= 9.95 else 2 if reach < 0.095 else 1}f}%"
+
+
+def _end(ratio: float) -> str:
+    return figure(ratio) if 1 <= ratio < 1000 else f"{ratio:.2g}"

@@ -56,6 +56,11 @@ def recognise(path: Path, data: object) -> Document:
         raise InputError(f"{path} is no config table: it should hold an object or a list.")
     if _has_one_platform(data):
         return Document("keys", {path.stem: data})
+    if any(key.isdigit() and _is_config(value) for key, value in data.items()):
+        raise InputError(
+            f"{path} is a Triton table keyed by batch size alone, as vLLM's and SGLang's MoE tables are. "
+            "qsabench reads keys that name their axes: write `numtokens_64` for `64`."
+        )
     for platform, configs in data.items():
         if not isinstance(configs, dict):
             raise InputError(
@@ -71,6 +76,11 @@ def _has_one_platform(data: dict[str, Any]) -> bool:
     if any(isinstance(config, dict) and is_key(key) for key, config in below):
         return False
     return DEFAULT_KEY in data or any(value != {} and is_key(key) for key, value in data.items())
+
+
+def _is_config(value: object) -> bool:
+    """As opposed to a platform's section, which has shape keys."""
+    return isinstance(value, dict) and bool(value) and not any(map(is_key, value))
 
 
 def _from_list(path: Path, items: list[Any]) -> Document:

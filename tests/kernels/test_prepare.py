@@ -99,3 +99,16 @@ def test_a_gpu_kernel_does_not_pass_over_a_norm_of_v():
     operands, preparation = make(*CASES[5])
     normed = replace(preparation, norms={"v": preparation.norms["q"]})
     assert "no norm for v" in cuda.KERNEL.unsupported(operands, normed)
+
+
+@pytest.mark.parametrize("shape", [(6, 1, 4), (1, 6, 1, 4), (1, 1, 6, 4)])
+def test_rope_tables_may_have_axes_to_broadcast_over(shape):
+    table = mx.arange(24.0).reshape(6, 4)
+    rope = Rope(table.reshape(shape), -table.reshape(shape))
+    assert mx.array_equal(rope.cos, table) and mx.array_equal(rope.sin, -table)
+
+
+@pytest.mark.parametrize(("cos", "sin"), [((6, 2, 4), (6, 2, 4)), ((4,), (4,)), ((6, 4), (6, 2))])
+def test_other_rope_tables_are_refused_by_name(cos, sin):
+    with pytest.raises(ValueError, match="RoPE's tables"):
+        Rope(mx.ones(cos), mx.ones(sin))

@@ -84,9 +84,18 @@ def test_durations(ms, text):
     assert words.duration(ms) == text
 
 
-@pytest.mark.parametrize(("most", "text"), [(1.02, "±2.0%"), (10.0, "±900%"), (400.0, "±>999%")])
-def test_intervals(most, text):
-    assert words.speedup(1.0, (1 / most, most)) == f"1.000x {text}"
+@pytest.mark.parametrize(
+    ("most", "text"),
+    [(1.02, "1.000x ±2.0%"), (2.71, "1.00x (0.37 to 2.71)"), (400.0, "1.00x (0.0025 to 400)")],
+)
+def test_a_lopsided_interval_shows_its_ends(most, text):
+    assert words.speedup(1.0, (1 / most, most)) == text
+
+
+def test_so_does_that_of_a_change_or_a_time():
+    assert words.change(12.0, (10.0, 14.5)) == "+12.0% ±2.5%"
+    assert words.change(12.0, (-3.0, 171.0)) == "+12.0% (-3 to +171)"
+    assert words.time(1.0, (0.5, 2.0)) == "1.00 ms (500 µs to 2.00 ms)"
 
 
 @pytest.mark.parametrize("no_color", ["", "1"])

@@ -186,3 +186,10 @@ def test_a_rewritten_list_keeps_its_keys_as_they_were(tmp_path):
 def test_a_config_that_the_table_would_refuse_is_found_beforehand(tmp_path):
     with pytest.raises(InputError, match="block_sizes should be"):
         check_table(tmp_path / "t.json", "gpu", ["intermediate_8_numtokens_1"], [{"block_sizes": [16]}])
+
+
+@pytest.mark.parametrize("config", [{"BLOCK_SIZE_M": 16}, {"8": {"BLOCK_SIZE_M": 16}}])
+def test_a_table_by_batch_size_is_named_as_one(tmp_path, config):
+    (tmp_path / "E=8.json").write_text(json.dumps({"triton_version": "3.4.0", "1": config, "64": config}))
+    with pytest.raises(InputError, match="keyed by batch size"):
+        read_table(tmp_path / "E=8.json")
