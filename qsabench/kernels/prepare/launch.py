@@ -8,9 +8,11 @@ threads of one head are neighbours in a warp or simdgroup, and add up the norm b
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Protocol
 
 import mlx.core as mx
+import numpy as np
 
 from qsabench.base.errors import InputError
 from qsabench.capture.preparation import OPERANDS, Preparation, Rope, head_major, prepare
@@ -118,6 +120,38 @@ def probe(
     return check(run, list(plain(few, preparation).values()))
 
 
+def step_constants(preparation: Preparation, dtype: mx.Dtype, width: int) -> dict[str, Any]:
+    """The constants with which a GPU kernel norms and rotates heads of this dtype and width."""
+    rope = preparation.rope
+    rotated = rope.width if rope else 0
+    return {
+        "T": dtype,
+        "WIDTH": width,
+        "ROTATED": rotated,
+        "INTERLEAVED": bool(rope and rope.interleaved),
+        "Q_NORM": "q" in preparation.norms,
+        "K_NORM": "k" in preparation.norms,
+        "EPS_BITS": float_bits(preparation.eps),
+        "VECTOR": math.gcd(VECTOR_BYTES // dtype.size, rotated // 2, (width - rotated) // 2),
+    }
+
+
+def constant_arrays(preparation: Preparation, dtype: mx.Dtype) -> list[mx.array]:
+    """A GPU kernel's last inputs: the weights of both norms, and both of RoPE's tables."""
+    # The signature is fixed, so an argument that a launch never reads still needs an array. It has eight
+    # elements because MLX passes anything smaller to Metal in the constant address space.
+    rope, norms = preparation.rope, preparation.norms
+    tables = (rope.cos, rope.sin) if rope else 2 * [_unused((1, 8), mx.float32)]
+    weights = [norms[name] if name in norms else _unused((8,), dtype) for name in ("q", "k")]
+    return [*weights, *(table.astype(mx.float32) for table in tables)]
+
+
+@cache
+def _unused(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
+    """Zeros that cost no launch, unlike those of `mx.zeros`."""
+    return mx.array(np.zeros(shape), dtype)
+
+
 def bind(
     kernel: Callable[..., Any], operands: Operands, preparation: Preparation, token_major: bool = False
 ) -> Fused:
@@ -130,40 +164,22 @@ def bind(
     lead = next(iter(operands))
     tokens, _, width = operands[lead].shape
     dtype = operands[lead].dtype
-    rope = preparation.rope
-    rotated = rope.width if rope else 0
     heads = [operands[name].shape[1] if name in operands else 0 for name in OPERANDS]
 
-    vector = math.gcd(VECTOR_BYTES // dtype.size, rotated // 2, (width - rotated) // 2)
-    lanes = min(WARP, 1 << (width // (2 * vector) - 1).bit_length())
+    steps = step_constants(preparation, dtype, width)
+    lanes = min(WARP, 1 << (width // (2 * steps["VECTOR"]) - 1).bit_length())
     head_groups = sum(-(-count // HEADS_PER_THREAD) for count in heads)
     token_groups = -(-tokens // (THREADS // lanes))
 
-    # The signature is fixed, so an argument that this launch never reads still needs an array. It has eight
-    # elements because MLX passes anything smaller to Metal in the constant address space.
-    unused, unused_table = mx.zeros(8, dtype), mx.zeros((1, 8))
-
-    def arrays(of: Preparation) -> list[mx.array]:
-        tables = (of.rope.cos, of.rope.sin) if of.rope else (unused_table, unused_table)
-        norms = [of.norms.get(name, unused) for name in ("q", "k")]
-        return [*norms, *(table.astype(mx.float32) for table in tables)]
-
-    bound = arrays(preparation)
+    bound = constant_arrays(preparation, dtype)
     mx.eval(bound)
     shapes = [(tokens, count, width) if token_major else (1, count, tokens, width) for count in heads]
     arguments = {
         "template": [
-            ("T", dtype),
-            ("WIDTH", width),
-            ("ROTATED", rotated),
-            ("INTERLEAVED", bool(rope and rope.interleaved)),
+            *steps.items(),
             ("Q_HEADS", heads[0]),
             ("K_HEADS", heads[1]),
             ("V_HEADS", heads[2]),
-            ("Q_NORM", "q" in preparation.norms),
-            ("K_NORM", "k" in preparation.norms),
-            ("EPS_BITS", float_bits(preparation.eps)),
-            ("VECTOR", vector),
             ("LANES", lanes),
             ("THREADS", THREADS),
             ("HEADS_PER_THREAD", HEADS_PER_THREAD),
@@ -179,7 +195,7 @@ def bind(
     def fused(given: Operands, constants: Preparation | None = None, /) -> dict[str, mx.array]:
         # The kernel reads the token count from q's shape, so a real operand stands in for an absent one.
         inputs = [given.get(name, given[lead]) for name in OPERANDS]
-        outputs = launch(*inputs, *(arrays(constants) if constants else bound))
+        outputs = launch(*inputs, *(constant_arrays(constants, dtype) if constants else bound))
         named = zip(OPERANDS, outputs, strict=True)
         return {name: head_major(y) if token_major else y for name, y in named if name in given}
 

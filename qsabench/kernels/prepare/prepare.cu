@@ -52,8 +52,7 @@ struct View {
   }
 };
 
-template <typename T, int WIDTH, int ROTATED, bool INTERLEAVED, int VECTOR, int LANES, int HEADS_PER_THREAD,
-          bool TOKEN_MAJOR>
+template <typename T, int WIDTH, int ROTATED, bool INTERLEAVED, int VECTOR, int LANES, int HEADS_PER_THREAD>
 struct Preparer {
   using Input = View<T, VECTOR>;
 
@@ -120,8 +119,9 @@ struct Preparer {
     }
   }
 
-  template <int HEADS, bool NORM, bool ROPE>
-  __device__ __forceinline__ void run(Input in, Input weight, T* out, int head_group) const {
+  // `out(head)` gives a function that stores a prepared vector of that head at a channel.
+  template <int HEADS, bool NORM, bool ROPE, typename Output>
+  __device__ __forceinline__ void run(Input in, Input weight, Output out, int head_group) const {
     const int first_head = head_group * HEADS_PER_THREAD;
     const bool tables_packed = !ROPE || !ROTATED || (cos_table.packed() && sin_table.packed());
     if (in.packed() && (!NORM || weight.packed()) && tables_packed) {
@@ -136,8 +136,8 @@ struct Preparer {
   }
 
   // Threads past an edge carry zeros to the end instead of returning: the shuffles need the whole warp.
-  template <int HEADS, bool NORM, bool ROPE, bool PACKED, int COUNT>
-  __device__ __forceinline__ void prepare(Input in, Input weight, T* __restrict__ out, int first_head) const {
+  template <int HEADS, bool NORM, bool ROPE, bool PACKED, int COUNT, typename Output>
+  __device__ __forceinline__ void prepare(Input in, Input weight, Output out, int first_head) const {
     const auto inside = [&](int h, int slot) {
       return token < tokens && first_head + h < HEADS && slot < SLOTS;
     };
@@ -166,16 +166,14 @@ struct Preparer {
 #pragma unroll
     for (int h = 0; h < COUNT; ++h) {
       if (NORM) normalise<PACKED>(data[h], weight);
-      const size_t head = first_head + h;
-      const size_t place = TOKEN_MAJOR ? static_cast<size_t>(token) * HEADS + head : head * tokens + token;
-      T* row = out + place * WIDTH;
+      const auto store = out(first_head + h);
 #pragma unroll
       for (int s = 0; s < SLOTS_PER_LANE; ++s) {
         const int slot = lane + s * LANES;
         if (ROPE && slot < ROTATED_SLOTS) rotate(data[h][s], cosines[s], sines[s]);
         if (!inside(h, slot)) continue;
-        store_pack(row + channel(slot, 0), data[h][s][0]);
-        store_pack(row + channel(slot, 1), data[h][s][1]);
+        store(channel(slot, 0), data[h][s][0]);
+        store(channel(slot, 1), data[h][s][1]);
       }
     }
   }
@@ -190,18 +188,27 @@ constexpr int GROUPS = Q_GROUPS + K_GROUPS + V_GROUPS;
 // Heads vary fastest, so that blocks which run together read whole rows.
 const int group = blockIdx.x % GROUPS;
 const int token = blockIdx.x / GROUPS * (THREADS / LANES) + threadIdx.x / LANES;
-const Preparer<T, WIDTH, ROTATED, INTERLEAVED, VECTOR, LANES, HEADS_PER_THREAD, TOKEN_MAJOR> preparer{
+const Preparer<T, WIDTH, ROTATED, INTERLEAVED, VECTOR, LANES, HEADS_PER_THREAD> preparer{
     {cos_table, cos_table_strides[0], 0, cos_table_strides[1]},
     {sin_table, sin_table_strides[0], 0, sin_table_strides[1]},
     __int_as_float(EPS_BITS), q_shape[0], token, static_cast<int>(threadIdx.x % LANES)};
+const auto into = [&](T* out, int heads) {
+  return [=](size_t head) {
+    const size_t place =
+        TOKEN_MAJOR ? static_cast<size_t>(token) * heads + head : head * preparer.tokens + token;
+    T* row = out + place * WIDTH;
+    return [=](int channel, const Pack<T, VECTOR>& pack) { store_pack(row + channel, pack); };
+  };
+};
 
 if (group < Q_GROUPS) {
   preparer.run<Q_HEADS, Q_NORM, true>({q, q_strides[0], q_strides[1], q_strides[2]},
-                                      {q_norm, 0, 0, q_norm_strides[0]}, q_out, group);
+                                      {q_norm, 0, 0, q_norm_strides[0]}, into(q_out, Q_HEADS), group);
 } else if (group < Q_GROUPS + K_GROUPS) {
   preparer.run<K_HEADS, K_NORM, true>({k, k_strides[0], k_strides[1], k_strides[2]},
-                                      {k_norm, 0, 0, k_norm_strides[0]}, k_out, group - Q_GROUPS);
+                                      {k_norm, 0, 0, k_norm_strides[0]}, into(k_out, K_HEADS),
+                                      group - Q_GROUPS);
 } else {
-  preparer.run<V_HEADS, false, false>({v, v_strides[0], v_strides[1], v_strides[2]}, {}, v_out,
-                                      group - Q_GROUPS - K_GROUPS);
+  preparer.run<V_HEADS, false, false>({v, v_strides[0], v_strides[1], v_strides[2]}, {},
+                                      into(v_out, V_HEADS), group - Q_GROUPS - K_GROUPS);
 }

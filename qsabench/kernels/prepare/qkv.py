@@ -1,8 +1,7 @@
 """The fused preparation as one call, for use in a model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -15,26 +14,10 @@ from qsabench.kernels.dispatch import Choice, Refusal
 from qsabench.kernels.fused_call import OnArrays, transformable
 from qsabench.kernels.prepare.fused import PREPARE
 from qsabench.kernels.prepare.launch import Operands, PrepareKernel, check_tables, plain
+from qsabench.kernels.prepare.steps import Steps, arrays_of
 from qsabench.kernels.probe import noise
 
 Prepare = Callable[[Operands, Preparation], dict[str, mx.array]]
-
-
-class _Steps(NamedTuple):
-    """All of a `Preparation` but its arrays. `angles` is whether its RoPE stands for `mx.fast.rope`."""
-
-    normed: tuple[str, ...]
-    eps: float
-    interleaved: bool
-    angles: bool
-    dtype: mx.Dtype
-
-    def preparation(self, arrays: Sequence[mx.array]) -> Preparation:
-        """The preparation with these norms and tables."""
-        norms, tables = dict(zip(self.normed, arrays, strict=False)), arrays[len(self.normed) :]
-        angles = Angles(None) if self.angles else None
-        rope = Rope(tables[0], tables[1], self.interleaved, angles, self.dtype) if tables else None
-        return Preparation(norms, self.eps, rope)
 
 
 def prepare_qkv(
@@ -58,9 +41,7 @@ def prepare_qkv(
 
 def choose(q: mx.array, k: mx.array, preparation: Preparation) -> Choice[Prepare]:
     """What `prepare_qkv` runs for one sequence's q and k. It is chosen once for these shapes and dtypes."""
-    rope = preparation.rope
-    form = (rope.interleaved, bool(rope.angles), rope.dtype) if rope else (False, False, mx.float32)
-    return _chosen(_Steps(tuple(preparation.norms), preparation.eps, *form), q, k, *_arrays_of(preparation))
+    return _chosen(Steps.of(preparation), q, k, *arrays_of(preparation))
 
 
 def _batched(
@@ -79,13 +60,8 @@ def _batched(
     return q, k, v.swapaxes(1, 2)
 
 
-def _arrays_of(preparation: Preparation) -> list[mx.array]:
-    rope = preparation.rope
-    return [*preparation.norms.values(), *((rope.cos, rope.sin) if rope else ())]
-
-
 @PREPARE.once_per_shape
-def _chosen(steps: _Steps, q: mx.array, k: mx.array, *arrays: mx.array) -> Choice[Prepare]:
+def _chosen(steps: Steps, q: mx.array, k: mx.array, *arrays: mx.array) -> Choice[Prepare]:
     # A probe would learn nothing from weights and tables of zeros.
     filled = [noise(x.shape, x.dtype, seed) for seed, x in enumerate(arrays)]
     arguments = {"q": q, "k": k}, steps.preparation(filled)
@@ -108,6 +84,6 @@ def _chosen(steps: _Steps, q: mx.array, k: mx.array, *arrays: mx.array) -> Choic
     run = transformable(on_arrays(fused), on_arrays(plain))
 
     def prepared(given: Operands, constants: Preparation) -> dict[str, mx.array]:
-        return dict(zip("qk", run([given["q"], given["k"], *_arrays_of(constants)]), strict=True))
+        return dict(zip("qk", run([given["q"], given["k"], *arrays_of(constants)]), strict=True))
 
     return Choice(prepared, found.label)
