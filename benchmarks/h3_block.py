@@ -41,7 +41,7 @@ INT8_TOLERANCE = qsabench.Tolerance(relative_rmse=0.04)
 @qsabench.benchmark()
 def block(backend: str, tokens: int = TOKENS) -> qsabench.Case:
     control = qsabench.Deferred(
-        lambda *_: qsabench.Candidate(mx.compile(_block(backend)), implementation="mx.compile")
+        lambda *_: qsabench.Candidate(mx.compile(new_block(backend)), implementation="mx.compile")
     )
     return _case(backend, tokens, control, {"bfloat16": _ours(backend, False), "int8": _ours(backend, True)})
 
@@ -84,7 +84,7 @@ def _case(backend: str, tokens: int, control: Any, candidates: dict[str, Any]) -
         return wide - inputs()[0]
 
     def in_float32(x: mx.array, modulation: Any, *rest: Any) -> mx.array:
-        wide = _block(backend)
+        wide = new_block(backend)
         wide.set_dtype(mx.float32)
         y: mx.array = wide(x.astype(mx.float32), [each.astype(mx.float32) for each in modulation], *rest)
         return y
@@ -102,7 +102,7 @@ def _ours(
 ) -> qsabench.Deferred:
     def build(*_: Any) -> qsabench.Candidate:
         return qsabench.Candidate(
-            mx.compile(fused(_block(backend), int8)), tolerance=tolerance if int8 else None
+            mx.compile(fused(new_block(backend), int8)), tolerance=tolerance if int8 else None
         )
 
     return qsabench.Deferred(build)
@@ -112,7 +112,7 @@ def _peer(backend: str, kind: str) -> qsabench.Deferred:
     def build(*inputs: Any) -> qsabench.Candidate:
         torch = require(backend)
         function = block_in_torch(
-            torch, _block(backend), require(backend, "comfy_kitchen") if kind == "comfy" else None
+            torch, new_block(backend), require(backend, "comfy_kitchen") if kind == "comfy" else None
         )
         replay: Callable[[], Any] = in_graph(partial(function, *tree_map(shared, inputs)))
         return qsabench.Candidate(
@@ -122,7 +122,7 @@ def _peer(backend: str, kind: str) -> qsabench.Deferred:
     return qsabench.Deferred(build)
 
 
-def _block(backend: str) -> Any:
+def new_block(backend: str) -> Any:
     """A new block. All of them share one set of weights."""
     _needs_gpu(backend)
     try:

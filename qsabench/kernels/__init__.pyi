@@ -1,5 +1,6 @@
 from . import silu_mul_fp8 as silu_mul_fp8
 from .account import Account as Account
+from .attention.fast import int8_attention as int8_attention
 from .int8 import Int8Activation as Int8Activation
 from .int8 import Int8Weight as Int8Weight
 from .matmul.linear import gated_residual as gated_residual

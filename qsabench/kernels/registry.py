@@ -7,6 +7,8 @@ from typing import Any
 import mlx.core as mx
 
 from qsabench.capture.preparation import Preparation, prepare
+from qsabench.kernels.attention import plain as plain_attention
+from qsabench.kernels.attention.fast import INT8_ATTENTION
 from qsabench.kernels.dispatch import Operator
 from qsabench.kernels.matmul.fast import MATMUL
 from qsabench.kernels.matmul.linear import INT8_LAYERS, LAYERS
@@ -30,6 +32,11 @@ _SCALE = 0.37
 def _prepared(operands: Operands, preparation: Preparation) -> Expectation:
     expected = [prepare(name, x, preparation) for name, x in operands.items()]
     return lambda bound: list(map(bound(operands).get, operands)), expected
+
+
+def _attended(q: mx.array, k: mx.array, v: mx.array, preparation: Preparation, *settings: Any) -> Expectation:
+    expected = plain_attention.attention(q, k, v, preparation, *settings)
+    return lambda bound: [bound(q, k, v, preparation)], [expected]
 
 
 def _finished(epilogue: Epilogue, x: Activation, weight: Weight, *operands: mx.array) -> Expectation:
@@ -63,6 +70,7 @@ def _as_plain(operation: str, *args: object) -> Expectation:
 # Each function takes the arguments that its operator chooses a kernel for.
 EXPECTATIONS: dict[Operator[..., Any], Callable[..., Expectation]] = {
     PREPARE: _prepared,
+    INT8_ATTENTION: _attended,
     MATMUL: lambda x, weight, _config: _finished(Epilogue.NONE, x, weight),
     **{operator: partial(_finished, epilogue) for epilogue, operator in LAYERS.items()},
     **{operator: partial(_finished, epilogue) for epilogue, operator in INT8_LAYERS.items()},

@@ -1,4 +1,4 @@
-"""Preparing q, k and v for attention: fused, alone, and as a change of layout only."""
+"""Preparing q, k and v for attention: fused, alone, and as a change of layout only. Also 8-bit attention."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -9,6 +9,8 @@ import mlx.core as mx
 
 import qsabench
 from qsabench.capture.preparation import OPERANDS, Preparation, attend, head_major, prepare
+from qsabench.kernels.attention import fast as int8
+from qsabench.kernels.dispatch import Refusal
 from qsabench.kernels.prepare.fused import PREPARE, compile_label, fallback_warning
 from qsabench.kernels.prepare.launch import Operands
 from qsabench.machine.backend import may_use_tf32
@@ -16,6 +18,8 @@ from qsabench.machine.backend import may_use_tf32
 VARIANTS = ("q", "k", "v", "kv", "qk", "qkv")
 # TF32 cuts float32 operands to 10 bits, so the last bit of one prepared value can move an output by 2**-11.
 _TF32 = qsabench.Tolerance(relative_rmse=1e-4)
+# 8-bit attention is lossy. docs/kernels/attention.md has its errors on several kinds of values.
+INT8_TOLERANCE = qsabench.Tolerance(relative_rmse=0.02)
 
 Finish = Callable[[mx.array, mx.array, mx.array], object]
 Part = Callable[[Operands], dict[str, mx.array]]
@@ -27,6 +31,9 @@ def attention(capture: qsabench.Capture, backend: str) -> qsabench.Case:
     capture = _checked(capture, backend)
     finish = partial(attend, scale=capture.scale, causal=capture.recipe.causal)
     case = _fusion_case(capture, backend, finish, flops=_attention_flops(capture))
+    if _has_int8(capture, backend):
+        lossy = qsabench.Deferred(partial(in_int8, capture))
+        case = replace(case, candidates={**case.candidates, "int8": lossy})
     if may_use_tf32(backend, capture.dtype("q")):
         capture.note("Attention may use TF32, so only the RMSE is checked. MLX_ENABLE_TF32=0 checks all.")
         return replace(case, tolerance=_TF32)
@@ -68,6 +75,30 @@ def attention_layout(capture: qsabench.Capture, backend: str) -> qsabench.Case:
         },
         flops=_attention_flops(capture),
     )
+
+
+def in_int8(capture: qsabench.Capture, q: mx.array, k: mx.array, v: mx.array) -> qsabench.Candidate:
+    """The preparation and the attention in one call. Its definition is far too slow to stand in for it."""
+    preparation, scale, causal = capture.preparation(), capture.scale, capture.recipe.causal
+    choice = int8.choose(q, k, v, preparation, scale=scale, causal=causal)
+    if choice.reason:
+        raise qsabench.Skip(f"8-bit attention cannot run: {choice.reason}.")
+    limit = INT8_TOLERANCE.relative_rmse
+    capture.note(f"The variant int8 is lossy. By default it passes within a relative RMSE of {limit:.0%}.")
+    return qsabench.Candidate(
+        lambda q, k, v: head_major(int8.int8_attention(q, k, v, preparation, scale=scale, causal=causal)),
+        implementation=choice.implementation,
+        tolerance=INT8_TOLERANCE,
+    )
+
+
+def _has_int8(capture: qsabench.Capture, backend: str) -> bool:
+    """Whether the 8-bit kernel can run. If not, the variant is left out: a skipped one fails a gate."""
+    q, k, v = (mx.zeros((1, *capture.shape(name)), getattr(mx, capture.dtype(name))) for name in OPERANDS)
+    found = int8.INT8_ATTENTION.find(q, k, v, Preparation(), capture.scale, capture.recipe.causal)
+    if isinstance(found, Refusal) and backend == "cuda":
+        capture.note(f"There is no variant int8 here: {found.reason}.")
+    return not isinstance(found, Refusal)
 
 
 def _checked(capture: qsabench.Capture, backend: str) -> qsabench.Capture:

@@ -20,6 +20,7 @@ import pytest
 import qsabench.kernels
 from qsabench.capture.preparation import Preparation, Rope
 from qsabench.kernels import cuda_device
+from qsabench.kernels.attention import cuda as int8_attention
 from qsabench.kernels.int8 import Int8Activation, Int8Weight
 from qsabench.kernels.matmul import cuda as matmul
 from qsabench.kernels.matmul import cuda_linear
@@ -107,6 +108,17 @@ def launch_prepare(names: str, dtype: mx.Dtype, width: int, rotated: int, interl
         prepare.fuse(operands, Preparation(norms, 1e-5, rope))(operands)
 
 
+def launch_int8_attention(dtype: mx.Dtype, width: int, rotated: int, causal: bool) -> None:
+    q, k, table = (
+        mx.zeros((1, 4, 6, width), dtype),
+        mx.zeros((1, 4, 3, width), dtype),
+        mx.zeros((4, rotated // 2)),
+    )
+    preparation = Preparation({name: mx.ones(width, dtype) for name in "qk"}, rope=Rope(table, table))
+    with mock.patch.object(int8_attention, "_kernel", int8_attention._kernel.__wrapped__):
+        int8_attention.bind(q, k, k, preparation, 0.1, causal)(q, k, k, preparation)
+
+
 def launch_silu(config: SiluConfig, dtype: mx.Dtype) -> None:
     x = mx.zeros((4, 64), dtype)
     with mock.patch.object(silu, "_capability", lambda: (9, 0)):
@@ -155,6 +167,9 @@ LAUNCHES: dict[str, Callable[[], None]] = {
     "silu-float16": partial(launch_silu, DEFAULT, mx.float16),
     "qsa-bfloat16": partial(launch_qsa, mx.bfloat16),
     "qsa-float16": partial(launch_qsa, mx.float16),
+    "int8-attention-128": partial(launch_int8_attention, mx.bfloat16, 128, 96, False),
+    "int8-attention-128-causal": partial(launch_int8_attention, mx.bfloat16, 128, 96, True),
+    "int8-attention-64-causal": partial(launch_int8_attention, mx.float16, 64, 20, True),
     "prepare-qkv-bfloat16": partial(launch_prepare, "qkv", mx.bfloat16, 128, 96, False),
     "prepare-qk-float16": partial(launch_prepare, "qk", mx.float16, 64, 64, True),
     "prepare-kv-float32": partial(launch_prepare, "kv", mx.float32, 80, 0, False),

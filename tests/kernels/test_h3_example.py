@@ -54,8 +54,18 @@ class Block(nn.Module):
         return x + gate * self.ff.net[2](value * nn.silu(gates))
 
 
-@pytest.mark.parametrize(("int8", "least", "most"), [(False, 0, 1e-5), (True, 1e-3, 0.03)])
-def test_the_patch_keeps_the_blocks_update(int8, least, most, pytestconfig, unfused):
+@pytest.mark.parametrize(
+    ("options", "masked", "least", "most"),
+    [
+        ({}, True, 0, 1e-5),
+        ({"int8": True}, True, 1e-3, 0.03),
+        ({"int8_attention": True}, False, 0, 1e-5),
+        ({"int8_attention": "always"}, True, 0, 1e-5),
+        ({"int8_attention": "always"}, False, 1e-3, 0.02),
+    ],
+    ids=str,
+)
+def test_the_patch_keeps_the_blocks_update(options, masked, least, most, pytestconfig, unfused):
     with mx.stream(mx.cpu):
         mx.random.seed(0)
         model, x = module(transformer_blocks=[Block()]), noise((2, TOKENS, WIDTH), mx.float32, 0)
@@ -64,8 +74,14 @@ def test_the_patch_keeps_the_blocks_update(int8, least, most, pytestconfig, unfu
             [noise((3, WIDTH), mx.float32, seed) for seed in range(2, 8)],
             mx.arange(TOKENS) % 3,
         )
-        inputs = x, modulation, index, (mx.cos(angles), mx.sin(angles)), index[:, None] == index
+        inputs = (
+            x,
+            modulation,
+            index,
+            (mx.cos(angles), mx.sin(angles)),
+            index[:, None] == index if masked else None,
+        )
         stock = model.transformer_blocks[0](*inputs)
-        runpy.run_path(str(pytestconfig.rootpath / "examples/minimax_h3.py"))["patch"](model, int8=int8)
+        runpy.run_path(str(pytestconfig.rootpath / "examples/minimax_h3.py"))["patch"](model, **options)
         error = mx.linalg.norm(model.transformer_blocks[0](*inputs) - stock) / mx.linalg.norm(stock - x)
         assert least <= error < most

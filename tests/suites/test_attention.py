@@ -6,6 +6,9 @@ import pytest
 
 import qsabench
 from qsabench.case.case import resolve
+from qsabench.kernels.attention.fast import INT8_ATTENTION
+from qsabench.kernels.dispatch import Kernel
+from qsabench.machine.backend import active_backend
 from qsabench.suites.attention import attention, attention_layout, attention_prepare
 
 VARIANTS = ["q", "k", "v", "kv", "qk", "qkv"]
@@ -81,6 +84,28 @@ def test_a_variant_lays_out_the_operands_that_it_names_and_no_others(tmp_path):
     for names, entry in [("", case.control), *case.candidates.items()]:
         outputs = resolve(entry, inputs).fn(*inputs)
         assert [np.asarray(x).flags.c_contiguous for x in outputs] == [name in names for name in "qkv"]
+
+
+def test_there_is_no_variant_int8_where_its_kernel_cannot_run(tmp_path):
+    capture = block(tmp_path / "c.npz", "grouped, causal")[0]
+    assert list(attention(capture, "cuda").candidates) == VARIANTS
+    assert any(note.startswith("There is no variant int8 here: the") for note in capture.usage.notes)
+
+
+def test_the_variant_int8_states_its_tolerance_and_keeps_it(tmp_path, monkeypatch):
+    def definition(*args):
+        return INT8_ATTENTION.fallback(*args).function
+
+    stand_in = Kernel(
+        backend=active_backend(), label="stand-in", unsupported=lambda *_: None, bind=definition
+    )
+    monkeypatch.setattr(INT8_ATTENTION, "kernels", (stand_in,))
+    capture, _, expected = block(tmp_path / "c.npz", "grouped, causal")
+    case = attention(capture, "cuda")
+    side = resolve(case.candidates["int8"], inputs := case.make_inputs())
+    found = np.array(side.fn(*inputs).astype(mx.float32))
+    assert (found.shape, side.tolerance.relative_rmse) == ((1, *expected.shape), 0.02)
+    assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected)
 
 
 def test_rates_count_the_work_that_must_be_done(tmp_path):
