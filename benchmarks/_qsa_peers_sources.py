@@ -1,8 +1,8 @@
-"""Fetching the QSA kernels of vLLM and SGLang, and loading them without the rest of either engine.
+"""Fetching the QSA kernels of vLLM, SGLang and FlashInfer, and loading them without the rest of each.
 
     python benchmarks/_qsa_peers_sources.py FOLDER
 
-The files are taken unchanged from the two wheels. Do not commit the folder.
+The files are taken unchanged from their wheels. Do not commit the folder.
 """
 
 import importlib.util
@@ -14,10 +14,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-VERSIONS = {"vllm": "0.35.0", "sglang": "1.0.1"}
+VERSIONS = {"vllm": "0.35.0", "sglang": "1.0.1", "flashinfer-python": "0.7.8"}
 VLLM_ATTENTION = "vllm/models/qwen4_exp/nvidia/ops/qsa.py"
 VLLM_INDEXER = "vllm/models/qwen4_exp/nvidia/ops/qsa_indexer.py"
 SGLANG_ATTENTION = "sglang/srt/layers/attention/qsa/sparse_attn.py"
+FLASHINFER_ATTENTION = "flashinfer/sparse.py"
+FLASHINFER_LIBRARY = "flashinfer_qsa.so"
 TOP_K_CUBIN = "fast_topk.cubin"
 
 _TOP_K_HEADER = "sglang/kernels/jit/csrc/elementwise/fast_topk.cuh"
@@ -38,15 +40,15 @@ auto* instance = &fast_topk_detail::fast_topk_kernel<512, false>;
 
 def fetch(folder: Path) -> None:
     """Fill the folder, unless it has everything."""
-    modules = (VLLM_ATTENTION, VLLM_INDEXER, SGLANG_ATTENTION)
-    if all((folder / name).exists() for name in (*modules, TOP_K_CUBIN)):
+    modules = (VLLM_ATTENTION, VLLM_INDEXER, SGLANG_ATTENTION, FLASHINFER_ATTENTION)
+    if all((folder / name).exists() for name in (*modules, TOP_K_CUBIN, FLASHINFER_LIBRARY)):
         return
     with tempfile.TemporaryDirectory() as scratch:
         wanted = [f"{name}=={version}" for name, version in VERSIONS.items()]
         download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
         subprocess.run([*download, "--dest", scratch, *wanted], check=True)
         for name in (*modules, _TOP_K_HEADER):
-            with zipfile.ZipFile(next(Path(scratch).glob(f"{name.partition('/')[0]}-*.whl"))) as wheel:
+            with _wheel(Path(scratch), name.partition("/")[0]) as wheel:
                 wheel.extract(name, folder)
         header = (folder / _TOP_K_HEADER).read_text(encoding="utf-8")
         device_code = header[header.index(_TOP_K_NAMESPACE) : header.rindex(f"// {_TOP_K_NAMESPACE}")]
@@ -54,6 +56,24 @@ def fetch(folder: Path) -> None:
         unit.write_text(_TOP_K_UNIT.format(device_code=device_code), encoding="utf-8")
         compiler = ["nvcc", "-std=c++20", "-O3", "-cubin", "-arch=sm_90"]
         subprocess.run([*compiler, "-o", folder / TOP_K_CUBIN, unit], check=True)
+        _build_flashinfer(Path(scratch), folder / FLASHINFER_LIBRARY)
+
+
+def _wheel(scratch: Path, package: str) -> zipfile.ZipFile:
+    return zipfile.ZipFile(next(scratch.glob(f"{package}*.whl")))
+
+
+def _build_flashinfer(scratch: Path, library: Path) -> None:
+    """Its kernel with its own binding, which FlashInfer would compile at the first call."""
+    with _wheel(scratch, "flashinfer") as wheel:
+        wanted = ("flashinfer/data/include/", "flashinfer/data/csrc/")
+        wheel.extractall(scratch, [name for name in wheel.namelist() if name.startswith(wanted)])
+    data, found = scratch / "flashinfer/data", importlib.import_module("tvm_ffi.libinfo")
+    includes = (data / "include", data / "csrc", found.find_include_path(), found.find_dlpack_include_path())
+    compiler = ["nvcc", "-std=c++17", "-O3", "-use_fast_math", "-DNDEBUG", "--expt-relaxed-constexpr"]
+    compiler += ["-gencode=arch=compute_90a,code=sm_90a", "-shared", "-Xcompiler=-fPIC"]
+    compiler += [f"-I{path}" for path in includes]
+    subprocess.run([*compiler, "-o", library, *data.glob("csrc/qsa_sparse_paged*.cu")], check=True)
 
 
 def load(folder: Path, name: str, stand_ins: dict[str, dict[str, Any]]) -> Any:

@@ -1,4 +1,4 @@
-"""Calling the QSA kernels of vLLM and SGLang on copies of our operands, for one sequence."""
+"""Calling the QSA kernels of vLLM, SGLang and FlashInfer on copies of our operands, for one sequence."""
 
 import ctypes
 import gc
@@ -14,6 +14,7 @@ import mlx.core as mx
 import numpy as np
 import torch
 import triton
+import tvm_ffi
 from cuda.bindings import driver
 
 import qsabench
@@ -21,14 +22,20 @@ from qsabench.kernels.qsa import plain
 from qsabench.suites.qsa_shapes import RATIO, Shape
 
 VLLM, SGLANG = f"vLLM {sources.VERSIONS['vllm']}", f"SGLang {sources.VERSIONS['sglang']}"
-# Up to this many rows, both engines take their decoding kernels.
+FLASHINFER = f"FlashInfer {sources.VERSIONS['flashinfer-python']}"
+# Up to this many rows, vLLM and SGLang take their decoding kernels.
 DECODE_ROWS = 8
 # Pages lie in order, which is vLLM's best case.
 PAGE_TOKENS = 256
-# vLLM always multiplies by the sigmoid of a gate. That of this one rounds to 1.
+# vLLM and FlashInfer always multiply by the sigmoid of a gate. That of this one rounds to 1.
 OPEN_GATE = 30
 
-# What the three files import, set as the engines set it on an H100 with a 16-bit cache.
+
+def _unused(names: str) -> dict[str, Any]:
+    return dict.fromkeys(names.split())
+
+
+# What the four files import, set as the engines set it on an H100 with a 16-bit cache.
 _HOPPER = SimpleNamespace(get_device_capability=lambda: (9, 0), is_arch_support_pdl=lambda: True)
 _STAND_INS: dict[str, dict[str, Any]] = {
     "vllm.envs": {"VLLM_SPARSE_INDEXER_MAX_LOGITS_MB": 512},
@@ -40,6 +47,26 @@ _STAND_INS: dict[str, dict[str, Any]] = {
     "vllm.models.qwen4_exp.nvidia.ops.qsa_fp8": {"use_fp8_decode_kernel": lambda *_: False},
     "sglang.kernels.ops.quantization.fp4_compressed_kv": {"dequant_compressed_kv_fp4": None},
     "sglang.srt.batch_invariant_ops": {"is_batch_invariant_mode_enabled": lambda: False},
+    "flashinfer.api_logging": {
+        "flashinfer_api": lambda function=None, **_: function or (lambda function: function),
+        **_unused("require_experimental_auto_backends warn_experimental_backend_once"),
+    },
+    "flashinfer.trace.templates.attention": _unused(
+        "block_sparse_attention_run_trace variable_block_sparse_attention_run_trace"
+    ),
+    "flashinfer.trace.templates.qsa": _unused("qsa_sparse_paged_attention_trace"),
+    "flashinfer.decode": _unused("get_batch_decode_module"),
+    "flashinfer.prefill": _unused("_compute_page_mask_indptr get_batch_prefill_module"),
+    "flashinfer.jit.qsa_sparse_paged": _unused("gen_qsa_sparse_paged_module"),
+    "flashinfer.quantization": _unused("segment_packbits"),
+    "flashinfer.utils": {
+        "get_compute_capability": lambda _: (9, 0),
+        **_unused(
+            "MaskMode PosEncodingMode TensorLayout _check_pos_encoding_mode check_shape_dtype_device "
+            "_get_cache_alibi_slopes_buf canonicalize_torch_dtype determine_attention_backend "
+            "device_support_pdl is_float8"
+        ),
+    },
 }
 
 
@@ -51,6 +78,9 @@ class Engines:
         load = partial(sources.load, folder, stand_ins=_STAND_INS)
         self._indexer, self._vllm = load(sources.VLLM_INDEXER), load(sources.VLLM_ATTENTION)
         self._sglang = load(sources.SGLANG_ATTENTION)
+        self._flashinfer = load(sources.FLASHINFER_ATTENTION)
+        built = tvm_ffi.load_module(str(folder.resolve() / sources.FLASHINFER_LIBRARY))
+        self._flashinfer.get_qsa_sparse_paged_module = lambda: built
         self._radix_top_k = RadixTopK((folder / sources.TOP_K_CUBIN).read_bytes())
         # The harness collects garbage after every trial, and need not walk all of torch each time.
         gc.freeze()
@@ -102,7 +132,11 @@ class Engines:
         tokens, visible = plain.visible_tokens(ids, valid, shape.pos, RATIO)
         # The last of these slots is never visible.
         listed = _ints(np.array(mx.where(visible, tokens, -1)))[:, :-1].contiguous()
-        build, label = {"vLLM": (self._by_vllm, VLLM), "SGLang": (self._by_sglang, SGLANG)}[engine]
+        build, label = {
+            "vLLM": (partial(self._paged, self._vllm), VLLM),
+            "SGLang": (self._by_sglang, SGLANG),
+            "FlashInfer": (partial(self._paged, self._flashinfer), FLASHINFER),
+        }[engine]
         run = build(*map(to_torch, (q, keys.swapaxes(0, 1), values.swapaxes(0, 1))), listed)
         return qsabench.Candidate(lambda *_: run(), implementation=label)
 
@@ -110,16 +144,20 @@ class Engines:
     def to_mlx(x: torch.Tensor) -> mx.array:
         return mx.array(x.view(torch.int16).cpu().numpy()).view(mx.bfloat16)
 
-    def _by_vllm(
-        self, q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, tokens: torch.Tensor
+    @staticmethod
+    def _paged(
+        module: Any, q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, tokens: torch.Tensor
     ) -> Callable[[], Any]:
-        """Its cache is [pages, heads, tokens, key and value], and a row's tokens end with their count."""
+        """The call that vLLM and FlashInfer share.
+
+        Its cache is [pages, heads, tokens, key and value], and a row's tokens end with their count.
+        """
         rows, (_, heads, width) = len(q), keys.shape
         both = torch.cat([keys, values], -1).view(-1, PAGE_TOKENS, heads, 2 * width)
         pages = both.transpose(1, 2).contiguous().transpose(1, 2)
         counted = torch.cat([tokens, (tokens >= 0).sum(1, keepdim=True, dtype=torch.int32)], 1)
         return partial(
-            self._vllm.qsa_sparse_paged_attention,
+            module.qsa_sparse_paged_attention,
             q,
             *pages.split(width, -1),
             counted,

@@ -1,10 +1,10 @@
-"""Our QSA kernels against vLLM's and SGLang's, at 128K tokens.
+"""Our QSA kernels against those of vLLM, SGLang and FlashInfer, at 128K tokens.
 
     qsabench run benchmarks/qsa_peers.py --set peers=FOLDER
 
-It needs a Hopper GPU, torch and Triton. The peers' sources are read from FOLDER, and fetched into it first
-if they are not there, which takes pip and nvcc. The peer is the control, so a speedup above 1 is
-ours. docs/kernels/qsa-cuda.md says how the sides differ.
+It needs a Hopper GPU, torch, Triton and apache-tvm-ffi. The peers' sources are read from FOLDER, and fetched
+into it first if they are not there, which takes pip and nvcc. The peer is the control, so a speedup above 1
+is ours. docs/kernels/qsa-cuda.md says how the sides differ.
 """
 
 import importlib
@@ -23,7 +23,7 @@ from qsabench.suites.qsa_shapes import RATIO, Shape, as_candidate
 from qsabench.suites.qsa_view import near_the_cut, settled_blocks
 
 CONTEXT, ROWS, INDEXER = 131072, (1, 8, 2048), Config()
-ENGINES, SELECTIONS = ("vLLM", "SGLang"), ("overlapping", "random")
+ENGINES, SELECTIONS = ("vLLM", "SGLang", "FlashInfer"), ("overlapping", "random")
 TOP_KS = ("SGLang's top-k", "torch.topk")
 # One row has no neighbour to overlap with.
 ATTENTION_CASES = [
@@ -105,7 +105,7 @@ def _ours(operation: str, *rest: object) -> Callable[..., qsabench.Candidate]:
 
 @cache
 def _engines(folder: str) -> Any:
-    for package in ("torch", "triton"):
+    for package in ("torch", "triton", "tvm_ffi"):
         if not importlib.util.find_spec(package):
             raise qsabench.Skip(f"The peers need {package}, which is not installed.")
     if not folder:
