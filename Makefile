@@ -13,7 +13,7 @@ else
 BACKEND ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo cuda || echo cpu)
 endif
 COMMA := ,
-RUN_EXTRAS := $(if $(filter metal,$(BACKEND)),,$(BACKEND)$(COMMA))plot
+RUN_EXTRA := $(filter-out metal,$(BACKEND))
 # The tests run in a process for each core, but in at most one for each 6 GB of an NVIDIA GPU. A Mac's GPU
 # shares the machine's memory, so there it is one for each 2 GB of that.
 MAC_JOBS = $(shell sysctl -n hw.memsize hw.ncpu | xargs | awk '{ n = int($$1 / 2^31); print (n < $$2 ? n : $$2) }')
@@ -55,9 +55,9 @@ $(BIN)/python:
 $(VENV)/.run-$(BACKEND): pyproject.toml | $(BIN)/python
 	@! ls $(VENV)/.run-* 2>/dev/null | grep -qv -- '-$(BACKEND)$$' || \
 		{ echo "$(VENV) has another of MLX's back ends, and they exclude each other. Remove it." >&2; exit 2; }
-	$(BIN)/python -m pip install --quiet --editable '.[$(RUN_EXTRAS)]'
+	$(BIN)/python -m pip install --quiet --editable '.$(if $(RUN_EXTRA),[$(RUN_EXTRA)])'
 	@touch $@
 
 $(VENV)/.test-$(BACKEND): $(VENV)/.run-$(BACKEND)
-	$(BIN)/python -m pip install --quiet --editable '.[$(RUN_EXTRAS),capture,dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[$(if $(RUN_EXTRA),$(RUN_EXTRA)$(COMMA))capture,dev]'
 	@touch $@

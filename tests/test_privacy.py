@@ -1,7 +1,6 @@
 """Nothing that qsabench saves or renders holds a secret or a private path."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -101,9 +100,7 @@ def test_no_saved_file_and_no_format_holds_what_was_planted(private, monkeypatch
     for name in list(commands)[:-1]:
         assert is_public((private / name).read_text()), name
         for output in ReportFormat:
-            # Without the `plot` extra there is no HTML.
-            with suppress(InputError):
-                call("report", private / name, "--format", output)
+            call("report", private / name, "--format", output)
     assert is_public(Path("golden.jsonl").read_text())
     shown = capfd.readouterr().out
     assert is_public(shown) and "OSError" in shown and "$HUB" in shown

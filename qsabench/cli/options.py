@@ -38,12 +38,6 @@ def option(metavar: str | None, help: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=help, show_default=False)
 
 
-def _usable(output: ReportFormat) -> ReportFormat:
-    """Fail before the work if its report could not be drawn."""
-    output.renderer()
-    return output
-
-
 Target = Annotated[
     str,
     typer.Argument(
@@ -62,9 +56,7 @@ AllowChanged = Annotated[
 ]
 Strict = Annotated[bool, typer.Option("--strict", help="Also fail every trial that is inconclusive.")]
 SaveJson = Annotated[Path | None, option("FILE", "Also save the JSON here.")]
-Output = Annotated[
-    ReportFormat, typer.Option("--format", help="What goes to standard output.", callback=_usable)
-]
+Output = Annotated[ReportFormat, typer.Option("--format", help="What goes to standard output.")]
 PlainOutput = Annotated[PlainFormat, typer.Option("--format", help="What goes to standard output.")]
 
 THRESHOLD_HELP = "The smallest change that matters. [default: {}]"

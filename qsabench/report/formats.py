@@ -10,7 +10,6 @@ class ReportFormat(enum.StrEnum):
     """Each line has a format's name, its module in this package, and the function there that renders it.
 
     The function takes a `Report`. It returns `str` or `bytes`, or rich's `Text` to get colour on a terminal.
-    A module that needs an optional package also defines `check_available()`, which raises if it is missing.
     """
 
     TABLE = "table", "terminal", "render_for_stdout"
@@ -29,9 +28,6 @@ class ReportFormat(enum.StrEnum):
         return member
 
     def renderer(self) -> Callable[..., Any]:
-        """The format's function. Raises `InputError` if it cannot run here."""
         module = importlib.import_module(f"{__package__}.{self._place[0]}")
-        if hasattr(module, "check_available"):
-            module.check_available()
         render: Callable[..., Any] = getattr(module, self._place[1])
         return render

@@ -68,6 +68,35 @@ class ReportRow:
 
 
 @dataclass(frozen=True)
+class Curve:
+    """One named set of points in a chart."""
+
+    name: str
+    xs: Sequence[float]
+    ys: Sequence[float]
+    is_joined: bool = True
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Curves for the HTML page. `levels` are named lines across it, and `marks` named lines up it.
+
+    `x_names` take the place of round numbers. The y axis also covers `y_reach`. With `is_by_size`, the x axis
+    may be logarithmic.
+    """
+
+    title: str
+    x_label: str
+    y_label: str
+    curves: Sequence[Curve]
+    levels: Mapping[str, float] = field(default_factory=dict)
+    marks: Mapping[float, str] = field(default_factory=dict)
+    x_names: Mapping[float, str] = field(default_factory=dict)
+    y_reach: Sequence[float] = ()
+    is_by_size: bool = False
+
+
+@dataclass(frozen=True)
 class ReportSection:
     """One table. `heading` is the title of its first column, which holds the rows' labels.
 
@@ -79,6 +108,7 @@ class ReportSection:
     columns: Sequence[Column]
     rows: Sequence[ReportRow]
     label_room: int = 0
+    charts: Sequence[Chart] = ()
 
 
 @dataclass(frozen=True)

@@ -1,31 +1,34 @@
-"""A report as one HTML page that needs no other file and runs no script."""
+"""A report as one HTML page that needs no other file and runs no script, or as a part of a notebook."""
 
-import importlib.util
 from pathlib import Path
 
 import jinja2
+from markupsafe import Markup
 
-from qsabench.base.errors import missing_extra
-from qsabench.report.model import Report
+from qsabench.report import plots
+from qsabench.report.model import Report, ReportSection
 from qsabench.report.text import printable
 
-# Drawing takes a twentieth of a second a plot, and nobody reads thousands.
+# Nobody reads thousands of plots.
 MOST_ROWS_PLOTTED = 200
 MOST_SAMPLE_PLOTS = 80
 _MOST_SECTIONS_PLOTTED = 20
-
-
-def check_available() -> None:
-    if importlib.util.find_spec("matplotlib") is None:
-        raise missing_extra("--format html", "plot")
+_MOST_SAMPLE_PLOTS_IN_A_CELL = 2
 
 
 def render(report: Report) -> str:
-    check_available()
-    from qsabench.report import plots
+    return _filled("page.html", report, MOST_SAMPLE_PLOTS)
 
+
+def render_cell(report: Report) -> str:
+    """The page's body without the environment. It has no style sheet, which would change the notebook's."""
+    is_small = sum(1 for _ in report.rows()) <= _MOST_SAMPLE_PLOTS_IN_A_CELL
+    return _filled("findings.html", report, _MOST_SAMPLE_PLOTS_IN_A_CELL if is_small else 0)
+
+
+def _filled(template: str, report: Report, most_samples: int) -> str:
     sections = []
-    for index, section in enumerate(report.tables()):
+    for index, section in enumerate([*report.tables(), *report.listings]):
         timed = [row for row in section.rows if row.ratio is not None]
         shown = timed[:MOST_ROWS_PLOTTED] if index < _MOST_SECTIONS_PLOTTED else []
         figures = {}
@@ -33,19 +36,25 @@ def render(report: Report) -> str:
             figures["forest"] = plots.forest(shown, report.threshold, report.ratio_label)
             if heat := plots.heat_map(shown, report.ratio_label):
                 figures["heat-map"] = heat
-        sections.append((section, figures, len(timed) - len(shown)))
-    sections += [(section, {}, 0) for section in report.listings]
+        sections.append((section, figures, _charts(section), len(timed) - len(shown)))
     sampled = [row for row in report.rows() if row.series]
-    samples = [(row, plots.samples(row, report.series_labels)) for row in sampled[:MOST_SAMPLE_PLOTS]]
+    samples = [(row, plots.samples(row, report.series_labels)) for row in sampled[:most_samples]]
 
     environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=_printable
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_printable,
     )
-    template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-    page = template.render(
+    page = environment.get_template(template).render(
         report=report, sections=sections, samples=samples, unsampled=len(sampled) - len(samples)
     )
     return page.encode("ascii", "xmlcharrefreplace").decode() + "\n"
+
+
+def _charts(section: ReportSection) -> list[tuple[str, Markup]]:
+    return [(each.title, plots.chart(each)) for each in section.charts[:MOST_ROWS_PLOTTED]]
 
 
 def _printable(value: object) -> object:

@@ -1,7 +1,6 @@
 """The HTML page, as a browser lays it out."""
 
 import html
-import importlib.util
 import json
 import os
 import re
@@ -11,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from qsabench.base.errors import InputError
 from qsabench.report import page
 from qsabench.report.of_comparison import report_of_comparison
 from qsabench.result.read import read_saved
@@ -85,9 +83,3 @@ def test_users_text_stays_text_on_a_phone(browse, awkward):
 
 def test_the_page_refers_to_nothing_outside_itself(report_of):
     assert not re.search(r'https?:|(href|src)="[^#]|url\([^#]', page.render(report_of(result(trial()))))
-
-
-def test_without_matplotlib_it_names_the_extra(monkeypatch):
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match="--format html needs the 'plot' extra"):
-        page.check_available()
