@@ -36,6 +36,25 @@ def tiny(number):
 
     return qsabench.Case(inputs=inputs, control=mx.abs)
 """
+# It prints the seconds of one trial with state, and the process's peak memory.
+WITH_STATE = """
+import resource, sys, time
+import mlx.core as mx, qsabench
+
+def write(add):
+    def step(x, state):
+        state["cache"][:1] = add(state["cache"][:1], x)
+        return state["cache"][:256] * 1
+    return step
+
+rows, steps = map(int, sys.argv[1:])
+state = lambda: {"cache": mx.contiguous(mx.full((rows, 1024), 0.5))}
+sides = write(mx.add), write(lambda a, b: mx.add(b, a))
+start = time.monotonic()
+trial = qsabench.measure(*sides, mx.random.normal((1024,)), state=state, steps=steps, blocks=1, warmup=0)
+assert trial.status == "ok", trial.error
+print(time.monotonic() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
 MIB = 2**20 if sys.platform == "darwin" else 2**10
 
 
@@ -102,6 +121,13 @@ def run_cost(trials: int) -> dict[str, float]:
     }
 
 
+def state_cost(state_mib: int, steps: int) -> dict[str, float]:
+    """A trial of one block, in a new process. Each step returns 1 MiB."""
+    command = [sys.executable, "-c", WITH_STATE, str(256 * state_mib), str(steps)]
+    seconds, peak = map(float, subprocess.run(command, capture_output=True, check=True).stdout.split())
+    return {"state_mib": state_mib, "steps": steps, "seconds": seconds, "memory_mib": peak / MIB}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -113,6 +139,7 @@ def main() -> None:
 
     # First, since Linux starts a child's peak memory at its parent's.
     runs = [run_cost(trials) for trials in (arguments.trials, 10 * arguments.trials)]
+    states = [state_cost(*each) for each in ((256, 1), (1, 40), (1, 640))]
     x = mx.ones(16)
     mx.eval(x)
     loops = {
@@ -122,6 +149,7 @@ def main() -> None:
     }
     samples = [{"bare_loop": name, **sample_cost(*loop, arguments.rounds)} for name, loop in loops.items()]
     record = {"samples": samples, "runs": runs, "time_ratio": runs[1]["seconds"] / runs[0]["seconds"]}
+    record["states"] = states
     print(json.dumps(record, indent=1))
     environment = describe_environment(None).model_dump(exclude_none=True)
     arguments.out.write_text(json.dumps({"environment": environment, **record}, indent=1) + "\n")

@@ -16,7 +16,6 @@ import numpy as np
 import torch
 
 from qsabench import Candidate, Case
-from qsabench.arrays.walk import output_leaves
 from qsabench.checks.inputs import GuardedInputs
 from qsabench.result.settings import Settings
 from qsabench.trial.setup import Setup
@@ -27,8 +26,9 @@ TILE = 8
 
 
 def passes(control: Callable[..., Any], candidate: Callable[..., Any], *inputs: Any) -> bool:
-    judge = Setup(Case(control=control), GuardedInputs(inputs), Settings()).judge(Candidate(control))
-    return judge.compare(judge.given, output_leaves(candidate(*inputs))).problem is None
+    setup = Setup(Case(control=control), GuardedInputs(inputs), Settings())
+    judge = setup.judge(Candidate(control))
+    return judge.compare(judge.given, setup.bind("candidate", Candidate(candidate)).first).problem is None
 
 
 def activations(rng: np.random.Generator, rows: int, columns: int, dtype: str, outlier: float) -> Any:

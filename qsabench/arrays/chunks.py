@@ -30,7 +30,7 @@ def pieces(arrays: Sequence[Array], library: Arithmetic = HOST) -> Iterator[tupl
 
     Floats narrower than 32 bits are widened, exactly. A complex number becomes two floats.
     """
-    start = 0
+    start, arrays = 0, _in_reach(arrays, library)
     for window in _windows(tuple(arrays[0].shape), HOST_PIECE if library is HOST else DEVICE_PIECE):
         parts = [_flat(_cut(array, window), library) for array in arrays]
         yield start, parts
@@ -44,7 +44,7 @@ def blocks(
 
     They are cut alike on every device, unless `any_size` says that the result does not depend on the cuts.
     """
-    shape, start = tuple(arrays[0].shape), 0
+    shape, start, arrays = tuple(arrays[0].shape), 0, _in_reach(arrays, library)
     limit = DEVICE_PIECE if any_size and library is not HOST else HOST_PIECE
     for window in _windows(shape, max(limit, shape[-1]) if whole_rows else limit):
         cut = (*(each.stop - each.start for each in window), *shape[len(window) :]) or (1,)
@@ -56,6 +56,13 @@ def blocks(
             parts = [library.cast(part, wide) for part in parts]
         yield start, [part.reshape(cut) for part in parts]
         start += math.prod(cut)
+
+
+def _in_reach(arrays: Sequence[Array], library: Arithmetic) -> Sequence[Array]:
+    """An array in the host's memory is read without a copy, and NumPy cuts it far quicker."""
+    if library is not HOST:
+        return arrays
+    return [x if library_of(x).is_on_gpu(x) else library_of(x).read(x) for x in arrays]
 
 
 def _windows(shape: tuple[int, ...], limit: int) -> Iterator[tuple[slice, ...]]:

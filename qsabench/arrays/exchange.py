@@ -11,6 +11,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from qsabench.arrays import is_array, library_of, on_gpu
+from qsabench.arrays.fingerprint import digest_of, quick_summary
 from qsabench.arrays.walk import Leaves, Place, Role
 
 # The outputs of a run's later steps stay in memory up to this many bytes. A GPU's count less, since they are
@@ -36,10 +37,17 @@ class StoredLeaves(Mapping[Place, Any]):
 
     def __init__(self, file: IO[bytes] | None = None, entries: dict[Place, Any] | None = None) -> None:
         self._file, self._entries, self._room = file, entries or {}, float(_ROOM_BYTES)
+        self._summaries: dict[Place, object] = {}
         self.held_bytes = 0
+
+    @property
+    def bits(self) -> str:
+        """A digest of all the leaves, which is quick and is not stored."""
+        return digest_of((at, self._summaries.get(at) or quick_summary(self[at])) for at in self)
 
     def add(self, place: Place, leaf: Any) -> None:
         """Keep `leaf`: in memory if it is of the first step, or while there is room."""
+        self._summaries[place] = quick_summary(leaf)
         if is_array(leaf) and place.step > 1:
             self._room -= leaf.nbytes * (_GPU_SHARE if on_gpu([leaf]) else 1)
             if self._room < 0:

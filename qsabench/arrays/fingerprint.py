@@ -29,14 +29,9 @@ def fingerprint(value: Any) -> str:
     return digest_of((place.path, summary(leaf)) for place, leaf in leaves(value))
 
 
-def stored_bits_of(found: Leaves) -> str:
+def leaves_fingerprint(found: Leaves) -> str:
     """The fingerprint of a run's leaves, of which one at a time is read."""
     return digest_of((f".{place}", summary(found[place])) for place in found)
-
-
-def bits_of(found: Leaves) -> str:
-    """A digest of `found` that is quicker, and is not stored."""
-    return digest_of((place, quick_summary(found[place])) for place in found)
 
 
 def summary(leaf: Any) -> object:
@@ -49,6 +44,7 @@ def summary(leaf: Any) -> object:
 
 
 def quick_summary(leaf: Any) -> object:
+    """Like `summary`, but quicker on the host, and so not the same on every back end."""
     if not is_array(leaf) or not _holds_numbers(leaf) or library_for([leaf]) is not HOST:
         return summary(leaf) if is_array(leaf) else repr(leaf)
     digest = xxhash.xxh3_64()

@@ -58,7 +58,7 @@ def members(value: Any, by_library: bool = True) -> Members | None:
     if issubclass(kind, weakref.ref):
         return [value()]
     attributes = _attributes(value)
-    if not _layout(kind).is_native:
+    if not _layout(kind).is_native or kind.__name__.endswith(_HARMLESS):
         return attributes or None
     # The garbage collector's view serves for partials, bound methods, generators, iterators and wrappers.
     held = {
@@ -133,6 +133,6 @@ def _layout(kind: Any) -> _Layout:
         base.__basicsize__ > object.__basicsize__ and not base.__flags__ & _TRACKED_BY_GC
         for base in kind.__mro__
     )
-    is_opaque = is_untracked and not is_value and not kind.__name__.endswith(_HARMLESS)
+    is_opaque = is_untracked and not is_value
     has_dict = any(type(vars(base).get("__dict__")) in _DESCRIPTORS for base in kind.__mro__)
     return _Layout(has_dict, slots, is_native, is_opaque)

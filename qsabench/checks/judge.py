@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from qsabench.arrays import Array, is_array, is_float, library_of
-from qsabench.arrays.fingerprint import bits_of
+from qsabench.arrays.exchange import StoredLeaves
 from qsabench.arrays.walk import Leaves, Place, Role, arrays_in
 from qsabench.case.case import Function
 from qsabench.case.tolerance import Tolerance
@@ -111,7 +111,9 @@ class Judge:
             if variation.key not in self._telling:
                 self._telling[variation.key] = None
                 with suppress(CannotVary), self.on(variation):
-                    self._telling[variation.key] = self._run_control(variation)
+                    self._telling[variation.key] = expected = self._run_control(variation)
+                    if expected:
+                        expected.kept.shed()
 
     @contextmanager
     def on(self, variation: Variation) -> Iterator[None]:
@@ -129,9 +131,9 @@ class Judge:
             self._telling[variation.key] if variation.key in self._telling else self._run_control(variation)
         )
 
-    def compare(self, expected: Expected, outputs: Leaves, bits: str | None = None) -> Numerics:
+    def compare(self, expected: Expected, outputs: StoredLeaves) -> Numerics:
         # Rechecks, and the configs of a race, mostly give the same bits, which need judging once.
-        if (bits := bits or bits_of(outputs)) not in expected.judged:
+        if (bits := outputs.bits) not in expected.judged:
             is_same = bits == expected.kept.bits
             if is_same and expected is not self.given:
                 return Numerics(None)
@@ -160,9 +162,9 @@ class Judge:
 
     def check_control_repeats(self) -> None:
         """Before a candidate is blamed for a difference: whether the control even agrees with itself."""
-        once = bits_of(self.control.again())
+        once = self.control.again().bits
         twice = self.control.again()
-        if once == bits_of(twice) or not (found := self.compare(self.given, twice)).problem:
+        if once == twice.bits or not (found := self.compare(self.given, twice)).problem:
             return
         advice = (
             "Make the state the same each time, with zeros in place of empty arrays and no timers in it."
@@ -194,10 +196,13 @@ class Judge:
     def _has_meaning(self, found: Expected, outputs: Leaves) -> bool:
         """Whether the control does something of its own with a special value, as a softmax does with -inf.
 
-        It does not if it answers as for another one, or if only the elements that hold it change.
+        It does not if it answers as for another one, or if only the elements that hold it change. Among
+        equal ones, a choice such as an id is a tie.
         """
         words, given = found.variation.words, self.control.kept.held
         if self._answers.setdefault(found.kept.bits, words) != words or not given:
+            return False
+        if not all(each.is_float for each in found.extents.values()):
             return False
         place, array = next(iter(found.variation.operands[0].given.items()))
         varied = difference(array, self.inputs.current()[place])

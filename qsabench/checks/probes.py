@@ -17,9 +17,11 @@ from qsabench.checks.precision import coarsest, precision_of
 from qsabench.checks.side import BoundSide
 from qsabench.checks.structure import other_structure
 from qsabench.checks.traits import noise_like, working_values
-from qsabench.checks.variations import Variation
+from qsabench.checks.variations import GIVEN, Variation
 
 _PROBES = 3
+# Where the outputs hold choices, such as ids, exact ties must fall in many ways, which takes a larger step.
+_TIE_STEP = 2**-16
 # Of the weights that the control holds, the smallest are moved, up to this many bytes.
 _MOST_HELD_BYTES = 2**30
 
@@ -32,6 +34,8 @@ def probes_of(
     step = max(
         coarsest(inputs.arrays).step, *(precision_of(x).step for x in expected.values() if is_array(x))
     )
+    if variation is not GIVEN and not all(map(is_float, filter(is_array, expected.values()))):
+        step = max(step, _TIE_STEP)
     outputs = []
     # A control may refuse such values, and then nothing is learned.
     with suppress(Refused):
@@ -89,5 +93,6 @@ def _jittered(array: Array, given: Array, step: float, random: np.random.Generat
     # Zeros that were put in its place are ties, which the size of the given values breaks.
     move = xp.where(x == 0, before, x) * step
     move = xp.where(xp.isfinite(move), move, 0)
-    moved = x + xp.where(noise_like(x, library, random) < 0.5, move, -move)
+    shares = 2 * noise_like(x, library, random) - 1
+    moved = x + move * (shares if step == _TIE_STEP else xp.sign(shares))
     return converted(moved.reshape(array.shape), array)

@@ -20,7 +20,7 @@ from qsabench.arrays import (
     without_traces,
 )
 from qsabench.arrays.exchange import StoredLeaves
-from qsabench.arrays.fingerprint import bits_of, quick_summary
+from qsabench.arrays.fingerprint import quick_summary
 from qsabench.arrays.library import Gradient
 from qsabench.arrays.walk import Leaves, Place, Role, Routes, output_leaves, state_leaves, unopened
 from qsabench.case.case import Candidate, Case
@@ -43,12 +43,19 @@ Disturbance = Callable[[list[Array]], AbstractContextManager[object]]
 class Kept:
     """What is compared of one run. `again` makes it anew, on the same input."""
 
-    def __init__(self, compared: StoredLeaves, again: Callable[[], Leaves]) -> None:
-        self.bits, self._again = bits_of(compared), again
-        self.held = compared if compared.held_bytes <= _MOST_KEPT_BYTES else None
+    def __init__(self, compared: StoredLeaves, again: Callable[[], StoredLeaves]) -> None:
+        self.bits, self._again = compared.bits, again
+        self.held: StoredLeaves | None = compared
 
-    def leaves(self) -> Leaves:
-        return self.held or self._again()
+    def leaves(self) -> StoredLeaves:
+        found = self.held or self._again()
+        self.shed()
+        return found
+
+    def shed(self) -> None:
+        """Let go of outputs that are too large to keep."""
+        if self.held and self.held.held_bytes > _MOST_KEPT_BYTES:
+            self.held = None
 
 
 class BoundSide:
@@ -82,7 +89,7 @@ class BoundSide:
         del twin
         marks, began = generator_marks(), wall.seconds()
         compared, self.outputs = self._observed(start)
-        self.first_run_seconds = self.run_seconds = wall.seconds() - began
+        self.first_run_seconds = self.quickest_run_seconds = wall.seconds() - began
         self.draws = generator_marks() != marks
         self.kept, final = Kept(compared, self.again), self._arrays_of(start)
         del compared
@@ -100,27 +107,28 @@ class BoundSide:
         )
 
     @property
-    def first(self) -> Leaves:
+    def first(self) -> StoredLeaves:
         """What is compared of the first run. Ask for it only while the inputs hold their own values."""
         return self.kept.leaves()
 
     def run(self) -> Leaves:
         """One untimed run. Returns the last call's own outputs."""
-        state, start = self._new_state(), self._wall.seconds()
+        state = self._new_state()
         for _ in range(self._case.steps):
             # Outputs that are still held would keep MLX from updating a buffer in place.
             outputs: Leaves = {}
             outputs = self._call(state)[1]
-        self.run_seconds = min(self.run_seconds, self._wall.seconds() - start)
         return outputs
 
     def again(self, seeds: bool = True, disturb: Disturbance | None = None) -> StoredLeaves:
         """What is compared of one more run. Without `seeds`, it is of the run after that."""
         if not seeds:
             self._call(self._seeded_state())
-        state = self._seeded_state() if seeds else self._unseeded_state()
+        start, state = self._wall.seconds(), self._seeded_state() if seeds else self._unseeded_state()
         with disturb(list(self._arrays_of(state).values())) if disturb else nullcontext():
-            return self._observed(state)[0]
+            compared = self._observed(state)[0]
+        self.quickest_run_seconds = min(self.quickest_run_seconds, self._wall.seconds() - start)
+        return compared
 
     def new_state(self) -> dict[Place, Array]:
         """The arrays that a run starts from."""
@@ -234,8 +242,12 @@ def changed_inputs(who: str) -> Failed:
     )
 
 
-def _one_of_each_kind(state: Leaves) -> Iterator[Any]:
-    """The smallest array of each library and device, so that the rest of the state can be freed."""
-    for arrays in by_library(state.values()).values():
-        by_size = sorted(arrays, key=lambda array: -array.nbytes)
-        yield from {str(getattr(array, "device", "")): array for array in by_size}.values()
+def _one_of_each_kind(state: Leaves) -> Iterator[Array]:
+    """One element for each library and device, so that the state itself can be freed."""
+    for library, arrays in by_library(state.values()).items():
+        for array in {str(getattr(array, "device", "")): array for array in arrays}.values():
+            with library.working_on(array):
+                finish(
+                    [element := library.duplicate(array[(slice(1),) * array.ndim] if array.ndim else array)]
+                )
+            yield element

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import cycle
 
-from qsabench.arrays.fingerprint import bits_of
-from qsabench.arrays.walk import Leaves
+from qsabench.arrays.exchange import StoredLeaves
 from qsabench.checks.attempts import Fatal, Refused
 from qsabench.checks.changes import Rank
 from qsabench.checks.failure import Failed, fail
@@ -17,7 +16,7 @@ from qsabench.checks.variations import GIVEN, Kind, Operand, Variation
 
 _COMPUTE = "Compute the outputs from the inputs in every call."
 _OPT_OUT = "If the candidate need not handle such inputs, say so with `domain=`."
-# So many inputs of the first rank are tried even if the time is up, unless one run alone would take it all.
+# So many inputs of the first rank are tried even if the time is up, unless one alone would take it all.
 _FEWEST_FIRST = 3
 
 
@@ -29,10 +28,12 @@ class Outcome(Enum):
     IGNORED = auto()
     DIFFERED = auto()
     REFUSED = auto()
+    # The control gave nothing to hold it to.
+    UNJUDGED = auto()
 
 
 @dataclass(frozen=True)
-class Finding:
+class Sighting:
     """With `has_moved`, the candidate's outputs are not those that it gave on the given input."""
 
     variation: Variation
@@ -48,9 +49,9 @@ class Rival:
     `bits` are those on the given input. `rebuilt` does what `run` does, after building the side anew.
     """
 
-    run: Callable[[Variation], Leaves]
+    run: Callable[[Variation], StoredLeaves]
     bits: str
-    rebuilt: Callable[[Variation], Leaves] | None = None
+    rebuilt: Callable[[Variation], StoredLeaves] | None = None
 
 
 class Survey:
@@ -72,9 +73,9 @@ class Survey:
         self.varies, self._variations = variations is not None, variations or []
         self.checked: list[str] = []
         self.refused: list[str] = []
-        self.narrow: list[Finding] = []
+        self.narrow: list[Sighting] = []
         self.followed: list[Variation] = []
-        self.prepared: dict[Operand, Variation] = {}
+        self.prepared: dict[Operand, Sighting] = {}
         self.blank = {place for place, each in judge.given.extents.items() if each.is_blank}
         self.has_moved = self._doubts_some = False
         self._tried: set[str] = set()
@@ -85,16 +86,16 @@ class Survey:
 
     def try_others(self, allowed_s: float, last: Rank = Rank.USUAL) -> None:
         """The rest, for as long as is allowed. Then it settles what the candidate has ignored."""
-        start = self._seconds()
-        is_quick = self._judge.control.run_seconds < allowed_s
+        end = self._seconds() + allowed_s
         waiting = [each for each in self._variations if Rank.ALWAYS < each.rank <= last]
         for number, variation in enumerate(waiting):
             is_needed = (self._doubts_some and variation.kind is Kind.ALIKE) or self._shows_nothing
-            if is_needed or (is_quick and number < _FEWEST_FIRST) or self._seconds() - start < allowed_s:
+            left_s = allowed_s if number < _FEWEST_FIRST else end - self._seconds()
+            if is_needed or 2 * self._judge.control.quickest_run_seconds < left_s:
                 self._try_each([variation])
         self.require_response()
-        for operand, variation in self.prepared.items():
-            self._check_prepared(operand, variation)
+        for operand, ignored in list(self.prepared.items()):
+            self._check_prepared(operand, ignored)
         if self._shows_nothing:
             raise fail(
                 "invalid",
@@ -137,7 +138,7 @@ class Survey:
             if not is_settled and (found := self._finding(variation)):
                 self._record(found)
 
-    def _finding(self, variation: Variation, is_rebuilt: bool = False) -> Finding | None:
+    def _finding(self, variation: Variation, is_rebuilt: bool = False) -> Sighting | None:
         """None if the input does not count."""
         judge, run = self._judge, self._rival.rebuilt if is_rebuilt else self._rival.run
         assert run
@@ -147,23 +148,22 @@ class Survey:
                 # The candidate may read an array that the control does not, such as a copy in its library.
                 if not expected and variation.kind is not Kind.ANY:
                     return None
-                bits = bits_of(outputs := run(variation))
-                numerics = judge.compare(expected, outputs, bits) if expected else Numerics(None)
+                outputs = run(variation)
+                numerics = judge.compare(expected, outputs) if expected else Numerics(None)
         except CannotVary:
             return None
         except Refused as refusal:
             outcome = Outcome.DIFFERED if isinstance(refusal, Fatal) else Outcome.REFUSED
-            return Finding(variation, outcome, Numerics(str(refusal)))
-        if numerics.problem and variation.change and not judge.compare(judge.given, outputs, bits).problem:
-            return Finding(variation, Outcome.IGNORED, numerics)
+            return Sighting(variation, outcome, Numerics(str(refusal)))
+        if numerics.problem and variation.change and not judge.compare(judge.given, outputs).problem:
+            return Sighting(variation, Outcome.IGNORED, numerics)
         if expected and not numerics.problem:
             self.blank -= {place for place, each in expected.extents.items() if not each.is_blank}
-        has_moved = variation.change is not None and bits != self._rival.bits
-        return Finding(
-            variation, Outcome.DIFFERED if numerics.problem else Outcome.AGREED, numerics, has_moved
-        )
+        has_moved = variation.change is not None and outputs.bits != self._rival.bits
+        outcome = Outcome.DIFFERED if numerics.problem else Outcome.AGREED if expected else Outcome.UNJUDGED
+        return Sighting(variation, outcome, numerics, has_moved)
 
-    def _record(self, found: Finding) -> None:
+    def _record(self, found: Sighting) -> None:
         variation, outcome = found.variation, found.outcome
         is_read = any(variation.operands == each.operands for each in self.followed)
         self.has_moved |= found.has_moved
@@ -171,7 +171,7 @@ class Survey:
             # One array at a time shows which it is, and whether that one was prepared.
             self._doubts_some = True
         elif outcome is Outcome.IGNORED and not is_read:
-            self.prepared[variation.operands[0]] = variation
+            self.prepared[variation.operands[0]] = found
         elif variation.kind is Kind.ANY:
             self.followed += [variation] if found.has_moved and outcome is Outcome.AGREED else []
         elif outcome is Outcome.REFUSED:
@@ -183,7 +183,7 @@ class Survey:
             elif found.has_moved:
                 self.followed.append(variation)
 
-    def _accuse(self, found: Finding, is_rebuilt: bool = False) -> None:
+    def _accuse(self, found: Sighting, is_rebuilt: bool = False) -> None:
         """A difference that another draw does not repeat was a near tie."""
         variation, worst = found.variation, found.numerics.worst
         again = self._finding(variation.drawn_again(), is_rebuilt) if variation.operands else None
@@ -195,9 +195,14 @@ class Survey:
             raise self._mismatch(found, "Right on the given inputs, but wrong")
         self.narrow.append(found)
 
-    def _check_prepared(self, operand: Operand, variation: Variation) -> None:
+    def _check_prepared(self, operand: Operand, ignored: Sighting) -> None:
         """A side that is built from its inputs is built again. Any other is taken at its word."""
-        if variation.kind is Kind.ANY:
+        if (variation := ignored.variation).kind is Kind.ANY:
+            return
+        if self._reads(operand):
+            del self.prepared[operand]
+            self.checked.append(variation.name)
+            self._accuse(ignored)
             return
         found = self._finding(variation, is_rebuilt=True) if self._rival.rebuilt else None
         if found and found.outcome is Outcome.DIFFERED:
@@ -209,7 +214,13 @@ class Survey:
             )
             raise fail("mismatch", message, counterexample=variation.name)
 
-    def _mismatch(self, found: Finding, lead: str) -> Failed:
+    def _reads(self, operand: Operand) -> bool:
+        """Whether any change moves the candidate. One that takes only a sum misses a change of order."""
+        changes = (x for x in self._variations if x.kind is Kind.ANY and x.operands == (operand,))
+        found = (self._finding(each) for each in changes)
+        return any(each and each.has_moved and each.outcome is not Outcome.UNJUDGED for each in found)
+
+    def _mismatch(self, found: Sighting, lead: str) -> Failed:
         variation, problem = found.variation, found.numerics.problem
         where = "" if variation is GIVEN else f" on {variation.name}"
         advice = f" {_OPT_OUT}" if variation.kind is Kind.EDGE else ""

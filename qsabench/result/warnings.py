@@ -199,7 +199,8 @@ class Narrow(Known):
     )
 
 
-class Unopened(Known):
+class UnopenedObjects(Known):
+    code: str = "unopened"
     places: list[str]
     text = (
         "{places} cannot be looked into, so any arrays there are neither evaluated, varied nor compared. "

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from functools import partial
 
 from qsabench.arrays import settings as process_settings
-from qsabench.arrays.walk import Leaves, Role
+from qsabench.arrays.exchange import StoredLeaves
+from qsabench.arrays.walk import Role
 from qsabench.base.privacy import scrub
 from qsabench.case.case import Candidate, resolve
 from qsabench.checks import guards
@@ -62,7 +63,7 @@ def check(
         else:
             unstored = judge.compare_own_state(side)
         judge, side = judge.without_state, side.without_state()
-    _require_match(judge, numerics := judge.compare(judge.given, side.first, side.kept.bits))
+    _require_match(judge, numerics := judge.compare(judge.given, side.first))
     _require_match(judge, unstored)
     rebuilt = partial(_rebuilt, setup, side) if candidate.entry else None
     rival = Rival(partial(_run_on, judge, side), side.kept.bits, rebuilt)
@@ -106,7 +107,7 @@ def warnings_of(pair: Pair) -> list[Caution]:
         if places:
             found.append(kind(paths=list(map(str, places))))
     if unopened := [*pair.judge.inputs.unopened, *pair.control.unopened, *pair.candidate.unopened]:
-        found.append(known.Unopened(places=list(dict.fromkeys(unopened))))
+        found.append(known.UnopenedObjects(places=list(dict.fromkeys(unopened))))
     if survey.narrow:
         names, first = [each.variation.name for each in survey.narrow], survey.narrow[0].numerics.problem
         found.append(known.Narrow(inputs=names, problem=scrub(first or "")))
@@ -119,12 +120,12 @@ def _require_match(judge: Judge, numerics: Numerics) -> None:
         raise fail("mismatch", numerics.problem, numerics=numerics, counterexample=GIVEN.name)
 
 
-def _run_on(judge: Judge, side: BoundSide, variation: Variation) -> Leaves:
+def _run_on(judge: Judge, side: BoundSide, variation: Variation) -> StoredLeaves:
     poison_free_buffers(judge.control.outputs.values())
     return side.again() if variation is GIVEN else judge.attempts.run(side, variation)
 
 
-def _rebuilt(setup: Setup, side: BoundSide, _: Variation) -> Leaves:
+def _rebuilt(setup: Setup, side: BoundSide, _: Variation) -> StoredLeaves:
     """The outputs of a `Deferred` that is built from the inputs as they are now."""
     assert side.given.entry
     try:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qsabench.arrays import by_library
-from qsabench.arrays.fingerprint import stored_bits_of
+from qsabench.arrays.fingerprint import leaves_fingerprint
 from qsabench.arrays.walk import Leaves
 from qsabench.base.privacy import scrub
 from qsabench.case.case import Candidate
@@ -83,7 +83,9 @@ class Recorder:
         return {name: self._arm(name, pair, timed, *summaries[pair.sides[name].kept.bits]) for name in SIDES}
 
     def _summary(self, outputs: Leaves, pair: Pair) -> tuple[str, list[Projection]]:
-        return stored_bits_of(outputs), projections(outputs, pair.judge.tolerance, self.setup.inputs.arrays)
+        return leaves_fingerprint(outputs), projections(
+            outputs, pair.judge.tolerance, self.setup.inputs.arrays
+        )
 
     def _arm(self, name: Side, pair: Pair, timed: Timed, digest: str, projected: list[Projection]) -> Arm:
         side, deciding, items = pair.sides[name], timed.deciding, self.setup.case.items

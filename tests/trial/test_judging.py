@@ -341,3 +341,62 @@ def test_one_saved_trial_is_reported_with_its_accuracy(cli):
     table = cli("report", path).stdout
     assert all(title in table for title in ("faster", "ref error", "KL", "top-1"))
     assert max(map(len, table.splitlines())) <= 80
+
+
+@pytest.mark.parametrize("factor", [8, 0.5, -1])
+def test_a_reference_that_the_control_is_far_from_is_a_mistake(factor):
+    trial = race(triple, lambda x: x * 0, floats(np, 8, 8), reference=lambda x: x * 3.0 * factor)
+    assert (trial.status, "far from the reference" in trial.error) == ("invalid", True)
+
+
+@pytest.mark.parametrize(
+    ("atol", "rtol", "passes"), [(0.11, None, True), (0.09, None, False), (0.05, 0.06, True)]
+)
+def test_atol_and_rtol_bound_each_element(atol, rtol, passes):
+    control, candidate = np.float32([1, 100]), np.float32([1.1, 100.1])
+    assert np.allclose(candidate, control, rtol or 0, atol) == passes
+    assert (judged(control, candidate, Tolerance(atol=atol, rtol=rtol)).problem is None) == passes
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "ok"), (1.01, "mismatch")])
+def test_the_controls_own_sensitivity_sets_the_limit(factor, status):
+    weights = [floats(np, 32, 32 + layer)[:, :32] for layer in range(12)]
+
+    def network(x, dtype=np.float32):
+        for weight in weights:
+            x = np.tanh(x.astype(dtype) @ weight / 2)
+        return x.astype(np.float32)
+
+    x, before = floats(np, 8, 32), [weight.copy() for weight in weights]
+    assert judged(network(x), network(x, np.float64)).problem
+    assert race(network, lambda x: network(x, np.float64) * np.float32(factor), x).status == status
+    assert all(map(np.array_equal, weights, before))
+
+
+def test_an_output_that_cancels_is_rounding_and_a_small_error_names_the_reference():
+    def centred(x):
+        return (x - x.mean(-1, keepdims=True)).mean(-1).astype(np.float32)
+
+    x = floats(np, 16, 300)
+    assert race(centred, lambda x: centred(x.astype(np.float64)), x).status == "ok"
+    assert "`reference=`" in race(triple, lambda x: x * np.float32(3.001), x).error
+    assert "`reference=`" not in race(triple, lambda x: x * 4, x).error
+
+
+@pytest.mark.parametrize("when", ["call", "once", "build", "both sides"])
+def test_a_candidate_may_not_change_a_setting_for_its_control(when):
+    calls, before = itertools.count(), np.geterr()
+
+    def setting(mode, is_due=lambda: True):
+        return lambda x: (is_due() and np.seterr(under=mode), triple(x))[1]
+
+    candidate = {
+        "once": setting("warn", lambda: not next(calls)),
+        "build": qsabench.Deferred(lambda _: (np.seterr(under="warn"), lambda x: x * 3)[1]),
+    }.get(when, setting("warn"))
+    with np.errstate():
+        trial = qsabench.measure(
+            setting("ignore") if when == "both sides" else triple, candidate, TERMS, **QUICK
+        )
+        assert trial.status == ("ok" if when == "both sides" else "invalid")
+        assert when == "both sides" or ("seterr" in trial.error and np.geterr() == before)

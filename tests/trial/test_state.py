@@ -480,3 +480,53 @@ def test_gradients_may_be_cleared_in_another_way_than_the_controls(other):
 
     sides = partial(step, other), partial(step, not other)
     assert measure(*sides, torch.ones(8), state=lambda: torch.nn.Linear(8, 4)).status == "ok"
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16, mx.float32], ids=str)
+@pytest.mark.parametrize("size", [2**-7, 2**-4, 1])
+@pytest.mark.parametrize(("factor", "status"), [(1, "ok"), (0.5, "mismatch"), (1.3, "mismatch")])
+def test_an_update_is_judged_by_its_own_size(dtype, size, factor, status):
+    rate = 128 * size * mx.finfo(dtype).eps / 8
+
+    def step(gradient, state):
+        state["w"] = state["w"] - rate * gradient
+
+    def wide(gradient, state):
+        state["w"] = (state["w"] - factor * rate * gradient.astype(mx.float32)).astype(dtype)
+
+    gradient = mx.random.normal((64, 64), key=mx.random.key(1)).astype(dtype)
+    trial = measure(step, wide, gradient, state=lambda: {"w": mx.random.normal((64, 64)).astype(dtype)})
+    assert (trial.status, codes(trial).count("narrow")) == (status, 0)
+
+
+@pytest.mark.parametrize(
+    ("own", "status"), [(lambda: None, "ok"), (dict, "mismatch"), (lambda: [X], "mismatch")]
+)
+def test_a_state_of_its_own_must_store_something(own, status):
+    candidate = Candidate(lambda x, _: x + 1, state=own)
+    assert measure(lambda x, cache: (append(x, cache), x + 1)[1], candidate, X, state=Cache).status == status
+
+
+def test_a_random_state_is_not_a_random_input_again():
+    seen = []
+    qsabench.arrays.seed_generators(0)
+    x = mx.random.normal((8,))
+    measure(lambda x, state: seen.append(state) or x, lambda x, _: x, x, state=lambda: mx.random.normal((8,)))
+    assert not mx.array_equal(seen[0], x)
+
+
+def test_the_same_unread_work_on_both_sides_is_no_fault():
+    layer, x = nn.BatchNorm(8), mx.random.normal((16, 8), key=mx.random.key(0))
+    assert measure(lambda x: nn.relu(layer(x)), lambda x: mx.maximum(layer(x), 0), x).status == "ok"
+
+
+@pytest.mark.parametrize(("wrong_at", "status"), [(None, "ok"), (7, "mismatch")])
+def test_later_steps_are_compared_from_a_file(monkeypatch, wrong_at, status):
+    def step(wrong_at, x, count):
+        count.append(1)
+        return (x * (len(count) + (len(count) == wrong_at))).astype(mx.bfloat16)
+
+    monkeypatch.setattr("qsabench.arrays.exchange._ROOM_BYTES", 0)
+    monkeypatch.setattr("qsabench.checks.side._MOST_KEPT_BYTES", 0)
+    trial = measure(partial(step, None), partial(step, wrong_at), X, state=list, steps=8)
+    assert trial.status == status and (status == "ok" or "step 7 output" in trial.error)

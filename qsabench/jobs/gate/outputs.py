@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from qsabench.arrays.exchange import load_leaves, save_leaves
-from qsabench.arrays.fingerprint import bits_of, digest_of
-from qsabench.arrays.walk import Leaves
+from qsabench.arrays.exchange import StoredLeaves, load_leaves, save_leaves
+from qsabench.arrays.fingerprint import digest_of
 from qsabench.checks.attempts import Fatal, Refused
 from qsabench.checks.changes import Rank
 from qsabench.checks.failure import Failed
@@ -79,7 +78,7 @@ class CompareOutputs(Request[dict[Side, Numerics] | None]):
                 continue
             found[name] = judge.compare(judge.given, theirs)
             if self.varies and not found[name].problem:
-                found[name] = _on_others(judge, pair, folder, bits_of(theirs)) or found[name]
+                found[name] = _on_others(judge, pair, folder, theirs.bits) or found[name]
         found.setdefault("candidate", found["control"])
         return None if are_unlike and not any(each.problem for each in found.values()) else found
 
@@ -111,7 +110,7 @@ def _save(judge: Judge, variation: Variation, folder: Path) -> str | None:
             _folder_of(folder, variation).joinpath(_FATAL).mkdir(parents=True)
             raise
         save_leaves(outputs, _folder_of(folder, variation))
-        return bits_of(outputs)
+        return outputs.bits
     return None
 
 
@@ -127,7 +126,7 @@ def _on_others(judge: Judge, pair: Pair, folder: Path, bits: str) -> Numerics | 
     return None
 
 
-def _saved(folder: Path, variation: Variation) -> Leaves:
+def _saved(folder: Path, variation: Variation) -> StoredLeaves:
     if not (own := _folder_of(folder, variation)).exists():
         raise CannotVary
     if own.joinpath(_FATAL).exists():
