@@ -11,7 +11,6 @@ from typing import Any, Literal
 import numpy as np
 
 from qsabench.arrays import dtype_name, is_array, is_float, to_numpy
-from qsabench.arrays.fingerprint import bits_of
 from qsabench.base.errors import InputError
 from qsabench.case.case import Candidate
 from qsabench.case.tolerance import Tolerance
@@ -197,7 +196,7 @@ def _fresh_work(session: Session, case: int) -> ControlWork:
     outputs = list(filter(is_array, returned.values()))
     arrays = [*inputs.values(), *outputs]
     return ControlWork(
-        digest=setup.inputs.hash + bits_of(returned),
+        digest=setup.inputs.hash + returned.bits,
         shapes=str([list(array.shape) for array in arrays]),
         nbytes=sum(array.nbytes for array in arrays),
         fewest_outputs=min(math.prod(array.shape) for array in outputs),
