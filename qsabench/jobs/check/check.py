@@ -13,7 +13,7 @@ from qsabench.jobs.journal import Journal
 from qsabench.jobs.select import selected_trials
 from qsabench.result.schema import Result
 from qsabench.result.trial import Counterexample, Trial
-from qsabench.worker.client import Planned
+from qsabench.worker.client import Planned, retried
 
 _SCOPE = "Outputs on the given inputs, and on other values, layouts and sizes. Nothing was timed."
 # A control may never end at another size. It gets this many times as long as the given size's whole check,
@@ -43,7 +43,7 @@ def check(journal: Journal) -> Result:
 def _searched(journal: Journal, planned: Planned) -> Trial:
     start = time.monotonic()
     try:
-        given, params = journal.client.ask(CheckGiven(planned.case, planned.trial))
+        given, params = retried(partial(journal.client.ask, CheckGiven(planned.case, planned.trial)))
     except Failed as failed:
         return failed.failure.ending(planned.trial)
     if given.finding == "broken":
@@ -74,11 +74,11 @@ def _ask(
     journal.progress.working_on(f"{planned.trial.id} {in_words(build.params)}")
     request = CheckBuild(planned.case, planned.trial, build, beside, seconds, patience)
     try:
-        return journal.client.ask(request)
+        return retried(partial(journal.client.ask, request))
     except Failed as failed:
         ended = CheckedBuild(build, "unusable", failed.failure.ending(planned.trial))
     try:
-        alone = journal.client.ask(replace(request, alone=True))
+        alone = retried(partial(journal.client.ask, replace(request, alone=True)))
     except Failed:
         return ended
     is_candidates = alone.finding == "agrees" and ended.trial.error_origin == "user"
