@@ -11,6 +11,7 @@ import qsabench
 from qsabench.kernels.int8 import Int8Activation, Int8Weight, group_for
 from qsabench.kernels.matmul import fast, plain, routes
 from qsabench.kernels.matmul.config import TileConfig
+from qsabench.kernels.matmul.linear import linear
 from qsabench.kernels.matmul.plain import Activation, Epilogue, QuantizedWeight, Weight
 from qsabench.kernels.matmul.tiled import Product, TiledKernel
 from qsabench.kernels.norm.fast import quantize_int8
@@ -140,9 +141,7 @@ def _in_float32(x: mx.array, weight: QuantizedWeight) -> mx.array:
 
 def _plain_int8(_x: mx.array, weight: Weight) -> qsabench.Candidate:
     rounded = _in_int8(weight)
-    return qsabench.Candidate(
-        lambda x, _: plain.matmul(x, rounded), implementation="rotated int8 in plain MLX"
-    )
+    return qsabench.Candidate(lambda x, _: linear(x, rounded), implementation="rotated int8 in plain MLX")
 
 
 def _in_int8(weight: Weight) -> Int8Weight:

@@ -72,6 +72,15 @@ def test_int8_is_held_against_the_exact_product():
     assert list(mpp(qsabench.load_capture(), "metal", "fc2", int8=True).candidates) == ["mpp_int8"]
 
 
+def test_the_plain_int8_candidate_has_the_products_gradient():
+    with mx.stream(mx.cpu):
+        case = mpp(qsabench.load_capture(tokens=3, dtype="float32"), "cpu", "out", int8=True)
+        x, weight = case.make_inputs()
+        product = resolve(case.candidates["int8"][0], (x, weight)).fn
+        found, exact = mx.grad(lambda x: product(x, weight).sum())(x)[0], weight.sum(axis=0)
+        assert mx.linalg.norm(found - exact) < 0.02 * mx.linalg.norm(exact)
+
+
 def test_a_tuning_can_pick_stock():
     assert mpp(qsabench.load_capture(), "cpu", "fc2").space.configs[0] == {"variant": "stock"}
 
