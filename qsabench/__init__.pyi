@@ -14,6 +14,7 @@ from .case.tolerance import Tolerance as Tolerance
 from .checks.selection import picked_scores as picked_scores
 from .models.one_module import module_case as module_case
 from .models.variant import replace_modules as replace_modules
+from .result.alone import SoloTiming as SoloTiming
 from .result.read import read_result as read_result
 from .result.schema import Result as Result
 from .result.trial import Trial as Trial
@@ -24,5 +25,6 @@ from .tables.read import read_table as read_table
 from .tables.table import Table as Table
 from .tables.write import write_table as write_table
 from .trial.measure import measure as measure
+from .trial.timeit import timeit as timeit
 
 __version__: str

@@ -16,16 +16,9 @@ from qsabench.jobs.progress import Progress
 from qsabench.report import markdown, terminal
 from qsabench.report.formats import ReportFormat
 from qsabench.report.model import Report
-from qsabench.report.of_check import report_of_check
-from qsabench.report.of_comparison import report_of_comparison
-from qsabench.report.of_profile import report_of_profile
-from qsabench.report.of_result import report_of_result
-from qsabench.report.of_tuning import report_of_tuning
+from qsabench.report.of_saved import report_of_saved
 from qsabench.report.terminal import width_of as width_of
 from qsabench.report.text import one_line
-from qsabench.result.profile import Profile
-from qsabench.result.schema import Result
-from qsabench.result.tuning import tuning_of
 from qsabench.result.write import Saved
 
 _ASCII = str.maketrans("·µ±─│┼●→█", "|u~-|+o>#")
@@ -37,7 +30,7 @@ _SUMMARY_BYTES = 2**18
 
 def show(saved: Saved | Report, output: ReportFormat, warned: Collection[str] = ()) -> None:
     """Print the report, and then its warnings, except for those in `warned`, which were printed already."""
-    report = saved if isinstance(saved, Report) else _report_of(saved)
+    report = saved if isinstance(saved, Report) else report_of_saved(saved)
     if isinstance(rendered := output.renderer()(report), Text):
         print_text(rendered, sys.stdout)
     else:
@@ -125,14 +118,3 @@ class ShownProgress(Progress):
         if text not in self.warned:
             self.warned.add(text)
             warn(text)
-
-
-def _report_of(saved: Saved) -> Report:
-    if isinstance(saved, Profile):
-        return report_of_profile(saved)
-    if not isinstance(saved, Result):
-        return report_of_comparison(saved)
-    report, tuning = report_of_result(saved), tuning_of(saved)
-    if not saved.timed:
-        return report_of_check(report, saved)
-    return report_of_tuning(report, saved, tuning) if tuning else report

@@ -60,7 +60,7 @@ def _table(section: ReportSection, most_rows: int | None) -> Iterator[str]:
         rows = sorted(rows, key=lambda row: row.tone != "bad")[:most_rows]
     for row in rows:
         cells = {column.title: _text(row.cells.get(column.title, "")) for column in columns}
-        if row.tone in ("good", "bad"):
+        if row.tone in ("good", "bad") and "verdict" in cells:
             cells["verdict"] = f"**{cells['verdict']}**"
         # The whole id, so that a reader can paste it into --filter. A sweep's would be too long.
         yield _line([_name(row.label if "rank" in cells else row.id), *cells.values()])

@@ -4,11 +4,13 @@ import math
 import shlex
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 from qsabench.report import words
+from qsabench.report.by_size import size_charts
 from qsabench.report.model import (
     VERDICT_COLUMNS,
     Column,
@@ -21,10 +23,11 @@ from qsabench.report.model import (
 from qsabench.report.of_kernels import kernel_listings
 from qsabench.report.peaks import PEAK_COLUMN, peak_legend, with_shares
 from qsabench.report.text import one_line
+from qsabench.result.alone import is_alone, solo_timing
 from qsabench.result.deciding import is_host_bound
 from qsabench.result.derive import stored_estimate
 from qsabench.result.ids import bracketed, label
-from qsabench.result.schema import Result
+from qsabench.result.schema import Peaks, Result
 from qsabench.result.trial import SIDES, Trial
 from qsabench.stats.verdict import log_threshold
 
@@ -52,6 +55,13 @@ _SPEEDUP = [
 ]
 _TIMES = [Column("control"), Column("candidate")]
 _COLUMNS = [*_TIMES, *(Column(r, drop_priority=2) for r in RATES), *_SPEEDUP]
+_ALONE_COLUMNS = [
+    Column("time"),
+    *map(Column, RATES),
+    PEAK_COLUMN,
+    Column("memory"),
+    Column("status", "word"),
+]
 _SWEEP_COLUMNS = [Column("rank", "word"), Column("time", drop_priority=1), *map(Column, RATES), *_SPEEDUP]
 _OUTCOMES: dict[str, Outcome] = {"ok": "passed", "error": "error", "skipped": "skipped"}
 _CSV_FIELDS = (
@@ -63,16 +73,24 @@ _MOST_BLOCKS = 1_000_000
 _HOUR_S = 3600
 
 
-def report_of_result(result: Result) -> Report:
+def report_of_result(result: Result, by_group: bool = True) -> Report:
+    """Without `by_group`, the trials share one table."""
     trials, timed = result.trials, [trial for trial in result.trials if trial.status == "ok"]
-    sections = with_shares(_sections(trials, result.threshold), result.peaks)
+    tables = (
+        _sections(trials, result.threshold, result.peaks)
+        if by_group
+        else [_table("", trials, attrgetter("id"))]
+    )
+    sections, paired = with_shares(tables, result.peaks), [each for each in timed if not is_alone(each)]
     legend = (
         f"speedup = control / candidate, with its 95% interval; within {result.threshold:g}% is the same."
     )
+    if timed and not paired:
+        legend = "time = the median of one call, with its 95% interval."
     if any(row.cells["rank"] for section in sections for row in section.rows):
         legend += " * = tied with the best."
     for title, meaning in (_ERROR | _CLOCKS | _ACCURACY).items():
-        if any(row.cells[title] for section in sections for row in section.rows):
+        if any(row.cells.get(title) for section in sections for row in section.rows):
             legend += f" {title} = {meaning}."
     unfinished = "This run is incomplete. The same command with --resume finishes it."
     settings = result.settings.model_dump(exclude_none=True) if result.settings else {}
@@ -87,8 +105,7 @@ def report_of_result(result: Result) -> Report:
         notes=_notes(result, timed),
         sections=sections,
         legend=legend + peak_legend(sections, result.peaks),
-        conclusion=words.tally(trial.verdict or trial.status for trial in trials)
-        + _advice_on_inconclusive(result),
+        conclusion=words.tally(map(_word, trials)) + _advice_on_inconclusive(result),
         warnings=warnings_once(result.warnings, {trial.id: trial.warnings for trial in trials}),
         environment={key: str(value) for key, value in facts.items() if value not in (None, "")}
         | words.listing(result.environment),
@@ -120,7 +137,8 @@ def _notes(result: Result, timed: list[Trial]) -> list[str]:
     if result.shard:
         notes.append(f"Shard {result.shard[0]} of {result.shard[1]}.")
     for title, field in (("Control", "control_implementation"), ("Candidates", "implementation")):
-        names = [name for name in dict.fromkeys(getattr(trial, field) for trial in timed) if name]
+        having = timed if title == "Control" else [trial for trial in timed if not is_alone(trial)]
+        names = [name for name in dict.fromkeys(getattr(trial, field) for trial in having) if name]
         if 0 < len(names) <= _MOST_IMPLEMENTATIONS:
             notes.append(f"{title}: {'; '.join(names)}.")
     return notes + _on_the_controls_own_code(timed, len(result.trials))
@@ -128,7 +146,7 @@ def _notes(result: Result, timed: list[Trial]) -> list[str]:
 
 def _on_the_controls_own_code(timed: list[Trial], trials: int) -> list[str]:
     """Rows of `same` would otherwise read as a kernel that gains nothing."""
-    own = [trial for trial in timed if trial.same_as_control]
+    own = [trial for trial in timed if trial.same_as_control and not is_alone(trial)]
     if not own:
         return []
     if len(own) == trials:
@@ -141,7 +159,7 @@ def _on_the_controls_own_code(timed: list[Trial], trials: int) -> list[str]:
 
 
 def _advice_on_inconclusive(result: Result) -> str:
-    undecided = (each for each in result.trials if each.verdict == "inconclusive")
+    undecided = (each for each in result.trials if _word(each) == "inconclusive")
     slowest = max(undecided, key=lambda each: each.seconds_to_decide or 0, default=None)
     if slowest is None or not slowest.seconds_to_decide:
         return ""
@@ -163,7 +181,7 @@ def _as_flag_value(value: Any) -> str:
     return f"[{','.join(map(_as_flag_value, value))}]" if isinstance(value, list) else label(value)
 
 
-def _sections(trials: Sequence[Trial], threshold: float) -> list[ReportSection]:
+def _sections(trials: Sequence[Trial], threshold: float, peaks: Peaks | None) -> list[ReportSection]:
     """One table for each group. A case whose candidates have parameters (a sweep) gets a ranked table."""
     sweeps = {trial.case for trial in trials if trial.candidate_params}
     members = defaultdict(list)
@@ -175,14 +193,33 @@ def _sections(trials: Sequence[Trial], threshold: float) -> list[ReportSection]:
             sections.append(_sweep(name, each, threshold))
         else:
             # A title can hold the parameters that all of its rows share.
-            unit, is_titled = _rate_unit(each), len(members) > 1
-            shares = is_titled and len({trial.case for trial in each}) == 1
-            rows = [
-                _row(trial, trial.variant + bracketed(trial.params) * (not shares), unit) for trial in each
-            ]
-            title = each[0].case if shares else name * is_titled
-            sections.append(ReportSection(title, "variant", _with_items(_COLUMNS, each), rows))
+            is_titled = len(members) > 1
+            if is_titled and len({trial.case for trial in each}) == 1:
+                sections.append(_table(each[0].case, each, lambda trial: trial.variant))
+            else:
+                table = _table(name if is_titled else "", each, _with_params)
+                sections.append(replace(table, charts=size_charts(each, peaks)))
+    if len(sections) > 1 and len(sections) == len(trials) and all(map(is_alone, trials)):
+        return [_table("", trials, attrgetter("id"))]
     return sections
+
+
+def _table(title: str, trials: Sequence[Trial], name_of: Callable[[Trial], str]) -> ReportSection:
+    unit = _rate_unit(trials)
+    if trials and all(map(is_alone, trials)):
+        rows = [_row(trial, trial.case, unit) for trial in trials]
+        return ReportSection(title, "benchmark", _with_items(_ALONE_COLUMNS, trials), rows)
+    rows = [_row(trial, name_of(trial), unit) for trial in trials]
+    return ReportSection(title, "variant", _with_items(_COLUMNS, trials), rows)
+
+
+def _with_params(trial: Trial) -> str:
+    return trial.variant + bracketed(trial.params)
+
+
+def _word(trial: Trial) -> str:
+    """The verdict on a control against itself is about the machine, so it is not shown."""
+    return trial.status if is_alone(trial) else trial.verdict or trial.status
 
 
 def _sweep(case: str, trials: list[Trial], threshold: float) -> ReportSection:
@@ -241,7 +278,7 @@ def _host_bound(trial: Trial) -> str:
     return "both" if len(bound) == len(SIDES) else "".join(bound)
 
 
-def _rate_unit(trials: list[Trial]) -> str:
+def _rate_unit(trials: Sequence[Trial]) -> str:
     if any(trial.flops for trial in trials):
         fastest = max(_rate(trial, trial.median_ms("candidate"), "TFLOP/s") or 0 for trial in trials)
         return "TFLOP/s" if fastest >= 0.1 or any(trial.candidate_params for trial in trials) else "GFLOP/s"
@@ -255,7 +292,7 @@ def _rate(trial: Trial, ms: float | None, unit: str) -> float | None:
 
 def _row(trial: Trial, name: str, unit: str, rank: str = "") -> ReportRow:
     control_ms, candidate_ms = (trial.median_ms(side) for side in SIDES)
-    word, rate = trial.verdict or trial.status, _rate(trial, candidate_ms, unit)
+    word, rate = _word(trial), _rate(trial, candidate_ms, unit)
     low, high = trial.speedup_ci or (None, None)
     from_truth = [arm.reference_error if arm else None for arm in (trial.control, trial.candidate)]
     items = [arm.items_per_s if arm else None for arm in (trial.control, trial.candidate)]
@@ -284,7 +321,7 @@ def _row(trial: Trial, name: str, unit: str, rank: str = "") -> ReportRow:
             for side in SIDES
         },
     }
-    return ReportRow(
+    row = ReportRow(
         id=trial.id,
         group=trial.group,
         label=name,
@@ -297,6 +334,7 @@ def _row(trial: Trial, name: str, unit: str, rank: str = "") -> ReportRow:
             unit: words.figure(rate) if rate else "",
             "speedup": words.speedup(trial.speedup, trial.speedup_ci),
             "verdict": word,
+            "status": word if is_alone(trial) else "",
             "other clock": _other_clock(trial),
             "host": _host_bound(trial),
             **(
@@ -319,6 +357,31 @@ def _row(trial: Trial, name: str, unit: str, rank: str = "") -> ReportRow:
         time_ms=candidate_ms,
         coordinates={"variant": trial.variant, **{key: label(value) for key, value in trial.params.items()}},
         series=_series(trial),
+    )
+    return _as_times_only(row, trial, unit)
+
+
+def _as_times_only(row: ReportRow, trial: Trial, unit: str) -> ReportRow:
+    """A row without a candidate has nothing to compare. Its time is from the samples of both arms."""
+    if not (alone := solo_timing(trial)):
+        return row
+    ms, rate = alone.median_ms, _rate(trial, alone.median_ms, unit)
+    cells = {
+        **dict.fromkeys(("candidate", "speedup", "error", "other clock", "ref error", "KL", "top-1"), ""),
+        "control": words.duration(ms),
+        "time": words.time(ms, alone.median_ci),
+        unit: words.figure(rate) if rate else "",
+        "memory": row.cells["memory"].rpartition(" → ")[2],
+    }
+    if trial.items:
+        cells[_items_title(trial)] = words.figure(1e3 * trial.items / ms)
+    return replace(
+        row,
+        cells={**row.cells, **cells},
+        values={**row.values, "tflop_per_s": alone.tflop_per_s, "gb_per_s": alone.gb_per_s},
+        ratio=None,
+        interval=None,
+        series={"": (range(len(alone.samples_ms)), alone.samples_ms)},
     )
 
 

@@ -4,12 +4,13 @@ import math
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TextIO
 
 from rich.cells import cell_len, chop_cells
 from rich.text import Text
 
+from qsabench.report.labels import without_names
 from qsabench.report.model import Column, Report, ReportRow, ReportSection
 from qsabench.report.text import one_line, printable
 from qsabench.stats.verdict import log_threshold
@@ -20,8 +21,11 @@ _STYLES = {"good": "green", "bad": "red", "unsure": "yellow", "plain": ""}
 # An interval is drawn with this many characters on each side of the "no change" mark.
 _HALF_WIDTH = 4
 _BAR_WIDTH = 8
-# Columns may be dropped to fit a label up to this long. A longer label gets a line of its own instead.
+# In longer labels, the names of the parameters move to the heading.
 _SHORT_LABEL = 34
+_LEAST_FOR_FIGURES = 28
+# Where a table is split, these are in its first part.
+_FIRST = ("speedup", "change", "verdict")
 _MOST_MESSAGE_LINES = 12
 _MOST_MESSAGES = 50
 
@@ -75,51 +79,68 @@ def wrapped(text: str, width: int, indent: str = "", style: str = "") -> Iterato
 
 
 def _table(section: ReportSection, threshold: float, width: int) -> Iterator[Text]:
+    """A row takes one line. Columns that do not fit, and may not be dropped, follow in a second table."""
     scale = max(
         [2 * log_threshold(threshold), 1e-6, *(abs(math.log(row.ratio or 1)) * 1.1 for row in section.rows)]
     )
     cells = {column: [_cell(row, column, scale) for row in section.rows] for column in section.columns}
-    widths = {column: max(map(len, [column.title, *texts])) for column, texts in cells.items()}
-    labels = [one_line(row.label) for row in section.rows]
-    longest = max(*map(cell_len, labels), len(section.heading.partition(" ")[0]))
-    if section.label_room:
-        longest = max([len(section.heading), *(n for n in map(cell_len, labels) if n <= section.label_room)])
-    columns, gap = _fitting(widths, longest if longest <= max(_SHORT_LABEL, section.label_room) else 2, width)
-    room = width - sum(widths[column] + len(gap) for column in columns)
-    label_width = max(longest, len(section.heading))
-    if label_width > room:
-        label_width = longest if longest <= room else 2
+    widths = {column: max(map(cell_len, [column.title, *texts])) for column, texts in cells.items()}
+    heading, labels = one_line(section.heading), [one_line(row.label) for row in section.rows]
+    needed = sum(size + 1 for column, size in widths.items() if not column.drop_priority)
+    if max(map(cell_len, labels)) > min(width - needed, max(_SHORT_LABEL, section.label_room)):
+        shared, heading, labels = without_names(heading, labels)
+        yield from wrapped(shared, width, style="dim")
 
-    def line(label: str, texts: Sequence[str], style: str, tone: str) -> Iterator[Text]:
+    # A label that would leave no room for figures gets a line of its own.
+    longest = section.label_room or width - _LEAST_FOR_FIGURES
+    sizes = [size for size in map(cell_len, labels) if size <= longest]
+    label_width = max(2, cell_len(heading.partition(" ")[0]), *sizes)
+    parts, gap = _fitting(widths, label_width, width)
+    if cell_len(heading) + max(sum(widths[each] + len(gap) for each in part) for part in parts) <= width:
+        label_width = max(label_width, cell_len(heading))
+
+    def line(label: str, texts: dict[Column, str], style: str, tone: str) -> Iterator[Text]:
         if cell_len(label) > label_width:
             yield from wrapped(label, width, style=style)
             label = ""
         text = Text(label + " " * (label_width - cell_len(label)), style)
-        for column, cell in zip(columns, texts, strict=True):
+        for column, cell in texts.items():
             padded = cell.rjust(widths[column]) if column.kind == "number" else cell.ljust(widths[column])
             text.append(gap + padded, tone if column.kind == "interval" or column.title == "verdict" else "")
         text.rstrip()
         yield text
 
-    yield from line(one_line(section.heading), [column.title for column in columns], "dim", "")
-    for index, row in enumerate(section.rows):
-        yield from line(labels[index], [cells[column][index] for column in columns], "", _STYLES[row.tone])
+    for number, columns in enumerate(parts):
+        if number:
+            yield Text()
+        yield from line(heading, {column: column.title for column in columns}, "dim", "")
+        for index, row in enumerate(section.rows):
+            texts = {column: cells[column][index] for column in columns}
+            if not number or any(texts.values()):
+                yield from line(labels[index], texts, "", _STYLES[row.tone])
 
 
-def _fitting(widths: dict[Column, int], label_width: int, width: int) -> tuple[list[Column], str]:
-    """The columns that fit, and the gap between them."""
-    # Dropping columns is worth it only if the labels then fit beside the figures.
-    for wanted in (label_width, 2):
-        columns = list(widths)
-        while True:
-            for gap in ("  ", " "):
-                if wanted + sum(widths[column] + len(gap) for column in columns) <= width:
-                    return columns, gap
-            dropped = max(columns, key=lambda column: column.drop_priority)
-            if not dropped.drop_priority:
-                break
-            columns.remove(dropped)
-    return columns, " "
+def _fitting(widths: dict[Column, int], label_width: int, width: int) -> tuple[list[list[Column]], str]:
+    """The columns of each table, and the gap between them."""
+    columns = list(widths)
+    while True:
+        for gap in ("  ", " "):
+            if label_width + sum(widths[column] + len(gap) for column in columns) <= width:
+                return [columns], gap
+        dropped = max(columns, key=lambda column: column.drop_priority)
+        if not dropped.drop_priority:
+            break
+        columns.remove(dropped)
+    # A second table has room for the figures that were dropped.
+    parts, used = [list[Column]()], label_width
+    columns = [column for column in widths if column in columns or column.drop_priority == 1]
+    for column in sorted(columns, key=lambda column: column.title not in _FIRST):
+        if parts[-1] and used + widths[column] + 1 > width:
+            parts.append([])
+            used = label_width
+        parts[-1].append(column)
+        used += widths[column] + 1
+    return [sorted(part, key=columns.index) for part in parts], " "
 
 
 def _cell(row: ReportRow, column: Column, scale: float) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from qsabench.result.settings import Settings
-from qsabench.result.trial import Amount, Caution, Ratio, Record, Trial
+from qsabench.result.trial import Amount, Caution, Ratio, Record, Trial, notebook_html
 
 FORMAT = "qsabench/1"
 BACKENDS = ("metal", "cuda", "cpu")
@@ -99,3 +99,6 @@ class Result(Record):
     @property
     def failed(self) -> bool:
         return any(trial.failed for trial in self.trials)
+
+    def _repr_html_(self) -> str:
+        return notebook_html(self)

@@ -1,5 +1,6 @@
 """One control against one candidate."""
 
+import importlib
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -30,6 +31,11 @@ class Record(BaseModel):
     """Keys that this version does not know are kept, so that saving a file again loses nothing."""
 
     model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False)
+
+
+def notebook_html(shown: Record) -> str:
+    """Notebooks ask the record itself. Drawing belongs to a part above this one, so it is found by name."""
+    return str(importlib.import_module("qsabench.report.notebook").render(shown))
 
 
 class Caution(Record):
@@ -251,3 +257,6 @@ class Trial(Record):
 
     def __repr__(self) -> str:
         return f"<Trial {self}>"
+
+    def _repr_html_(self) -> str:
+        return notebook_html(self)

@@ -56,3 +56,26 @@ class Blocks(Generic[T]):
                 self._is_enough and self._is_enough(first, second)
             )
             self.next_look = min(next_look(self.rounds), self._most)
+
+
+class Rounds(Generic[T]):
+    """A round is one sample of the only side. It ends after `most`, or when `is_enough` says so of them."""
+
+    def __init__(
+        self, side: T, most: int, is_enough: Callable[[Sequence[float]], bool] | None = None
+    ) -> None:
+        self._side, self._most, self._is_enough, self._times = side, most, is_enough, list[float]()
+        self.rounds, self.finished = 0, False
+        self.next_look = min(next_look(0), most) if is_enough else most
+
+    def next_order(self) -> list[T]:
+        return [self._side]
+
+    def record(self, order: Sequence[T], times: Sequence[float]) -> None:
+        self._times += times
+        self.rounds += 1
+        if self.rounds >= self.next_look:
+            self.finished = self.rounds >= self._most or bool(
+                self._is_enough and self._is_enough(self._times)
+            )
+            self.next_look = min(next_look(self.rounds), self._most)
