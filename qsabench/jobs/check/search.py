@@ -73,9 +73,15 @@ class Search:
                 if each.finding == "agrees":
                     self._usable.setdefault(name, []).append(value)
                 yield each
-        # Many faults need both a ragged size and an edge value.
-        if self._usable:
-            yield self._check({name: each[0] for name, each in self._usable.items()}, self._seed, self._left)
+        # Many faults need an edge value or a gradient too, and a tile that is part full or one tile more.
+        ragged = {name: usable[0] for name, usable in self._usable.items()}
+        beyond = {
+            name: next((each for each in usable if each > self._sizes[name]), self._sizes[name])
+            for name, usable in self._usable.items()
+        }
+        for sizes in (ragged, beyond):
+            if sizes and self._fits(sizes, self._sizes, self._given.work):
+                yield self._check(sizes, self._seed, self._left)
 
     def _ever_larger(self) -> Iterator[CheckedBuild]:
         """Each step is judged by what the last one took, so no size is a leap in memory or time."""
@@ -166,11 +172,8 @@ class Search:
             return None
         is_on_given = _input_of(found) == GIVEN.name
         each = self._check(self._sizes_of(found) | sizes, seed, 0 if is_on_given else self._left, found.work)
-        return (
-            each
-            if each.finding == "differs" and not (is_on_given and _input_of(each) != GIVEN.name)
-            else None
-        )
+        is_as_plain = not is_on_given or _input_of(each) == GIVEN.name
+        return each if each.finding == "differs" and is_as_plain else None
 
     def _sizes_of(self, checked: CheckedBuild) -> Sizes:
         return sizes_in(self._params | checked.build.params)
