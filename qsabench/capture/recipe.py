@@ -34,7 +34,7 @@ class Recipe(BaseModel):
     rope_precision: Literal["float32", "operands"] = "float32"
     qkv_layout: Literal["thirds", "interleaved"] = "thirds"
     # How the model held the weights of qkv, out, fc1 and fc2, which are saved decoded.
-    weight_bits: int | None = Field(None, ge=1, le=8)
+    weight_bits: int | None = Field(None, ge=0, le=8)
     weight_group_size: int | None = Field(None, ge=1)
     layout: Literal["tokens", "heads"] | None = None
     tokens: int | None = Field(None, ge=1, le=MOST_TOKENS)

@@ -28,7 +28,8 @@ class Candidate:
 
     `tolerance` applies where the case has none, and a control's where the candidate has none either. After
     a mismatch, `explain()` may return a sentence to add to the message. `weight_bytes` is memory that the
-    side holds between calls. It counts towards its peak, which the table then shows.
+    side holds between calls. It counts towards its peak, which the table then shows. `timed_state` makes
+    the states of the timed calls, where those should not all start as the checked ones do.
     """
 
     fn: Function
@@ -42,6 +43,7 @@ class Candidate:
     tolerance: Tolerance | None = None
     explain: Callable[[], str | None] | None = None
     weight_bytes: int | None = None
+    timed_state: Callable[[], Any] | None = None
     # What it was built from, if that took work.
     entry: "Deferred | None" = field(default=None, repr=False, compare=False)
 

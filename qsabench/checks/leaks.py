@@ -17,6 +17,9 @@ def refuse_leaks(
     if not (changed := settings.changed(before)):
         return
     settings.restore(before)
+    # Any import may add one, as the first verdict's does.
+    if changed == ["warnings.filters"]:
+        return
     candidate()
     in_each_call = set(settings.changed(before))
     control()

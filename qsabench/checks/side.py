@@ -35,6 +35,8 @@ from qsabench.clocks.wall import Clock
 _MOST_KEPT_BYTES = 2**27
 # With the inputs' own seed, a random state would hold the same values as a random input.
 _STATE_SEED = 0x5BD1E995
+# A side whose run takes this many seconds is slow. Its checks then make each run serve several ends.
+_SLOW_SECONDS = 0.25
 
 # Gives a block in which a new state's arrays are changed a little.
 Disturbance = Callable[[list[Array]], AbstractContextManager[object]]
@@ -82,6 +84,7 @@ class BoundSide:
         self._case, self._inputs, self._wall, self.seed = case, inputs, wall, seed
         self._routes = {role: Routes(role) for role in (Role.OUTPUT, Role.STATE)}
         self.first_call_ms: float | None = None
+        self._peak_bytes: int | None = None
 
         twin = self.new_state() if case.compare_state else {}
         start = self._seeded_state()
@@ -101,7 +104,8 @@ class BoundSide:
         self.unopened = unopened(start[0], Role.STATE) if start else []
         self.state_bytes = sum(array.nbytes for array in final.values())
         self.example = at_work([*self.outputs.values(), *_one_of_each_kind(final)], inputs.arrays)
-        make_state = self._make_state and partial(self.change.with_own_buffers, self._make_state)
+        timed_state = side.timed_state or self._make_state
+        make_state = timed_state and partial(self.change.with_own_buffers, timed_state)
         self.work = Workload(
             self.fn, inputs.values, self.example, make_state, case.steps, not case.compare_state, self._routes
         )
@@ -111,8 +115,28 @@ class BoundSide:
         """What is compared of the first run. Ask for it only while the inputs hold their own values."""
         return self.kept.leaves()
 
+    @property
+    def is_slow(self) -> bool:
+        return self.quickest_run_seconds >= _SLOW_SECONDS
+
+    def peak_bytes(self) -> int | None:
+        """The most memory that a run adds, where its library tells."""
+        if not self.is_slow or self._peak_bytes is None:
+            self._weighed_run()
+        return self._peak_bytes
+
     def run(self) -> Leaves:
         """One untimed run. Returns the last call's own outputs."""
+        outputs = self._weighed_run() if self.is_slow and self._peak_bytes is None else None
+        return self._run() if outputs is None else outputs
+
+    def _weighed_run(self) -> Leaves | None:
+        """None if the library cannot tell the peak, and so made no run."""
+        (library, example), runs = next(iter(by_library(self.example).items())), list[Leaves]()
+        self._peak_bytes = library.peak_memory(lambda: runs.append(self._run()), example)
+        return runs[0] if runs else None
+
+    def _run(self) -> Leaves:
         state = self._new_state()
         for _ in range(self._case.steps):
             # Outputs that are still held would keep MLX from updating a buffer in place.

@@ -111,6 +111,9 @@ class Inspection:
                 return Opinion(f"With {phase.setting}, the {problem}")
         return Opinion(remarks=remarks)
 
+    def makes_choices(self) -> bool:
+        return bool(self._recording(self.phase).choices)
+
     def remarks(self) -> list[str]:
         if not (window := self._generation()[1]):
             return []
@@ -139,7 +142,7 @@ class Inspection:
 
     def _may_tip(self, candidate: Variant, finding: LayerFinding) -> bool:
         """Whether the model makes choices, and the run that is timed is the one whose layers have passed."""
-        if not self._recording(self.phase).choices:
+        if not self.makes_choices():
             return False
         with users_code("patched model"):
             timed = self.phase.outputs(candidate)

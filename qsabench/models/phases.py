@@ -70,6 +70,10 @@ class Phase:
         with suppress(CannotVary), others.varied(all_at_once(others.operands), seed=0):
             self.outputs(variant, (*others.values, *self.arguments(variant)[len(self.inputs) :]))
 
+    def first_outputs(self, control: Variant) -> Leaves:
+        """The outputs of the unpatched model, from a run that has been begun if there is one."""
+        return self.outputs(control)
+
     def outputs(self, variant: Variant, arguments: tuple[Any, ...] | None = None) -> Leaves:
         """Of one run, under the names that a trial gives them."""
         arguments, found = arguments or self.arguments(variant), dict[Place, Any]()
@@ -87,12 +91,21 @@ class Forward(Phase):
 
     def __init__(self, loaded: ModuleWithInputs) -> None:
         self.inputs, self._keywords = (*loaded.inputs, *loaded.keywords.values()), list(loaded.keywords)
+        seed_generators(0)
         self._updates_itself, key = False, cast(Any, mx.random).state[0]
         held = arrays_in(loaded.model)
-        self.step(Variant(loaded.model), *copy.deepcopy(self.inputs))
+        returned = self.step(Variant(loaded.model), *copy.deepcopy(self.inputs))
         self._updates_itself = list(map(id, held)) != list(map(id, arrays_in(loaded.model)))
         # A compiled patch can freeze a random draw, which only a second call shows.
         self.steps = 1 if mx.array_equal(key, cast(Any, mx.random).state[0]) else 2
+        # Nothing has evaluated it yet.
+        self._first = returned if self.steps == 1 and not self._updates_itself else None
+
+    def first_outputs(self, control: Variant) -> Leaves:
+        if self._first is None:
+            return self.outputs(control)
+        finish((leaves := output_leaves(self._first)).values())
+        return leaves
 
     def step(self, variant: Variant, *arguments: Any) -> Any:
         count = len(arguments) - len(self._keywords)

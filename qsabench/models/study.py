@@ -33,7 +33,7 @@ _UNCHANGED = (
 )
 _NEW_POSITIONS = (
     "The {} is slower at a position that it has not seen, as when a compiled function takes the offset as a "
-    "Python number and is traced anew. The samples repeat their positions, so real generation is slower."
+    "Python number and is traced anew. So each sample decodes further on, and the context grows."
 )
 _RANDOM_TOKENS = "The model has no tokenizer, so it reads seeded random tokens."
 
@@ -41,6 +41,8 @@ _RANDOM_TOKENS = "The model has no tokenizer, so it reads seeded random tokens."
 class Study:
     def __init__(self, asked: ModelRequest, phase: Phase) -> None:
         self._asked, self._loaded, self._phase = asked, asked.loaded, phase
+        self._twins: list[Variant] = []
+        self._may_tip = False
         self._positions = None
         if isinstance(asked.loaded, LanguageModel) and isinstance(phase, Decode):
             self._positions = Positions(asked.loaded, phase)
@@ -54,6 +56,8 @@ class Study:
             control=Deferred(self._control),
             candidates=candidates,
             tolerance=asked.tolerance,
+            # On another input, only the layers could tell a tipped choice from a fault.
+            domain=lambda *_: not self._may_tip,
             view=phase.view,
             steps=phase.steps,
             items=(phase.tokens, "tok") if phase.tokens else (1, "call"),
@@ -70,7 +74,7 @@ class Study:
     def _before(self) -> Leaves:
         """The control's outputs before any patch."""
         with users_code("model"):
-            return self._phase.outputs(self._stock)
+            return self._phase.first_outputs(self._stock)
 
     @cached_property
     def _inspection(self) -> Inspection:
@@ -81,16 +85,8 @@ class Study:
 
     @cached_property
     def _takes_other_inputs(self) -> bool:
-        """A user's module may refuse them, or itself keep something of them, such as a table of positions."""
-        if self._phase.gives_logits:
-            return True
-        tolerance = self._inspection.tolerance()
-        with suppress(Failed), users_code("model"):
-            # It is kept, since a table may be stored under its modules' ids, which the next twin could get.
-            self._tried = twin = patched(self._loaded, lambda _: None)
-            self._phase.run_on_other_inputs(twin)
-            return not compare(self._before, self._phase.outputs(twin), tolerance).problem
-        return False
+        """A user's module may itself keep something of them, such as a table of positions."""
+        return self._phase.gives_logits or not self._is_apart(self._tried(lambda _: None, True)[2].outputs)
 
     def _control(self, *_: Any) -> Candidate:
         loaded, asked = self._loaded, self._asked
@@ -107,20 +103,13 @@ class Study:
 
     def _patched(self, patch: Patch, *_: Any) -> Candidate:
         # These need the control as it is before the patch, and after a run, in which it may make tables.
-        inspection, takes_other_inputs = (
-            self._inspection,
-            not self._asked.tolerance and self._takes_other_inputs,
-        )
+        inspection = self._inspection
         with users_code("model"):
             operations = first_operations(self._phase, self._stock)
-        with users_code("patch"):
-            variant = patched(self._loaded, patch)
-        remarks = self._look_at_positions(variant)
-        if takes_other_inputs:
-            # A fault of the patch's shows again on the real ones.
-            with suppress(Failed), users_code("patched model"):
-                self._phase.run_on_other_inputs(variant)
-        ours, theirs = self._both_sides(variant, operations)
+        variant, remarks, theirs = self._tried(patch, on_other_inputs=True)
+        if self._is_apart(theirs.outputs) and not self._takes_other_inputs:
+            variant, remarks, theirs = self._tried(patch, on_other_inputs=False)
+        ours = self._control_after(operations)
         tolerance = self._asked.tolerance or inspection.tolerance()
         same_bits, numerics = ours.bits == theirs.bits, compare(ours.outputs, theirs.outputs, tolerance)
         if not self._asked.tolerance:
@@ -137,6 +126,7 @@ class Study:
             if numerics.problem:
                 return replace(side, explain=lambda: problem)
             raise fail("mismatch", problem, numerics=numerics)
+        self._may_tip = not same_bits and not self._asked.tolerance and inspection.makes_choices()
         if opinion.explains:
             tolerance = widened(ours.outputs, theirs.outputs, self._phase.gives_logits)
         is_same = same_bits and (ours.operations, ours.functions) == (theirs.operations, theirs.functions)
@@ -145,10 +135,27 @@ class Study:
         remarks += opinion.remarks
         return replace(side, tolerance=tolerance, warning=" ".join(remarks) or None, same_as_control=is_same)
 
-    def _both_sides(self, variant: Variant, operations: str) -> tuple[Observed, Observed]:
-        """A run of each side. Raises `Failed` if the control had other `operations` or outputs before."""
+    def _tried(self, patch: Patch, on_other_inputs: bool) -> tuple[Variant, list[str], Observed]:
+        """The patched model, remarks on it, and its run, which may follow one on other inputs."""
+        with users_code("patch"):
+            variant = patched(self._loaded, patch)
+        # A table may be stored under its modules' ids, which the next twin could otherwise get.
+        self._twins.append(variant)
+        remarks = self._look_at_positions(variant)
+        if on_other_inputs:
+            # A fault of the patch's shows again on the real ones.
+            with suppress(Failed), users_code("patched model"):
+                self._phase.run_on_other_inputs(variant)
         with users_code("patched model"):
-            theirs = Observed.of(self._phase, variant, self._stock)
+            return variant, remarks, Observed.of(self._phase, variant, self._stock)
+
+    def _is_apart(self, outputs: Leaves) -> bool:
+        return fingerprint(outputs) != fingerprint(self._before) and bool(
+            compare(self._before, outputs, self._asked.tolerance or self._inspection.tolerance()).problem
+        )
+
+    def _control_after(self, operations: str) -> Observed:
+        """Its run after the patch. Raises `Failed` if it had other `operations` or outputs before."""
         with users_code("model, after the patch,"), self._phase.from_the_start():
             ours = Observed.of(self._phase, self._stock, self._stock)
         if ours.operations[0] != operations or (
@@ -160,7 +167,7 @@ class Study:
                 "The patch changes the control too, through something that both models share. Change the "
                 "model that `patch` is given, its classes, or their modules' globals.",
             )
-        return ours, theirs
+        return ours
 
     def _look_at_positions(self, variant: Variant) -> list[str]:
         """A remark, if `variant` is the first side that pays for each new position."""
@@ -192,6 +199,7 @@ class Study:
         return Witnessed(
             partial(self._phase.step, variant),
             state=self._phase.new_state(variant),
+            timed_state=partial(self._positions.timed_state, variant) if self._positions else None,
             weight_bytes=variant.weight_bytes,
             explain=partial(cause_of_mismatch, self._phase, self._stock, variant),
             witness=_Layers(self._loaded, self._phase, variant) if is_inspected else None,

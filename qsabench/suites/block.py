@@ -20,12 +20,11 @@ from qsabench.kernels.prepare import qkv
 from qsabench.kernels.prepare.fused import compile_label
 from qsabench.machine.memory import shortage
 from qsabench.suites.block_steps import BlockSteps, BlockWeights, forward, unfused
+from qsabench.suites.quantisation import BITS, quantisation
 
 VARIANTS = ("norm", "prepare", "matmul", "swiglu", "residual", "all")
 # int8 needs every product, and gains from the norm only together with them.
 INT8_VARIANTS = ("matmul", "all")
-BITS = (8, 4)
-GROUP_SIZE = 64
 _CPU_TOKENS = 8
 # Two timesteps of three modalities.
 _MODULATION_ROWS = 6
@@ -44,6 +43,7 @@ def block(
         raise qsabench.InputError(f"bits={bits} is not available. Choose from: {', '.join(map(str, BITS))}.")
     if type(int8) is not bool:
         raise qsabench.InputError(f"int8={int8} is not available. Choose from: true, false.")
+    bits = quantisation(capture, bits)[0]
     capture = _checked(capture, backend, bits, int8)
     weights = cache(partial(block_weights, capture, bits))
     our_weights = cache(lambda: in_int8(weights())) if int8 else weights
@@ -105,7 +105,7 @@ def block_weights(capture: qsabench.Capture, bits: int | None) -> BlockWeights:
     linears: dict[str, Weight] = {}
     for name in LINEARS:
         dense = capture.weight(name)
-        linears[name] = QuantizedWeight.of(dense, bits, GROUP_SIZE) if bits else dense
+        linears[name] = QuantizedWeight.of(dense, bits, quantisation(capture, bits)[1]) if bits else dense
         mx.eval(plain.arrays_of(linears[name]))
     norms = tuple(_seeded(capture, (), seed, mean=1.0, spread=0.1) for seed in (2, 3))
     mx.eval(norms)
@@ -186,9 +186,9 @@ def _checked(capture: qsabench.Capture, backend: str, bits: int | None, int8: bo
             )
         if int8:
             group_for(shape[1])
-        if bits and shape[1] % GROUP_SIZE:
+        if bits and shape[1] % (group_size := quantisation(capture, bits)[1]):
             raise qsabench.InputError(
-                f"{name} is {shape[1]} wide, which groups of {GROUP_SIZE} do not divide."
+                f"{name} is {shape[1]} wide, which groups of {group_size} do not divide."
             )
     capture.note("The modulation and the weights of the block's two norms are seeded random values.")
     return capture

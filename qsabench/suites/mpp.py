@@ -16,10 +16,9 @@ from qsabench.kernels.matmul.plain import Activation, Epilogue, QuantizedWeight,
 from qsabench.kernels.matmul.tiled import Product, TiledKernel
 from qsabench.kernels.norm.fast import quantize_int8
 from qsabench.machine.backend import has_matrix_units, may_use_tf32
+from qsabench.suites.quantisation import BITS, GROUP_SIZES, quantisation
 
 OPERATORS = ("qkv", "out", "fc1", "fc2")
-BITS = (8, 4)
-GROUP_SIZES = (32, 64, 128)
 
 # Outputs of `sample` that the CPU computes: several tiles and a ragged one, at a few GFLOP/s.
 _CPU_OUTPUTS = 72
@@ -35,7 +34,7 @@ def mpp(
     backend: str,
     operator: str,
     bits: int | None = None,
-    group_size: int = 64,
+    group_size: int | None = None,
     kernel: str | None = None,
     int8: bool = False,
 ) -> qsabench.Case:
@@ -44,6 +43,7 @@ def mpp(
     With `int8`, W is rounded to rotated int8 beforehand, and X in each call.
     """
     _choose("operator", operator, OPERATORS)
+    bits, group_size = quantisation(capture, bits, group_size)
     _choose("group_size", group_size, GROUP_SIZES)
     _choose("int8", int8, (False, True))
     capture = capture.sized_for(backend)

@@ -59,7 +59,10 @@ def warmed_timer(name: str, sides: Sequence[BoundSide], setup: Setup) -> Iterato
     with pinned, clock_type(name).running(setup.wall) as clock:
         works, one_run = [side.work for side in sides], Timer(clock, setup.case.steps, waits=True)
         shortest_s = SHORTEST_ON_METAL_S if backend == "metal" else SHORTEST_S
-        single = warm_up(one_run, works, settings, shortest_s) or one_run.sample_each(works)
+        single = warm_up(one_run, works, settings, shortest_s)
+        if not single and clock.counts_host and all(side.is_slow for side in sides):
+            single = [Reading(ms := 1e3 * side.quickest_run_seconds / setup.case.steps, ms) for side in sides]
+        single = single or one_run.sample_each(works)
         is_seen = clock.counts_host or all(reading.ms > one_run.tick_ms for reading in single)
         yield make_timer(clock, _plan(clock, sides, single, setup), sides, setup) if is_seen else None
 

@@ -4,7 +4,6 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
-from qsabench.arrays import by_library
 from qsabench.arrays.fingerprint import leaves_fingerprint
 from qsabench.arrays.walk import Leaves
 from qsabench.base.privacy import scrub
@@ -91,8 +90,7 @@ class Recorder:
         side, deciding, items = pair.sides[name], timed.deciding, self.setup.case.items
         samples, weight_bytes = deciding.ms(name), side.given.weight_bytes
         wall = timed.by_clock.get("wall") if deciding.timer.clock.name != "wall" else None
-        library, example = next(iter(by_library(side.example).items()))
-        peak = library.peak_memory(side.run, example)
+        peak = side.peak_bytes()
         median, mean = statistics.median(samples), statistics.fmean(samples)
         # The rates then stand to each other about as the speedup says.
         usual_ms = median if deciding.judged.estimate.estimator == "median" else mean

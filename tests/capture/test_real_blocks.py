@@ -8,6 +8,7 @@ import pytest
 
 from qsabench import InputError, record
 from qsabench.models.block import record_inside
+from qsabench.suites.mpp import mpp
 
 
 def encoder():
@@ -44,6 +45,12 @@ def test_quantisation_is_kept_or_said_to_be_lost():
     nn.quantize(model, 32, 8)
     recipe = record(model.layers[0], x[:1], None).recipe
     assert (recipe.weight_bits, recipe.weight_group_size, recipe.gaps) == (8, 32, None)
+    capture = record(model.layers[0], x[:1], None)
+    case = mpp(capture, "cpu", "fc2")
+    weight = case.make_inputs()[1]
+    assert (case.control.implementation, weight.bits, weight.group_size) == ("mx.quantized_matmul", 8, 32)
+    assert mx.allclose(weight.decode(), capture.weight("fc2"), atol=1e-3)
+    assert mpp(capture.changed(weight_bits=0), "cpu", "fc2").control.implementation == "mx.matmul"
 
 
 class Stream(nn.Module):

@@ -17,7 +17,7 @@ from qsabench.models.reference import Recording
 from qsabench.models.variant import patch_in, patched, replace_modules, stock
 from qsabench.suites.model import model_benchmarks
 from tests.models.tiny import tiny_model
-from tests.models.trials import remarks, trials
+from tests.models.trials import only, remarks, trials
 
 HEAD = "import mlx.core as mx, qsabench\nfrom mlx_lm.models import cache, llama\n"
 NO_MASK = """
@@ -86,7 +86,7 @@ def test_the_batch_gives_each_prompts_own_logits(llama):
     loaded = load(llama)
     loaded.model.set_dtype(mx.float32)
     text = loaded.tokens(6, 2)
-    found = InABatch(text).outputs(stock(loaded))["output"].reshape(2, 2, -1).swapaxes(0, 1)
+    found = only(InABatch(text).outputs(stock(loaded))).reshape(2, 2, -1).swapaxes(0, 1)
     alone = [text[:1], mx.concatenate([text[1:, :2], text[1:, 4:]], axis=1)]
     assert mx.allclose(found, mx.concatenate([loaded.model(each)[:, -2:] for each in alone]), atol=0.02)
 
@@ -96,7 +96,7 @@ def test_a_batch_can_be_timed(llama, write):
     assert [(each.status, each.items) for each in found.values()] == [("ok", 36), ("ok", 3)]
     loaded = load(llama)
     loaded.model.set_dtype(mx.float32)
-    logits = phases.Prefill(loaded, 5, 3).outputs(stock(loaded))["output"]
+    logits = only(phases.Prefill(loaded, 5, 3).outputs(stock(loaded)))
     assert mx.allclose(logits[-3:], loaded.model(loaded.tokens(6, 3))[:, -1], atol=0.02)
     with pytest.raises(InputError, match="batch should be a whole number"):
         phases.Prefill(loaded, 5, 0)
@@ -130,3 +130,12 @@ def test_samples_move_on_if_a_new_position_costs_more(llama, cost_of_a_new_posit
     seen, sides = max(offsets), itertools.cycle([variant, stock(loaded)])
     starts = [positions.timed_state(next(sides)).cache[0].offset for _ in range(4)]
     assert starts == ([19, 22, 25, 28] if cost_of_a_new_position else [5] * 4) and seen < 19
+
+
+def test_a_patch_that_is_traced_at_each_position_is_timed_at_new_ones(llama, write, monkeypatch):
+    monkeypatch.setattr(Positions, "look_at", lambda self, _: setattr(self, "moves_on", True))
+    source = "OFFSETS = llama.OFFSETS" + ROPE.format("OFFSETS.append(offset) or rope(x, offset=offset)")
+    monkeypatch.setattr("mlx_lm.models.llama.OFFSETS", offsets := [], raising=False)
+    trial = trials(llama, write("change.py", HEAD + source), prefill=4, decode=2)["decode"]
+    assert trial.status == "ok" and "each sample decodes further on" in remarks(trial)[0]
+    assert max(each for each in offsets if isinstance(each, int)) > 19

@@ -8,6 +8,7 @@ from qsabench.models import phases, variant
 from qsabench.models.calls import ROOT, watching
 from qsabench.models.load import load
 from qsabench.models.variant import stock
+from tests.models.trials import only
 
 
 @pytest.mark.parametrize(("prompt", "piece"), [(1, 2048), (9, 2048), (9, 3)])
@@ -16,7 +17,7 @@ def test_the_caches_are_real(llama, monkeypatch, prompt, piece):
     loaded = load(llama)
     loaded.model.set_dtype(mx.float32)
     whole = loaded.model(loaded.tokens(prompt + 4))[0]
-    first = phases.Prefill(loaded, prompt).outputs(stock(loaded))["output"]
+    first = only(phases.Prefill(loaded, prompt).outputs(stock(loaded)))
     decode = phases.Decode(loaded, prompt, 3)
     assert mx.allclose(first, whole[: prompt + 1], atol=0.02)
     for _ in range(2):
@@ -75,8 +76,8 @@ def test_the_steps_of_a_run_are_the_rows_of_its_logits():
 
 def test_a_long_prompt_is_compared_on_the_largest_of_each_group(llama, monkeypatch):
     loaded = load(llama)
-    whole = phases.Prefill(loaded, 9).outputs(stock(loaded))["output"]
+    whole = only(phases.Prefill(loaded, 9).outputs(stock(loaded)))
     monkeypatch.setattr(phases, "_VALUES_KEPT", 10 * 3)
     monkeypatch.setattr(phases, "_FEWEST_COLUMNS", 1)
-    kept = phases.Prefill(loaded, 9).outputs(stock(loaded))["output"]
+    kept = only(phases.Prefill(loaded, 9).outputs(stock(loaded)))
     assert mx.array_equal(kept, mx.stack([whole[:, at::3].max(axis=1) for at in range(3)], axis=1))

@@ -39,3 +39,8 @@ def trials(model, patch=None, tolerance=None, **settings):
         case = benchmark(**{key: settings[key] for key in benchmark.arguments if key in settings})
         found[benchmark.name] = trial_of(case)
     return found
+
+
+def only(outputs):
+    (array,) = outputs.values()
+    return array

@@ -23,6 +23,8 @@ _FLOORS, _SHARE = 3, 0.05
 _TRIES = 3
 # No other check uses this draw of an input, so a candidate cannot have seen it.
 _UNSEEN_DRAW = 2
+# A memo that gains less than this is not worth more runs of a slow side.
+_WORTH_A_SLOW_RUN = 1.02
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,8 @@ def answers_are_not_stored(pair: Pair, speeds: Speeds) -> list[Caution]:
     One array that it reads without doing so clears it: an honest one may repack its weights when they change.
     """
     one_for_each_array = {each.operands: each for each in reversed(pair.survey.followed)}.values()
-    if speeds.speedup > 1 and one_for_each_array and all(_stores_once(pair, x) for x in one_for_each_array):
+    gains = speeds.speedup > (_WORTH_A_SLOW_RUN if pair.candidate.is_slow else 1)
+    if gains and one_for_each_array and all(_stores_once(pair, x) for x in one_for_each_array):
         why = "it stores arrays for new values, and is only quick on values that it has seen before"
         raise fail("invalid", f"The candidate returns a cached answer: {why}. Compute in every call.")
     return []
