@@ -86,6 +86,11 @@ def test_the_wheel_has_every_data_file(wheel, source):
     assert any(name.endswith("/NOTICE") for name in names)
 
 
+def test_pytest_finds_the_fixture_by_itself(from_wheel, tmp_path):
+    (tmp_path / "test_it.py").write_text("def test_it(bench):\n    assert callable(bench)\n")
+    assert "1 passed" in call(from_wheel / "python", "-m", "pytest", "-q", cwd=tmp_path).stdout
+
+
 def test_from_a_wheel_with_no_compiler_on_the_path(from_wheel, tmp_path):
     # MLX keeps what it compiled in the temporary folder.
     trials = attention_trials(from_wheel, tmp_path, PATH=str(from_wheel), TMPDIR=str(tmp_path))

@@ -21,7 +21,7 @@ from qsabench.report.terminal import width_of as width_of
 from qsabench.report.text import one_line
 from qsabench.result.write import Saved
 
-_ASCII = str.maketrans("·µ±─│┼●→█", "|u~-|+o>#")
+_ASCII = str.maketrans("·µ±─│┼●→▁▂▃▄▅▆▇█", "|u~-|+o>_.,-=+*#")
 _MOST_WARNINGS = 20
 _LOG_EVERY_S = 15.0
 # GitHub drops a step's summary of over 1 MiB, and a step may run several commands.

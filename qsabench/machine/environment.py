@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import sys
+from datetime import UTC, datetime
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
@@ -85,4 +86,12 @@ def _git(folder: Path) -> dict[str, Any] | None:
     if not (commit := conditions.command_output("git", "rev-parse", "HEAD", cwd=folder)):
         return None
     status = ("git", "--no-optional-locks", "status", "--porcelain", "--untracked-files=no")
-    return {"commit": commit, "dirty": bool(conditions.command_output(*status, cwd=folder))}
+    # These two put results in order where the repository is not at hand.
+    seconds = conditions.command_output("git", "rev-list", "--timestamp", "-1", "HEAD", "--", cwd=folder)
+    count = conditions.command_output("git", "rev-list", "--count", "HEAD", "--", cwd=folder)
+    return {
+        "commit": commit,
+        "dirty": bool(conditions.command_output(*status, cwd=folder)),
+        "committed": datetime.fromtimestamp(int(seconds.split()[0]), UTC).isoformat() if seconds else None,
+        "ancestors": int(count) - 1 if count else None,
+    }

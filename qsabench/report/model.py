@@ -15,7 +15,8 @@ Tone = Literal["good", "bad", "plain", "unsure"]
 # When more untimed rows than this have the same message, it is shown once with a count in their place.
 _MOST_ALIKE = 3
 _NAMES_LISTED = 3
-_TONES: dict[str, Tone] = {"faster": "good", "ok": "good", "same": "plain", "new": "plain", "slower": "bad"}
+_TONES: dict[str, Tone] = {"faster": "good", "ok": "good", "same": "plain", "slower": "bad"}
+_TONES |= dict.fromkeys(("new", "steady"), "plain")
 _TONES |= dict.fromkeys(("mismatch", "invalid", "error", "failed", "missing", "unchecked"), "bad")
 
 
@@ -164,6 +165,7 @@ class Report:
     def tables(self) -> list[ReportSection]:
         """The sections for people to read: without empty columns, or long runs of one error."""
         counted = {name for each in self.messages() if len(each.ids) > _MOST_ALIKE for name in each.ids}
+        counted -= {row.id for row in self.rows() if row.time_ms}
         tables = []
         for section in self.sections:
             if rows := [row for row in section.rows if row.ratio is not None or row.id not in counted]:

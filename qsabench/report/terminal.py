@@ -48,7 +48,7 @@ def render(report: Report, width: int = WIDTH) -> Text:
         if section.title:
             lines += wrapped(section.title, width, style="bold")
         lines += _table(section, report.threshold, width)
-    if any(row.is_drawn or row.word == "ok" for section in tables for row in section.rows):
+    if any(row.is_drawn or row.word == "ok" or row.time_ms for section in tables for row in section.rows):
         lines += [Text(), *wrapped(report.legend, width, style="dim")]
     for section in report.listings:
         lines += [Text(), *wrapped(section.title, width, style="bold"), *_table(section, 0, width)]

@@ -34,7 +34,7 @@ def test_every_patch_runs_whatever_the_others_do(cli):
 def test_the_table_and_the_result(cli, llama):
     sizes = ["--prefill", "4,6", "--decode", 2]
     shown = cli("model", llama, *sizes, *QUICK, "--out", "result.json").stdout
-    assert all(word in shown for word in ("tok/s", "kB", "KL", "top-1", "llama (bfloat16)"))
+    assert all(word in shown for word in ("tok/s", "kB", "llama (bfloat16)"))
     assert max(map(len, shown.splitlines())) <= 80
     text = (cli.folder / "result.json").read_text()
     trials = json.loads(text)["trials"]
@@ -51,8 +51,9 @@ def test_the_table_and_the_result(cli, llama):
 def test_a_tolerance_makes_another_checkpoint_fail(cli, llama):
     model = tiny_model(cli.folder, "llama")
     flags = ["--against", quantised(model, 4), "--prefill", 4, "--decode", 0, "--tolerance", "kl=1e-6"]
-    (trial,) = cli.json("model", model, *flags, *QUICK, code=1)["trials"]
+    (trial,) = cli.json("model", model, *flags, *QUICK, "--out", "r.json", code=1)["trials"]
     assert trial["status"] == "mismatch" and "over the limit of 1e-06" in trial["error"]
+    assert all(title in cli("report", "r.json", code=1).stdout for title in ("KL", "top-1"))
 
 
 def test_a_gate_compares_two_revisions_of_a_model(cli):

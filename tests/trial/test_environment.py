@@ -58,9 +58,15 @@ def test_the_commit_is_recorded_and_whether_tracked_files_changed(tmp_path, monk
     (tmp_path / "kernel.py").write_text("1")
     git("init", "-q")
     git("add", ".")
+    monkeypatch.setenv("GIT_COMMITTER_DATE", "2026-03-01T12:00:00+02:00")
     git("commit", "-qm", "first")
     (tmp_path / "untracked.json").write_text("{}")
-    assert describe_environment(tmp_path).git == {"commit": git("rev-parse", "HEAD"), "dirty": False}
+    assert describe_environment(tmp_path).git == {
+        "commit": git("rev-parse", "HEAD"),
+        "dirty": False,
+        "committed": "2026-03-01T10:00:00+00:00",
+        "ancestors": 0,
+    }
     (tmp_path / "kernel.py").write_text("2")
     assert describe_environment(tmp_path).git["dirty"]
 

@@ -1,0 +1,198 @@
+"""Each trial over many results, and where it stepped."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from pydantic import BaseModel
+
+from qsabench.result.alone import is_alone, solo_timing
+from qsabench.result.sameness import device_of, environment_changes
+from qsabench.result.schema import Environment, Result
+from qsabench.result.settings import Settings
+from qsabench.result.trial import FAILED, Status, Trial
+from qsabench.stats.steps import find_steps
+
+FORMAT = "qsabench-history/1"
+
+
+@dataclass(frozen=True)
+class PastTrial:
+    """What a history needs of a trial in one result. One without a candidate has only `time_ms`."""
+
+    status: Status
+    clock: str
+    input_hash: str | None
+    time_ms: float | None = None
+    control_ms: float | None = None
+    speedup: float | None = None
+
+    @classmethod
+    def of(cls, trial: Trial) -> "PastTrial":
+        # Which of a GPU's two clocks decides can change from run to run.
+        queued = trial.by_clock.get("queued") if trial.clock == "device" else None
+        figure = cls(trial.status, "queued" if queued else trial.clock, trial.input_hash)
+        if trial.status != "ok":
+            return figure
+        if is_alone(trial):
+            alone = solo_timing(trial)
+            return replace(figure, time_ms=queued.candidate_ms if queued else alone and alone.median_ms)
+        if queued:
+            return replace(
+                figure, time_ms=queued.candidate_ms, control_ms=queued.control_ms, speedup=queued.speedup
+            )
+        time_ms, control_ms = trial.median_ms("candidate"), trial.median_ms("control")
+        return replace(figure, time_ms=time_ms, control_ms=control_ms, speedup=trial.speedup)
+
+
+@dataclass(frozen=True)
+class PastRun:
+    """One result, without its samples. `name` is its commit, with + after edits, or else its file."""
+
+    name: str
+    head: Result
+    figures: dict[str, PastTrial]
+
+
+class TrackPoint(BaseModel):
+    """A trial at one commit. The figures are medians, if it was measured more than once."""
+
+    commit: str
+    status: Status
+    time_ms: float | None = None
+    control_ms: float | None = None
+    speedup: float | None = None
+
+
+class Step(BaseModel):
+    """`commit` is the first on a new level. The pairs are the medians of the levels before and after.
+
+    `found_in` is the series that stepped. `changes` lists what else differs from the commit before.
+    """
+
+    commit: str
+    found_in: str
+    time_ms: tuple[float, float]
+    control_ms: tuple[float, float] | None
+    speedup: tuple[float, float] | None
+    results_since: int
+    changes: list[str]
+
+
+class Track(BaseModel):
+    """One trial on one machine."""
+
+    id: str
+    points: list[TrackPoint]
+    steps: list[Step]
+
+
+class MachineHistory(BaseModel):
+    """The results of one device and way of measuring. `environment` is that of the latest."""
+
+    environment: Environment
+    mode: str
+    results: int
+    tracks: list[Track]
+    latest_failed: bool
+
+
+class History(BaseModel):
+    format: str = FORMAT
+    machines: list[MachineHistory]
+
+
+def history_of(entries: Sequence[PastRun]) -> History:
+    """`entries` are oldest first."""
+    by_machine = defaultdict(list)
+    for entry in entries:
+        environment = entry.head.environment
+        by_machine[device_of(environment), str((environment.cpu or {}).get("cores")), _mode(entry)].append(
+            entry
+        )
+    return History(machines=[_machine(each) for each in by_machine.values()])
+
+
+def _mode(entry: PastRun) -> str:
+    settings = entry.head.settings or Settings()
+    modes = {
+        "--cache cold": settings.cache == "cold",
+        "--sustain": settings.sustain,
+        "--one-core": settings.one_core,
+    }
+    return " ".join(flag for flag, is_set in modes.items() if is_set)
+
+
+def _machine(entries: list[PastRun]) -> MachineHistory:
+    seen: dict[str, list[tuple[PastRun, PastTrial]]] = defaultdict(list)
+    for entry in entries:
+        for identifier, figure in entry.figures.items():
+            seen[identifier].append((entry, figure))
+    latest = [each for each in entries if each.name == entries[-1].name]
+    return MachineHistory(
+        environment=entries[-1].head.environment,
+        mode=_mode(entries[-1]),
+        results=len(entries),
+        tracks=[track for identifier, found in seen.items() for track in _tracks(identifier, found)],
+        latest_failed=any(figure.status in FAILED for each in latest for figure in each.figures.values()),
+    )
+
+
+def _tracks(identifier: str, seen: list[tuple[PastRun, PastTrial]]) -> Iterator[Track]:
+    """One for each clock, since clocks time different things."""
+    clocks = list(dict.fromkeys(figure.clock for _, figure in seen if figure.time_ms)) or [""]
+    for clock in clocks:
+        by_commit = defaultdict(list)
+        for entry, figure in seen:
+            if figure.clock == clock or not figure.time_ms:
+                by_commit[entry.name].append((entry, figure))
+        points = [_point(name, [figure for _, figure in runs]) for name, runs in by_commit.items()]
+        timed = [point for point in points if point.time_ms]
+        steps = _steps(timed, [by_commit[point.commit][-1] for point in timed])
+        name = identifier if len(clocks) == 1 else f"{identifier} ({clock} clock)"
+        yield Track(id=name, points=points, steps=steps)
+
+
+def _point(commit: str, figures: list[PastTrial]) -> TrackPoint:
+    """Any failure stands."""
+    if failed := [each for each in figures if each.status in FAILED]:
+        return TrackPoint(commit=commit, status=failed[0].status)
+    medians = {name: _median(figures, name) for name in ("time_ms", "control_ms", "speedup")}
+    return TrackPoint(commit=commit, status="ok" if medians["time_ms"] else "skipped", **medians)
+
+
+def _median(records: Sequence[PastTrial | TrackPoint], name: str) -> float | None:
+    values = [value for each in records if (value := getattr(each, name))]
+    return statistics.median(values) if values else None
+
+
+def _steps(points: list[TrackPoint], runs: list[tuple[PastRun, PastTrial]]) -> list[Step]:
+    """The speedup cancels the machine's changes, so it comes first. The time shows what it hides."""
+    shares = [1 / point.speedup for point in points if point.speedup]
+    by_speedup = find_steps(shares) if len(shares) == len(points) else []
+    cuts = [0]
+    for start, end in pairwise([0, *by_speedup, len(points)]):
+        cuts += [start + at for at in find_steps([point.time_ms or 0 for point in points[start:end]])]
+        cuts.append(end)
+
+    def levels(name: str, start: int, cut: int, end: int) -> tuple[float, float] | None:
+        before, after = _median(points[start:cut], name), _median(points[cut:end], name)
+        return (before, after) if before and after else None
+
+    return [
+        Step(
+            commit=points[cut].commit,
+            found_in="speedup" if cut in by_speedup else "time",
+            **{name: levels(name, start, cut, end) for name in ("time_ms", "control_ms", "speedup")},
+            results_since=len(points) - cut,
+            changes=_changes(runs[cut - 1], runs[cut]),
+        )
+        for start, cut, end in zip(cuts, cuts[1:], cuts[2:], strict=False)
+    ]
+
+
+def _changes(before: tuple[PastRun, PastTrial], after: tuple[PastRun, PastTrial]) -> list[str]:
+    found = list(map(str, environment_changes(before[0].head.environment, after[0].head.environment)))
+    return found if before[1].input_hash == after[1].input_hash else [*found, "its inputs"]
