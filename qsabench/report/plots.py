@@ -78,7 +78,7 @@ def chart(drawn: Chart, width: int = 460, height: int = 190) -> Markup:
 
 def _legend(curves: Sequence[Curve], colours: Sequence[str], width: int) -> tuple[int, list[Markup]]:
     """Where it ends, and its parts."""
-    x, y, parts = 66.0, 8, []
+    x, y, parts = 66.0, 8, list[Markup]()
     for curve, colour in zip(curves, colours, strict=True):
         length = svg.width_of_text([curve.name]) + 24
         if parts and x + length > width:

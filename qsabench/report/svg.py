@@ -51,7 +51,7 @@ class Axis:
         return [n * step for n in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
 
 
-def element(name: str, content: str = "", **attributes: object) -> Markup:
+def element(name: str, content: str = "", /, **attributes: object) -> Markup:
     """Any text is escaped. An underscore in an attribute's name stands for a hyphen."""
     listed = "".join(f' {key.replace("_", "-")}="{escape(value)}"' for key, value in attributes.items())
     return Markup(f"<{name}{listed}>{escape(content)}</{name}>")

@@ -37,8 +37,8 @@ class PastTrial:
         if trial.status != "ok":
             return figure
         if is_alone(trial):
-            alone = solo_timing(trial)
-            return replace(figure, time_ms=queued.candidate_ms if queued else alone and alone.median_ms)
+            median_ms = alone.median_ms if (alone := solo_timing(trial)) else None
+            return replace(figure, time_ms=queued.candidate_ms if queued else median_ms)
         if queued:
             return replace(
                 figure, time_ms=queued.candidate_ms, control_ms=queued.control_ms, speedup=queued.speedup
