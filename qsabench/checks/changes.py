@@ -15,6 +15,8 @@ import numpy as np
 from qsabench.arrays.library import Arithmetic
 from qsabench.checks.traits import Traits, noise_like
 
+_HALF_STEP = 2**-10
+
 
 @dataclass(frozen=True)
 class Values:
@@ -140,6 +142,10 @@ def _are_ids(traits: Traits) -> bool:
     return traits.is_whole and not (traits.is_mask or traits.is_constant)
 
 
+def _are_counts(traits: Traits) -> bool:
+    return traits.is_whole and traits.high > 1 and (traits.is_constant or not traits.sorted_axes)
+
+
 def _has_one_sign(traits: Traits) -> bool:
     return traits.low >= 0 or traits.high <= 0
 
@@ -153,9 +159,25 @@ def _far_larger(values: Values) -> Any:
     return _times(min(max(128 / values.traits.rms, 16), 2**12))(values)
 
 
+def _huge(values: Values) -> Any:
+    """Past float16's range, or as near to its end as an array of it can be."""
+    return _times(max((2**13 if values.step == _HALF_STEP else 2**17) / values.traits.rms, 2**6))(values)
+
+
+def _huge_and_negative(values: Values) -> Any:
+    """Under the -1e4 that often stands for minus infinity."""
+    size = values.xp.abs(values.x) / max(values.traits.high, -values.traits.low)
+    return values.in_place_of((1 + size) * -values.about(2e4))
+
+
+def _offset(values: Values) -> float:
+    """So far from zero that a variance from the mean square loses all of its digits."""
+    return values.about(2 * values.traits.rms / math.sqrt(values.step))
+
+
 def _far_smaller(values: Values) -> Any:
     """So that a mean square falls far under the usual epsilons, but not out of float16's range."""
-    return _times(2**-9 if values.step == 2**-10 else 2**-12)(values)
+    return _times(2**-9 if values.step == _HALF_STEP else 2**-12)(values)
 
 
 def _shifted(by: Callable[[Values], float]) -> Change:
@@ -180,7 +202,8 @@ def _row_starts_with(value: float) -> Change:
 
 
 def _outliers(values: Values) -> Any:
-    return values.in_place_of(values.xp.where(values.noise() < 1 / 32, values.x * 64, values.x))
+    peak = max(values.traits.high, -values.traits.low)
+    return values.in_place_of(values.xp.where(values.xp.abs(values.x) > 0.7 * peak, values.x * 64, values.x))
 
 
 def _on_a_grid(values: Values) -> Any:
@@ -205,6 +228,11 @@ def _thinned(values: Values) -> Any:
     x, xp = values.x, values.xp
     is_kept = (values.noise() < 0.6) | values.at(-1, lambda positions: positions == 0)
     return xp.where(is_kept, x, x ^ x if x.dtype == (x == x).dtype else x // 2)
+
+
+def _one_lower(values: Values) -> Any:
+    x = values.x
+    return values.xp.where((values.noise() < 0.5) & (x > 1), x - 1, x)
 
 
 def _row_masked(values: Values) -> Any:
@@ -241,14 +269,18 @@ EDGES = (
         lambda t: _is_free(t) and t.low < 0,
         _shifted(lambda v: -v.traits.low + v.about(v.traits.rms / 4)),
     ),
-    # Far enough from zero that a variance from the mean square loses all of its digits.
-    Way("far from zero", Rank.USUAL, _is_free, _shifted(lambda v: v.about(v.traits.rms / math.sqrt(v.step)))),
+    Way("far below zero", Rank.USUAL, _is_free, _shifted(lambda v: -_offset(v))),
+    Way("with huge values", Rank.USUAL, _is_data, _huge),
+    Way("with outliers", Rank.USUAL, _is_unordered, _outliers),
+    Way("of another length", Rank.USUAL, lambda t: t.is_normalised and t.low < 0 < t.high, _times(3)),
     Way("with a row masked", Rank.USUAL, lambda t: t.is_mask, _row_masked),
     Way("with lower ids", Rank.USUAL, lambda t: _are_ids(t) and not t.sorted_axes, _thinned),
+    Way("with some entries one lower", Rank.USUAL, _are_counts, _one_lower),
+    Way("with its ids in another order", Rank.USUAL, lambda t: t.is_range, lambda v: v.rolled(v.x, -1)),
     Way("with one value in each row", Rank.USUAL, lambda t: t.is_normalised and t.low >= 0, _peaked),
-    Way("with huge values", Rank.WIDER, _is_data, _times(2**13)),
+    Way("far above zero", Rank.WIDER, _is_free, _shifted(_offset)),
+    Way("with huge negative values", Rank.WIDER, _is_unordered, _huge_and_negative),
     Way("with tiny values", Rank.WIDER, _is_data, _times(2**-24)),
-    Way("with outliers", Rank.WIDER, _is_unordered, _outliers),
     Way("with few distinct values", Rank.WIDER, _is_unordered, _on_a_grid),
     Way("with a row of one value", Rank.WIDER, _is_unordered, _row_of(lambda v: v.about(v.traits.rms))),
     Way(
@@ -263,7 +295,7 @@ EDGES = (
         lambda t: _are_ids(t) and 0 not in t.sorted_axes,
         _repeated(-1),
     ),
-    Way("with some ids zero", Rank.WIDER, lambda t: _are_ids(t) and not t.sorted_axes, _row_of(lambda _: 0)),
+    Way("with some ids zero", Rank.USUAL, lambda t: _are_ids(t) and not t.sorted_axes, _row_of(lambda _: 0)),
     Way("with -inf", Rank.WIDER, _is_unordered, _row_starts_with(-math.inf), is_special=True),
     Way("with inf", Rank.WIDER, _is_unordered, _row_starts_with(math.inf), is_special=True),
     # It follows the infinities: a control that answers as it did for one of them gives NaN no meaning.

@@ -72,6 +72,7 @@ class Judge:
         )
         self._telling: dict[str, Expected | None] = {}
         self._answers = {control.kept.bits: GIVEN.words}
+        self._read: set[Operand] = set()
         if self.given.truth:
             self._check_reference(self.given.truth)
 
@@ -185,7 +186,11 @@ class Judge:
         except Refused:
             return None
         found = Expected(variation, Kept(outputs, again), _extents(outputs))
-        responds = found.kept.bits != self.given.kept.bits or variation.layout is not None
+        # A control that reads an array may still be unmoved by a change, as a softmax is by a shift.
+        if found.kept.bits != self.given.kept.bits and len(variation.operands) == 1:
+            self._read.update(variation.operands)
+        is_read = variation.kind is Kind.EDGE and self._read.issuperset(variation.operands)
+        responds = is_read or found.kept.bits != self.given.kept.bits or variation.layout is not None
         is_finite = found.non_finite <= self.given.non_finite and any(
             x.finite for x in found.extents.values()
         )
@@ -212,9 +217,10 @@ class Judge:
     def _compare(self, expected: Expected, ours: Leaves, theirs: Leaves) -> Numerics:
         kind = Kind.EDGE if expected.variation.kind is Kind.ANY else expected.variation.kind
         probe = partial(self._probes, expected)
+        given_size = max((x.largest for x in self.given.extents.values() if x.is_float), default=0)
 
         def by(tolerance: Tolerance | None) -> Numerics:
-            return compare(ours, theirs, tolerance, expected.truth, self._floats, probe, kind)
+            return compare(ours, theirs, tolerance, expected.truth, self._floats, probe, kind, given_size)
 
         found = by(self._tolerance_for(expected))
         if found.problem and kind is not Kind.GIVEN and (self.tolerance or self._reference):

@@ -72,16 +72,20 @@ def local_error(
     probes: Sequence[Array] = (),
     step: float = 1.0,
     library: Arithmetic | None = None,
+    near: Sequence[int] | None = None,
 ) -> LocalError:
     """How far `found` is from `expected`. With `unlike`, only where it also differs from that.
 
-    `probes` are what `expected` becomes when the inputs move by the share `step`.
+    `probes` are what `expected` becomes when the inputs move by the share `step`. With `near`, only the
+    pieces that hold those elements are measured.
     """
     arrays = [expected, found, *probes, *([] if unlike is None else [unlike])]
     library = library or library_for(arrays)
     xp, total = library.xp, LocalError()
     with np.errstate(all="ignore"):
         for start, (a, b, *others) in blocks(arrays, library):
+            if near and not any(start <= at < start + math.prod(a.shape) for at in near):
+                continue
             differs = _differ(a, b, xp) if unlike is None else _differ(a, b, xp) & _differ(others[-1], b, xp)
             if not differs.any():
                 continue

@@ -50,10 +50,12 @@ def compare(
     inputs: Sequence[Array] = (),
     probe: Callable[[], Probes] = Probes,
     kind: Kind = Kind.GIVEN,
+    given_size: float = 0.0,
 ) -> Numerics:
     """Compare two functions' outputs on one `kind` of input. `truth` is the reference's.
 
     `inputs` give Python floats their precision. `probe` is called only if an output would fail without it.
+    `given_size` is the largest output on the given input.
     """
     if problem := other_structure(control, candidate):
         return Numerics(problem)
@@ -72,7 +74,7 @@ def compare(
 
     @cache
     def scale() -> float:
-        sizes = [extent(array).largest for array in inputs if is_float(array)]
+        sizes = [given_size, *(extent(array).largest for array in inputs if is_float(array))]
         return max(sizes + [each.found.largest for each in outputs if each.is_float])
 
     terms = Terms(tolerance, kind, any(each.is_float for each in outputs), probe_apart, scale)

@@ -22,6 +22,7 @@ from qsabench.result.trial import Worst
 _FAR_OVER, _FAR_OFF = 10, 0.5
 # However sensitive the control is, a larger relative error does not pass as rounding on the given input.
 _MOST_ROUNDING = 0.1
+_FEW = 2**20
 _MAY_BE_ROUNDING = (
     "That may be rounding: a `reference=` in a wider dtype shows which side is nearer the truth."
 )
@@ -71,7 +72,7 @@ class Output:
         relative = tolerance.relative_rmse if self.is_float or not terms.has_floats else None
         is_named = {tolerance.max_abs, tolerance.equal_fraction, relative} != {None}
         if self.logits or is_named or tolerance.judges_elements:
-            return self._over(tolerance.relative_rmse, tolerance.max_abs) or self._outweighed(tolerance)
+            return self._over(tolerance.relative_rmse, tolerance.max_abs) or self._outweighed(terms)
         if self.is_float:
             return self._beyond_rounding(terms)
         # On another input, as many choices may tip as rounding tips in the control.
@@ -106,6 +107,13 @@ class Output:
     def _arrays(self) -> tuple[Array, Array]:
         return self._sides[0][self.place], self._sides[1][self.place]
 
+    def _near(self, kind: Kind) -> tuple[int, ...] | None:
+        """On other inputs, a large output is looked at closely only at its ends and where it is worst."""
+        found = self.found
+        return (
+            None if kind is Kind.GIVEN or found.count <= _FEW else (0, found.worst_at or 0, found.count - 1)
+        )
+
     def _noise(self, probes: Probes) -> list[Difference]:
         return [difference(self._sides[0][self.place], each[self.place]) for each in probes.outputs]
 
@@ -129,11 +137,19 @@ class Output:
             return f"has a max_abs error of {found.max_abs:.3g}, over the limit of {max_abs:.3g}"
         return None
 
-    def _outweighed(self, tolerance: Tolerance) -> str | None:
+    def _outweighed(self, terms: Terms) -> str | None:
         """A `relative_rmse` is of the whole output, so by itself it would let a mask hide any error."""
-        if not self.is_float or tolerance.limits().keys() - {"scale"} != {"relative_rmse"}:
+        tolerance = terms.tolerance
+        if (
+            terms.kind is Kind.EDGE
+            or not self.is_float
+            or tolerance.limits().keys() - {"scale"} != {"relative_rmse"}
+        ):
             return None
-        error, far = local_error(*self._arrays(), self._precision), _FAR_OVER * (tolerance.relative_rmse or 0)
+        error, far = (
+            local_error(*self._arrays(), self._precision, near=self._near(terms.kind)),
+            _FAR_OVER * (tolerance.relative_rmse or 0),
+        )
         if error.unmasked_rmse <= far and error.rms <= max(_FAR_OFF, far):
             return None
         self._pointer = error
@@ -150,34 +166,34 @@ class Output:
             scale *= usual.slack
             usual = usual._replace(least=max(usual.least, extent(self._arrays()[0]).mean))
         limits = usual._replace(rms=scale * usual.rms, worst=scale * usual.worst)
-        if not (problem := self._beyond(limits, Probes())):
+        if not (problem := self._beyond(limits, terms.kind, Probes(), [])):
             return None
-        probes = terms.probe()
-        if probes.outputs and not (remaining := self._beyond(limits, probes)):
-            found = self.found
-            has_cancelled = found.largest + found.max_abs <= limits.worst * terms.scale()
-            if (
-                terms.kind is not Kind.GIVEN
-                or found.relative_rmse <= max(_MOST_ROUNDING, limits.rms)
-                or has_cancelled
-            ):
-                return None
+        found, noise = self.found, self._noise(probes := terms.probe())
+        is_given, moved = terms.kind is Kind.GIVEN, max((each.relative_rmse for each in noise), default=None)
+        remaining = self._beyond(limits, terms.kind, probes, noise) if noise else problem
+        # An output that has cancelled is all rounding: a step moves all of it or, at an edge, none.
+        is_noise = moved is not None and (moved >= _MOST_ROUNDING or not (moved or is_given))
+        size = found.max_abs if not is_given else found.largest + found.max_abs
+        if is_noise and not (is_given and remaining) and size <= self._precision.worst * terms.scale():
+            return None
+        if not remaining and not (is_given and found.relative_rmse > max(_MOST_ROUNDING, limits.rms)):
+            return None
+        if is_given and (not remaining or found.relative_rmse <= usual.slack * limits.rms):
             self.advice = _MAY_BE_ROUNDING
-            return problem
-        if terms.kind is Kind.GIVEN and self.found.relative_rmse <= usual.slack * limits.rms:
-            self.advice = _MAY_BE_ROUNDING
-        return remaining if probes.outputs else problem
+        return remaining or problem
 
-    def _beyond(self, limits: Precision, probes: Probes) -> str | None:
+    def _beyond(self, limits: Precision, kind: Kind, probes: Probes, noise: list[Difference]) -> str | None:
         # The largest of a few moves is about twice the usual one.
-        noise, moves = self._noise(probes), 2 * probes.step
+        found, moves = self.found, 2 * probes.step
         gain = max([1, *(each.relative_rmse / moves for each in noise)])
-        largest = max([self.found.largest, *(each.max_abs / moves for each in noise)])
-        self._pointer = self.found
-        if problem := self._over(limits.rms * gain, limits.worst * largest):
+        largest = max([found.largest, *(each.max_abs / moves for each in noise)])
+        self._pointer = found
+        # Where rounding moves the whole output, an element's neighbours say nothing of its size.
+        is_all_moved = gain > 2 and gain * moves >= _MOST_ROUNDING
+        if (problem := self._over(limits.rms * gain, limits.worst * largest)) or is_all_moved:
             return problem
         moved = [each[self.place] for each in probes.outputs]
-        error = local_error(*self._arrays(), limits, probes=moved, step=probes.step)
+        error = local_error(*self._arrays(), limits, probes=moved, step=probes.step, near=self._near(kind))
         for name, value, limit in (("an", error.worst, limits.worst), ("an rms", error.rms, limits.rms)):
             if value > limit:
                 self._pointer = error

@@ -77,7 +77,8 @@ class Survey:
         self.followed: list[Variation] = []
         self.prepared: dict[Operand, Sighting] = {}
         self.blank = {place for place, each in judge.given.extents.items() if each.is_blank}
-        self.has_moved = self._doubts_some = False
+        self.has_moved = False
+        self._doubt: Sighting | None = None
         self._tried: set[str] = set()
 
     def try_most_telling(self) -> None:
@@ -89,11 +90,13 @@ class Survey:
         end = self._seconds() + allowed_s
         waiting = [each for each in self._variations if Rank.ALWAYS < each.rank <= last]
         for number, variation in enumerate(waiting):
-            is_needed = (self._doubts_some and variation.kind is Kind.ALIKE) or self._shows_nothing
+            is_needed = (self._doubt and variation.kind is Kind.ALIKE) or self._shows_nothing
             left_s = allowed_s if number < _FEWEST_FIRST else end - self._seconds()
             if is_needed or 2 * self._judge.control.quickest_run_seconds < left_s:
                 self._try_each([variation])
         self.require_response()
+        if self._doubt and self._doubt.outcome is Outcome.DIFFERED and not self.prepared:
+            self._accuse(self._doubt)
         for operand, ignored in list(self.prepared.items()):
             self._check_prepared(operand, ignored)
         if self._shows_nothing:
@@ -169,8 +172,8 @@ class Survey:
         self.has_moved |= found.has_moved
         if len(variation.operands) > 1 and outcome is not Outcome.AGREED:
             # One array at a time shows which it is, and whether that one was prepared.
-            self._doubts_some = True
-        elif outcome is Outcome.IGNORED and not is_read:
+            self._doubt = found
+        elif outcome is Outcome.IGNORED and not is_read and variation.operands[0] in self._judge.operands:
             self.prepared[variation.operands[0]] = found
         elif variation.kind is Kind.ANY:
             self.followed += [variation] if found.has_moved and outcome is Outcome.AGREED else []
@@ -182,6 +185,10 @@ class Survey:
                 self._accuse(found)
             elif found.has_moved:
                 self.followed.append(variation)
+
+    def note_difference(self, variation: Variation, numerics: Numerics) -> None:
+        """For an edge that was tried elsewhere."""
+        self._accuse(Sighting(variation, Outcome.DIFFERED, numerics))
 
     def _accuse(self, found: Sighting, is_rebuilt: bool = False) -> None:
         """A difference that another draw does not repeat was a near tie."""

@@ -26,7 +26,7 @@ class Traits:
 
     `is_mask` is for an array that holds nothing but two states, such as 0 and 1, or 0 and -inf. One that
     `has_places` holds masks, padding or many zeros. In a `normalised` one, rows have a sum or a norm of one.
-    `sorted_axes` has 0 for the first axis and -1 for the last.
+    One that `is_range` counts up or down in ones. `sorted_axes` has 0 for the first axis and -1 for the last.
     """
 
     low: float
@@ -40,6 +40,7 @@ class Traits:
     has_many_zeros: bool
     is_normalised: bool
     is_symmetric: bool
+    is_range: bool
     sorted_axes: tuple[int, ...]
 
 
@@ -91,6 +92,7 @@ def traits_of(array: Array) -> Traits:
         has_places=bool(masks) or has_many_zeros or (bool(is_whole) and low in (-1, -100)),
         has_many_zeros=has_many_zeros,
         is_normalised=not is_whole and _is_normalised(x, rows, low, precision_of(array).step),
+        is_range=bool(is_whole) and count > 2 and high - low + 1 == count and _is_sorted(rows.reshape(1, -1)),
         is_symmetric=x.ndim > 1 and x.shape[-2] == width and _is_symmetric(rows),
         sorted_axes=tuple(
             axis for axis in (0, -1) if _is_sorted(rows.T if x.ndim > 1 and not axis else rows)

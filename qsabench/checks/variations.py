@@ -130,7 +130,8 @@ def variations_of(operands: Sequence[Operand], draws: bool, is_isolated: bool) -
     operands = [each for each in operands if math.prod(each.example.shape) > 1]
     found, alike = [NEXT_CALL] if draws else [], [each for each in operands if each.has_alike]
     rank = Rank.FIRST if len(alike) > _FEW_ARRAYS else Rank.ALWAYS
-    if rank is Rank.FIRST:
+    # Some faults show only when two constants both move, as a norm's weight and its bias.
+    if rank is Rank.FIRST or sum(each.traits.is_constant for each in alike) > 1:
         found.append(all_at_once(alike))
     found += [Variation("with other values", Kind.ALIKE, rank, (each,), changes.alike) for each in alike]
     found += [edge for each in operands for edge in _edges(each, is_isolated)]
@@ -150,6 +151,12 @@ def _edges(operand: Operand, is_isolated: bool) -> Iterator[Variation]:
     for way in changes.EDGES:
         if way.suits(operand.traits) and not is_risky:
             yield Variation(way.words, Kind.EDGE, way.rank, (operand,), way.change, None, way.is_special)
+    # Equal constants may be so by chance, as a fresh layer's scale and shift are.
+    (place, first), *others = operand.given.items()
+    twins = [x for _, x in others if x is not first and type(x) is type(first) and x.dtype == first.dtype]
+    if twins and operand.traits.is_constant and operand.has_alike:
+        part = Operand(f"{operand.key} alone", {place: first})
+        yield Variation("alone with other values", Kind.EDGE, Rank.USUAL, (part,), changes.alike)
     if all(library_of(array).can_lay_out(array) for array in operand.given.values()):
         yield Variation("as a strided slice", Kind.EDGE, Rank.FIRST, (operand,), layout=changes.sliced)
         if min(operand.example.shape[-2:]) > 1 and operand.example.ndim > 1:

@@ -83,6 +83,6 @@ def _bound(config: SiluConfig | None, x: mx.array, scales: mx.array) -> qsabench
             raise qsabench.Skip(reason)
         kernel.precompile_space(x.dtype)
     # A model's scale is a constant. It is read from a copy, since reading moves an array off the GPU.
-    scale = float(scales.max())
+    scale = float(scales[:1] * 1)
     run = kernel.bind(x, scale, config)
     return qsabench.Candidate(lambda x, _: run(x, scale), implementation=kernel.implementation(x, config))

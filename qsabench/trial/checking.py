@@ -23,6 +23,7 @@ from qsabench.checks.survey import Rival, Survey
 from qsabench.checks.variations import GIVEN, Variation
 from qsabench.result import warnings as known
 from qsabench.result.trial import Caution
+from qsabench.trial.gradients import check_gradients
 from qsabench.trial.setup import Setup
 
 # The other inputs get this share of the budget, and at least this many seconds.
@@ -86,6 +87,7 @@ def check_again(pair: Pair, setup: Setup, speeds: Speeds) -> None:
     pair.survey.try_others(seconds_for_inputs(setup), Rank.USUAL)
     for guard in guards.AFTER_TIMING:
         pair.warnings.extend(guard(pair, speeds))
+    check_gradients(pair, setup, only_asked=True)
 
 
 def seconds_for_inputs(setup: Setup) -> float:

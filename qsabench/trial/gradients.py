@@ -10,17 +10,23 @@ import numpy as np
 from qsabench.arrays import Array, by_library, is_array, is_float, library_of
 from qsabench.arrays.walk import Role, objects_in
 from qsabench.case.case import Candidate, Case, Function
-from qsabench.checks.failure import Failed, fail
+from qsabench.checks.failure import Failed
 from qsabench.checks.pair import Pair
 from qsabench.checks.variations import GRADIENTS
 from qsabench.trial.setup import Setup
 
 
-def check_gradients(pair: Pair, setup: Setup) -> None:
-    """Raises `Failed` if they differ. Only arguments that are float arrays, and were not prepared, count."""
+def check_gradients(pair: Pair, setup: Setup, *, only_asked: bool) -> None:
+    """Try the gradients of the arguments that are float arrays and were not prepared, as one more edge.
+
+    A side under a stated tolerance may round on purpose, which has no gradient. There, as with `only_asked`,
+    just the arrays that ask for one count.
+    """
     case, values, survey = setup.case, setup.inputs.values, pair.survey
     prepared = {id(setup.inputs.given[place]) for operand in survey.prepared for place in operand.given}
     chosen = [at for at, x in enumerate(values) if is_array(x) and is_float(x) and id(x) not in prepared]
+    if only_asked or pair.judge.tolerance:
+        chosen = [at for at in chosen if library_of(values[at]).asks_for_gradient(values[at])]
     is_plain = not (pair.control.kind_of_state or pair.candidate.kind_of_state or case.view)
     if not (is_plain and survey.varies and len(by_library(values[at] for at in chosen)) == 1):
         return
@@ -42,8 +48,7 @@ def check_gradients(pair: Pair, setup: Setup) -> None:
         return
     survey.checked.append(GRADIENTS.name)
     if (found := judge.compare(replace(judge.given, variation=GRADIENTS), outputs)).problem:
-        message = f"The outputs agree, but not {GRADIENTS.name}: {found.problem}"
-        raise fail("mismatch", message, numerics=found, counterexample=GRADIENTS.name)
+        survey.note_difference(GRADIENTS, found)
 
 
 def _gradients(fn: Function, chosen: Sequence[int], seed: int, *inputs: Any) -> dict[str, Array]:

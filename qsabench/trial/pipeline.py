@@ -41,7 +41,7 @@ def check_trial(
             pair.survey.recheck(_RECHECKS, seconds / 10)
             pair.survey.try_others(end - setup.wall.seconds(), Rank.WIDER)
             if setup.wall.seconds() < end:
-                check_gradients(pair, setup)
+                check_gradients(pair, setup, only_asked=False)
             return recorder.passed(pair)
     except Failed as failed:
         return recorder.failed(_explained(failed.failure, candidate))

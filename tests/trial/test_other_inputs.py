@@ -150,7 +150,7 @@ FAULTS = {
     "with only negative values": (lambda x: x.max(-1), lambda x: x.max(-1, initial=0), X),
     "with a row of zeros": (lambda x: norm(x, 1e-12), lambda x: norm(x, 0), X),
     "with far smaller values": (lambda x: norm(x, 1e-6), lambda x: norm(x, 1e-7), X),
-    "far from zero": (lambda x: x.var(-1), lambda x: (x * x).mean(-1) - x.mean(-1) ** 2, X),
+    "far below zero": (lambda x: x.var(-1), lambda x: (x * x).mean(-1) - x.mean(-1) ** 2, X),
     "as a strided slice": (lambda x: x * 2, packed, X),
     "with repeated ids": (scattered(np.add.at), scattered(np.put), RANDOM.permutation(16), X[0]),
     "with its mask moved": (
