@@ -98,9 +98,9 @@ class Way:
     is_special: bool = False
 
 
-def has_alike(traits: Traits, is_float: bool) -> bool:
+def has_alike(traits: Traits) -> bool:
     if traits.is_constant:
-        return is_float and not traits.is_normalised and math.isfinite(traits.mask_from)
+        return traits.is_float and not traits.is_normalised and math.isfinite(traits.mask_from)
     return _may_move(traits) or _is_data(traits)
 
 
@@ -273,6 +273,8 @@ EDGES = (
     Way("with huge values", Rank.USUAL, _is_data, _huge),
     Way("with outliers", Rank.USUAL, _is_unordered, _outliers),
     Way("of another length", Rank.USUAL, lambda t: t.is_normalised and t.low < 0 < t.high, _times(3)),
+    # Whole numbers in floats may still be ids, which wrap round when they are negative.
+    Way("negated", Rank.USUAL, lambda t: t.is_float and _are_ids(t) and not t.has_places, lambda v: -v.x),
     Way("with a row masked", Rank.USUAL, lambda t: t.is_mask, _row_masked),
     Way("with lower ids", Rank.USUAL, lambda t: _are_ids(t) and not t.sorted_axes, _thinned),
     Way("with some entries one lower", Rank.USUAL, _are_counts, _one_lower),

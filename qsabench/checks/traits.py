@@ -33,6 +33,7 @@ class Traits:
     high: float
     rms: float
     mask_from: float
+    is_float: bool
     is_constant: bool
     is_whole: bool
     is_mask: bool
@@ -86,6 +87,7 @@ def traits_of(array: Array) -> Traits:
         high=high,
         rms=peak * math.sqrt(squares / max(1, count - masks)),
         mask_from=mask_from,
+        is_float=is_float(array),
         is_constant=is_constant,
         is_whole=bool(is_whole),
         is_mask=not is_constant and bool(is_whole) and low == 0 and high <= 1,

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from qsabench.arrays import Array, converted, is_float, library_of
+from qsabench.arrays import Array, converted, library_of
 from qsabench.arrays.walk import Place
 from qsabench.arrays.writing import CANNOT_WRITE
 from qsabench.checks import changes
@@ -64,7 +64,7 @@ class Operand:
     @property
     def has_alike(self) -> bool:
         is_single = math.prod(self.example.shape) == 1
-        return not is_single and self.can_vary and changes.has_alike(self.traits, is_float(self.example))
+        return not is_single and self.can_vary and changes.has_alike(self.traits)
 
     def changed(self, change: Change, random: np.random.Generator) -> dict[Place, Array]:
         values = Values(*working_values(self.example), self.traits, precision_of(self.example).step, random)
