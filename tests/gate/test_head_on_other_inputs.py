@@ -27,7 +27,8 @@ BENCHMARKS = """
     @qsabench.benchmark()
     def frozen():
         sample = lambda x: mx.random.categorical(x)
-        return qsabench.Case(inputs=(mx.random.normal((16, 64)),), control=mx.compile(sample) if HEAD else sample)
+        control = mx.compile(sample) if HEAD else sample
+        return qsabench.Case(inputs=(mx.random.normal((16, 64)),), control=control)
 
     @qsabench.benchmark()
     def reordered():
