@@ -9,7 +9,7 @@ from qsabench.result.deciding import clocks_disagree
 from qsabench.result.trial import Arm, Caution, Trial
 from qsabench.result.warnings import Drift, FewBlocks, Stalls
 from qsabench.stats.drift import find_drift
-from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS, Estimate, estimate, in_blocks
+from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS, Estimate, estimate, in_blocks, is_plain
 from qsabench.stats.verdict import Verdict, effort_to_decide, hides_stalls, judge
 
 _FOR_EVER_S = 1e12
@@ -40,7 +40,7 @@ def judged(
         to_decide = min((seconds or float(control.sum() + candidate.sum()) / 1e3) * effort, _FOR_EVER_S)
     if hides_stalls(found, threshold):
         warnings.append(Stalls())
-    if len(control) < FEWEST_TRUSTED_BLOCKS:
+    if len(control) < FEWEST_TRUSTED_BLOCKS and not is_plain(control, candidate):
         warnings.append(FewBlocks(least=FEWEST_TRUSTED_BLOCKS))
     if (drift := find_drift(control)) is not None:
         warnings.append(Drift(change=drift))

@@ -22,6 +22,8 @@ _OVERRULING = 0.999
 _SUSPECT_ERRORS = 8
 # Fewer blocks give no interval for a median at that confidence.
 FEWEST_TRUSTED_BLOCKS = 8
+# Fewer will do where every sample of one side is this many times as long as any of the other.
+FEWEST_PLAIN_BLOCKS, PLAIN_RATIO = 4, 3
 # Keeps exp() finite for the wild intervals of two or three blocks.
 _LARGEST_LOG = 100.0
 
@@ -114,11 +116,19 @@ def estimate(control: Times, candidate: Times, tick: float = 0.0) -> Estimate:
         ratios = (
             control[0] / candidate[0] if len(control) == 1 else control.sum(axis=1) / candidate.sum(axis=1)
         )
-        found = replace(mean_estimate(np.log(ratios)), count=len(control), estimator="few_blocks")
+        # Sampling may have stopped because this interval was narrow.
+        confidence = _CONFIDENCE if is_plain(control, candidate) else 0.95
+        found = replace(mean_estimate(np.log(ratios), confidence), count=len(control), estimator="few_blocks")
     else:
         found = _totals_or_median(control, candidate)
     # A coarse clock can give the same wrong ratio in every block, which looks like certainty.
     return found.at_least(tick / min(float(np.median(control)), float(np.median(candidate))))
+
+
+def is_plain(control: Times, candidate: Times) -> bool:
+    """Whether the sides are so far apart, in every sample, that a few blocks show it."""
+    gap = max(control.min() / candidate.max(), candidate.min() / control.max())
+    return len(control) >= FEWEST_PLAIN_BLOCKS and bool(gap >= PLAIN_RATIO)
 
 
 def block_ratios(control: Times, candidate: Times) -> Times:

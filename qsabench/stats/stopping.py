@@ -1,11 +1,17 @@
 """When to stop sampling. Stopping on significance would give a third of identical pairs a verdict."""
 
 import math
+import statistics
+from collections.abc import Sequence
 
-from qsabench.stats.estimate import Times, estimate
+from qsabench.stats.estimate import Times, estimate, is_plain
 from qsabench.stats.verdict import judge, log_threshold
 
 _FIRST_LOOK, _GROWTH = 32, 1.5
+# A plain gap may end the sampling before the first look, if it is this many half-widths of its interval.
+_PLAIN_WIDTHS = 15
+# Further samples whose mean is this many times the earlier ones' have a stall among them.
+_STALLED = 1.25
 
 
 def next_look(blocks: int) -> int:
@@ -21,3 +27,15 @@ def is_enough(control: Times, candidate: Times, tick: float, threshold: float) -
     # A narrow interval can still lie across the threshold. Going on cannot raise a false alarm, which
     # takes an error of twice this width.
     return judge(found, threshold) != "inconclusive"
+
+
+def is_plain_enough(control: Times, candidate: Times, tick: float) -> bool:
+    """Whether only a stall of the quicker side could still change the answer."""
+    if not is_plain(control, candidate):
+        return False
+    found = estimate(control, candidate, tick)
+    return _PLAIN_WIDTHS * found.half_width <= abs(found.log_speedup)
+
+
+def shows_stalls(earlier: Sequence[float], further: Sequence[float]) -> bool:
+    return statistics.fmean(further) > _STALLED * statistics.fmean(earlier)

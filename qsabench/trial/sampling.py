@@ -3,7 +3,7 @@
 import gc
 import math
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -14,9 +14,12 @@ from qsabench.clocks.timer import Timer
 from qsabench.clocks.wall import Clock, Reading
 from qsabench.result.settings import Settings
 from qsabench.result.trial import SIDES, Side
-from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS
+from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS, in_blocks
 from qsabench.stats.schedule import Blocks, Schedule, T
-from qsabench.stats.stopping import is_enough
+from qsabench.stats.stopping import is_enough, is_plain_enough, shows_stalls
+
+# Sampling that is over sooner than this is never cut short.
+_WORTH_SAVING_S = 0.1
 
 
 class Sampler(Generic[T]):
@@ -54,6 +57,10 @@ class Sampler(Generic[T]):
                 # Between rounds, and only young objects: outputs in reference cycles must not pile up.
                 gc.collect(0)
 
+    def insist_on(self, rounds: int) -> None:
+        """Take so many in all, whatever the budget."""
+        self._fewest_rounds = rounds
+
     def ms(self, side: T) -> list[float]:
         return [reading.ms for reading in self.readings[side]]
 
@@ -86,11 +93,68 @@ def sample_blocks(
         is_narrow = partial(is_enough, tick=timer.tick_ms, threshold=settings.threshold)
         blocks, budget = Blocks(SIDES, mirror, is_enough=is_narrow), settings.budget
     fewest = FEWEST_TRUSTED_BLOCKS if settings.sustain else 1
-    sampler = Sampler[Side](
-        blocks, lambda order: timer.sample_each([works[side] for side in order]), timer.clock, budget, fewest
-    )
-    sampler.run()
+    readings = _ReadingAhead(lambda order: timer.sample_each([works[side] for side in order]))
+    sampler = Sampler[Side](blocks, readings.take, timer.clock, budget, fewest)
+    if settings.blocks or settings.sustain or not _ends_early(sampler, blocks, readings, timer, budget):
+        sampler.run()
+    sampler.order = readings.in_true_order(len(sampler.order))
     return sampler
+
+
+class _ReadingAhead:
+    """Samples of one side that were taken early stand for its next ones."""
+
+    def __init__(self, take: Callable[[Sequence[Side]], Sequence[Reading]]) -> None:
+        self._take, self._order = take, list[Side]()
+        self._ahead: dict[Side, deque[Reading]] = {side: deque() for side in SIDES}
+
+    def read_ahead(self, side: Side, count: int) -> list[float]:
+        self._order += [side] * count
+        self._ahead[side] += self._take([side] * count)
+        return [reading.ms for reading in self._ahead[side]]
+
+    def take(self, order: Sequence[Side]) -> Sequence[Reading]:
+        held = [self._ahead[side].popleft() if self._ahead[side] else None for side in order]
+        missing = [side for side, reading in zip(order, held, strict=True) if reading is None]
+        self._order += missing
+        fresh = iter(self._take(missing))
+        return [reading or next(fresh) for reading in held]
+
+    def in_true_order(self, count: int) -> list[Side]:
+        """The sides of the `count` samples that were used."""
+        seen, order = Counter[Side](), []
+        for side in self._order:
+            seen[side] += 1
+            if seen[side] <= count // 2:
+                order.append(side)
+        return order
+
+
+def _ends_early(
+    sampler: Sampler[Side], blocks: Blocks[Side], readings: _ReadingAhead, timer: Timer, budget: float
+) -> bool:
+    """Sample towards the first look, and say whether a plain gap makes the rest needless.
+
+    Only a rare stall of the quicker side could close such a gap. So that side still gets all of its samples,
+    which cost little, and they count if one of them stalls.
+    """
+    first_look = blocks.next_look
+    sampler.run(pause_after=_WORTH_SAVING_S)
+    while not sampler.is_done and blocks.rounds <= first_look // 2:
+        if is_plain_enough(
+            in_blocks(sampler.ms("control")), in_blocks(sampler.ms("candidate")), timer.tick_ms
+        ):
+            quick, start = min(SIDES, key=lambda side: sampler.ms(side)[0]), timer.clock.seconds()
+            left = min(first_look, int(budget * blocks.rounds / sampler.seconds)) - blocks.rounds
+            with collector_paused():
+                further = readings.read_ahead(quick, 2 * max(1, left))
+            sampler.seconds += timer.clock.seconds() - start
+            if not shows_stalls(sampler.ms(quick), further):
+                return True
+            sampler.insist_on(blocks.rounds + max(1, left))
+            return False
+        sampler.run(pause_after=0)
+    return False
 
 
 @contextmanager

@@ -7,12 +7,15 @@ from qsabench.clocks.calls import Workload
 from qsabench.clocks.timer import Timer
 from qsabench.clocks.wall import Reading
 from qsabench.result.settings import Settings
+from qsabench.stats.estimate import PLAIN_RATIO
 
 _FIRST_LOOK = 9
 SHORTEST_S = 0.02
 # An Apple GPU holds its idle clock for a while under load, so its early times look settled and are not.
 SHORTEST_ON_METAL_S = 0.25
 _SETTLED = 0.98
+# After this long, two sides with a plain gap need not wait for the first look.
+_LONG_S = 0.25
 
 
 def warm_up(
@@ -31,6 +34,8 @@ def warm_up(
             elapsed = timer.clock.seconds() - start
             if elapsed > max(settings.budget / 3, shortest_s):
                 break
+            if elapsed >= max(_LONG_S, shortest_s) and _has_plain_gap(rounds):
+                break
             if len(rounds) >= look:
                 if elapsed >= shortest_s and all(map(_is_settled, zip(*rounds, strict=True))):
                     break
@@ -39,6 +44,14 @@ def warm_up(
         Reading(min(each.ms for each in readings), statistics.fmean(each.wall_ms for each in readings))
         for readings in zip(*rounds, strict=True)
     ]
+
+
+def _has_plain_gap(rounds: Sequence[Sequence[Reading]]) -> bool:
+    """Whether two sides are far apart in the last two rounds, and the slower one has settled."""
+    if len(rounds) < 2 or len(rounds[0]) != 2:
+        return False
+    quick, slow = sorted([each.ms for each in side] for side in zip(*rounds[-2:], strict=True))
+    return min(slow) >= PLAIN_RATIO * max(quick) and slow[1] >= _SETTLED * slow[0]
 
 
 def _is_settled(readings: Sequence[Reading]) -> bool:

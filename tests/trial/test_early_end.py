@@ -1,0 +1,58 @@
+"""A plain gap ends the sampling early, under a scripted clock."""
+
+import itertools
+import random
+
+import pytest
+
+from qsabench.clocks.calls import Workload
+from qsabench.clocks.timer import Timer
+from qsabench.result.derive import judged
+from qsabench.result.settings import Settings
+from qsabench.trial.sampling import sample_blocks
+from qsabench.trial.warm_up import warm_up
+from tests.trial.test_sampling import Machine
+
+
+def sides(control_ms, candidate_ms):
+    machine, calls = Machine(jitter=0.005), itertools.count(1)
+    works = {
+        "control": Workload(lambda: machine.work(control_ms), (), []),
+        "candidate": Workload(lambda: machine.work(candidate_ms(next(calls))), (), []),
+    }
+    return Timer(machine.clock), works, calls
+
+
+def sampled(control_ms, candidate_ms, **options):
+    timer, works, calls = sides(control_ms, candidate_ms)
+    taken = sample_blocks(timer, works, Settings(**options), random.Random(0))
+    assert taken.order.count("control") == taken.order.count("candidate") == len(taken.ms("candidate"))
+    return taken, judged(taken.ms("control"), taken.ms("candidate"), 0, None, 1), next(calls) - 1
+
+
+def test_the_slow_side_is_spared_and_the_quick_one_is_not():
+    taken, found, calls = sampled(100, lambda call: 10)
+    assert (len(taken.ms("control")), calls, found.verdict, found.warnings) == (8, 26, "faster", [])
+    assert found.estimate.interval[0] < 10 < found.estimate.interval[1] and taken.seconds < 1.1
+
+
+@pytest.mark.parametrize("stalling_call", [3, 9, 26])
+def test_a_stall_counts_wherever_it_falls(stalling_call):
+    taken, found, _ = sampled(100, lambda call: 5000 if call == stalling_call else 10)
+    assert found.verdict == "inconclusive" and max(taken.ms("candidate")) > 4000
+
+
+@pytest.mark.parametrize(
+    ("control_ms", "candidate_ms", "options", "blocks"),
+    [(100, 50, {}, 9), (100, 10, {"blocks": 20}, 20), (0.5, 0.05, {}, 32), (10, 100, {}, 4)],
+)
+def test_only_a_plain_gap_that_costs_time_ends_early(control_ms, candidate_ms, options, blocks):
+    taken, _, _ = sampled(control_ms, lambda call: candidate_ms, **options)
+    assert blocks <= len(taken.order) // 4 <= blocks + (candidate_ms == 50)
+
+
+@pytest.mark.parametrize(("candidate_ms", "rounds"), [(10, 3), (60, 7)])
+def test_it_also_shortens_the_warm_up(candidate_ms, rounds):
+    timer, works, calls = sides(100, lambda call: candidate_ms)
+    warm_up(timer, list(works.values()), Settings())
+    assert next(calls) - 1 == rounds
