@@ -63,7 +63,7 @@ COMMANDS = [
     "gate bench.py --base HEAD",
     "tune tuned.py --out table.json",
     "golden record bench.py --out golden.jsonl",
-    "golden check golden.jsonl bench.py",
+    "golden check golden.jsonl",
     "model net.py:build --patch accelerate --out model.json",
     "profile net.py:build",
     "report stored.json",

@@ -116,9 +116,7 @@ def estimate(control: Times, candidate: Times, tick: float = 0.0) -> Estimate:
         ratios = (
             control[0] / candidate[0] if len(control) == 1 else control.sum(axis=1) / candidate.sum(axis=1)
         )
-        # Sampling may have stopped because this interval was narrow.
-        confidence = _CONFIDENCE if is_plain(control, candidate) else 0.95
-        found = replace(mean_estimate(np.log(ratios), confidence), count=len(control), estimator="few_blocks")
+        found = replace(mean_estimate(np.log(ratios)), count=len(control), estimator="few_blocks")
     else:
         found = _totals_or_median(control, candidate)
     # A coarse clock can give the same wrong ratio in every block, which looks like certainty.
