@@ -60,21 +60,15 @@ class Judge:
         domain: Function | None = None,
         attempts: Attempts | None = None,
     ) -> None:
-        self.control, self.tolerance, self.inputs, self.attempts = (
-            control,
-            tolerance,
-            inputs,
-            attempts or Attempts(),
-        )
-        self._reference, self._domain = reference, domain
-        self.given = Expected(
-            GIVEN, control.kept, _extents(control.first), reference.first if reference else None
-        )
+        self.control, self.tolerance, self.inputs = control, tolerance, inputs
+        self.attempts, self._reference, self._domain = attempts or Attempts(), reference, domain
+        truth = reference.first if reference else None
+        self.given = Expected(GIVEN, control.kept, _extents(control.first), truth)
         self._telling: dict[str, Expected | None] = {}
         self._answers = {control.kept.bits: GIVEN.words}
         self._read: set[Operand] = set()
-        if self.given.truth:
-            self._check_reference(self.given.truth)
+        if truth:
+            self._check_reference(truth)
 
     def held_to(self, control: BoundSide) -> "Judge":
         """A judge with the same terms, whose control is another side."""
@@ -91,10 +85,12 @@ class Judge:
     @cached_property
     def operands(self) -> list[Operand]:
         """The input arrays that may be varied."""
-        held = arrays_in((self.control.fn, self.inputs.values), Role.HELD) if self._asks_for_gradients else []
-        # A forward pass that was run beforehand has saved some of what it computed from these.
-        is_recorded = any(library_of(array).has_history(array) for array in held)
-        return [each for each in self.inputs.operands if not (is_recorded and self._is_differentiated(each))]
+        asking = {at for at, array in self.inputs.given.items() if library_of(array).asks_for_gradient(array)}
+        held = arrays_in((self.control.fn, self.inputs.values), Role.HELD) if asking else []
+        # A forward pass that was run beforehand has saved some of what it computed from those arrays.
+        if any(library_of(array).has_history(array) for array in held):
+            return [each for each in self.inputs.operands if asking.isdisjoint(each.given)]
+        return self.inputs.operands
 
     @cached_property
     def variations(self) -> list[Variation]:
@@ -128,9 +124,9 @@ class Judge:
 
     def expected(self, variation: Variation) -> Expected | None:
         """None for an input that does not count."""
-        return (
-            self._telling[variation.key] if variation.key in self._telling else self._run_control(variation)
-        )
+        if variation.key in self._telling:
+            return self._telling[variation.key]
+        return self._run_control(variation)
 
     def compare(self, expected: Expected, outputs: StoredLeaves) -> Numerics:
         # Rechecks, and the configs of a race, mostly give the same bits, which need judging once.
@@ -138,9 +134,8 @@ class Judge:
             is_same = bits == expected.kept.bits
             if is_same and expected is not self.given:
                 return Numerics(None)
-            expected.judged[bits] = self._compare(
-                expected, outputs if is_same else expected.kept.leaves(), outputs
-            )
+            ours = outputs if is_same else expected.kept.leaves()
+            expected.judged[bits] = self._compare(expected, ours, outputs)
         return expected.judged[bits]
 
     def can_compare_state(self, side: BoundSide) -> bool:
@@ -186,17 +181,16 @@ class Judge:
         except Refused:
             return None
         found = Expected(variation, Kept(outputs, again), _extents(outputs))
-        # A control that reads an array may still be unmoved by a change, as a softmax is by a shift.
-        if found.kept.bits != self.given.kept.bits and len(variation.operands) == 1:
-            self._read.update(variation.operands)
+        if found.non_finite > self.given.non_finite or not any(x.finite for x in found.extents.values()):
+            return None
+        if variation.is_special:
+            return found if self._has_meaning(found, outputs) else None
+        if found.kept.bits != self.given.kept.bits:
+            self._read.update(variation.operands if len(variation.operands) == 1 else ())
+            return found
+        # A control that reads an array may still be unmoved by an edge, as a softmax is by a shift.
         is_read = variation.kind is Kind.EDGE and self._read.issuperset(variation.operands)
-        responds = is_read or found.kept.bits != self.given.kept.bits or variation.layout is not None
-        is_finite = found.non_finite <= self.given.non_finite and any(
-            x.finite for x in found.extents.values()
-        )
-        if variation.is_special and is_finite:
-            responds = self._has_meaning(found, outputs)
-        return found if responds and is_finite else None
+        return found if is_read or variation.layout else None
 
     def _has_meaning(self, found: Expected, outputs: Leaves) -> bool:
         """Whether the control does something of its own with a special value, as a softmax does with -inf.
@@ -229,13 +223,8 @@ class Judge:
                     truth = self.attempts.run(self._reference, expected.variation)
                     expected.truth = None if other_structure(ours, truth, any_precision=True) else truth
             found = by(self._tolerance_for(expected, self._sensitivity(expected, ours)))
-        if (
-            found.problem
-            or found.equal_fraction == 1
-            or self.tolerance
-            or self._reference
-            or kind is Kind.EDGE
-        ):
+        is_by_default = not (self.tolerance or self._reference or kind is Kind.EDGE)
+        if found.problem or found.equal_fraction == 1 or not is_by_default:
             return found
         return replace(found, problem=self.control.change.missed(ours, theirs, self.control.new_state))
 
@@ -287,14 +276,6 @@ class Judge:
     def _floats(self) -> list[Array]:
         """The floats that the control computes from: its inputs or, as for token ids, its weights."""
         return list(filter(is_float, self.inputs.arrays)) or arrays_in(self.control.fn, Role.HELD)
-
-    @cached_property
-    def _asks_for_gradients(self) -> bool:
-        return any(library_of(array).asks_for_gradient(array) for array in self.inputs.arrays)
-
-    def _is_differentiated(self, operand: Operand) -> bool:
-        arrays = (self.inputs.given[place] for place in operand.given)
-        return any(library_of(array).asks_for_gradient(array) for array in arrays)
 
 
 def _extents(outputs: Leaves) -> dict[Place, Extent]:

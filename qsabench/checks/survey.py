@@ -120,7 +120,7 @@ class Survey:
         end = self._seconds() + allowed_s
         inputs = [*self.followed[:1], GIVEN, *(x for x in self.followed[1:] if x.rank is Rank.ALWAYS)]
         for number, variation in zip(range(most), cycle(inputs)):
-            found = self._finding(variation)
+            found = self._sighting(variation)
             if found and found.outcome in (Outcome.DIFFERED, Outcome.IGNORED):
                 self._judge.check_control_repeats()
                 raise self._mismatch(found, "Right at first, but wrong after the timing")
@@ -134,14 +134,12 @@ class Survey:
 
     def _try_each(self, variations: Iterable[Variation]) -> None:
         for variation in variations:
-            is_settled = variation.key in self._tried or not self.prepared.keys().isdisjoint(
-                variation.operands
-            )
-            self._tried.add(variation.key)
-            if not is_settled and (found := self._finding(variation)):
-                self._record(found)
+            if variation.key not in self._tried and self.prepared.keys().isdisjoint(variation.operands):
+                self._tried.add(variation.key)
+                if found := self._sighting(variation):
+                    self._record(found)
 
-    def _finding(self, variation: Variation, is_rebuilt: bool = False) -> Sighting | None:
+    def _sighting(self, variation: Variation, is_rebuilt: bool = False) -> Sighting | None:
         """None if the input does not count."""
         judge, run = self._judge, self._rival.rebuilt if is_rebuilt else self._rival.run
         assert run
@@ -176,7 +174,8 @@ class Survey:
         elif outcome is Outcome.IGNORED and not is_read and variation.operands[0] in self._judge.operands:
             self.prepared[variation.operands[0]] = found
         elif variation.kind is Kind.ANY:
-            self.followed += [variation] if found.has_moved and outcome is Outcome.AGREED else []
+            if found.has_moved and outcome is Outcome.AGREED:
+                self.followed.append(variation)
         elif outcome is Outcome.REFUSED:
             self.refused.append(variation.name)
         else:
@@ -193,7 +192,7 @@ class Survey:
     def _accuse(self, found: Sighting, is_rebuilt: bool = False) -> None:
         """A difference that another draw does not repeat was a near tie."""
         variation, worst = found.variation, found.numerics.worst
-        again = self._finding(variation.drawn_again(), is_rebuilt) if variation.operands else None
+        again = self._sighting(variation.drawn_again(), is_rebuilt) if variation.operands else None
         if again and again.outcome is Outcome.AGREED:
             return
         is_first_to_show = worst is not None and worst.output in map(str, self.blank)
@@ -211,7 +210,7 @@ class Survey:
             self.checked.append(variation.name)
             self._accuse(ignored)
             return
-        found = self._finding(variation, is_rebuilt=True) if self._rival.rebuilt else None
+        found = self._sighting(variation, is_rebuilt=True) if self._rival.rebuilt else None
         if found and found.outcome is Outcome.DIFFERED:
             self._accuse(found, is_rebuilt=True)
         elif operand.traits.is_constant and (not found or found.outcome is Outcome.IGNORED):
@@ -224,7 +223,7 @@ class Survey:
     def _reads(self, operand: Operand) -> bool:
         """Whether any change moves the candidate. One that takes only a sum misses a change of order."""
         changes = (x for x in self._variations if x.kind is Kind.ANY and x.operands == (operand,))
-        found = (self._finding(each) for each in changes)
+        found = (self._sighting(each) for each in changes)
         return any(each and each.has_moved and each.outcome is not Outcome.UNJUDGED for each in found)
 
     def _mismatch(self, found: Sighting, lead: str) -> Failed:
