@@ -139,17 +139,11 @@ class Output:
 
     def _outweighed(self, terms: Terms) -> str | None:
         """A `relative_rmse` is of the whole output, so by itself it would let a mask hide any error."""
-        tolerance = terms.tolerance
-        if (
-            terms.kind is Kind.EDGE
-            or not self.is_float
-            or tolerance.limits().keys() - {"scale"} != {"relative_rmse"}
-        ):
+        limits = terms.tolerance.limits()
+        if terms.kind is Kind.EDGE or not self.is_float or limits.keys() - {"scale"} != {"relative_rmse"}:
             return None
-        error, far = (
-            local_error(*self._arrays(), self._precision, near=self._near(terms.kind)),
-            _FAR_OVER * (tolerance.relative_rmse or 0),
-        )
+        error = local_error(*self._arrays(), self._precision, near=self._near(terms.kind))
+        far = _FAR_OVER * limits["relative_rmse"]
         if error.unmasked_rmse <= far and error.rms <= max(_FAR_OFF, far):
             return None
         self._pointer = error
@@ -169,16 +163,17 @@ class Output:
         if not (problem := self._beyond(limits, terms.kind, Probes(), [])):
             return None
         found, noise = self.found, self._noise(probes := terms.probe())
-        is_given, moved = terms.kind is Kind.GIVEN, max((each.relative_rmse for each in noise), default=None)
         remaining = self._beyond(limits, terms.kind, probes, noise) if noise else problem
-        # An output that has cancelled is all rounding: a step moves all of it or, at an edge, none.
-        is_noise = moved is not None and (moved >= _MOST_ROUNDING or not (moved or is_given))
-        size = found.max_abs if not is_given else found.largest + found.max_abs
-        if is_noise and not (is_given and remaining) and size <= self._precision.worst * terms.scale():
+        moved, rounding = max((x.relative_rmse for x in noise), default=None), usual.worst * terms.scale()
+        is_all_rounding = moved is not None and moved >= _MOST_ROUNDING
+        if terms.kind is not Kind.GIVEN:
+            # Where an output has cancelled, a step moves either all of it or none.
+            has_cancelled = (is_all_rounding or moved == 0) and found.max_abs <= rounding
+            return None if has_cancelled else remaining
+        has_cancelled = is_all_rounding and found.largest + found.max_abs <= rounding
+        if not remaining and (has_cancelled or found.relative_rmse <= max(_MOST_ROUNDING, limits.rms)):
             return None
-        if not remaining and not (is_given and found.relative_rmse > max(_MOST_ROUNDING, limits.rms)):
-            return None
-        if is_given and (not remaining or found.relative_rmse <= usual.slack * limits.rms):
+        if not remaining or found.relative_rmse <= usual.slack * limits.rms:
             self.advice = _MAY_BE_ROUNDING
         return remaining or problem
 
