@@ -21,6 +21,10 @@ def vary_constant_weights(model: Any, by_path: bool) -> int:
         for path, array in dict(tree_flatten(model.parameters())).items()
         if array.size and mx.issubdtype(array.dtype, mx.floating)
     ]
+    # Two elements tell most weights from constants, which saves reading them.
+    alike = [array[(0,) * array.ndim] == array[(-1,) * array.ndim] for _, array in floats]
+    mx.eval(alike)
+    floats = [each for each, is_alike in zip(floats, alike, strict=True) if is_alike]
     ends = [(array.min(), array.max()) for _, array in floats]
     mx.eval(ends)
     varied: dict[int, mx.array] = {}

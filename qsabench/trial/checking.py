@@ -1,5 +1,6 @@
 """A trial's checks: `check` before the timing, and `check_again` after it. A gate and a race use them."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -83,8 +84,15 @@ def check_again(pair: Pair, setup: Setup, speeds: Speeds) -> None:
         raise changed_inputs("control or the candidate")
     refuse_leaks(pair.settings, pair.candidate.run, pair.control.run)
     most = min(_MOST_RECHECKS, _RECHECKS_A_BLOCK * (settings.blocks or _MOST_RECHECKS))
-    pair.survey.recheck(most, _SHARE_FOR_RECHECKS * settings.budget)
-    pair.survey.try_others(seconds_for_inputs(setup), Rank.USUAL)
+    recheck_s, others_s = _SHARE_FOR_RECHECKS * settings.budget, seconds_for_inputs(setup)
+    if pair.control.is_slow and pair.candidate.is_slow:
+        # Slow sides get only the runs that fit in those shares of their timing, and one recheck.
+        block_s = 2 * (pair.control.quickest_run_seconds + pair.candidate.quickest_run_seconds)
+        timing_s = min(settings.budget, block_s * (settings.blocks or math.inf))
+        most = max(1, min(most, int(_SHARE_FOR_RECHECKS * timing_s / pair.candidate.quickest_run_seconds)))
+        others_s = others_s if _SHARE_FOR_INPUTS * timing_s > block_s / 2 else 0
+    pair.survey.recheck(most, recheck_s)
+    pair.survey.try_others(others_s, Rank.USUAL)
     for guard in guards.AFTER_TIMING:
         pair.warnings.extend(guard(pair, speeds))
     check_gradients(pair, setup, only_asked=True)

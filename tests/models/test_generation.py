@@ -1,6 +1,8 @@
 """What generation does beyond one prompt in one piece: batches, pieces, windows and new positions."""
 
 import itertools
+import math
+import sys
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -139,3 +141,20 @@ def test_a_patch_that_is_traced_at_each_position_is_timed_at_new_ones(llama, wri
     trial = trials(llama, write("change.py", HEAD + source), prefill=4, decode=2)["decode"]
     assert trial.status == "ok" and "each sample decodes further on" in remarks(trial)[0]
     assert max(each for each in offsets if isinstance(each, int)) > 19
+
+
+def test_a_slow_model_is_called_few_times(write, monkeypatch):
+    monkeypatch.setattr("qsabench.checks.side._SLOW_SECONDS", 0)
+    monkeypatch.setattr("qsabench.checks.guards.hidden_state._WORTH_A_SLOW_RUN", math.inf)
+    source = """
+    import mlx.core as mx, mlx.nn as nn
+    CALLS = []
+    class Counted(nn.Sequential):
+        def __call__(self, x): return CALLS.append(1) or super().__call__(x)
+    def build(): return Counted(nn.Linear(64, 64)), (mx.random.normal((8, 64)),)
+    """
+    patch = write("change.py", "import mlx.nn as nn\ndef patch(model): nn.quantize(model, bits=8)")
+    trial = trials(write("slow.py", source) + ":build", patch, {"relative_rmse": 0.1})["forward"]
+    assert trial.status == "ok" and trial.inputs_checked and trial.candidate.peak_memory_bytes
+    # The tests' settings add a warm-up call of each side.
+    assert len(sys.modules["slow"].CALLS) <= 16 + 2
