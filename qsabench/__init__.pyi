@@ -12,6 +12,7 @@ from .case.case import Skip as Skip
 from .case.space import Space as Space
 from .case.tolerance import Tolerance as Tolerance
 from .checks.selection import picked_scores as picked_scores
+from .lossy.sparing import patch_except as patch_except
 from .models.one_module import module_case as module_case
 from .models.variant import replace_modules as replace_modules
 from .result.alone import SoloTiming as SoloTiming

@@ -165,3 +165,14 @@ def build(timestep=500):
     model = UNet().load_weights(weights)
     image = np.random.default_rng(0).standard_normal((1, 32, 32, 3), np.float32)
     return model.eval(), (mx.array(image), mx.array([timestep]))
+
+
+def sample(model, image, timesteps, steps=10):
+    """DDIM from the noise `image`. It yields the latents of each step, and the last is a picture."""
+    kept = np.cumprod(1 - np.linspace(1e-4, 0.02, 1000)).tolist()
+    times = np.linspace(950, 0, steps, endpoint=False).astype(int).tolist()
+    for now, later in zip(times, [*(kept[each] for each in times[1:]), 1.0], strict=True):
+        noise = model(image, mx.full(timesteps.shape, now))
+        clean = mx.clip((image - math.sqrt(1 - kept[now]) * noise) / math.sqrt(kept[now]), -1, 1)
+        image = math.sqrt(later) * clean + math.sqrt(1 - later) * noise
+        yield image

@@ -49,6 +49,8 @@ def _public(flag: str, metavar: str | None, value: str, job: "Job | None") -> st
         return public_path(value)
     if metavar in _NUMBERS or flag in _NAMES or (flag == "--base-with" and _REQUIREMENT.fullmatch(value)):
         return public_text(value)
+    if flag == "--sweep" and job and (swept := job.public_params().get("sweep", {}).get(key.strip())):
+        return f"{key}={','.join(each if isinstance(each, str) else json.dumps(each) for each in swept)}"
     if flag == "--set" and job:
         public = job.public_params().get(key.strip())
         if public == job.params.get(key.strip()):

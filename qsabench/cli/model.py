@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from qsabench.base.errors import InputError
+from qsabench.cli import lossy as q
 from qsabench.cli import options as o
 from qsabench.cli.run import Out, run_and_show
 
@@ -35,7 +36,7 @@ Revision = Annotated[str | None, o.option("NAME", "MODEL's branch, tag or commit
     "variant",
     "filter",
     *o.MEASURING,
-    budget="A trial's sampling time. [default: 20]",
+    budget="A trial's sampling time. [default: 20, or 3 with --loop]",
     warmup="Warm-up runs a side. [default: 1]",
     clock="queued includes the host's work, as tokens a second do. [default: queued]",
     timeout="A trial's hard limit. [default: 3600]",
@@ -57,6 +58,13 @@ def model(
         list[str] | None,
         o.option("KEY=VALUE", "A limit, such as kl=0.01 or top1=0.98. [default: what rounding explains]"),
     ] = None,
+    sweep: q.Sweep = None,
+    lossy: q.Lossy = False,
+    loop: q.LoopFlag = None,
+    seeds: q.Seeds = None,
+    by_module: q.ByModule = False,
+    emit: q.Emit = None,
+    text: q.TextFile = None,
     trust_remote_code: Trust = False,
     revision: Revision = None,
     given: o.Given,
@@ -69,11 +77,21 @@ def model(
     from qsabench.jobs.flags import parse_value
 
     access = {"trust_remote_code": trust_remote_code or None, "revision": revision}
-    job = model_job(source, prefill, decode, given, patch=patch, against=against, batch=batch, **access)
+    has = {"has_patch": bool(patch), "has_other": bool(against), "has_tolerance": bool(tolerance)}
+    quality = q.quality_params(loop, lossy, seeds, by_module, emit, **has)
+    more = {"sweep": q.swept_values(sweep), "loop": loop, "quality": quality, "text": text}
+    if loop is not None:
+        given = q.for_a_loop(given)
+    job = model_job(
+        source, prefill, decode, given, patch=patch, against=against, batch=batch, **access, **more
+    )
     if limits := {key: parse_value(value) for key, value in o.assignments("--tolerance", tolerance).items()}:
         make_tolerance(limits, "--tolerance")
         job = job.model_copy(update={"tolerance": limits})
-    run_and_show(job, out, None, resume, output)
+    if quality:
+        q.run_lossy_and_show(job, emit, out, resume, output)
+    else:
+        run_and_show(job, out, None, resume, output)
 
 
 def model_job(

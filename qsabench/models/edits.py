@@ -76,6 +76,11 @@ class Edits:
                     _swap(owner, key, fresh)
 
 
+def forget_own_modules(imported: set[str]) -> None:
+    """Have the user's own among the `imported` modules run again when they are next imported."""
+    _forget(imported & sys.modules.keys(), [None])
+
+
 def _forget(imported: set[str], edited: list[Any]) -> None:
     """Have the modules that may have made edits as they were `imported` run again for the next patch.
 

@@ -24,6 +24,10 @@ DEFAULT_TEXT_FILE = Path(__file__).with_name("prompt.txt")
 _EXPECTED = "a module or a function, and a tuple or a dict of its inputs, as in `return block, (x,)`"
 # The prompts of a batch begin this many tokens apart in the story.
 _ROWS_APART = 37
+# Multiples of this spread evenly over a text, however many there are.
+_GOLDEN = (5**0.5 - 1) / 2
+# In characters. It keeps a whole book from being tokenised for one prompt.
+_LONGEST_TOKEN = 256
 _FUNCTION = re.compile(r"(?P<file>.*?):(?P<name>[^:(/]*)(?P<arguments>\(.*)?", re.DOTALL)
 
 
@@ -59,12 +63,18 @@ class Loaded:
 class ModuleWithInputs(Loaded):
     inputs: tuple[Any, ...]
     keywords: dict[str, Any]
+    # The inputs and keywords that the user's function gives under a seed.
+    draw: Callable[[int], tuple[tuple[Any, ...], dict[str, Any]]]
 
 
 @dataclass(frozen=True)
 class LanguageModel(Loaded):
+    """It reads the user's `text`, or else a built-in story. Each `passage` begins at another word."""
+
     checkpoint: Checkpoint
     config: dict[str, Any]
+    text: str | None = None
+    passage: int = 0
 
     @cached_property
     def vocabulary(self) -> int:
@@ -89,10 +99,14 @@ class LanguageModel(Loaded):
         return self.checkpoint.read_tokenizer()
 
     def tokens(self, count: int, batch: int = 1) -> mx.array:
-        """[batch, count] ids of a built-in story, repeated as needed. Without a tokenizer, random ones."""
+        """[batch, count] ids of its text, repeated as needed. Without a tokenizer, random ones."""
         if not self.tokenizer:
-            return mx.random.randint(0, self.vocabulary, (batch, count), key=mx.random.key(0))
-        story = self.tokenizer.encode(DEFAULT_TEXT_FILE.read_text("utf-8"))
+            return mx.random.randint(0, self.vocabulary, (batch, count), key=mx.random.key(self.passage))
+        text = self.text or DEFAULT_TEXT_FILE.read_text("utf-8")
+        if at := int(self.passage * _GOLDEN % 1 * len(text)):
+            at = text.rfind(" ", max(at - _LONGEST_TOKEN, 0), at) + 1 or at
+            text = f"{text[at:]} {text[:at]}"
+        story = self.tokenizer.encode(text[: _LONGEST_TOKEN * (count + batch * _ROWS_APART)])
         starts = [row * _ROWS_APART % len(story) for row in range(batch)]
         return mx.concatenate([repeated(story[at:] + story[:at], count) for at in starts]) % self.vocabulary
 
@@ -143,8 +157,8 @@ def load_function(target: str) -> ModuleWithInputs:
             raise InputError(f"{file}: name a function, as in {file}:{own[-1]}. It has: {', '.join(own)}.")
         raise unknown("function", name, own, file)
 
-    def build() -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-        seed_generators(0)
+    def build(seed: int = 0) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+        seed_generators(seed)
         with blaming(f"{target} failed" if written else f"{target} failed when called with no arguments"):
             made = function(*copy.deepcopy(args), **copy.deepcopy(kwargs))
         match made:
@@ -158,7 +172,9 @@ def load_function(target: str) -> ModuleWithInputs:
         raise InputError(f"{target} returned {kinds or type(made).__name__}, and should return {_EXPECTED}.")
 
     model, inputs, keywords = build()
-    return ModuleWithInputs(f"{Path(file).name}:{name}", model, lambda: build()[0], inputs, keywords)
+    return ModuleWithInputs(
+        f"{Path(file).name}:{name}", model, lambda: build()[0], inputs, keywords, lambda seed: build(seed)[1:]
+    )
 
 
 def _is_model(value: Any) -> bool:

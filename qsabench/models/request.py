@@ -6,18 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from qsabench.base.errors import InputError
-from qsabench.base.files import reading
+from qsabench.base.files import read_text, reading
 from qsabench.case.tolerance import Tolerance
 from qsabench.models.checkpoint import Access
 from qsabench.models.fresh import vary_constant_weights
 from qsabench.models.libraries import is_torch
 from qsabench.models.load import LanguageModel, ModuleWithInputs, load, names_a_function
 from qsabench.models.shelf import scratch
+from qsabench.models.sweep import keywords_for
 from qsabench.models.variant import Patch, check_memory, patch_in
 
 Model = LanguageModel | ModuleWithInputs
 # These are files like any other patch, since the kernels that they use may not be imported from here.
-_BUILT_IN_PATCHES = {
+BUILT_IN_PATCHES = {
     name: str(Path(__file__).parents[1] / "suites" / "patches" / f"{name}.py")
     for name in ("accelerate", "int8")
 }
@@ -28,12 +29,14 @@ class ModelRequest:
     """A model with its `patches` and the `others` to compare it against, by their variants' names.
 
     `tolerance` is the user's own. `varied` counts the constant weights that were given values.
+    `keywords` are those of each of a patch's trials.
     """
 
     loaded: Model
     patches: dict[str, Patch]
     others: dict[str, Model]
     tolerance: Tolerance | None = None
+    keywords: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     varied: int = 0
     scratch: Path = field(default_factory=scratch)
 
@@ -55,7 +58,7 @@ class ModelRequest:
             raise InputError(
                 "Name one model: `qsabench model MODEL`, or --set model=MODEL for other commands."
             )
-        files = [_BUILT_IN_PATCHES.get(name, name) for name in _texts(settings, "patch")]
+        files = [BUILT_IN_PATCHES.get(name, name) for name in _texts(settings, "patch")]
         against = _texts(settings, "against")
         for file in files:
             with reading(Path(file)):
@@ -67,7 +70,10 @@ class ModelRequest:
             raise InputError(
                 f"prefill, decode and batch are for language models. {source} gives its own inputs."
             )
+        keywords = keywords_for(files, settings.get("sweep", {}))
         loaded = load(source, access := Access.of(settings))
+        if "text" in settings:
+            loaded = _with_text(loaded, Path(str(settings["text"])))
         others = {_short_name(each): load(each, Access(access.trust_remote_code)) for each in against}
         if files:
             loaded.require_mlx("patched")
@@ -77,7 +83,15 @@ class ModelRequest:
                 raise InputError(
                     f"{other.name} and {loaded.name} differ in vocabulary, so they cannot be compared."
                 )
-        return cls(loaded, {Path(file).stem: patch_in(file) for file in files}, others, tolerance)
+        return cls(loaded, {Path(file).stem: patch_in(file) for file in files}, others, tolerance, keywords)
+
+
+def _with_text(loaded: Model, file: Path) -> LanguageModel:
+    if not isinstance(loaded, LanguageModel) or not loaded.tokenizer:
+        raise InputError(f"--text is for a language model with a tokenizer, which {loaded.name} is not.")
+    if not (text := read_text(file, limit_mib=256).replace("\r\n", "\n")).strip():
+        raise InputError(f"{file} has no text. Give --text a file with some.")
+    return replace(loaded, text=text)
 
 
 def _texts(settings: Mapping[str, Any], key: str) -> list[str]:

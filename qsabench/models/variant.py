@@ -21,7 +21,7 @@ from qsabench.models.edits import Edits
 from qsabench.models.libraries import is_torch, weights_of
 from qsabench.models.load import LanguageModel, Loaded
 
-Patch = Callable[[Any], Any]
+Patch = Callable[..., Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,14 +125,14 @@ def patched(loaded: Loaded, patch: Patch) -> Variant:
 def patch_in(file: str) -> Patch:
     """The file is imported as part of the patch, since importing it may already edit something."""
 
-    def apply(model: Any) -> Any:
+    def apply(model: Any, /, **keywords: Any) -> Any:
         try:
             module = import_file(file, keep=False)
         except InputError as error:
             raise fail("error", str(error)) from None
         if not callable(patch := getattr(module, "patch", None)):
             raise fail("error", f"{file} has no function `patch`. Add `def patch(model):` to it.")
-        return patch(model)
+        return patch(model, **keywords)
 
     return apply
 

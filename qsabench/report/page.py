@@ -7,7 +7,11 @@ from markupsafe import Markup
 
 from qsabench.report import plots
 from qsabench.report.model import Report, ReportSection
+from qsabench.report.of_quality import qualities_of
+from qsabench.report.pictures import ShownImage, images_of
 from qsabench.report.text import printable
+from qsabench.result.quality import Picture
+from qsabench.result.schema import Result
 
 # Nobody reads thousands of plots.
 MOST_ROWS_PLOTTED = 200
@@ -27,7 +31,7 @@ def render_cell(report: Report) -> str:
 
 
 def _filled(template: str, report: Report, most_samples: int) -> str:
-    sections = []
+    sections, pictured = [], _pictures(report)
     for index, section in enumerate([*report.tables(), *report.listings]):
         timed = [row for row in section.rows if row.ratio is not None]
         shown = timed[:MOST_ROWS_PLOTTED] if index < _MOST_SECTIONS_PLOTTED else []
@@ -36,7 +40,8 @@ def _filled(template: str, report: Report, most_samples: int) -> str:
             figures["forest"] = plots.forest(shown, report.threshold, report.ratio_label)
             if heat := plots.heat_map(shown, report.ratio_label):
                 figures["heat-map"] = heat
-        sections.append((section, figures, _charts(section), len(timed) - len(shown)))
+        pictures = [(row, *pictured[row.id]) for row in section.rows if row.id in pictured]
+        sections.append((section, figures, _charts(section), pictures, len(timed) - len(shown)))
     sampled = [row for row in report.rows() if row.series]
     samples = [(row, plots.samples(row, report.series_labels)) for row in sampled[:most_samples]]
 
@@ -55,6 +60,12 @@ def _filled(template: str, report: Report, most_samples: int) -> str:
 
 def _charts(section: ReportSection) -> list[tuple[str, Markup]]:
     return [(each.title, plots.chart(each)) for each in section.charts[:MOST_ROWS_PLOTTED]]
+
+
+def _pictures(report: Report) -> dict[str, tuple[Picture, list[ShownImage]]]:
+    qualities = qualities_of(report.saved) if isinstance(report.saved, Result) else {}
+    found = [(name, each.picture) for name, each in qualities.items() if each.picture]
+    return {name: (picture, images_of(picture)) for name, picture in found[:MOST_SAMPLE_PLOTS]}
 
 
 def _printable(value: object) -> object:

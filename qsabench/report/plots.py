@@ -54,7 +54,7 @@ def samples(row: ReportRow, labels: tuple[str, str]) -> Markup:
 def chart(drawn: Chart, width: int = 460, height: int = 190) -> Markup:
     """`height` is that of the area inside the axes."""
     others = itertools.cycle(_CURVES)
-    colours = [QUIET if curve.name == "control" else next(others) for curve in drawn.curves]
+    colours = [QUIET if curve.name.partition(",")[0] == "control" else next(others) for curve in drawn.curves]
     top, legend = _legend(drawn.curves, colours, width)
     xs = [x for curve in drawn.curves for x in curve.xs]
     ys = [*(y for curve in drawn.curves for y in curve.ys), *drawn.levels.values(), *drawn.y_reach]
@@ -72,7 +72,7 @@ def chart(drawn: Chart, width: int = 460, height: int = 190) -> Markup:
         points = [(x.at(a), y.at(b)) for a, b in zip(curve.xs, curve.ys, strict=True)]
         if curve.is_joined:
             parts.append(svg.path(points, colour, stroke_width=1.5))
-        parts.append(svg.dots(points, colour, 5 if len(points) < 50 else 3))
+        parts.append(svg.dots(points, colour, 9 if len(points) == 1 else 5 if len(points) < 50 else 3))
     return svg.picture(width, y.start + 42, parts)
 
 

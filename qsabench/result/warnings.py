@@ -234,6 +234,29 @@ class Implementation(Known):
     text = "{remark}"
 
 
+# Lossy changes.
+
+
+class SeedsAlike(Known):
+    text = (
+        "Every seed gave the control the same result, so they count as one. Draw the inputs or the sampler's "
+        "noise from the global generators, without a key or a seed of your own."
+    )
+
+
+class Unrepeatable(Known):
+    change: float
+    text = (
+        "The control's result differs by {change:.1e} of its size between two runs on one seed. That is part "
+        "of every error here, and of the floor. If the sampler draws noise, use the global generators."
+    )
+
+
+class NotRanked(Known):
+    why: str
+    text = "The patch's modules could not be ranked. {why}"
+
+
 # The machine.
 
 

@@ -1,0 +1,1 @@
+"""`model --lossy` and `model --loop`: each setting's speed against its quality."""
