@@ -10,7 +10,7 @@ from qsabench.report import words
 from qsabench.report.model import Chart, Column, Curve, Report, ReportRow, ReportSection
 from qsabench.result.history import History, MachineHistory, Step, Track
 from qsabench.result.trial import FAILED
-from qsabench.stats.steps import SMALLEST_STEP_PCT
+from qsabench.stats.steps import FEW_RESULTS, SMALLEST_STEP_PCT
 
 _COLUMNS = [
     Column("time by commit", "word"),
@@ -33,6 +33,9 @@ def report_of_history(history: History) -> Report:
     sections = [_section(machine, is_titled=len(machines) > 1) for machine in machines]
     counts = Counter(row.word for section in sections for row in section.rows)
     listed = ", ".join(f"{count:,} {word}" for word, count in counts.most_common())
+    conclusion = f"{words.counted(counts.total(), 'trial')}: {listed or 'none'}."
+    if any(len(track.points) < FEW_RESULTS for machine in machines for track in machine.tracks):
+        conclusion += f" Under {FEW_RESULTS} commits, small steps may not show. `compare` judges two results."
     return Report(
         saved=history.model_dump_json().encode() + b"\n",
         title=f"History of {words.counted(sum(each.results for each in machines), 'result')}",
@@ -41,7 +44,7 @@ def report_of_history(history: History) -> Report:
         else f"{len(machines)} machines or modes, kept apart",
         sections=sections,
         legend=_LEGEND,
-        conclusion=f"{words.counted(counts.total(), 'trial')}: {listed or 'none'}.",
+        conclusion=conclusion,
         environment=words.listing(machines[0].environment) if len(machines) == 1 else {},
     )
 

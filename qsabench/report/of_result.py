@@ -373,6 +373,8 @@ def _as_times_only(row: ReportRow, trial: Trial, unit: str) -> ReportRow:
         unit: words.figure(rate) if rate else "",
         "memory": row.cells["memory"].rpartition(" → ")[2],
     }
+    if alone.gb_per_s:
+        cells["GB/s"] = words.figure(alone.gb_per_s)
     if trial.items:
         cells[_items_title(trial)] = words.figure(1e3 * trial.items / ms)
     return replace(

@@ -33,7 +33,11 @@ def _with_share(row: ReportRow, peaks: Peaks) -> ReportRow:
         rate / peak if (rate := row.values[name]) else None
         for name, peak in (("tflop_per_s", peaks.matmul_tflop_per_s), ("gb_per_s", peaks.copy_gb_per_s))
     )
-    shown = moved if "GB/s" in row.cells else flops
+    # Of two rates, the one nearer to its peak is the limit.
+    shown = max(
+        (moved or 0) if "GB/s" in row.cells else 0,
+        (flops or 0) if row.cells.keys() & {"TFLOP/s", "GFLOP/s"} else 0,
+    )
     text = "" if not shown else "<1%" if shown < 0.01 else f"{shown:.0%}"
     return replace(
         row,

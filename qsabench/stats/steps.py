@@ -13,7 +13,7 @@ from qsabench.stats.estimate import Times
 SMALLEST_STEP_PCT = 5
 _LEAST_NOISE = 0.005
 # So few results cannot show their own noise apart from a step, so it is taken to be at most this.
-_FEW_RESULTS, _NOISE_OF_FEW = 8, 0.05
+FEW_RESULTS, _NOISE_OF_FEW = 8, 0.05
 # In standard errors: the evidence for a step, and the distance of a stray result from its neighbours.
 _STEP_ERRORS, _STRAY_ERRORS = 4.5, 3.5
 # A result at either end has no neighbour to confirm it, so it must lie this much further out than any stray.
@@ -63,7 +63,7 @@ def _noise(logs: Times) -> float:
     jumps = np.abs(np.diff(logs))
     usual = jumps[jumps <= 4 * np.median(jumps)]
     noise = max(_LEAST_NOISE, math.sqrt(np.square(usual).mean() / 2))
-    return min(noise, _NOISE_OF_FEW) if len(logs) < _FEW_RESULTS else noise
+    return min(noise, _NOISE_OF_FEW) if len(logs) < FEW_RESULTS else noise
 
 
 def _cuts(logs: Times, noise: float) -> list[int]:

@@ -27,6 +27,11 @@ def test_a_benchmark_without_a_candidate_has_times_and_rates_and_no_verdict(repo
     assert [each.speedup for each in report.saved.trials] == [1, 1]
 
 
+def test_both_rates_are_shown_with_the_share_of_the_nearer_peak(report_of):
+    (row,) = report_of(result(sized("self", 100, 1, 1, flops=4.5e9), peaks=PEAKS)).rows()
+    assert [row.cells[title] for title in ("TFLOP/s", "GB/s", "peak")] == ["4.50", "100", "50%"]
+
+
 def test_its_noise_is_no_finding_but_a_candidate_named_self_keeps_its_verdict(report_of):
     noisy = trial("self", 1, 1, verdict="inconclusive", seconds_to_decide=20.0)
     assert report_of(result(noisy, trial())).conclusion == "2 trials: 1 ok, 1 faster."
