@@ -36,7 +36,7 @@ import numpy as np, qsabench
 @qsabench.benchmark(rows=range(1, {count} + 1))
 def root(rows):
     x = np.random.default_rng(0).random((rows, 777))
-    return qsabench.Case(inputs=(x,), control=lambda x: x**0.5, candidates={{"sqrt": np.sqrt}}, bytes=x.nbytes)
+    return qsabench.Case(inputs=(x,), control=lambda x: x**0.5, candidates={{"sqrt": np.sqrt}})
 """
 TUNED = """
 import numpy as np, qsabench
