@@ -44,7 +44,7 @@ class Transformer(nn.Module):
 
 
 def build(width=None, depth=None, tokens=None):
-    usual = (2048, 4, 4096) if mx.default_device() == mx.gpu else (128, 2, 32)
+    usual = (2048, 2, 4096) if mx.default_device() == mx.gpu else (128, 2, 32)
     width, depth, tokens = width or usual[0], depth or usual[1], tokens or usual[2]
     model = Transformer(width, depth)
     model.set_dtype(mx.bfloat16)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
 from qsabench.arrays import converted, dtype_name, finish, is_array, to_numpy
 from qsabench.models.calls import arrays_in, map_arrays
@@ -38,8 +37,9 @@ def with_inputs_for(loaded: ModuleWithInputs, seed: int) -> ModuleWithInputs:
 def _redrawn(array: Any, given: Any, random: np.random.Generator) -> Any:
     if "float" not in dtype_name(array) or not is_array(given):
         return array
-    values = to_numpy(given)
-    if not _is_noise(values) or not np.array_equal(to_numpy(array * 1), values):
+    # Copies are read, since on CUDA reading an array moves it to slower memory.
+    values = to_numpy(given * 1)
+    if not np.array_equal(to_numpy(array * 1), values) or not _is_noise(values):
         return array
     mean, spread = values.mean(dtype=np.float64), values.std(dtype=np.float64)
     return converted(random.normal(mean, spread, values.shape).astype(np.float32), array)
@@ -47,6 +47,9 @@ def _redrawn(array: Any, given: Any, random: np.random.Generator) -> Any:
 
 def _is_noise(values: Any) -> bool:
     """Normally distributed, with no likeness between neighbours, as a schedule or a picture has."""
+    # It takes most of a second to import, and most commands never get here.
+    from scipy import stats
+
     sample = values.reshape(-1)[:_MOST_VALUES].astype(np.float64)
     if len(sample) < _FEWEST_VALUES or not np.isfinite(sample).all() or not sample[1:-1].std():
         return False

@@ -37,10 +37,12 @@ class Work:
 class PhaseWork(Work):
     loaded: Model
     phase_of: Callable[[Any], Phase]
+    # Each has read its tokenizer.
+    _passages: dict[int, LanguageModel] = field(default_factory=dict)
 
     def start(self, variant: Variant, seed: int) -> Iterator[Any]:
         if isinstance(self.loaded, LanguageModel):
-            phase = self.phase_of(replace(self.loaded, passage=seed))
+            phase = self.phase_of(self._passages.setdefault(seed, replace(self.loaded, passage=seed)))
         else:
             phase = self.phase_of(with_inputs_for(self.loaded, seed))
         arguments = phase.arguments(variant)
