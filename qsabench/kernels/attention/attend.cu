@@ -6,6 +6,13 @@
 // these in turn, in the same registers. The groups fall out of step by themselves, so that one's softmax
 // overlaps the others' products.
 //
+// A score costs as many cycles of the exponential unit as of the tensor cores, and about six instructions in
+// all, which are the limit. These are no quicker: two groups with a deeper pipeline, barriers that make the
+// groups take turns, products in halves, and polynomials for some exponentials.
+//
+// compute-sanitizer's racecheck reports the copy that refills a stage's key scales against the reads before
+// it. A barrier orders those, at which one lane arrives for each warp.
+//
 // Blocks must not form clusters: matmul/wgmma.cu says why.
 
 constexpr int ROWS = 64 * GROUPS;

@@ -1,7 +1,18 @@
 """QSA's kernels on NVIDIA GPUs, with the signatures and the meaning of plain.py's functions.
 
 Each raises ValueError for arguments that `unsupported` refuses. Those in `PORTABLE` need compute
-capability 8.0 or later, and the others need Hopper.
+capability 8.0 or later, and the others need Hopper. Of the builds for 8.0, only the PTX of `attend` has run,
+on an H100.
+
+Selection is scores.cu and then top.cu, for each chunk of rows. MLX frees a graph's temporaries only when the
+graph ends, so the chunks share one workspace, and each launch takes an output of the one before to keep them
+in order. Eight rows are interleaved there, so that a warp's stores are contiguous. Scores are stored as
+streaming data, since most are never read. The result is held twice when there are several chunks.
+
+Attention is attend.cu for over 32 rows on Hopper, and otherwise attend_row.cu. While multiprocessors would be
+idle, up to 33 blocks of threads share a list, and combine.cu joins their partial softmaxes.
+
+No kernel uses clusters: matmul/wgmma.cu says why.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,10 @@
 """QSA's fast kernels on Apple GPUs, with the signatures of plain.py.
 
 Each raises ValueError for arguments that `unsupported` refuses. Ask `probe` before trusting one on a Mac.
+
+The products fill their matrices through `thread_elements()`. Apple does not specify which lane holds which
+element, so the kernels and the emulation assume the layout that MLX's own matmul assumes, and the probe fails
+on a GPU that has another. No kernel has more than 256 threads or 9 KiB of threadgroup memory.
 """
 
 from collections.abc import Callable
