@@ -61,7 +61,7 @@ COMMANDS = [
     "run bench.py --out run.json",
     "check bench.py --budget 1 --out check.json",
     "gate bench.py --base HEAD",
-    "tune tuned.py --out table.json",
+    "tune tuned.py --table table.json",
     "golden record bench.py --out golden.jsonl",
     "golden check golden.jsonl",
     "model net.py:build --patch accelerate --out model.json",
