@@ -3,13 +3,19 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
 
+from qsabench.case.case import Candidate, Case
+from qsabench.checks.inputs import GuardedInputs
 from qsabench.clocks.calls import Workload
 from qsabench.clocks.timer import Timer
 from qsabench.result.derive import judged
 from qsabench.result.settings import Settings
+from qsabench.result.trial import Trial
+from qsabench.trial.pipeline import run_trial
 from qsabench.trial.sampling import sample_blocks
+from qsabench.trial.setup import Setup
 from qsabench.trial.warm_up import warm_up
 from tests.trial.test_sampling import Machine
 
@@ -56,3 +62,15 @@ def test_it_also_shortens_the_warm_up(candidate_ms, rounds):
     timer, works, calls = sides(100, lambda call: candidate_ms)
     warm_up(timer, list(works.values()), Settings())
     assert next(calls) - 1 == rounds
+
+
+def test_a_whole_trial_of_a_tenfold_win_makes_few_slow_calls():
+    machine = Machine(jitter=0.005)
+
+    def side(ms):
+        return Candidate(lambda x: machine.work(ms) or 2 * x)
+
+    inputs = GuardedInputs([np.random.default_rng(0).random((8, 8))])
+    setup = Setup(Case(control=np.abs), inputs, Settings(), machine.clock)
+    trial = run_trial(Trial(id="a/b", group="a", variant="b", status="skipped"), setup, side(100), side(10))
+    assert (trial.verdict, trial.warnings) == ("faster", []) and machine.clock.seconds() < 2.6
