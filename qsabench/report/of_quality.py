@@ -1,5 +1,6 @@
 """A result whose trials have a `quality`, as a report of speed against error."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from qsabench.result.ids import bracketed
 from qsabench.result.quality import FLOOR_MARGIN, Likeness, Quality, quality_of
 from qsabench.result.schema import Result
 from qsabench.result.trial import Trial
+from qsabench.stats.verdict import log_threshold
 
 _COLUMNS = [
     Column("speedup"),
@@ -33,7 +35,7 @@ _LEGENDS = {
     "top-1": "rows whose top choices agree",
     "floor": f"the error over what rounding alone does, at the worst step; within is up to {FLOOR_MARGIN}x",
     "memory": "the most in use, weights included",
-    "best": "no other setting is both faster and nearer",
+    "best": "no other setting beats it on both speed and error",
 }
 _MOST_MODULES, _MOST_SENTENCES = 10, 8
 
@@ -46,20 +48,16 @@ def setting_name(trial: Trial) -> str:
     return trial.variant + bracketed({key: trial.params.get(key) for key in trial.candidate_params})
 
 
-def unbeaten(trials: Sequence[Trial], qualities: Mapping[str, Quality]) -> set[str]:
-    """The ids of the timed trials that no other one beats on both speed and error."""
-    points = {
-        each.id: (each.speedup, qualities[each.id].loss)
-        for each in trials
-        if each.speedup and each.id in qualities
-    }
-    return {
-        name
-        for name, (speedup, loss) in points.items()
-        if not any(
-            other != (speedup, loss) and other[0] >= speedup and other[1] <= loss for other in points.values()
-        )
-    }
+def unbeaten(trials: Sequence[Trial], qualities: Mapping[str, Quality], threshold: float) -> set[str]:
+    """The ids of the timed trials that no other one beats. Speeds within the threshold count as equal."""
+    timed = [each for each in trials if each.speedup and each.id in qualities]
+
+    def beats(one: Trial, other: Trial) -> bool:
+        gain, same = math.log((one.speedup or 1) / (other.speedup or 1)), log_threshold(threshold)
+        saved = qualities[other.id].loss - qualities[one.id].loss
+        return gain >= -same and saved >= 0 and (gain > same or saved > 0)
+
+    return {trial.id for trial in timed if not any(beats(other, trial) for other in timed)}
 
 
 def report_of_quality(as_run: Report, result: Result) -> Report:
@@ -69,7 +67,7 @@ def report_of_quality(as_run: Report, result: Result) -> Report:
         cases[trial.case].append(trial)
     sections, arrays, modules, sentences = [], [], [], []
     for case, trials in cases.items():
-        best = unbeaten(trials, qualities) if len(trials) > 1 else set()
+        best = unbeaten(trials, qualities, result.threshold) if len(trials) > 1 else set()
         shown = [_row(rows[each.id], each, qualities.get(each.id), each.id in best) for each in trials]
         own = {setting_name(each): qualities[each.id] for each in trials if each.id in qualities}
         charts = charts_of(own, {setting_name(each): each.speedup for each in trials})
