@@ -37,7 +37,7 @@ Revision = Annotated[str | None, o.option("NAME", "MODEL's branch, tag or commit
     "filter",
     *o.MEASURING,
     budget="A trial's sampling time. [default: 20, or 3 with --loop]",
-    warmup="Warm-up runs a side. [default: 1]",
+    warmup="Warm-up runs a side. [default: 0]",
     clock="queued includes the host's work, as tokens a second do. [default: queued]",
     timeout="A trial's hard limit. [default: 3600]",
 )

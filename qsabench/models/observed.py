@@ -15,10 +15,13 @@ from qsabench.models.graph import operations
 from qsabench.models.phases import Phase
 from qsabench.models.variant import Variant
 
+# Watching a call takes the host longer than making it, and later decode steps repeat these.
+_MOST_CALLS = 4
+
 
 @dataclass(frozen=True)
 class Observed:
-    """A run's outputs, a digest of their bits and of each call's MLX operations, and its Python calls."""
+    """A run's outputs, a digest of their bits, and its first calls' MLX operations and Python functions."""
 
     outputs: Leaves
     bits: str
@@ -37,7 +40,7 @@ class Observed:
             functions[frame.f_code] += event == "call"
 
         def around(call: ModuleCall) -> Any:
-            if call.path != ROOT:
+            if call.path != ROOT or len(graphs) == _MOST_CALLS:
                 return call.proceed()
             profiler = sys.getprofile()
             sys.setprofile(count)
