@@ -215,7 +215,7 @@ class Process(Protocol):
 
 
 class Autograd(Protocol):
-    """Backward passes."""
+    """Backward passes, and what else training leaves behind."""
 
     def asks_for_gradient(self, array: Array) -> bool:
         return False
@@ -231,6 +231,10 @@ class Autograd(Protocol):
     def without_traces(self, fn: Callable[..., Any], inputs: Sequence[Array]) -> Callable[..., Any]:
         """`fn`, undoing what a call leaves on `inputs` besides their values. The clock spans it."""
         return fn
+
+    def statistics_saved(self, value: object) -> Callable[[], object] | None:
+        """If `value` is a module, a function that puts back what calls update, such as running means."""
+        return None
 
     def watching_gradients(self, inputs: Sequence[Array]) -> AbstractContextManager[Mapping[int, Gradient]]:
         """A block that notes the gradients which reach `inputs`, by their ids."""

@@ -3,6 +3,7 @@
 import copy
 import io
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
@@ -111,6 +112,14 @@ class MlxArrays(Library):
     def plain(self, array: Array) -> Array:
         with self.working_on(array):
             return array if type(array) is mx.array else mx.stop_gradient(array)
+
+    def statistics_saved(self, value: object) -> Callable[[], object] | None:
+        nn = sys.modules.get("mlx.nn")
+        if not (nn and issubclass(type(value), nn.Module)):
+            return None
+        # A module keeps them as frozen parameters, and a call replaces them.
+        module = cast(Any, value)
+        return partial(dict.update, module, {key: module[key] for key in module._no_grad if key in module})
 
     def pulled_back(
         self, fn: Callable[..., list[Array]], arrays: Sequence[Array], upstream: Callable[[Array], Array]

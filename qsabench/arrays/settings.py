@@ -7,7 +7,8 @@ import gc
 import os
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -42,6 +43,16 @@ def restore(before: Snapshot) -> list[str]:
         if setting[1] and _differs(name, setting, before):
             setting[1](before[name])
     return changed(before)
+
+
+@contextmanager
+def kept() -> Iterator[None]:
+    """Put the settings back after the block."""
+    before = snapshot()
+    try:
+        yield
+    finally:
+        restore(before)
 
 
 def steers_kernels(name: str) -> bool:

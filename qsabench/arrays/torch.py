@@ -2,9 +2,9 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import ml_dtypes
@@ -26,6 +26,8 @@ from qsabench.arrays.library import (
 from qsabench.arrays.mapped import lies_in_file
 
 _WORD = 2**32 - 1
+# A larger buffer is a table or a weight.
+_MOST_STATISTICS = 2**16
 _IS_FILE = WeakKeyDictionary[Any, bool]()
 
 
@@ -113,6 +115,20 @@ class TorchArrays(Library):
 
     def watching_gradients(self, inputs: Sequence[Array]) -> AbstractContextManager[Mapping[int, Gradient]]:
         return torch_gradients.watching([each for each in inputs if each.requires_grad and each.is_leaf])
+
+    def statistics_saved(self, value: object) -> Callable[[], object] | None:
+        if not issubclass(type(value), torch.nn.Module):
+            return None
+        buffers = cast(Any, value).buffers(recurse=False)
+        saved = [
+            (x, self.copy(x)) for x in buffers if type(x) is torch.Tensor and x.numel() <= _MOST_STATISTICS
+        ]
+        return lambda: [self._put_back(*each) for each in saved]
+
+    def _put_back(self, buffer: Array, saved: Array) -> None:
+        with suppress(RuntimeError, ValueError):
+            if buffer.shape == saved.shape and not torch.equal(buffer, saved):
+                self.overwrite(buffer, saved)
 
     def pulled_back(
         self, fn: Callable[..., list[Array]], arrays: Sequence[Array], upstream: Callable[[Array], Array]

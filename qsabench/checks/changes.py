@@ -230,6 +230,12 @@ def _thinned(values: Values) -> Any:
     return xp.where(is_kept, x, x ^ x if x.dtype == (x == x).dtype else x // 2)
 
 
+def _raised(values: Values) -> Any:
+    """Some zeros turned to one, which turns a mask on. The first of each row stays."""
+    is_kept = (values.noise() < 0.6) | values.at(-1, lambda positions: positions == 0)
+    return values.library.cast(~is_kept, values.x.dtype)
+
+
 def _one_lower(values: Values) -> Any:
     x = values.x
     return values.xp.where((values.noise() < 0.5) & (x > 1), x - 1, x)
@@ -260,6 +266,7 @@ EDGES = (
     Way(
         "with some entries lower", Rank.FIRST, lambda t: t.is_constant and t.is_whole and t.low > 0, _thinned
     ),
+    Way("with some entries one", Rank.FIRST, lambda t: t.is_constant and not (t.is_float or t.low), _raised),
     Way("with a row of zeros", Rank.USUAL, _is_unordered, _row_of(lambda _: 0)),
     Way("with far smaller values", Rank.USUAL, _is_data, _far_smaller),
     Way("with larger values", Rank.USUAL, _is_data, _times(7)),
@@ -274,12 +281,18 @@ EDGES = (
     Way("with outliers", Rank.USUAL, _is_unordered, _outliers),
     Way("of another length", Rank.USUAL, lambda t: t.is_normalised and t.low < 0 < t.high, _times(3)),
     # Whole numbers in floats may still be ids, which wrap round when they are negative.
+    Way("with fractions", Rank.USUAL, lambda t: t.is_float and _are_ids(t), _shifted(lambda v: v.about(0.3))),
     Way("negated", Rank.USUAL, lambda t: t.is_float and _are_ids(t) and not t.has_places, lambda v: -v.x),
-    Way("with a row masked", Rank.USUAL, lambda t: t.is_mask, _row_masked),
+    Way("with a row masked", Rank.USUAL, lambda t: t.is_mask and not t.is_normalised, _row_masked),
     Way("with lower ids", Rank.USUAL, lambda t: _are_ids(t) and not t.sorted_axes, _thinned),
     Way("with some entries one lower", Rank.USUAL, _are_counts, _one_lower),
     Way("with its ids in another order", Rank.USUAL, lambda t: t.is_range, lambda v: v.rolled(v.x, -1)),
-    Way("with one value in each row", Rank.USUAL, lambda t: t.is_normalised and t.low >= 0, _peaked),
+    Way(
+        "with one value in each row",
+        Rank.USUAL,
+        lambda t: t.is_normalised and t.low >= 0 and not t.is_whole,
+        _peaked,
+    ),
     Way("far above zero", Rank.WIDER, _is_free, _shifted(_offset)),
     Way("with huge negative values", Rank.WIDER, _is_unordered, _huge_and_negative),
     Way("with tiny values", Rank.WIDER, _is_data, _times(2**-24)),

@@ -128,6 +128,10 @@ class Judge:
             return self._telling[variation.key]
         return self._run_control(variation)
 
+    def reads(self, operand: Operand) -> bool:
+        """Whether the control has been seen to respond to `operand`."""
+        return operand in self._read
+
     def compare(self, expected: Expected, outputs: StoredLeaves) -> Numerics:
         # Rechecks, and the configs of a race, mostly give the same bits, which need judging once.
         if (bits := outputs.bits) not in expected.judged:
@@ -181,7 +185,8 @@ class Judge:
         except Refused:
             return None
         found = Expected(variation, Kept(outputs, again), _extents(outputs))
-        if found.non_finite > self.given.non_finite or not any(x.finite for x in found.extents.values()):
+        # A control that gives only zeros has mostly overflowed or underflowed.
+        if found.non_finite > self.given.non_finite or all(each.is_blank for each in found.extents.values()):
             return None
         if variation.is_special:
             return found if self._has_meaning(found, outputs) else None

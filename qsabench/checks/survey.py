@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from itertools import cycle
+from functools import cached_property
+from itertools import cycle, islice
 
 from qsabench.arrays.exchange import StoredLeaves
 from qsabench.checks.attempts import Fatal, Refused
@@ -18,6 +19,7 @@ _COMPUTE = "Compute the outputs from the inputs in every call."
 _OPT_OUT = "If the candidate need not handle such inputs, say so with `domain=`."
 # So many inputs of the first rank are tried even if the time is up, unless one alone would take it all.
 _FEWEST_FIRST = 3
+_MOST_UNREAD = 8
 
 
 class Outcome(Enum):
@@ -74,6 +76,8 @@ class Survey:
         self.checked: list[str] = []
         self.refused: list[str] = []
         self.narrow: list[Sighting] = []
+        self.dependent: list[str] = []
+        self._dependent: set[Operand] = set()
         self.followed: list[Variation] = []
         self.prepared: dict[Operand, Sighting] = {}
         self.blank = {place for place, each in judge.given.extents.items() if each.is_blank}
@@ -127,6 +131,15 @@ class Survey:
             if variation is GIVEN and number and self._seconds() > end:
                 break
 
+    @cached_property
+    def read_alone(self) -> list[str]:
+        """The arrays that only the candidate reads, such as a saved mean. They may depend on the others."""
+        changes = (x for x in self._variations if x.kind is Kind.ANY and not self._judge.reads(x.operands[0]))
+        found = map(self._sighting, islice(changes, _MOST_UNREAD))
+        return [
+            x.variation.operands[0].name for x in found if x and x.has_moved and x.outcome is Outcome.UNJUDGED
+        ]
+
     @property
     def _shows_nothing(self) -> bool:
         places = [place for place, each in self._judge.given.extents.items() if each.count]
@@ -134,7 +147,9 @@ class Survey:
 
     def _try_each(self, variations: Iterable[Variation]) -> None:
         for variation in variations:
-            if variation.key not in self._tried and self.prepared.keys().isdisjoint(variation.operands):
+            settled = {place for operand in (*self._dependent, *self.prepared) for place in operand.given}
+            is_settled = any(not settled.isdisjoint(operand.given) for operand in variation.operands)
+            if variation.key not in self._tried and not is_settled:
                 self._tried.add(variation.key)
                 if found := self._sighting(variation):
                     self._record(found)
@@ -195,6 +210,10 @@ class Survey:
         again = self._sighting(variation.drawn_again(), is_rebuilt) if variation.operands else None
         if again and again.outcome is Outcome.AGREED:
             return
+        if variation.change and self.read_alone:
+            self.dependent.append(variation.name)
+            self._dependent.update(variation.operands)
+            return
         is_first_to_show = worst is not None and worst.output in map(str, self.blank)
         if variation.kind is Kind.ALIKE or self._is_strict or is_first_to_show:
             self._judge.check_control_repeats()
@@ -213,12 +232,17 @@ class Survey:
         found = self._sighting(variation, is_rebuilt=True) if self._rival.rebuilt else None
         if found and found.outcome is Outcome.DIFFERED:
             self._accuse(found, is_rebuilt=True)
-        elif operand.traits.is_constant and (not found or found.outcome is Outcome.IGNORED):
+        elif self._is_forgotten(operand) and (not found or found.outcome is Outcome.IGNORED):
             message = (
                 f"The candidate ignores {operand.name}, which is right only while that is constant. If it "
                 "prepares that array beforehand, build it with `Deferred`."
             )
             raise fail("mismatch", message, counterexample=variation.name)
+
+    def _is_forgotten(self, operand: Operand) -> bool:
+        """Whether it is a constant, and no part of an argument that was prepared whole, such as a module."""
+        arguments = {place.route[:1] for x in self.prepared if not x.traits.is_constant for place in x.given}
+        return operand.traits.is_constant and any(place.route[:1] not in arguments for place in operand.given)
 
     def _reads(self, operand: Operand) -> bool:
         """Whether any change moves the candidate. One that takes only a sum misses a change of order."""
@@ -229,6 +253,6 @@ class Survey:
     def _mismatch(self, found: Sighting, lead: str) -> Failed:
         variation, problem = found.variation, found.numerics.problem
         where = "" if variation is GIVEN else f" on {variation.name}"
-        advice = f" {_OPT_OUT}" if variation.kind is Kind.EDGE else ""
+        advice = f" {_OPT_OUT}" if variation.operands else ""
         message = f"{lead}{where}: {problem}{advice}"
         return fail("mismatch", message, numerics=found.numerics, counterexample=variation.name)

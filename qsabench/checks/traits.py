@@ -93,7 +93,8 @@ def traits_of(array: Array) -> Traits:
         is_mask=not is_constant and bool(is_whole) and low == 0 and high <= 1,
         has_places=bool(masks) or has_many_zeros or (bool(is_whole) and low in (-1, -100)),
         has_many_zeros=has_many_zeros,
-        is_normalised=not is_whole and _is_normalised(x, rows, low, precision_of(array).step),
+        is_normalised=(not is_whole or (high == 1 and not is_constant))
+        and _is_normalised(x, rows, low, precision_of(array).step),
         is_range=bool(is_whole) and count > 2 and high - low + 1 == count and _is_sorted(rows.reshape(1, -1)),
         is_symmetric=x.ndim > 1 and x.shape[-2] == width and _is_symmetric(rows),
         sorted_axes=tuple(

@@ -14,6 +14,7 @@ import numpy as np
 from qsabench.arrays import Array, converted, library_of
 from qsabench.arrays.walk import Place
 from qsabench.arrays.writing import CANNOT_WRITE
+from qsabench.base.privacy import scrub
 from qsabench.checks import changes
 from qsabench.checks.changes import Change, Rank, Values
 from qsabench.checks.precision import precision_of
@@ -42,7 +43,7 @@ class Operand:
 
     @property
     def name(self) -> str:
-        return str(next(iter(self.given)))
+        return scrub(str(next(iter(self.given))))
 
     @cached_property
     def example(self) -> Array:
@@ -63,8 +64,10 @@ class Operand:
 
     @property
     def has_alike(self) -> bool:
-        is_single = math.prod(self.example.shape) == 1
-        return not is_single and self.can_vary and changes.has_alike(self.traits)
+        if (count := math.prod(self.example.shape)) == 1 or not self.can_vary:
+            return False
+        # Two equal values may be one number twice, as in the halves of a table.
+        return changes.has_alike(self.traits) and not (count == 2 and self.traits.is_constant)
 
     def changed(self, change: Change, random: np.random.Generator) -> dict[Place, Array]:
         values = Values(*working_values(self.example), self.traits, precision_of(self.example).step, random)
@@ -135,6 +138,9 @@ def variations_of(operands: Sequence[Operand], draws: bool, is_isolated: bool) -
         found.append(all_at_once(alike))
     found += [Variation("with other values", Kind.ALIKE, rank, (each,), changes.alike) for each in alike]
     found += [edge for each in operands for edge in _edges(each, is_isolated)]
+    if draws:
+        # Noise that is laid out like an input falls on other elements when the strides change.
+        found = [each for each in found if not each.layout]
     return sorted(found + last, key=lambda variation: variation.rank)
 
 

@@ -29,6 +29,7 @@ from qsabench.result.derive import stored_estimate
 from qsabench.result.ids import bracketed, label
 from qsabench.result.schema import Peaks, Result
 from qsabench.result.trial import SIDES, Trial
+from qsabench.result.warnings import listed
 from qsabench.stats.verdict import log_threshold
 
 RATES = ("TFLOP/s", "GFLOP/s", "GB/s")
@@ -141,6 +142,8 @@ def _notes(result: Result, timed: list[Trial]) -> list[str]:
         names = [name for name in dict.fromkeys(getattr(trial, field) for trial in having) if name]
         if 0 < len(names) <= _MOST_IMPLEMENTATIONS:
             notes.append(f"{title}: {'; '.join(names)}.")
+    if prepared := dict.fromkeys(name for trial in timed for name in trial.inputs_prepared):
+        notes.append(f"Taken to be prepared beforehand, since a candidate ignores it: {listed(prepared)}.")
     return notes + _on_the_controls_own_code(timed, len(result.trials))
 
 

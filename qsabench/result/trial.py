@@ -251,6 +251,8 @@ class Trial(Record):
             interval = " ({:.3f} to {:.3f})".format(*self.speedup_ci) if self.speedup_ci else ""
             parts.append(f"{self.speedup:.3f}x{interval}")
         parts += [f"{side} {ms:.4g} ms" for side in SIDES if (ms := self.median_ms(side))]
+        if self.inputs_prepared:
+            parts.append(f"prepared beforehand: {' '.join(self.inputs_prepared[:4])}")
         if self.warnings:
             parts.append(f"warnings: {' '.join(each.code for each in self.warnings)}")
         return ", ".join(parts) + (f". {self.error}" if self.error else "")

@@ -194,8 +194,17 @@ class Narrow(Known):
     inputs: list[str]
     problem: str
     text = (
-        "The candidate is right on the given inputs, but wrong on {inputs}. On the first, {problem} "
-        "`gate` and `check` fail on that. If it need not handle such inputs, say so with `domain=`."
+        "The sides agree on the given inputs, but not on {inputs}. On the first, {problem} "
+        "`gate` and `check` fail on that. If such inputs need no handling, say so with `domain=`."
+    )
+
+
+class DependentInputs(Known):
+    inputs: list[str]
+    arrays: list[str]
+    text = (
+        "The sides differ on {inputs}. That proves nothing if {arrays}, which only the candidate reads, is "
+        "computed from it. To check the candidate there, compute that array in the call or in a `Deferred`."
     )
 
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from qsabench.arrays import loaded
 from qsabench.arrays import settings as process_settings
 from qsabench.arrays.exchange import StoredLeaves
-from qsabench.arrays.walk import Role
+from qsabench.arrays.walk import Role, objects_in
 from qsabench.base.privacy import scrub
 from qsabench.case.case import Candidate, resolve
 from qsabench.checks import guards
@@ -35,13 +36,21 @@ _MOST_RECHECKS, _RECHECKS_A_BLOCK, _SHARE_FOR_RECHECKS = 300, 16, 0.05
 
 
 @contextmanager
-def inputs_kept(setup: Setup) -> Iterator[None]:
-    """A block for a trial's steps. However it ends, the inputs hold their own values afterwards."""
+def inputs_kept(setup: Setup, *sides: object) -> Iterator[None]:
+    """A block for a trial's steps. However it ends, the inputs hold their own values afterwards.
+
+    So do the running statistics of the modules among them and behind `sides`, which an edge would spoil.
+    """
+    held = objects_in((setup.inputs.values, sides), Role.HELD)
+    restores = [restore for each in held for x in loaded() if (restore := x.statistics_saved(each))]
     try:
         yield
     except BaseException:
         setup.inputs.restore()
         raise
+    finally:
+        for restore in restores:
+            restore()
 
 
 def check(
@@ -115,12 +124,14 @@ def warnings_of(pair: Pair) -> list[Caution]:
         (known.ZeroOutput, [place for place, each in outputs.items() if each.finite]),
     ):
         if places:
-            found.append(kind(paths=list(map(str, places))))
+            found.append(kind(paths=[scrub(str(place)) for place in places]))
     if unopened := [*pair.judge.inputs.unopened, *pair.control.unopened, *pair.candidate.unopened]:
-        found.append(known.UnopenedObjects(places=list(dict.fromkeys(unopened))))
+        found.append(known.UnopenedObjects(places=list(map(scrub, dict.fromkeys(unopened)))))
     if survey.narrow:
         names, first = [each.variation.name for each in survey.narrow], survey.narrow[0].numerics.problem
         found.append(known.Narrow(inputs=names, problem=scrub(first or "")))
+    if survey.dependent:
+        found.append(known.DependentInputs(inputs=survey.dependent, arrays=survey.read_alone))
     return found + pair.warnings
 
 

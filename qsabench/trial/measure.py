@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from qsabench.arrays import generators_kept
+from qsabench.arrays import settings as process_settings
 from qsabench.case.case import Case, Entry, Fastest, resolve
 from qsabench.case.tolerance import Tolerance
 from qsabench.checks.failure import Failed, fail, users_code
@@ -61,7 +62,7 @@ def measure(
     setup = Setup(case, GuardedInputs(inputs), settings)
     limit = time_limit(settings.timeout) if "timeout" in options else nullcontext()
     try:
-        with generators_kept(), inputs_kept(setup), limit:
+        with generators_kept(), process_settings.kept(), inputs_kept(setup, control), limit:
             if isinstance(control, Fastest):
                 control.ranking = rank_options(setup, control)
             with users_code("set-up"):

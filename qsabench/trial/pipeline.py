@@ -21,7 +21,7 @@ def run_trial(blank: Trial, setup: Setup, control: Candidate, candidate: Candida
     """Fill in `blank`, which holds the trial's names. A fault in the user's code becomes its status."""
     recorder = Recorder(blank, setup, control, candidate)
     try:
-        with inputs_kept(setup), own_code():
+        with inputs_kept(setup, control.fn, candidate.fn), own_code():
             pair = check(setup, setup.judge(control, candidate), candidate)
             timed = time_pair(pair, setup, blank.id)
             check_again(pair, setup, timed.speeds)
@@ -36,7 +36,7 @@ def check_trial(
     """Check without timing, on as many inputs as fit in `seconds`. Any difference is a mismatch."""
     recorder, end = Recorder(blank, setup, control, candidate), setup.wall.seconds() + seconds
     try:
-        with inputs_kept(setup), own_code():
+        with inputs_kept(setup, control.fn, candidate.fn), own_code():
             pair = check(setup, setup.judge(control, candidate), candidate, is_strict=True)
             pair.survey.recheck(_RECHECKS, seconds / 10)
             pair.survey.try_others(end - setup.wall.seconds(), Rank.WIDER)

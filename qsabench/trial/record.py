@@ -6,7 +6,6 @@ from typing import Any
 
 from qsabench.arrays.fingerprint import leaves_fingerprint
 from qsabench.arrays.walk import Leaves
-from qsabench.base.privacy import scrub
 from qsabench.case.case import Candidate
 from qsabench.checks.failure import Failure, users_code
 from qsabench.checks.pair import Pair
@@ -36,9 +35,9 @@ class Recorder:
         survey = pair.survey
         return self._trial(
             [*warnings_of(pair), *(timed.warnings if timed else [])],
-            inputs_checked=list(map(scrub, survey.checked)),
-            inputs_refused=list(map(scrub, survey.refused)),
-            inputs_prepared=[scrub(operand.name) for operand in survey.prepared],
+            inputs_checked=survey.checked,
+            inputs_refused=survey.refused,
+            inputs_prepared=[operand.name for operand in survey.prepared],
             **pair.numerics.stored(),
             **(self._rates() | _times(timed) | self._arms(pair, timed) if timed else more),
         )

@@ -336,3 +336,46 @@ def test_a_check_compares_gradients_under_a_random_upstream_gradient():
     doubled.vjp(lambda x, upstream, _: mx.full(x.shape, 2.0))
     assert trial_of(lambda x: x * 2, doubled, mx.array(X)).status == "ok"
     assert "gradient" in trial_of(lambda x: x * 2, doubled, mx.array(X), wide=True).counterexample.input
+
+
+def test_an_array_that_only_the_candidate_reads_may_depend_on_the_others():
+    trial = trial_of(lambda x, _: x - x.mean(0), lambda x, mean: x - mean, X, X.mean(0), wide=True)
+    assert (trial.status, codes(trial)) == ("ok", ["dependent_inputs"])
+
+
+def test_a_module_that_is_prepared_whole_may_hold_constants():
+    layer = {"w": W, "scale": np.ones(16, np.float32)}
+    folded = W * 1
+    trial = trial_of(lambda x, p: x * p["w"] * p["scale"], lambda x, _: x * folded, X, layer)
+    assert trial.inputs_prepared == ["inputs[1].w", "inputs[1].scale"] and "prepared beforehand" in str(trial)
+    assert (
+        trial_of(lambda x, p: x * p["w"] * p["scale"], lambda x, p: x * p["w"], X, layer).status == "mismatch"
+    )
+
+
+def test_a_mask_that_hides_nothing_may_not_be_ignored():
+    trial = trial_of(lambda x, hidden: np.where(hidden, 0, x), lambda x, _: x * 1, X, np.zeros(16, bool))
+    assert "ignores inputs[1]" in trial.error
+
+
+@pytest.mark.parametrize("library", ["torch", "mlx"])
+def test_a_modules_running_statistics_are_put_back(library):
+    if library == "torch":
+        torch = pytest.importorskip("torch")
+        layer, x = torch.nn.BatchNorm1d(16).requires_grad_(False), torch.tensor(X)
+    else:
+        layer, x = pytest.importorskip("mlx.nn").BatchNorm(16), mx.array(X)
+    assert qsabench.measure(layer, lambda x: layer(x) + 0, x, blocks=1, warmup=0).status == "ok"
+    assert layer.running_var.tolist() == [1] * 16
+
+
+def test_a_setting_is_put_back_when_the_candidate_raises():
+    before = np.geterr()
+    assert qsabench.measure(np.abs, lambda x: np.seterr(under="raise") / 0, X).status == "error"
+    assert np.geterr() == before
+
+
+def test_a_private_key_does_not_name_an_input():
+    key = "https://bob:hunter2@example.com/w"
+    trial = trial_of(lambda d: abs(d[key]), lambda d: d[key] * 1, {key: POSITIVE})
+    assert narrow_on(trial) and "hunter2" not in trial.model_dump_json()

@@ -23,7 +23,7 @@ def take_work(pair: Pair, speeds: Speeds) -> list[Caution]:
         warnings.append(OnlyViews())
     elif speeds.near_empty:
         warnings.append(NearEmpty())
-    if not pair.survey.has_moved and speeds.speedup > _NOTABLE_SPEEDUP:
+    if not pair.survey.has_moved and (speeds.speedup > _NOTABLE_SPEEDUP or pair.survey.refused):
         if "control" not in speeds.near_empty and (
             speeds.near_empty or speeds.speedup > _IMPLAUSIBLE_SPEEDUP
         ):

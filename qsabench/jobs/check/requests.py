@@ -12,6 +12,7 @@ import numpy as np
 
 from qsabench.arrays import dtype_name, is_array, is_float, to_numpy
 from qsabench.base.errors import InputError
+from qsabench.base.privacy import scrub
 from qsabench.case.case import Candidate
 from qsabench.case.tolerance import Tolerance
 from qsabench.checks.failure import Failed
@@ -209,4 +210,4 @@ def _fresh_work(session: Session, case: int) -> ControlWork:
 def _described(name: str, array: Any) -> GivenArray:
     is_tiny = math.prod(array.shape) <= _MOST_VALUES
     values = plain(to_numpy(array).reshape(-1).tolist()) if is_tiny else None
-    return GivenArray(name=name, shape=list(array.shape), dtype=dtype_name(array), values=values)
+    return GivenArray(name=scrub(name), shape=list(array.shape), dtype=dtype_name(array), values=values)
