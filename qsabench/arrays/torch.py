@@ -123,12 +123,13 @@ class TorchArrays(Library):
         saved = [
             (x, self.copy(x)) for x in buffers if type(x) is torch.Tensor and x.numel() <= _MOST_STATISTICS
         ]
-        return lambda: [self._put_back(*each) for each in saved]
+        return partial(self._put_back, saved)
 
-    def _put_back(self, buffer: Array, saved: Array) -> None:
-        with suppress(RuntimeError, ValueError):
-            if buffer.shape == saved.shape and not torch.equal(buffer, saved):
-                self.overwrite(buffer, saved)
+    def _put_back(self, saved: Sequence[tuple[Array, Array]]) -> None:
+        for buffer, values in saved:
+            with suppress(RuntimeError, ValueError):
+                if buffer.shape == values.shape and not torch.equal(buffer, values):
+                    self.overwrite(buffer, values)
 
     def pulled_back(
         self, fn: Callable[..., list[Array]], arrays: Sequence[Array], upstream: Callable[[Array], Array]
