@@ -13,6 +13,15 @@
 // and Y = silu(gate) * value is half as wide. With RESIDUAL, Y = residual + gate * product. The gate is one
 // row, or with INDEXED a table from which each row of Y picks its own.
 //
+// Tensor maps are made on the device, in a scratch output, because MLX has no addresses while it builds a
+// graph. A finished tile waits in spare registers, and is stored while the next one is multiplied.
+//
+// With the best tiles the tensor cores are always busy and the chip runs below its top clock, so only less
+// energy makes it faster. Large tiles move the fewest bytes for each product, and decoding in registers costs
+// energy for every row of tiles. Tiles have unusual heights to fill the last wave: on 132 multiprocessors,
+// 4181 x 5376 is 3.98 waves of 168 x 256, but 5.25 of 128 x 256. Walk 0 reads all of W for each row of tiles,
+// and is bound by memory when a wave spans less than a row, as is a last band of one row.
+//
 // Blocks must not form clusters. MLX reuses a CUDA graph by swapping its kernels, and ordinary kernels that
 // run after one with clusters can then give wrong results, with no error.
 
