@@ -16,7 +16,7 @@ from workloads import chain, chain_input
 
 import qsabench
 from qsabench.machine.environment import describe_environment
-from qsabench.result.history import PastRun, PastTrial, history_of
+from qsabench.result.history import PastRun, PastTrial, history_of, quiet_ms
 
 COMMITS, SLOWDOWN_PCT = 20, 15
 
@@ -54,7 +54,9 @@ def real(has_control: bool, budget: float) -> Measure:
         work = chain(SLOWDOWN_PCT if is_slow else 0)
         if has_control:
             return PastTrial.of(qsabench.measure(chain(0), work, chain_input(), budget=budget))
-        return PastTrial("ok", "wall", None, qsabench.timeit(work, chain_input(), budget=budget).median_ms)
+        return PastTrial(
+            "ok", "wall", None, quiet_ms(qsabench.timeit(work, chain_input(), budget=budget).samples_ms)
+        )
 
     return measure
 

@@ -20,12 +20,15 @@ _COLUMNS = [
     Column("at", "word"),
 ]
 _LEGEND = (
-    "The oldest commit is on the left. | = a step to another level, of at least "
+    "Times are those of undisturbed calls, with the oldest commit on the left. "
+    "| = a step to another level, of at least "
     f"{SMALLEST_STEP_PCT}%. x = a failure. The verdict is on the last step, or on a failure that lasts."
 )
 _BARS, _MOST_BARS = "▁▂▃▄▅▆▇█", 20
 # Bars and charts span at least this factor, so that noise looks flat.
 _LEAST_SPAN = 1.2
+# The control shares a step if it moves by this part of it.
+_SHARED = 0.5
 
 
 def report_of_history(history: History) -> Report:
@@ -107,13 +110,14 @@ def _in_words(step: Step) -> str:
     before, after = step.time_ms
     text = f"At {_short(step.commit)} its time went from {words.duration(before)} to {words.duration(after)}"
     text += f" ({words.change(100 * (after / before - 1))})"
-    if step.found_in == "speedup" and step.speedup:
+    control = step.control_ms[1] / step.control_ms[0] if step.control_ms else 1
+    if step.found_in == "time" and abs(math.log(control)) > _SHARED * abs(math.log(after / before)):
+        change = words.change(100 * (control - 1))
+        text += f", and the control's by {change}, so look at shared code or the machine"
+    elif step.speedup:
         text += ", and its speedup from {} to {}".format(
             *(words.speedup(each, None) for each in step.speedup)
         )
-    elif step.control_ms:
-        change = words.change(100 * (step.control_ms[1] / step.control_ms[0] - 1))
-        text += f", and the control's by {change}, so look at shared code or the machine"
     if step.changes:
         text += f". Also changed there: {'; '.join(step.changes)}"
     return text + (". Only one result shows it so far." if step.results_since == 1 else ".")

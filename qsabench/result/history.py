@@ -8,12 +8,12 @@ from itertools import pairwise
 
 from pydantic import BaseModel
 
-from qsabench.result.alone import is_alone, solo_timing
+from qsabench.result.alone import is_alone
 from qsabench.result.sameness import device_of, environment_changes
 from qsabench.result.schema import Environment, Result
 from qsabench.result.settings import Settings
 from qsabench.result.trial import FAILED, Status, Trial
-from qsabench.stats.steps import find_steps
+from qsabench.stats.steps import find_steps, noise_of
 
 FORMAT = "qsabench-history/1"
 
@@ -32,19 +32,25 @@ class PastTrial:
     @classmethod
     def of(cls, trial: Trial) -> "PastTrial":
         # Which of a GPU's two clocks decides can change from run to run.
-        queued = trial.by_clock.get("queued") if trial.clock == "device" else None
-        figure = cls(trial.status, "queued" if queued else trial.clock, trial.input_hash)
-        if trial.status != "ok":
-            return figure
-        if is_alone(trial):
-            median_ms = alone.median_ms if (alone := solo_timing(trial)) else None
-            return replace(figure, time_ms=queued.candidate_ms if queued else median_ms)
-        if queued:
-            return replace(
-                figure, time_ms=queued.candidate_ms, control_ms=queued.control_ms, speedup=queued.speedup
+        queued = trial.by_clock.get("queued") if "device" in trial.by_clock else None
+        found = cls(trial.status, "queued" if queued else trial.clock, trial.input_hash)
+        if trial.status != "ok" or not (trial.control and trial.candidate):
+            return found
+        control_ms, time_ms = (
+            (queued.control_ms, queued.candidate_ms)
+            if queued
+            else (
+                quiet_ms(arm.samples_ms or [arm.median_ms or 0]) for arm in (trial.control, trial.candidate)
             )
-        time_ms, control_ms = trial.median_ms("candidate"), trial.median_ms("control")
-        return replace(figure, time_ms=time_ms, control_ms=control_ms, speedup=trial.speedup)
+        )
+        if is_alone(trial):
+            return replace(found, time_ms=(control_ms + time_ms) / 2)
+        return replace(found, time_ms=time_ms, control_ms=control_ms, speedup=(queued or trial).speedup)
+
+
+def quiet_ms(samples: Sequence[float]) -> float:
+    """The time that a tenth of the samples beat. A busy machine moves it far less than the median."""
+    return sorted(samples)[len(samples) // 10]
 
 
 @dataclass(frozen=True)
@@ -169,13 +175,19 @@ def _median(records: Sequence[PastTrial | TrackPoint], name: str) -> float | Non
 
 
 def _steps(points: list[TrackPoint], runs: list[tuple[PastRun, PastTrial]]) -> list[Step]:
-    """The speedup cancels the machine's changes, so it comes first. The time shows what it hides."""
-    shares = [1 / point.speedup for point in points if point.speedup]
-    by_speedup = find_steps(shares) if len(shares) == len(points) else []
-    cuts = [0]
-    for start, end in pairwise([0, *by_speedup, len(points)]):
-        cuts += [start + at for at in find_steps([point.time_ms or 0 for point in points[start:end]])]
-        cuts.append(end)
+    """The speedup cancels the machine's drift, and the time shows what slows both sides.
+
+    The steadier of the two is searched first, and the other between its steps.
+    """
+    series = {"time": [point.time_ms or 0 for point in points]}
+    if len(points) > 1 and all(point.speedup for point in points):
+        series = {"speedup": [1 / (point.speedup or 1) for point in points]} | series
+        series = dict(sorted(series.items(), key=lambda each: noise_of(each[1])))
+    found_in: dict[int, str] = {}
+    for name, costs in series.items():
+        for start, end in pairwise([0, *sorted(found_in), len(points)]):
+            found_in |= {start + at: name for at in find_steps(costs[start:end], noise_of(costs))}
+    cuts = [0, *sorted(found_in), len(points)]
 
     def levels(name: str, start: int, cut: int, end: int) -> tuple[float, float] | None:
         before, after = _median(points[start:cut], name), _median(points[cut:end], name)
@@ -184,7 +196,7 @@ def _steps(points: list[TrackPoint], runs: list[tuple[PastRun, PastTrial]]) -> l
     return [
         Step(
             commit=points[cut].commit,
-            found_in="speedup" if cut in by_speedup else "time",
+            found_in=found_in[cut],
             **{name: levels(name, start, cut, end) for name in ("time_ms", "control_ms", "speedup")},
             results_since=len(points) - cut,
             changes=_changes(runs[cut - 1], runs[cut]),

@@ -21,12 +21,12 @@ _PAST_STRAYS = 1.5
 _SHORTEST_SLOW_LEVEL, _LARGEST_STRAY = 3, math.log(1.6)
 
 
-def find_steps(costs: Sequence[float]) -> list[int]:
+def find_steps(costs: Sequence[float], least_noise: float = 0.0) -> list[int]:
     """The index of the first result on each new level. The costs are positive, and higher is slower."""
     if len(costs) < 2:
         return []
     logs = np.log(costs)
-    noise = _noise(logs)
+    noise = max(noise_of(costs), least_noise)
     distance = np.abs(logs - np.median(sliding_window_view(np.pad(logs, 2, "edge"), 5), axis=1))
     kept = np.flatnonzero(distance <= _STRAY_ERRORS * noise)
     cuts = [0, *(int(kept[cut]) for cut in _cuts(logs[kept], noise)), len(logs)]
@@ -58,12 +58,14 @@ def _placed(logs: Times, start: int, cut: int, end: int) -> int:
     return start + 1 + int(np.cumsum(np.abs(both - before) - np.abs(both - after))[:-1].argmin())
 
 
-def _noise(logs: Times) -> float:
+def noise_of(costs: Sequence[float]) -> float:
     """One result's standard deviation, from the differences of neighbours without steps and strays."""
-    jumps = np.abs(np.diff(logs))
+    if len(costs) < 2:
+        return _NOISE_OF_FEW
+    jumps = np.abs(np.diff(np.log(costs)))
     usual = jumps[jumps <= 4 * np.median(jumps)]
     noise = max(_LEAST_NOISE, math.sqrt(np.square(usual).mean() / 2))
-    return min(noise, _NOISE_OF_FEW) if len(logs) < FEW_RESULTS else noise
+    return min(noise, _NOISE_OF_FEW) if len(costs) < FEW_RESULTS else noise
 
 
 def _cuts(logs: Times, noise: float) -> list[int]:

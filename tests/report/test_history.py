@@ -52,6 +52,15 @@ def test_each_kind_of_step_is_marked_at_its_commit():
     assert [chart.marks for chart in report.sections[0].charts] == [{7: "0707070"}] * 3 + [{}]
 
 
+def test_a_busy_machine_is_no_step_but_a_control_that_changed_is():
+    for n in range(16):
+        busy = trial("self", 1, 1)
+        for side in ("control", "candidate"):
+            busy[side]["samples_ms"][8:] = [3.0 if n >= 5 else 1.0] * 24
+        store(n, busy, trial("a", 1.5 if n >= 9 else 2))
+    assert steps() == {"op/self": [], "op/a": [("09", "speedup")]}
+
+
 def test_unlike_machines_are_apart_and_repeats_count_once():
     for n in range(10):
         store(n, trial("self", 1, 1))
