@@ -51,7 +51,7 @@ def _has_plain_gap(rounds: Sequence[Sequence[Reading]]) -> bool:
     if len(rounds) < 2 or len(rounds[0]) != 2:
         return False
     quick, slow = sorted([each.ms for each in side] for side in zip(*rounds[-2:], strict=True))
-    return min(slow) >= PLAIN_RATIO * max(quick) and slow[1] >= _SETTLED * slow[0]
+    return bool(min(slow) >= PLAIN_RATIO * max(quick) and slow[1] >= _SETTLED * slow[0])
 
 
 def _is_settled(readings: Sequence[Reading]) -> bool:
