@@ -15,7 +15,7 @@ from qsabench.lossy.trajectory import Trajectory, run_once
 from qsabench.stats.estimate import t_quantile
 
 # The share of other seeds that should meet the tolerance too, going by the spread of those that were tried.
-_OTHER_SEEDS = 0.99
+_OTHER_SEEDS = 0.999
 # Fewer seeds say too little of that spread.
 _FEWEST_SEEDS = 6
 _UPPER_LIMITS = ("max_abs", "relative_rmse", "kl", "worst_kl")
