@@ -63,6 +63,8 @@ class NumpyArrays(Library):
         return array.astype(dtype, copy=False)
 
     def unpacked(self, array: Array) -> Any:
+        if array.dtype.kind in "SUT":
+            return array.tolist()
         # JAX gives the gradient of an integer as such an array, which has a shape and no bytes.
         return f"float0 {list(array.shape)}" if array.dtype.names == ("float0",) else None
 

@@ -1,4 +1,4 @@
-"""The benchmark against vLLM and SGLang, as far as it goes without a GPU or the peers."""
+"""The benchmark against vLLM, SGLang and FlashInfer, as far as it goes without a GPU or the peers."""
 
 import sys
 import zipfile
@@ -11,7 +11,12 @@ from tests.conftest import ON_GPU, ROOT
 
 sources = pytest.importorskip("benchmarks._qsa_peers_sources")
 
-MODULES = (sources.VLLM_ATTENTION, sources.VLLM_INDEXER, sources.SGLANG_ATTENTION)
+MODULES = (
+    sources.VLLM_ATTENTION,
+    sources.VLLM_INDEXER,
+    sources.SGLANG_ATTENTION,
+    sources.FLASHINFER_ATTENTION,
+)
 HEADER = "launcher();\nnamespace fast_topk_detail {\nkernel();\n}  // namespace fast_topk_detail\nhost();\n"
 
 
@@ -29,6 +34,7 @@ def test_the_sources_are_fetched_once(tmp_path, monkeypatch):
                     wheel.writestr(name, HEADER)
 
     monkeypatch.setattr(sources.subprocess, "run", run)
+    monkeypatch.setattr(sources, "_build_flashinfer", lambda scratch, library: library.touch())
     for _ in range(2):
         sources.fetch(tmp_path)
     (unit,) = compiled
@@ -50,5 +56,5 @@ def test_a_file_is_loaded_without_its_engine(tmp_path):
 @pytest.mark.skipif(ON_GPU, reason="with a GPU it would fetch the peers")
 def test_every_case_is_skipped_without_a_gpu(cli):
     trials = cli.json("run", ROOT / "benchmarks/qsa_peers.py", "--set", "peers=peers")["trials"]
-    assert [trial["status"] for trial in trials] == ["skipped"] * 13
+    assert [trial["status"] for trial in trials] == ["skipped"] * 18
     assert not (cli.folder / "peers").exists()

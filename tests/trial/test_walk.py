@@ -203,3 +203,11 @@ def test_a_subclass_counts_by_the_memory_that_it_has_filled(is_lazy, status):
         return out
 
     assert qsabench.measure(lambda x: x * 2, later, torch.arange(8.0), **QUICK).status == status
+
+
+@pytest.mark.parametrize(("shift", "status"), [(0, "ok"), (1, "mismatch")])
+def test_an_array_of_text_is_compared_word_by_word(shift, status):
+    def labelled(by):
+        return lambda x: (x * 2, (x + by).astype(str))
+
+    assert qsabench.measure(labelled(0), labelled(shift), np.arange(8.0), **QUICK).status == status
