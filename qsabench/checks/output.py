@@ -177,17 +177,23 @@ class Output:
             self.advice = _MAY_BE_ROUNDING
         return remaining or problem
 
+    def _moves_everywhere(self, moved: list[Array], limits: Precision) -> bool:
+        """One huge element that cancels can make up all of a relative RMSE, but not of the local one."""
+        control = self._arrays()[0]
+        return any(local_error(control, each, limits).rms >= _MOST_ROUNDING / 2 for each in moved)
+
     def _beyond(self, limits: Precision, kind: Kind, probes: Probes, noise: list[Difference]) -> str | None:
         # The largest of a few moves is about twice the usual one.
         found, moves = self.found, 2 * probes.step
         gain = max([1, *(each.relative_rmse / moves for each in noise)])
         largest = max([found.largest, *(each.max_abs / moves for each in noise)])
         self._pointer = found
-        # Where rounding moves the whole output, an element's neighbours say nothing of its size.
-        is_all_moved = gain > 2 and gain * moves >= _MOST_ROUNDING
-        if (problem := self._over(limits.rms * gain, limits.worst * largest)) or is_all_moved:
+        if problem := self._over(limits.rms * gain, limits.worst * largest):
             return problem
         moved = [each[self.place] for each in probes.outputs]
+        # Where rounding moves the whole output, an element's neighbours say nothing of its size.
+        if gain > 2 and gain * moves >= _MOST_ROUNDING and self._moves_everywhere(moved, limits):
+            return None
         error = local_error(*self._arrays(), limits, probes=moved, step=probes.step, near=self._near(kind))
         for name, value, limit in (("an", error.worst, limits.worst), ("an rms", error.rms, limits.rms)):
             if value > limit:

@@ -35,6 +35,11 @@ def test_a_planted_error_is_found(plant, dtype):
     assert [seed for seed in range(6) if not rates.is_found(plant, dtype, seed)] == []
 
 
+@pytest.mark.parametrize(("plant", "seed"), [("element", 45), ("row", 73), ("tile", 6)])
+def test_one_huge_element_that_cancels_excuses_no_other(plant, seed):
+    assert rates.is_found(plant, "bfloat16", seed)
+
+
 @pytest.mark.parametrize("dtype", rates.DTYPES)
 @pytest.mark.parametrize("operation", rates.REORDERINGS)
 def test_another_order_passes(operation, dtype):
