@@ -18,7 +18,7 @@ BLOCKS = {f"blocks.{at}" for at in range(3)}
 
 
 def replaces(model):
-    nn.quantize(model, 64, 4)
+    nn.quantize(model, 32, 4)
 
 
 def changes_classes(model):

@@ -25,7 +25,7 @@ from tests.lossy.toy import pairs_of, quality_from, setting_of
 
 
 def four_bits(model):
-    nn.quantize(model, 64, 4)
+    nn.quantize(model, 32, 4)
 
 
 def test_the_figures_are_those_of_a_plain_script(toy):

@@ -91,7 +91,7 @@ QUANTISE = """
 import mlx.nn as nn
 
 def patch(model, bits=4):
-    nn.quantize(model, 64, bits)
+    nn.quantize(model, 32, bits)
 """
 
 

@@ -153,7 +153,7 @@ def test_a_slow_model_is_called_few_times(write, monkeypatch):
         def __call__(self, x): return CALLS.append(1) or super().__call__(x)
     def build(): return Counted(nn.Linear(64, 64)), (mx.random.normal((8, 64)),)
     """
-    patch = write("change.py", "import mlx.nn as nn\ndef patch(model): nn.quantize(model, bits=8)")
+    patch = write("change.py", "import mlx.nn as nn\ndef patch(model): nn.quantize(model, 32, 8)")
     trial = trials(write("slow.py", source) + ":build", patch, {"relative_rmse": 0.1})["forward"]
     assert trial.status == "ok" and trial.inputs_checked and trial.candidate.peak_memory_bytes
     # The tests' settings add a warm-up call of each side.
