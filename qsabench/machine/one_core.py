@@ -28,12 +28,15 @@ def on_one_core(core: int | None = None) -> Iterator[None]:
     if sys.platform != "linux" or not stat.exists():
         yield
         return
-    allowed = os.sched_getaffinity(0)
-    _move_threads({int(stat.read_bytes().rpartition(b")")[2].split()[_LAST_CORE]) if core is None else core})
+    allowed, policy = os.sched_getaffinity(0), os.sched_getscheduler(0)
+    core = int(stat.read_bytes().rpartition(b")")[2].split()[_LAST_CORE]) if core is None else core
+    # Under the usual policy a woken thread takes the core at once. The number of such switches then makes up
+    # part of a call's time, and hides part of a change in its work.
+    _move_threads({core}, os.SCHED_BATCH if policy == os.SCHED_OTHER else policy)
     try:
         yield
     finally:
-        _move_threads(allowed)
+        _move_threads(allowed, policy)
 
 
 def shared_core() -> int | None:
@@ -69,8 +72,9 @@ def _other_threads_ns() -> dict[str, int]:
     return found
 
 
-def _move_threads(cores: set[int]) -> None:
+def _move_threads(cores: set[int], policy: int) -> None:
     for thread in Path("/proc/self/task").iterdir():
         # It may have ended, or a sandbox may forbid this.
         with suppress(OSError):
             os.sched_setaffinity(int(thread.name), cores)
+            os.sched_setscheduler(int(thread.name), policy, os.sched_getparam(int(thread.name)))

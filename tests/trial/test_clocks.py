@@ -88,15 +88,15 @@ def test_outputs_without_a_finite_value_draw_a_warning():
 
 @pytest.mark.skipif(sys.platform != "linux" or mx.default_device() != mx.cpu, reason="not for a Mac or a GPU")
 def test_one_core_lasts_only_for_the_timing():
-    allowed, seen = os.sched_getaffinity(0), []
+    allowed, policy, seen = os.sched_getaffinity(0), os.sched_getscheduler(0), []
 
     def note(x):
-        seen.append(len(os.sched_getaffinity(0)))
+        seen.append((len(os.sched_getaffinity(0)), os.sched_getscheduler(0)))
         return x + 1
 
     qsabench.measure(note, note, np.ones(4), blocks=8, warmup=0, repeats=1, one_core=True)
-    assert seen.count(1) >= 32
-    assert os.sched_getaffinity(0) == allowed
+    assert seen.count((1, os.SCHED_BATCH if policy == os.SCHED_OTHER else policy)) >= 32
+    assert (os.sched_getaffinity(0), os.sched_getscheduler(0)) == (allowed, policy)
 
 
 def test_a_run_of_interrupted_calls_does_not_convict_an_honest_candidate():
