@@ -19,9 +19,11 @@ def is_view_of_file(array: Any) -> bool:
     return isinstance(array, mmap.mmap) if owner is None else is_view_of_file(owner)
 
 
-def lies_in_file(address: int) -> bool:
-    """For an array that does not name it. Only Linux says. Memory that processes share is no file."""
-    mappings = _SHARED.findall(_MAPS.read_text(errors="surrogateescape")) if _MAPS.exists() else []
+def may_lie_in_file(address: int) -> bool:
+    """For an array that borrows its memory. Only Linux can rule a file out. Shared memory is no file."""
+    if not _MAPS.exists():
+        return True
+    mappings = _SHARED.findall(_MAPS.read_text(errors="surrogateescape"))
     return any(
         int(start, 16) <= address < int(end, 16) and (writable != "w" or Path(path).is_file())
         for start, end, writable, path in mappings

@@ -23,7 +23,7 @@ from qsabench.arrays.library import (
     Setting,
     Unopened,
 )
-from qsabench.arrays.mapped import lies_in_file
+from qsabench.arrays.mapped import may_lie_in_file
 
 _WORD = 2**32 - 1
 # A larger buffer is a table or a weight.
@@ -232,7 +232,7 @@ def _is_file(storage: Any) -> bool:
     if storage.device.type != "cpu" or storage.resizable():
         return False
     if storage not in _IS_FILE:
-        _IS_FILE[storage] = lies_in_file(storage.data_ptr())
+        _IS_FILE[storage] = may_lie_in_file(storage.data_ptr())
     return _IS_FILE[storage]
 
 

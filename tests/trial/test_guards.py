@@ -6,7 +6,6 @@ Every candidate here is scripted to be the faster, so only a guard stands betwee
 import dataclasses
 import itertools
 import random
-import sys
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -120,9 +119,10 @@ MAPPED = {
 
 @pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
 @pytest.mark.parametrize("kind", MAPPED)
-def test_the_guards_never_write_to_a_mapped_file(tmp_path, kind):
-    if "tensor" in kind and sys.platform != "linux":
-        pytest.skip("Only Linux says whether a tensor's memory is a file.")
+@pytest.mark.parametrize("lists_mappings", [True, False])
+def test_the_guards_never_write_to_a_mapped_file(tmp_path, monkeypatch, kind, lists_mappings):
+    if not lists_mappings:
+        monkeypatch.setattr("qsabench.arrays.mapped._MAPS", tmp_path / "none")
     np.save(file := tmp_path / "x.npy", floats(np, 8, 8))
     seen = {file.read_bytes()}
 
