@@ -168,11 +168,12 @@ def _add_piece(total: Difference, start: int, a: Any, b: Any, library: Arithmeti
 
 def _add_equal_piece(total: Difference, a: Any, b: Any) -> bool:
     """A short cut for the usual piece of a state or a copy: the same bits on both sides, all finite."""
-    if a.tobytes() != b.tobytes() or not math.isfinite(peak := float(np.abs(a).max())):
+    if a.tobytes() != b.tobytes() or not math.isfinite(peak := max(float(a.max()), -float(a.min()))):
         return False
     total.count, total.equal = total.count + len(a), total.equal + len(a)
     total.equal_bits, total.finite = total.equal_bits + len(a), total.finite + len(a)
-    total.control.add(peak, float(np.square(a.astype(np.float64) / peak).sum()) if peak else 0.0)
+    scaled = np.divide(a, peak or 1.0, dtype=np.float64)
+    total.control.add(peak, float(np.einsum("i,i", scaled, scaled)))
     return True
 
 

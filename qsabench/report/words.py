@@ -44,11 +44,15 @@ def time(ms: float, interval: tuple[float, float] | None) -> str:
 def change(percent: float | None, interval: tuple[float, float] | None = None) -> str:
     if percent is None:
         return ""
-    text = f"{percent:+.1f}%" if abs(percent) < 100 else f"{'+' * (percent > 0)}{figure(percent)}%"
+    text = f"{percent:+.1f}%" if abs(percent) < 100 else f"{_signed(percent)}%"
     if not interval:
         return text
     low, high = interval
-    return f"{text} {_plus_minus(percent - low, high - percent) or f'({low:+.3g} to {high:+.3g})'}"
+    return f"{text} {_plus_minus(percent - low, high - percent) or f'({_signed(low)} to {_signed(high)})'}"
+
+
+def _signed(value: float) -> str:
+    return f"{value:+.3g}" if abs(value) < 100 else f"+{figure(value)}" if value > 0 else figure(value)
 
 
 def error(relative_rmse: float | None, equal_fraction: float | None) -> str:

@@ -173,7 +173,9 @@ class Session:
         job = self.job
         if not self.capture_takers:
             if job.capture not in (None, "sample") or job.tensor_names:
-                raise InputError(f"{job.target} uses no capture. Give its function a `capture` argument.")
+                raise InputError(
+                    f"{job.target} uses no capture: none of its functions has a `capture` argument."
+                )
             return None
         # These import MLX, which the command's own process does without.
         from qsabench.capture.load import load_capture

@@ -95,6 +95,7 @@ def test_a_lopsided_interval_shows_its_ends(most, text):
 def test_so_does_that_of_a_change_or_a_time():
     assert words.change(12.0, (10.0, 14.5)) == "+12.0% ±2.5%"
     assert words.change(12.0, (-3.0, 171.0)) == "+12.0% (-3 to +171)"
+    assert words.change(655.0, (367.0, 1120.0)) == "+655% (+367 to +1120)"
     assert words.time(1.0, (0.5, 2.0)) == "1.00 ms (500 µs to 2.00 ms)"
 
 
