@@ -48,10 +48,12 @@ def _arguments(error: BaseException) -> tuple[tuple[Any, ...], dict[str, Any]]:
     call = next(
         x for x in ast.walk(tree) if isinstance(x, ast.Call) and (x.end_lineno, x.end_col_offset) == span
     )
-    # `partial` collects the arguments without making the call, and merges those of a kernel that is one.
+    # `partial` collects the arguments without making the call.
     collect = ast.Call(ast.Name("__partial__", ast.Load()), [call.func, *call.args], call.keywords)
     code = compile(ast.fix_missing_locations(ast.Expression(collect)), place.filename, "eval")
     bound = eval(code, {**frame.f_globals, **frame.f_locals, "__partial__": partial})
+    while isinstance(inner := bound.func, partial):
+        bound = partial(inner.func, *inner.args, *bound.args, **inner.keywords | bound.keywords)
     return bound.args, bound.keywords
 
 
