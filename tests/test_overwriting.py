@@ -19,7 +19,11 @@ WRITERS = [
     for each in params
     if (flag := each.opts[0]) in ("--out", "--emit", "--table")
 ]
-NEEDED = {"gate": ["--base", "main"], "tune": ["--set", "note=tuned", "--table", "table.json"]}
+NEEDED = {
+    "gate": ["--base", "main"],
+    "tune": ["--set", "note=tuned", "--table", "table.json"],
+    "model": ["--patch", "int8", "--tolerance", "relative_rmse=0.1"],
+}
 
 
 def shard(number):

@@ -191,7 +191,7 @@ def test_refusals_give_their_reason(kernel, x, weight, config, reason):
 
 
 def test_unknown_kernel_is_an_error():
-    with pytest.raises(ValueError, match="choose from mpp, mpp_pieces, simdgroup"):
+    with pytest.raises(ValueError, match="choose from mpp, mpp_pieces, mpp_layer, simdgroup"):
         metal.unsupported("wgmma", X, W, FIRST["mpp"])
 
 

@@ -147,7 +147,7 @@ def test_sources_are_written_for_apples_compiler(tmp_path):
     sources.write_sources(tmp_path)
     counts = Counter(path.name.partition("-")[0] for path in tmp_path.iterdir())
     qsa = {"rotate": 9, "score_row": 3, "score_tile": 3, "top": 2, "attend": 6, "merge": 3}
-    expected = {"mpp": 36 + 2, "simdgroup": 8 + 2, "decode": 6, "prepare": 9, "norm": 3}
-    expected |= {"mpp_pieces": 8 + 2, "silu_mul_fp8": 4}
+    expected = {"mpp": 36 + 2, "simdgroup": 8 + 2, "decode": 6, "prepare": 9, "norm": 9}
+    expected |= {"mpp_pieces": 8 + 2, "mpp_layer": 18, "silu_mul_fp8": 4}
     assert counts == expected | {f"qsa_{name}": count for name, count in qsa.items()}
     assert all("template [[host_name(" in path.read_text() for path in tmp_path.iterdir())

@@ -22,7 +22,7 @@ STRIP_BARRIER = "simdgroup_barrier(mem_flags::mem_threadgroup);"
 
 # Each is a case, a text, its replacement, and what the error must say.
 ERRORS = {
-    "no edge test on the store": (MPP, "if (row < rows && column < columns) y", "y", OUT_OF_BOUNDS),
+    "no edge test on the store": (MPP, "if (row < rows && column < columns) {", "{", OUT_OF_BOUNDS),
     "fixed slice of a cut tile": (MPP, "tile.rows == TILE_M && ", "", OUT_OF_BOUNDS),
     "fixed k over a remainder": (
         replace(MPP, shape=(37, 45, 40)),
@@ -46,7 +46,7 @@ ERRORS = {
     "bare decltype": (MPP, "metal::remove_addrspace_t<decltype(w_first)>", "decltype(w_first)", "Metal 4.1"),
     "implicit bfloat": (
         MPP,
-        "finished(epilogue, sums[i], y, at, column)",
+        "finished(epilogue, static_cast<float>(sums[i]), y, at, row, column)",
         "sums[i]",
         "no match for .operator=|no viable overloaded .=",
     ),
@@ -79,7 +79,7 @@ WRONG_ANSWERS = {
     "sums not cleared": (MPP, "  clear_sums(sums);", ""),
     "row for column": (replace(MPP, shape=(32, 64, 64)), "position[1]", "position[0] % 16"),
     "walk repeats tiles": (MPP, "first + within % height", "first"),
-    "pieces repeat": (PIECES, "group % (TILE_N / PIECE)", "group / (TILE_N / PIECE)"),
+    "pieces repeat": (PIECES, "group % (TILE_N / PIECE_N)", "group / (TILE_N / PIECE_N)"),
     "no barrier before staging": (SIMDGROUP, f"{BARRIER}  // The last", "//"),
     "no barrier after staging": (SIMDGROUP, f"{BARRIER}  // The new", "//"),
     "no barrier before the result": (SIMDGROUP, f"{BARRIER}  // The storage", "//"),

@@ -5,6 +5,7 @@ import sys
 from functools import partial
 
 import pytest
+from wrapt.importer import ImportHookFinder
 
 from qsabench import arrays
 from qsabench.worker.after_import import for_each_library
@@ -13,6 +14,9 @@ from qsabench.worker.after_import import for_each_library
 @pytest.fixture(autouse=True)
 def _modules_as_libraries(monkeypatch):
     monkeypatch.setattr(arrays, "adapter", sys.modules.get)
+    # wrapt adds its finder once in a process, and a test that puts `sys.meta_path` back drops it.
+    monkeypatch.setattr("wrapt.importer._post_import_hooks_init", False)
+    monkeypatch.setattr(sys, "meta_path", [x for x in sys.meta_path if not isinstance(x, ImportHookFinder)])
 
 
 def test_every_action_runs_once_in_the_order_given(tmp_path, monkeypatch):
