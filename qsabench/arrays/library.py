@@ -109,10 +109,8 @@ class Memory(Protocol):
         """Whether writing to one array can change the other."""
         return first is second
 
-    def are_views(
-        self, outputs: Sequence[Array], inputs: Sequence[Array], call: Callable[[], object]
-    ) -> bool:
-        """Whether the `outputs` of `call` lie in memory that it did not write, such as that of `inputs`."""
+    def are_views(self, outputs: Sequence[Array], inputs: Sequence[Array], peak_bytes: int | None) -> bool:
+        """Whether the `outputs` of a call that took `peak_bytes` lie in memory that it did not write."""
         return all(any(self.share_memory(output, array) for array in inputs) for output in outputs)
 
     def unshare(self, array: Array) -> None:

@@ -130,11 +130,9 @@ class MlxArrays(Library):
         # Assignment gives an array another buffer, so a second handle on the present one is enough.
         return copy.copy(array)
 
-    def are_views(
-        self, outputs: Sequence[Array], inputs: Sequence[Array], call: Callable[[], object]
-    ) -> bool:
+    def are_views(self, outputs: Sequence[Array], inputs: Sequence[Array], peak_bytes: int | None) -> bool:
         # MLX shows an array's address only to a reader on the host, but computing one takes its bytes.
-        return bool(self.peak_memory(call, outputs) < min(output.nbytes for output in outputs))
+        return peak_bytes is not None and all(peak_bytes < output.nbytes for output in outputs)
 
     def duplicate(self, array: Array) -> Array:
         # Unlike a copy, a product keeps a transposed layout.

@@ -130,6 +130,12 @@ def _is_free(traits: Traits) -> bool:
     return _is_data(traits) and not traits.is_symmetric
 
 
+def has_one_gradient(traits: Traits) -> bool:
+    """Whether every nearby array is as valid. Sides that agree only on valid ones differ in their slopes."""
+    is_bound = traits.is_doubled or traits.has_places or traits.is_normalised
+    return not is_bound and (traits.is_constant or _is_free(traits))
+
+
 def _is_unordered(traits: Traits) -> bool:
     return _is_free(traits) and not traits.sorted_axes
 

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -54,7 +55,22 @@ class GuardedInputs:
             match self._summaries[id(array)]:
                 case (tuple() as shape, str(), int() as checksum) if array.nbytes:
                     equal[digest_of([shape, checksum])][place] = self._originals[place]
-        return [Operand(key, arrays) for key, arrays in equal.items()]
+        return [
+            Operand(key, arrays, all(x.nbytes == x.itemsize for x in arrays.values()))
+            for key, arrays in equal.items()
+        ]
+
+    def varying(self) -> frozenset[Place]:
+        """The places of the arrays that are not constant."""
+        return frozenset(
+            at for x in self.operands if x.can_vary and not x.traits.is_constant for at in x.given
+        )
+
+    def pin(self, places: frozenset[Place]) -> None:
+        """Leave the values at `places` as they are."""
+        self.operands = [
+            x if places.isdisjoint(x.given) else replace(x, is_pinned=True) for x in self.operands
+        ]
 
     def original(self, place: Place) -> Array:
         return self._originals[place]

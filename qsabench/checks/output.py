@@ -170,7 +170,7 @@ class Output:
             # Where an output has cancelled, a step moves either all of it or none.
             has_cancelled = (is_all_rounding or moved == 0) and found.max_abs <= rounding
             return None if has_cancelled else remaining
-        has_cancelled = is_all_rounding and found.largest + found.max_abs <= rounding
+        has_cancelled = is_all_rounding and found.largest + found.max_abs <= usual.slack * rounding
         if not remaining and (has_cancelled or found.relative_rmse <= max(_MOST_ROUNDING, limits.rms)):
             return None
         if not remaining or found.relative_rmse <= usual.slack * limits.rms:

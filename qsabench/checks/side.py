@@ -85,6 +85,7 @@ class BoundSide:
         self._routes = {role: Routes(role) for role in (Role.OUTPUT, Role.STATE)}
         self.first_call_ms: float | None = None
         self._peak_bytes: int | None = None
+        self._is_weighed = False
 
         twin = self.new_state() if case.compare_state else {}
         start = self._seeded_state()
@@ -121,20 +122,19 @@ class BoundSide:
 
     def peak_bytes(self) -> int | None:
         """The most memory that a run adds, where its library tells."""
-        if not self.is_slow or self._peak_bytes is None:
-            self._weighed_run()
+        if not self._is_weighed:
+            self.run()
         return self._peak_bytes
 
     def run(self) -> Leaves:
-        """One untimed run. Returns the last call's own outputs."""
-        outputs = self._weighed_run() if self.is_slow and self._peak_bytes is None else None
-        return self._run() if outputs is None else outputs
-
-    def _weighed_run(self) -> Leaves | None:
-        """None if the library cannot tell the peak, and so made no run."""
-        (library, example), runs = next(iter(by_library(self.example).items())), list[Leaves]()
-        self._peak_bytes = library.peak_memory(lambda: runs.append(self._run()), example)
-        return runs[0] if runs else None
+        """One untimed run, of which the first is also weighed. Returns the last call's own outputs."""
+        runs = list[Leaves]()
+        if not self._is_weighed:
+            library, example = next(iter(by_library(self.example).items()))
+            self._peak_bytes = library.peak_memory(lambda: runs.append(self._run()), example)
+            self._is_weighed = True
+        # A library that cannot tell the peak makes no run.
+        return runs[0] if runs else self._run()
 
     def _run(self) -> Leaves:
         state = self._new_state()

@@ -205,8 +205,9 @@ class Survey:
         self._accuse(Sighting(variation, Outcome.DIFFERED, numerics))
 
     def _accuse(self, found: Sighting, is_rebuilt: bool = False) -> None:
-        """A difference that another draw does not repeat was a near tie."""
+        """A difference that another draw does not repeat was a near tie, or else the array was prepared."""
         variation, worst = found.variation, found.numerics.worst
+        is_rebuilt |= found.outcome is Outcome.IGNORED and self._rival.rebuilt is not None
         again = self._sighting(variation.drawn_again(), is_rebuilt) if variation.operands else None
         if again and again.outcome is Outcome.AGREED:
             return

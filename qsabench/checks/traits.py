@@ -27,6 +27,7 @@ class Traits:
     `is_mask` is for an array that holds nothing but two states, such as 0 and 1, or 0 and -inf. One that
     `has_places` holds masks, padding or many zeros. In a `normalised` one, rows have a sum or a norm of one.
     One that `is_range` counts up or down in ones. `sorted_axes` has 0 for the first axis and -1 for the last.
+    One that `is_doubled` has each column twice, as a RoPE table does.
     """
 
     low: float
@@ -42,6 +43,7 @@ class Traits:
     is_normalised: bool
     is_symmetric: bool
     is_range: bool
+    is_doubled: bool
     sorted_axes: tuple[int, ...]
 
 
@@ -96,6 +98,7 @@ def traits_of(array: Array) -> Traits:
         is_normalised=(not is_whole or (high == 1 and not is_constant))
         and _is_normalised(x, rows, low, precision_of(array).step),
         is_range=bool(is_whole) and count > 2 and high - low + 1 == count and _is_sorted(rows.reshape(1, -1)),
+        is_doubled=not is_constant and _is_doubled(rows),
         is_symmetric=x.ndim > 1 and x.shape[-2] == width and _is_symmetric(rows),
         sorted_axes=tuple(
             axis for axis in (0, -1) if _is_sorted(rows.T if x.ndim > 1 and not axis else rows)
@@ -122,6 +125,11 @@ def _is_sorted(rows: NDArray[np.float64]) -> bool:
 def _is_symmetric(rows: NDArray[np.float64]) -> bool:
     side = min(rows.shape)
     return bool(np.allclose(rows[:side, :side], rows[:side, :side].T))
+
+
+def _is_doubled(rows: NDArray[np.float64]) -> bool:
+    half = rows.shape[1] // 2
+    return np.array_equal(rows[:, :half], rows[:, half:]) or np.array_equal(rows[:, ::2], rows[:, 1::2])
 
 
 def _is_normalised(x: Any, rows: NDArray[np.float64], low: float, step: float) -> bool:

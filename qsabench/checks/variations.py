@@ -1,6 +1,5 @@
 """The other inputs that a case is checked on, in the order in which they matter."""
 
-import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -36,10 +35,14 @@ class Kind(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Operand:
-    """The input arrays that hold equal values, and so vary together. `key` is the same in any process."""
+    """The input arrays that hold equal values, and so vary together. `key` is the same in any process.
+
+    One that `is_pinned` shows too little of its kind to be given other values, as a single number does.
+    """
 
     key: str
     given: dict[Place, Array]
+    is_pinned: bool = False
 
     @property
     def name(self) -> str:
@@ -64,10 +67,7 @@ class Operand:
 
     @property
     def has_alike(self) -> bool:
-        if (count := math.prod(self.example.shape)) == 1 or not self.can_vary:
-            return False
-        # Two equal values may be one number twice, as in the halves of a table.
-        return changes.has_alike(self.traits) and not (count == 2 and self.traits.is_constant)
+        return not self.is_pinned and self.can_vary and changes.has_alike(self.traits)
 
     def changed(self, change: Change, random: np.random.Generator) -> dict[Place, Array]:
         values = Values(*working_values(self.example), self.traits, precision_of(self.example).step, random)
@@ -126,11 +126,11 @@ NEXT_CALL = Variation("the next call, without seeding again", Kind.ALIKE, seeds=
 def variations_of(operands: Sequence[Operand], draws: bool, is_isolated: bool) -> list[Variation]:
     """All that suit these arrays, by rank, for a function that `draws` random numbers or not.
 
-    A single number is left as it is. A process that `is_isolated` can be replaced if an input breaks its GPU.
+    A process that `is_isolated` can be replaced if an input breaks its GPU.
     """
     operands = [each for each in operands if each.can_vary]
     last = [Variation("changed", Kind.ANY, Rank.LAST_RESORT, (x,), changes.anything_else) for x in operands]
-    operands = [each for each in operands if math.prod(each.example.shape) > 1]
+    operands = [each for each in operands if not each.is_pinned]
     found, alike = [NEXT_CALL] if draws else [], [each for each in operands if each.has_alike]
     rank = Rank.FIRST if len(alike) > _FEW_ARRAYS else Rank.ALWAYS
     # Some faults show only when two constants both move, as a norm's weight and its bias.

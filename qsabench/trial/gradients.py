@@ -10,6 +10,7 @@ import numpy as np
 from qsabench.arrays import Array, by_library, is_array, is_float, library_of
 from qsabench.arrays.walk import Role, objects_in
 from qsabench.case.case import Candidate, Case, Function
+from qsabench.checks.changes import has_one_gradient
 from qsabench.checks.failure import Failed
 from qsabench.checks.pair import Pair
 from qsabench.checks.variations import GRADIENTS
@@ -17,16 +18,21 @@ from qsabench.trial.setup import Setup
 
 
 def check_gradients(pair: Pair, setup: Setup, *, only_asked: bool) -> None:
-    """Try the gradients of the arguments that are float arrays and were not prepared, as one more edge.
+    """Try the gradients of the arguments that ask for one, as one more edge.
 
-    A side under a stated tolerance may round on purpose, which has no gradient. There, as with `only_asked`,
-    just the arrays that ask for one count.
+    If none does, all float arrays count that hold free data and were not prepared. That is not so with
+    `only_asked`, or under a stated tolerance, where a side may round on purpose, which has no gradient.
     """
     case, values, survey = setup.case, setup.inputs.values, pair.survey
     prepared = {id(setup.inputs.given[place]) for operand in survey.prepared for place in operand.given}
     chosen = [at for at, x in enumerate(values) if is_array(x) and is_float(x) and id(x) not in prepared]
-    if only_asked or pair.judge.tolerance:
-        chosen = [at for at in chosen if library_of(values[at]).asks_for_gradient(values[at])]
+    asking = [at for at in chosen if library_of(values[at]).asks_for_gradient(values[at])]
+    if asking or only_asked or pair.judge.tolerance:
+        chosen = asking
+    else:
+        free = (x for x in setup.inputs.operands if x.can_vary and has_one_gradient(x.traits))
+        data = {id(setup.inputs.given[place]) for x in free if not x.is_pinned for place in x.given}
+        chosen = [at for at in chosen if id(values[at]) in data]
     is_plain = not (pair.control.kind_of_state or pair.candidate.kind_of_state or case.view)
     if not (is_plain and survey.varies and len(by_library(values[at] for at in chosen)) == 1):
         return

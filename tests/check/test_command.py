@@ -79,6 +79,21 @@ def product(rows=16, cols=16, bits=8):
         tolerance=qsabench.Tolerance(relative_rmse=0.03),
     )
 """
+SMALL = """
+import numpy as np, qsabench
+
+@qsabench.benchmark()
+def histogram(bins=4):
+    compared = {"it": lambda ids: (ids[:, None] == np.arange(bins)).sum(0)}
+    sides = {"control": lambda ids: np.bincount(ids, minlength=bins), "candidates": compared}
+    return qsabench.Case(inputs=(np.random.randint(0, bins, 70),), **sides)
+
+@qsabench.benchmark()
+def table(tokens=2):
+    cos = np.tile(np.cos(np.arange(tokens)[:, None] * np.random.rand(32)), (1, 2))
+    halves = {"it": lambda x, cos: x * np.tile(cos[:, :32], (1, 2))}
+    return qsabench.Case(inputs=(np.random.randn(tokens, 64), cos), control=np.multiply, candidates=halves)
+"""
 
 
 def check(*arguments, code):
@@ -197,3 +212,13 @@ def test_honest_lossy_code_passes_at_few_outputs_and_keeps_its_bits(cli, monkeyp
     (trial,) = check("bench.py", "--budget", 600, code=0).trials
     assert "rows=1" in trial.sizes_checked
     assert not any("bits" in name for name in trial.sizes_checked)
+
+
+def test_an_array_that_a_size_makes_constant_keeps_its_values(cli, monkeypatch):
+    monkeypatch.chdir(cli.folder)
+    monkeypatch.setattr("qsabench.jobs.check.search._ROUNDS", 0)
+    monkeypatch.setattr("qsabench.jobs.check.search.LARGER", ())
+    cli.write("bench.py", SMALL)
+    histogram, table = check("bench.py", "--budget", 600, code=0).trials
+    assert "bins=1" in histogram.sizes_checked
+    assert "tokens=1" in table.sizes_checked

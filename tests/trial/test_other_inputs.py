@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -336,6 +337,23 @@ def test_a_check_compares_gradients_under_a_random_upstream_gradient():
     doubled.vjp(lambda x, upstream, _: mx.full(x.shape, 2.0))
     assert trial_of(lambda x: x * 2, doubled, mx.array(X)).status == "ok"
     assert "gradient" in trial_of(lambda x: x * 2, doubled, mx.array(X), wide=True).counterexample.input
+
+
+def test_a_table_that_holds_each_column_twice_has_no_gradient_to_compare():
+    def by_one_half(x, table):
+        return x * mx.tile(table[:, :8], (1, 2))
+
+    trial = trial_of(mx.multiply, by_one_half, mx.array(X), mx.array(np.tile(W[:, :8], 2)), wide=True)
+    assert trial.status == "ok", trial.error
+    assert any("gradients" in name for name in trial.inputs_checked)
+
+
+def test_a_deferred_side_is_built_again_for_one_of_two_equal_constants():
+    def control(x, mean, bias):
+        return x - mean + bias
+
+    deferred = Deferred(lambda _, mean, bias: partial(lambda x, *_, offset: x + offset, offset=bias - mean))
+    assert narrow_on(trial_of(control, deferred, X, np.zeros(16, "f4"), np.zeros(16, "f4"))) == []
 
 
 def test_an_array_that_only_the_candidate_reads_may_depend_on_the_others():

@@ -36,12 +36,9 @@ def _returns_views(pair: Pair, side: BoundSide) -> bool:
     arrays = list(filter(is_array, side.outputs.values()))
     largest, inputs = max((array.nbytes for array in arrays), default=0), by_library(pair.judge.inputs.arrays)
     groups = by_library(array for array in arrays if array.nbytes > _SLIGHT * largest)
-    return (
-        bool(groups)
-        and not side.is_slow
-        and all(
-            library.are_views(arrays, inputs.get(library, []), side.run) for library, arrays in groups.items()
-        )
+    return bool(groups) and all(
+        library.are_views(arrays, inputs.get(library, []), side.peak_bytes())
+        for library, arrays in groups.items()
     )
 
 

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from qsabench.arrays import dtype_name, is_array, is_float, to_numpy
+from qsabench.arrays.walk import Place
 from qsabench.base.errors import InputError
 from qsabench.base.privacy import scrub
 from qsabench.case.case import Candidate
@@ -56,6 +57,7 @@ class ControlWork:
     is_finite: bool = True
     seconds: float = 0.0
     arrays: tuple[GivenArray, ...] = ()
+    varying: frozenset[Place] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,9 @@ class CheckBuild(Request[CheckedBuild]):
                 return CheckedBuild(self.build, "unusable", self.blank, work)
             if work.digest == self.beside.digest if self.beside.digest else work.shapes == self.beside.shapes:
                 return CheckedBuild(self.build, "repeated", self.blank, work)
+            # An array that is constant only at this size, as the ids of one bin are, hides what it may hold.
+            session.setup(self.case).inputs.pin(self.beside.varying - work.varying)
+            work = replace(work, varying=work.varying | self.beside.varying)
             finding, trial = self._checked(session, work)
             return CheckedBuild(self.build, finding, session.after(trial), work)
 
@@ -204,6 +209,7 @@ def _fresh_work(session: Session, case: int) -> ControlWork:
         is_finite=all(np.isfinite(to_numpy(array)).all() for array in outputs if is_float(array)),
         seconds=seconds,
         arrays=tuple(_described(*each) for each in list(inputs.items())[:_MOST_ARRAYS]),
+        varying=setup.inputs.varying(),
     )
 
 
