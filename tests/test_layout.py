@@ -20,7 +20,7 @@ def test_no_two_classes_share_a_name():
 
 def test_a_command_s_own_process_does_not_load_mlx():
     jobs = ["run", "gate.gate", "tune.tune", "golden.check", "golden.record", "calibrate.calibrate"]
-    jobs += ["doctor.doctor", "check.check"]
+    jobs += ["doctor", "check.check"]
     code = (
         "".join(f"import qsabench.jobs.{job}\n" for job in jobs) + "import sys; print('mlx' in sys.modules)"
     )

@@ -13,7 +13,7 @@ def doctor(*, given: o.Given, output: o.PlainOutput = o.PlainFormat.TABLE) -> No
     from rich.text import Text
 
     from qsabench.cli.output import ShownProgress, print_text, warn, width_of
-    from qsabench.jobs.doctor.doctor import examine
+    from qsabench.jobs.doctor import examine
     from qsabench.report.of_checkup import lines_of_checkup
 
     with ShownProgress() as progress:

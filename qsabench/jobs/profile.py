@@ -14,7 +14,6 @@ from qsabench.result.warnings import ProfileRough
 from qsabench.worker.client import WorkerClient
 from qsabench.worker.job import Job
 from qsabench.worker.process import Launch
-from qsabench.worker.protocol import Request
 from qsabench.worker.session import Session
 
 if TYPE_CHECKING:
@@ -31,54 +30,39 @@ class _Subject:
     variant: "Variant"
 
 
-@dataclass(frozen=True)
-class LoadModel(Request[str]):
+def load_model(session: Session) -> str:
     """Gives the model's name."""
+    from qsabench.models.request import ModelRequest
+    from qsabench.models.variant import patched, stock
 
-    def serve(self, session: Session) -> str:
-        from qsabench.models.request import ModelRequest
-        from qsabench.models.variant import patched, stock
-
-        asked = ModelRequest.of(session.job.params)
-        asked.loaded.require_mlx("profiled")
-        with users_code("patch", (InputError,)):
-            patch = next(iter(asked.patches.values()), None)
-            session.hold(_Subject(asked, patched(asked.loaded, patch) if patch else stock(asked.loaded)))
-        return asked.loaded.name
+    asked = ModelRequest.of(session.job.params)
+    asked.loaded.require_mlx("profiled")
+    with users_code("patch", (InputError,)):
+        patch = next(iter(asked.patches.values()), None)
+        session.hold(_Subject(asked, patched(asked.loaded, patch) if patch else stock(asked.loaded)))
+    return asked.loaded.name
 
 
-@dataclass(frozen=True)
-class ProfileCase(Request[PhaseProfile]):
-    case: int
+def profile_case(session: Session, case: int) -> PhaseProfile:
+    from qsabench.clocks.wall import WallClock
+    from qsabench.models.phases import phase_of
+    from qsabench.models.profile import profile_phase
 
-    def serve(self, session: Session) -> PhaseProfile:
-        from qsabench.clocks.wall import WallClock
-        from qsabench.models.phases import phase_of
-        from qsabench.models.profile import profile_phase
-
-        subject, sizes = session.held(_Subject), session.points[self.case].params
-        phase = phase_of(
-            subject.asked.loaded, sizes.get("prefill"), sizes.get("decode"), sizes.get("batch", 1)
-        )
-        with users_code("model", (InputError,)):
-            return profile_phase(phase, subject.variant, session.job.settings.budget, WallClock())
+    subject, sizes = session.held(_Subject), session.points[case].params
+    phase = phase_of(subject.asked.loaded, sizes.get("prefill"), sizes.get("decode"), sizes.get("batch", 1))
+    with users_code("model", (InputError,)):
+        return profile_phase(phase, subject.variant, session.job.settings.budget, WallClock())
 
 
-@dataclass(frozen=True)
-class WriteBenchmark(Request[tuple[str, str]]):
+def write_benchmark(session: Session, path: str, folder: str) -> tuple[str, str]:
     """Gives the whole path of the modules at `path`, and the text of a benchmark file for them."""
+    from qsabench.models.one_module import benchmark_source
 
-    path: str
-    folder: str
-
-    def serve(self, session: Session) -> tuple[str, str]:
-        from qsabench.models.one_module import benchmark_source
-
-        sizes = [point.params for point in session.points]
-        prompts = list(dict.fromkeys(each["prefill"] for each in sizes if each))
-        model, decodes = session.held(_Subject).asked.loaded.model, any("decode" in each for each in sizes)
-        source, revision = session.job.params["model"], session.job.params.get("revision")
-        return benchmark_source(source, model, self.path, prompts, decodes, self.folder, revision)
+    sizes = [point.params for point in session.points]
+    prompts = list(dict.fromkeys(each["prefill"] for each in sizes if each))
+    model, decodes = session.held(_Subject).asked.loaded.model, any("decode" in each for each in sizes)
+    source, revision = session.job.params["model"], session.job.params.get("revision")
+    return benchmark_source(source, model, path, prompts, decodes, folder, revision)
 
 
 def profile(
@@ -89,16 +73,16 @@ def profile(
         opened = client.opened
         try:
             with gpu_lock([client], progress):
-                name, phases = client.ask(LoadModel()), []
+                name, phases = client.ask(load_model), []
                 # A misspelt path is worth hearing of before the wait.
-                source = client.ask(WriteBenchmark(module, str(emit.parent))) if emit and module else None
+                source = client.ask(write_benchmark, module, str(emit.parent)) if emit and module else None
                 progress.begin(len(opened.cases))
                 for index, case in enumerate(opened.cases):
                     progress.working_on(case.case)
-                    phases.append(client.ask(ProfileCase(index)))
+                    phases.append(client.ask(profile_case, index))
                     progress.advance()
                 if emit and not source:
-                    source = client.ask(WriteBenchmark(_costliest(phases[0]), str(emit.parent)))
+                    source = client.ask(write_benchmark, _costliest(phases[0]), str(emit.parent))
         except Failed as failed:
             lead = "The patch skips this model: " * (failed.failure.status == "skipped")
             raise InputError(f"{lead}{failed}\n{failed.failure.detail or ''}".strip()) from None

@@ -1,6 +1,5 @@
 """Whether an unfinished run may be carried on."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from qsabench.base.errors import InputError
@@ -9,27 +8,17 @@ from qsabench.result.read import read_result
 from qsabench.result.sameness import job_changes
 from qsabench.result.schema import Result
 from qsabench.worker.client import Planned, WorkerClient
-from qsabench.worker.protocol import Request
 from qsabench.worker.session import Session
 
 
-@dataclass(frozen=True)
-class HashSources(Request[dict[str, str | None]]):
-    modules: list[str]
-
-    def serve(self, session: Session) -> dict[str, str | None]:
-        return session.sources.of(self.modules)
+def hash_sources(session: Session, modules: list[str]) -> dict[str, str | None]:
+    return session.sources.of(modules)
 
 
-@dataclass(frozen=True)
-class HashInputs(Request[str]):
+def hash_inputs(session: Session, case: int) -> str:
     """The hash of a case's inputs, which are built afresh."""
-
-    case: int
-
-    def serve(self, session: Session) -> str:
-        session.build(self.case, fresh=True)
-        return session.setup(self.case).inputs.hash
+    session.build(case, fresh=True)
+    return session.setup(case).inputs.hash
 
 
 def check_resumable(
@@ -44,7 +33,7 @@ def check_resumable(
 
     if earlier.settings is None:
         raise refuse("it does not record how it was run")
-    current = client.ask(HashSources(list(earlier.sources)))
+    current = client.ask(hash_sources, list(earlier.sources))
     # A module that was generated while a trial ran cannot be found again, and that is no change.
     if edited := [name for name, digest in earlier.sources.items() if current[name] not in (digest, None)]:
         raise refuse(f"the code changed ({', '.join(edited[:5])})")
@@ -57,9 +46,9 @@ def check_resumable(
     hashes = {trial.id: trial.input_hash for trial in earlier.trials if trial.input_hash}
     for case, each in {each.case: each for each in planned if each.trial.id in hashes}.items():
         try:
-            built = client.ask(HashInputs(case))
+            built = client.ask(hash_inputs, case)
             # Inputs from an unseeded generator differ every time, and that is no change.
-            if built != hashes[each.trial.id] and built == client.ask(HashInputs(case)):
+            if built != hashes[each.trial.id] and built == client.ask(hash_inputs, case):
                 raise refuse(f"the inputs of {each.trial.id} changed")
         except Failed:
             raise refuse(f"the inputs of {each.trial.id} can no longer be built") from None

@@ -1,7 +1,5 @@
 """`run`: measure each selected trial in a worker, and save as it goes."""
 
-from dataclasses import dataclass
-
 from qsabench.checks.failure import Failed
 from qsabench.jobs.journal import Journal
 from qsabench.jobs.select import selected_trials
@@ -10,22 +8,16 @@ from qsabench.result.schema import Result
 from qsabench.result.trial import Trial
 from qsabench.trial.pipeline import run_trial
 from qsabench.worker.client import Planned, WorkerClient, retried
-from qsabench.worker.protocol import Request
-from qsabench.worker.requests import GetProvenance
+from qsabench.worker.requests import get_provenance
 from qsabench.worker.session import Session
 
 # A finished trial, and what its worker knew afterwards, if it lived to tell.
 Measured = tuple[Trial, Provenance | None]
 
 
-@dataclass(frozen=True)
-class MeasureTrial(Request[Measured]):
-    case: int
-    blank: Trial
-
-    def serve(self, session: Session) -> Measured:
-        trial = run_trial(self.blank, *session.sides(self.case, self.blank.id))
-        return session.after(trial), GetProvenance().serve(session)
+def measure_trial(session: Session, case: int, blank: Trial) -> Measured:
+    trial = run_trial(blank, *session.sides(case, blank.id))
+    return session.after(trial), get_provenance(session)
 
 
 def run(journal: Journal) -> Result:
@@ -39,7 +31,7 @@ def run(journal: Journal) -> Result:
 def measure_planned(client: WorkerClient, planned: Planned) -> Measured:
     def attempt() -> Measured:
         client.settle_control(planned.case)
-        return client.ask(MeasureTrial(planned.case, planned.trial))
+        return client.ask(measure_trial, planned.case, planned.trial)
 
     if planned.trial.error:
         return planned.trial, None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 from qsabench.base.errors import InputError
 from qsabench.base.privacy import scrub
@@ -17,8 +17,8 @@ from qsabench.result.warnings import CudaGraphsOff
 from qsabench.worker.cleanup import scratch_folder
 from qsabench.worker.job import Job
 from qsabench.worker.process import Launch, WorkerProcess
-from qsabench.worker.protocol import Request, Value, decode_reply, encode_request, value_of
-from qsabench.worker.requests import GetProvenance, ListTrials, Open, Opened, RankControls
+from qsabench.worker.protocol import Arguments, Request, Value, as_annotated, decode_reply, encode_request
+from qsabench.worker.requests import Opened, get_provenance, list_trials, open_job, rank_controls
 from qsabench.worker.tree import Tree
 
 # Importing torch or starting a GPU can take longer than a short --timeout, and is no trial's fault.
@@ -61,7 +61,7 @@ class WorkerClient:
         self.job, self.launch = job, launch
         self.warnings: list[Caution] = []
         self.rankings: dict[str, list[str]] = {}
-        self._open = Open(job, tree, measuring)
+        self._tree, self._measuring, self._fatal_attempts = tree, measuring, set[str]()
         self._process: WorkerProcess | None = None
         self._opened: Opened | None = None
         self._private = set[str]()
@@ -98,29 +98,37 @@ class WorkerClient:
         """Load the target in the worker that was just spawned, or in a new one."""
         if not self.is_running:
             self.spawn()
+        limit = max(self.job.settings.timeout, _SHORTEST_START_LIMIT_S)
         try:
-            self._opened = self.ask(self._open, max(self.job.settings.timeout, _SHORTEST_START_LIMIT_S))
+            opened = self._ask_within(
+                limit, open_job, self.job, self._tree, self._measuring, self._fatal_attempts
+            )
         except Failed as failed:
             advice = f"\nIs qsabench installed for {self.launch.python}?" if self.launch.python else ""
             raise InputError(f"{self.job.target} could not be loaded. {failed}{advice}") from None
-        self._private = self.job.private_texts(self._opened.cases)
-        return self._opened
+        self._opened, self._private = opened, self.job.private_texts(opened.cases)
+        return opened
 
     def stop(self) -> None:
         self._ranked = None
         if self._process:
             self._process.close()
 
-    def ask(self, request: Request[Value], timeout: float | None = None) -> Value:
-        """What the worker makes of `request`, by default within the trial's time limit.
+    def ask(
+        self, request: Request[Arguments, Value], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Value:
+        """What `request` returns when the worker calls it, within the trial's time limit.
 
         Whether the work raises, crashes the worker or hangs, this raises `Failed`.
         """
+        return self._ask_within(self.job.settings.timeout, request, *args, **kwargs)
+
+    def _ask_within(self, timeout: float, request: Callable[..., Value], *args: Any, **kwargs: Any) -> Value:
         if not self.is_running:
             self.start()
         assert self._process
         try:
-            line = self._process.exchange(encode_request(request), timeout or self.job.settings.timeout)
+            line = self._process.exchange(encode_request(request, *args, **kwargs), timeout)
         except Failed as failed:
             self.stop()
             if (
@@ -136,25 +144,26 @@ class WorkerClient:
             self.stop()
             self._avoid_last_attempt()
         if reply.unserved:
-            return self.ask(request, timeout)
+            return self._ask_within(timeout, request, *args, **kwargs)
         if reply.refusal is not None:
             raise InputError(reply.refusal)
         if reply.failure:
             raise Failed(reply.failure)
-        return value_of(reply, request)
+        value: Value = as_annotated(request, "return", reply.value)
+        return value
 
     def _avoid_last_attempt(self) -> None:
         """If the worker was lost on another input than the given one, the next is told not to try that."""
         assert self._process
-        if (name := self._process.last_attempt) and name not in self._open.fatal_attempts:
-            self._open = replace(self._open, fatal_attempts=self._open.fatal_attempts | {name})
+        if (name := self._process.last_attempt) and name not in self._fatal_attempts:
+            self._fatal_attempts.add(name)
             raise WorthRetrying
 
     def settle_control(self, case: int) -> None:
         """Ask for this before a case is timed. If its control is a `Fastest`, only the first worker races."""
         if case != self._ranked:
             name = self.opened.cases[case].case
-            if ranking := self.ask(RankControls(case, self.rankings.get(name))):
+            if ranking := self.ask(rank_controls, case, self.rankings.get(name)):
                 self.rankings.setdefault(name, ranking)
             self._ranked = case
 
@@ -165,14 +174,14 @@ class WorkerClient:
         self.warnings = [CudaGraphsOff()]
 
     def provenance(self) -> Provenance:
-        return self.ask(GetProvenance(), _HASHING_LIMIT_S)
+        return self._ask_within(_HASHING_LIMIT_S, get_provenance)
 
     def all_trials(self) -> list[Planned]:
         """Every trial of the target. A case that cannot be built has one, which says why."""
         planned = []
         for case, stand_in in enumerate(self.opened.cases):
             try:
-                planned += [Planned(case, trial) for trial in self.ask(ListTrials(case))]
+                planned += [Planned(case, trial) for trial in self.ask(list_trials, case)]
             except Failed as failed:
                 planned.append(Planned(case, failed.failure.ending(stand_in)))
         return planned

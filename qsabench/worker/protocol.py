@@ -8,8 +8,8 @@ import json
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, Generic, TypeVar
+from functools import cache, partial
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from pydantic import TypeAdapter
 from pydantic_core import to_json
@@ -18,18 +18,14 @@ from qsabench.checks.failure import Failure
 from qsabench.worker.session import Session
 
 Value = TypeVar("Value")
+Arguments = ParamSpec("Arguments")
+# A module's function that runs in the worker. Its annotations say how its arguments and its value travel.
+Request = Callable[Concatenate[Session, Arguments], Value]
 # The fields of any record that hold sentences, which may quote the user's code and what it was given.
 _MESSAGES = {
     *("message", "detail", "error", "error_detail", "reason", "notes"),
     *("model", "implementation", "control_implementation"),
 }
-
-
-class Request(Generic[Value]):
-    """Each kind is a dataclass. Its `serve` runs in the worker, and `WorkerClient.ask` returns the value."""
-
-    def serve(self, session: Session) -> Value:
-        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -44,15 +40,15 @@ class Reply:
     unserved: bool = False
 
 
-def encode_request(request: Request[Any]) -> bytes:
-    kind = type(request)
-    return to_json([f"{kind.__module__}:{kind.__qualname__}", request]) + b"\n"
+def encode_request(request: Callable[..., Any], *args: Any, **kwargs: Any) -> bytes:
+    _, *arguments = inspect.signature(request).bind(None, *args, **kwargs).arguments.items()
+    return to_json([f"{request.__module__}:{request.__qualname__}", dict(arguments)]) + b"\n"
 
 
-def decode_request(line: bytes) -> Request[Any]:
-    name, fields = json.loads(line)
-    request: Request[Any] = _adapter(pkgutil.resolve_name(name)).validate_python(fields)
-    return request
+def decode_request(line: bytes) -> Callable[[Session], Any]:
+    name, arguments = json.loads(line)
+    request = pkgutil.resolve_name(name)
+    return partial(request, **{key: as_annotated(request, key, value) for key, value in arguments.items()})
 
 
 def encode_reply(reply: Reply) -> bytes:
@@ -74,11 +70,9 @@ def decode_reply(line: bytes, public: Callable[[str], str] = str) -> Reply:
     return reply
 
 
-def value_of(reply: Reply, request: Request[Value]) -> Value:
-    """The reply's value, as the type that the request's `serve` returns."""
-    kind = inspect.get_annotations(type(request).serve)["return"]
-    value: Value = _adapter(kind).validate_python(reply.value)
-    return value
+def as_annotated(request: Callable[..., Any], name: str, value: Any) -> Any:
+    """A JSON value as the type of the request's parameter `name`, or of its "return"."""
+    return _adapter(inspect.get_annotations(request)[name]).validate_python(value)
 
 
 @cache

@@ -1,6 +1,7 @@
 """The worker's end of the boundary: answering requests, one at a time."""
 
 import socket
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from qsabench.base.errors import InputError, describe
 from qsabench.checks.failure import Failed, fail, locate, own_code
 from qsabench.worker import last_attempt
 from qsabench.worker.baseline import NeedsNewWorker
-from qsabench.worker.protocol import Reply, Request, decode_request, encode_reply
+from qsabench.worker.protocol import Reply, decode_request, encode_reply
 from qsabench.worker.session import Session
 
 
@@ -21,11 +22,11 @@ def serve(descriptor: int, stacks: int) -> None:
             channel.sendall(encode_reply(answer(decode_request(line), session)))
 
 
-def answer(request: Request[Any], session: Session) -> Reply:
+def answer(request: Callable[[Session], Any], session: Session) -> Reply:
     try:
         try:
             with own_code():
-                reply = Reply(request.serve(session))
+                reply = Reply(request(session))
         except Failed as failed:
             reply = Reply(failure=failed.failure)
             if failed.failure.status != "skipped":

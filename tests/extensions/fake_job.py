@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass
 
-from qsabench.worker.protocol import Request
 from qsabench.worker.session import Session
 
 
@@ -12,19 +11,11 @@ class Shapes:
     inputs: list[tuple[int, ...]]
 
 
-@dataclass(frozen=True)
-class ListShapes(Request[Shapes]):
-    case: int
-
-    def serve(self, session: Session) -> Shapes:
-        return Shapes([each.shape for each in session.setup(self.case).inputs.arrays])
+def list_shapes(session: Session, case: int) -> Shapes:
+    return Shapes([each.shape for each in session.setup(case).inputs.arrays])
 
 
-@dataclass(frozen=True)
-class Misbehave(Request[None]):
-    crash: bool
-
-    def serve(self, session: Session) -> None:
-        if self.crash:
-            os.abort()
-        raise KeyError("a slip")
+def misbehave(session: Session, crash: bool) -> None:
+    if crash:
+        os.abort()
+    raise KeyError("a slip")

@@ -60,11 +60,11 @@ def test_a_new_guard_is_heard(monkeypatch):
 def test_a_new_job_s_requests_are_served_and_fail_in_one_way(cli):
     job = make_job(str(cli.write("bench.py", STEPS)), Flags())
     with WorkerClient(job, Launch(environment={"PYTHONPATH": PYTHONPATH})) as client:
-        assert client.ask(fake_job.ListShapes(0)) == fake_job.Shapes([(64,)])
+        assert client.ask(fake_job.list_shapes, 0) == fake_job.Shapes([(64,)])
         with pytest.raises(Failed, match="qsabench itself raised KeyError") as raised:
-            client.ask(fake_job.Misbehave(crash=False))
+            client.ask(fake_job.misbehave, crash=False)
         assert raised.value.failure.origin == "qsabench" and client.is_running
         with pytest.raises(Failed, match="The worker aborted") as raised:
-            client.ask(fake_job.Misbehave(crash=True))
+            client.ask(fake_job.misbehave, crash=True)
         assert raised.value.failure.status == "error" and not client.is_running
-        assert client.ask(fake_job.ListShapes(0)).inputs == [(64,)]
+        assert client.ask(fake_job.list_shapes, 0).inputs == [(64,)]

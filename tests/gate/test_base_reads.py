@@ -17,7 +17,7 @@ from qsabench.jobs.flags import Flags
 from qsabench.jobs.gate.packages import _mlx_partners
 from qsabench.jobs.gate.sides import Sides, make_pair
 from qsabench.jobs.progress import Progress
-from qsabench.worker.requests import ListTrials
+from qsabench.worker.requests import list_trials
 from qsabench.worker.tree import Tree
 from tests.conftest import ROOT
 from tests.gate.repository import Repository
@@ -112,7 +112,7 @@ def base(tmp_path_factory):
         outer = "int inner(void); int outer(void) { return inner(); }"
         compile_library(outer, "-xnone", inner, "-o", pair.exported / "build/libouter.so")
         with pair.base:
-            yield lambda expression: pair.base.ask(ListTrials(expressions.index(expression)))[0].variant
+            yield lambda expression: pair.base.ask(list_trials, expressions.index(expression))[0].variant
 
 
 @pytest.mark.parametrize("expression", ANSWERED)

@@ -1,5 +1,6 @@
 """The gate's statistics and rules, on workers whose times are scripted."""
 
+import inspect
 import math
 import random
 from itertools import count
@@ -12,13 +13,13 @@ from qsabench.checks.failure import fail
 from qsabench.checks.numerics import Numerics
 from qsabench.clocks.wall import Reading, WallClock
 from qsabench.jobs.gate.gate import GateRules, run_gate
-from qsabench.jobs.gate.outputs import CompareOutputs, SaveOutputs
+from qsabench.jobs.gate.outputs import compare_outputs, save_outputs
 from qsabench.jobs.gate.requests import (
-    SaveWitnesses,
-    TakeSample,
-    UsesSeveralCores,
-    UseTimer,
-    WarmUp,
+    check_and_warm,
+    needs_several_cores,
+    save_witnesses,
+    take_sample,
+    use_timer,
 )
 from qsabench.jobs.gate.series import Series
 from qsabench.jobs.gate.sides import WorkerPair
@@ -68,26 +69,27 @@ class Scripted(WorkerClient):
     def settle_control(self, case):
         pass
 
-    def ask(self, request):
-        self.asked.append(request)
-        if type(request) is self.dies_in and (deaths := self.deaths):
+    def ask(self, request, *args, **kwargs):
+        given = inspect.signature(request).bind(None, *args, **kwargs).arguments
+        self.asked.append((request, given))
+        if request is self.dies_in and (deaths := self.deaths):
             self.deaths = deaths - 1
             raise fail("error", "The worker aborted.")
-        if isinstance(request, WarmUp):
-            self.trial = request.blank.id
+        if request is check_and_warm:
+            self.trial = given["blank"].id
             arm = Arm(output_hash=self.outputs(self.processes))
             checked = {"status": "ok", "input_hash": self.inputs, "control": arm}
-            return request.blank.model_copy(update=checked), [SamplePlan("wall")]
-        if isinstance(request, TakeSample):
-            ms = self.time(request.side, self.processes) * self.factor * self.random.lognormvariate(0, 0.002)
+            return given["blank"].model_copy(update=checked), [SamplePlan("wall")]
+        if request is take_sample:
+            ms = self.time(given["side"], self.processes) * self.factor * self.random.lognormvariate(0, 0.002)
             return Reading(ms, ms)
         return {
-            CompareOutputs: dict.fromkeys(SIDES, EQUAL),
-            UseTimer: 1e-6,
-            SaveOutputs: None,
-            SaveWitnesses: [],
-            UsesSeveralCores: self.threaded,
-        }[type(request)]
+            compare_outputs: dict.fromkeys(SIDES, EQUAL),
+            use_timer: 1e-6,
+            save_outputs: None,
+            save_witnesses: [],
+            needs_several_cores: self.threaded,
+        }[request]
 
 
 @pytest.fixture
@@ -159,7 +161,7 @@ def test_outputs_are_compared_again_where_a_later_process_gives_other_bits(gate)
     base, head = Scripted(), Scripted()
     head.outputs = lambda process: "other" if process == 3 else "usual"
     gate(base, head)
-    assert sum(isinstance(each, CompareOutputs) for each in base.asked) == 2
+    assert sum(request is compare_outputs for request, _ in base.asked) == 2
 
 
 def test_a_gain_shows_beside_an_inconclusive_control(gate):
@@ -235,7 +237,7 @@ def test_sixty_unchanged_trials_pass(gate):
 def test_the_untimed_calls_before_a_sample_keep_no_rhythm(gate):
     head = Scripted()
     gate(Scripted(), head)
-    assert {each.lead_in for each in head.asked if isinstance(each, TakeSample)} == {1, 2}
+    assert {given["lead_in"] for request, given in head.asked if request is take_sample} == {1, 2}
 
 
 @pytest.mark.parametrize("threaded", [False, True])
@@ -243,11 +245,11 @@ def test_the_sides_share_a_core_unless_one_has_threads(gate, threaded):
     base, head = Scripted(), Scripted()
     base.threaded = threaded
     gate(base, head)
-    cores = {each.core for each in base.asked + head.asked if isinstance(each, UseTimer)}
+    cores = {given["core"] for request, given in base.asked + head.asked if request is use_timer}
     assert cores == {None if threaded else shared_core()}
 
 
-@pytest.mark.parametrize("dies_in", [WarmUp, CompareOutputs, UseTimer, TakeSample])
+@pytest.mark.parametrize("dies_in", [check_and_warm, compare_outputs, use_timer, take_sample])
 def test_a_base_that_dies_once_is_tried_again(gate, dies_in):
     base = Scripted(dies_in=dies_in)
     base.deaths = 1
@@ -256,7 +258,7 @@ def test_a_base_that_dies_once_is_tried_again(gate, dies_in):
 
 
 @pytest.mark.parametrize("allowed", [False, True])
-@pytest.mark.parametrize("dies_in", [WarmUp, TakeSample])
+@pytest.mark.parametrize("dies_in", [check_and_warm, take_sample])
 def test_a_base_that_always_dies_passes_only_by_the_flag(gate, dies_in, allowed):
     found = gate(Scripted(dies_in=dies_in), Scripted(), allow_base_failure=allowed)
     assert (found.rows[0].verdict, found.passed, codes(found)) == ("unchecked", allowed, ["nothing_timed"])
@@ -279,7 +281,7 @@ def test_a_filter_that_matches_nothing_is_refused_also_beside_a_skipped_case(gat
 
 
 def test_a_gate_that_times_nothing_says_so(gate):
-    head = Scripted(dies_in=TakeSample)
+    head = Scripted(dies_in=take_sample)
     head.inputs = "others"
     assert not gate(Scripted(), head).passed
     assert not gate(Scripted(), head, allow_changed=True, strict=True).passed
@@ -287,7 +289,9 @@ def test_a_gate_that_times_nothing_says_so(gate):
     assert found.passed and [each.code for each in found.warnings] == ["nothing_timed"]
 
 
-@pytest.mark.parametrize(("base", "head"), [(None, TakeSample), (None, SaveOutputs), (CompareOutputs, None)])
+@pytest.mark.parametrize(
+    ("base", "head"), [(None, take_sample), (None, save_outputs), (compare_outputs, None)]
+)
 def test_a_crash_never_lets_an_unchecked_head_pass(gate, base, head):
     (row,) = gate(Scripted(dies_in=base), Scripted(dies_in=head)).rows
     assert (row.verdict, row.fails) == ("failed", True) and "aborted" in row.reason

@@ -9,7 +9,7 @@ import pytest
 from qsabench.machine import conditions, nvidia
 from qsabench.worker import session
 from qsabench.worker.job import Job
-from qsabench.worker.requests import Open
+from qsabench.worker.requests import open_job
 from tests.jobs.scripted import Machine, codes
 
 
@@ -109,7 +109,7 @@ def test_a_run_opens_with_the_lasting_warnings(system, monkeypatch):
     monkeypatch.setattr(session, "load_benchmarks", lambda *_: [])
     job = Job(target="attention", suite="attention", settings={"clock": "wall"})
     try:
-        opened = Open(job, None, True).serve(session.Session())
+        opened = open_job(session.Session(), job, None, True, set())
     finally:
         gc.unfreeze()
     assert codes(opened) == ["battery"] and opened.environment.power["on_battery"]

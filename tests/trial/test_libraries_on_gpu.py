@@ -25,7 +25,7 @@ from qsabench.checks.local import local_error
 from qsabench.checks.logits import divergence
 from qsabench.checks.precision import precision_of
 from qsabench.clocks.calls import Workload
-from qsabench.jobs.calibrate.peaks import MeasurePeaks
+from qsabench.jobs.calibrate.peaks import measure_peaks
 
 pytestmark = pytest.mark.skipif(not mx.cuda.is_available(), reason="needs an NVIDIA GPU")
 measure = partial(qsabench.measure, blocks=8, warmup=2, budget=0.5, clock="wall")
@@ -181,7 +181,7 @@ def test_cupys_generator_is_seeded_and_put_back():
 
 
 def test_the_peaks_are_a_gpus():
-    peaks = MeasurePeaks().serve(None)
+    peaks = measure_peaks(None)
     print(peaks)
     assert peaks.matmul_dtype == "bfloat16"
     assert 50 < peaks.copy_gb_per_s < 20_000 and 1 < peaks.matmul_tflop_per_s < 5000

@@ -16,7 +16,7 @@ from qsabench.arrays.mlx_streams import OwnStreams
 from qsabench.clocks.calls import Workload
 from qsabench.clocks.cupti import Span
 from qsabench.jobs.gate.gate import GateRules, run_gate
-from qsabench.jobs.gate.requests import UsesSeveralCores
+from qsabench.jobs.gate.requests import needs_several_cores
 from qsabench.jobs.gate.sides import WorkerPair
 from qsabench.jobs.progress import Progress
 from qsabench.models.graph import operations
@@ -207,9 +207,9 @@ class InProcess(Scripted):
         self.session.job = self.job
         self.session.sides = lambda *_: (card.setup(function, case, warmup=1), side, side)
 
-    def ask(self, request):
+    def ask(self, request, *args, **kwargs):
         # Two sides that pinned this one process in turn would leave it, and all later tests, on one core.
-        return True if isinstance(request, UsesSeveralCores) else request.serve(self.session)
+        return True if request is needs_several_cores else request(self.session, *args, **kwargs)
 
 
 def gated(base, head, folder):

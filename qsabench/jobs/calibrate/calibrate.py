@@ -9,8 +9,8 @@ from typing import Any
 
 from qsabench.base.errors import InputError
 from qsabench.checks.failure import Failed
-from qsabench.jobs.calibrate.peaks import MeasurePeaks
-from qsabench.jobs.calibrate.requests import MeasureFloor
+from qsabench.jobs.calibrate.peaks import measure_peaks
+from qsabench.jobs.calibrate.requests import measure_floor
 from qsabench.jobs.flags import Flags, make_job
 from qsabench.jobs.gate import sides
 from qsabench.jobs.gate.gate import GateRules, run_gate
@@ -39,9 +39,9 @@ def calibrate(seconds: float, options: dict[str, Any], progress: Progress) -> Ca
     end = time.monotonic() + _SHARE_IN_ONE_PROCESS * seconds
     try:
         with WorkerClient(job, Launch()) as client, gpu_lock([client], progress):
-            floor, trials = client.ask(MeasureFloor()), _measure_until(end, client, progress)
+            floor, trials = client.ask(measure_floor), _measure_until(end, client, progress)
             progress.working_on("peak rates")
-            peaks = client.ask(MeasurePeaks())
+            peaks = client.ask(measure_peaks)
     except Failed as failed:
         raise InputError(f"The calibration could not run. {failed}") from None
     spread = _process_spread(options, progress)

@@ -3,14 +3,12 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from qsabench.machine.backend import active_backend
 from qsabench.result.schema import Peaks
-from qsabench.worker.protocol import Request
 from qsabench.worker.session import Session
 
 # Does a piece of work so many times, and waits for it.
@@ -26,24 +24,19 @@ _COPY_S, _EACH_WIDTH_S = 0.5, 0.2
 _BATCH_S, _MOST_REPEATS = 0.03, 256
 
 
-@dataclass(frozen=True)
-class MeasurePeaks(Request[Peaks]):
+def measure_peaks(session: Session) -> Peaks:
     """A CPU is measured with NumPy. MLX's loops and BLAS on Linux reach a small part of what it can do."""
-
-    def serve(self, session: Session) -> Peaks:
-        if active_backend() == "cpu":
-            size, copy, product, dtype = _CPU_COPY_BYTES, _cpu_copy, _cpu_product, "float32"
-        else:
-            size, copy, product, dtype = _GPU_COPY_BYTES, _gpu_copy, _gpu_product, "bfloat16"
-        bytes_per_s, flops_per_s = 2 * size / _quickest(copy(size), _COPY_S), 0.0
-        for width in _WIDTHS:
-            seconds = _quickest(product(width), _EACH_WIDTH_S)
-            flops_per_s = max(flops_per_s, 2 * width**3 / seconds)
-            if seconds > _LONGEST_PRODUCT_S:
-                break
-        return Peaks(
-            copy_gb_per_s=bytes_per_s / 1e9, matmul_tflop_per_s=flops_per_s / 1e12, matmul_dtype=dtype
-        )
+    if active_backend() == "cpu":
+        size, copy, product, dtype = _CPU_COPY_BYTES, _cpu_copy, _cpu_product, "float32"
+    else:
+        size, copy, product, dtype = _GPU_COPY_BYTES, _gpu_copy, _gpu_product, "bfloat16"
+    bytes_per_s, flops_per_s = 2 * size / _quickest(copy(size), _COPY_S), 0.0
+    for width in _WIDTHS:
+        seconds = _quickest(product(width), _EACH_WIDTH_S)
+        flops_per_s = max(flops_per_s, 2 * width**3 / seconds)
+        if seconds > _LONGEST_PRODUCT_S:
+            break
+    return Peaks(copy_gb_per_s=bytes_per_s / 1e9, matmul_tflop_per_s=flops_per_s / 1e12, matmul_dtype=dtype)
 
 
 def _quickest(work: Work, budget_s: float) -> float:

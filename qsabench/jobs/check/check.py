@@ -6,7 +6,7 @@ from functools import partial
 
 from qsabench.checks.failure import Failed
 from qsabench.jobs.check.command import reproducing_command
-from qsabench.jobs.check.requests import Build, CheckBuild, CheckedBuild, CheckGiven, ControlWork
+from qsabench.jobs.check.requests import Build, CheckedBuild, ControlWork, check_build, check_given
 from qsabench.jobs.check.search import Search
 from qsabench.jobs.check.sizes import in_words
 from qsabench.jobs.journal import Journal
@@ -43,7 +43,7 @@ def check(journal: Journal) -> Result:
 def _searched(journal: Journal, planned: Planned) -> Trial:
     start = time.monotonic()
     try:
-        given, params = retried(partial(journal.client.ask, CheckGiven(planned.case, planned.trial)))
+        given, params = retried(lambda: journal.client.ask(check_given, planned.case, planned.trial))
     except Failed as failed:
         return failed.failure.ending(planned.trial)
     if given.finding == "broken":
@@ -72,13 +72,13 @@ def _ask(
 ) -> CheckedBuild:
     """A crash or a hang is the candidate's only if the control survives the same check alone."""
     journal.progress.working_on(f"{planned.trial.id} {in_words(build.params)}")
-    request = CheckBuild(planned.case, planned.trial, build, beside, seconds, patience)
+    arguments = planned.case, planned.trial, build, beside, seconds, patience
     try:
-        return retried(partial(journal.client.ask, request))
+        return retried(lambda: journal.client.ask(check_build, *arguments))
     except Failed as failed:
         ended = CheckedBuild(build, "unusable", failed.failure.ending(planned.trial))
     try:
-        alone = retried(partial(journal.client.ask, replace(request, alone=True)))
+        alone = retried(lambda: journal.client.ask(check_build, *arguments, alone=True))
     except Failed:
         return ended
     is_candidates = alone.finding == "agrees" and ended.trial.error_origin == "user"

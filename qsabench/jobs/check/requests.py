@@ -23,7 +23,6 @@ from qsabench.result.trial import GivenArray, Trial
 from qsabench.trial.pipeline import check_trial
 from qsabench.trial.setup import Setup
 from qsabench.worker.labels import plain
-from qsabench.worker.protocol import Request
 from qsabench.worker.session import Session
 
 # A stated tolerance was chosen for the given build. Errors move with the sizes, such as a sum's length.
@@ -68,75 +67,69 @@ class CheckedBuild:
     work: ControlWork = ControlWork()
 
 
-@dataclass(frozen=True)
-class CheckGiven(Request[tuple[CheckedBuild, dict[str, Any]]]):
+def check_given(session: Session, case: int, blank: Trial) -> tuple[CheckedBuild, dict[str, Any]]:
     """The whole check of the case as it is given. With it come the parameters that hold sizes."""
-
-    case: int
-    blank: Trial
-
-    def serve(self, session: Session) -> tuple[CheckedBuild, dict[str, Any]]:
-        session.build(self.case, fresh=True)
-        trial = check_trial(self.blank, *session.sides(self.case, self.blank.id), math.inf)
-        session.after(trial)
-        build, work = Build({}, session.job.settings.seed), ControlWork()
-        if trial.status in ("ok", "mismatch"):
-            # Twice, since inputs from a generator that nothing seeds are new in every build.
-            with suppress(Failed):
-                first, work = _fresh_work(session, self.case), _fresh_work(session, self.case)
-                work = work if first.digest == work.digest else replace(work, digest="")
-        params = {key: plain(value) for key, value in _arguments(session, self.case).items()}
-        sized = {key: value for key, value in params.items() if sizes_in({key: value})}
-        return CheckedBuild(build, _finding(trial), trial, work), sized
+    session.build(case, fresh=True)
+    trial = check_trial(blank, *session.sides(case, blank.id), math.inf)
+    session.after(trial)
+    build, work = Build({}, session.job.settings.seed), ControlWork()
+    if trial.status in ("ok", "mismatch"):
+        # Twice, since inputs from a generator that nothing seeds are new in every build.
+        with suppress(Failed):
+            first, work = _fresh_work(session, case), _fresh_work(session, case)
+            work = work if first.digest == work.digest else replace(work, digest="")
+    params = {key: plain(value) for key, value in _arguments(session, case).items()}
+    sized = {key: value for key, value in params.items() if sizes_in({key: value})}
+    return CheckedBuild(build, _finding(trial), trial, work), sized
 
 
-@dataclass(frozen=True)
-class CheckBuild(Request[CheckedBuild]):
+def check_build(
+    session: Session,
+    case: int,
+    blank: Trial,
+    build: Build,
+    beside: ControlWork,
+    seconds: float,
+    patience: float,
+    alone: bool = False,
+) -> CheckedBuild:
     """The check of another `build`, for `seconds`, if the control has other work there than in `beside`.
 
     The control has `patience` seconds for its first call. With `alone`, it takes the candidate's place too.
     """
-
-    case: int
-    blank: Trial
-    build: Build
-    beside: ControlWork
-    seconds: float
-    patience: float
-    alone: bool = False
-
-    def serve(self, session: Session) -> CheckedBuild:
-        with _built_as(session, self.case, self.build):
-            try:
-                with time_limit(self.patience):
-                    work = _fresh_work(session, self.case)
-            except (Failed, InputError, TimedOut):
-                session.recover()
-                return CheckedBuild(self.build, "unusable", self.blank)
-            if self.beside.is_finite and not work.is_finite:
-                return CheckedBuild(self.build, "unusable", self.blank, work)
-            if work.digest == self.beside.digest if self.beside.digest else work.shapes == self.beside.shapes:
-                return CheckedBuild(self.build, "repeated", self.blank, work)
-            # An array that is constant only at this size, as the ids of one bin are, hides what it may hold.
-            session.setup(self.case).inputs.pin(self.beside.varying - work.varying)
-            work = replace(work, varying=work.varying | self.beside.varying)
-            finding, trial = self._checked(session, work)
-            return CheckedBuild(self.build, finding, session.after(trial), work)
-
-    def _checked(self, session: Session, work: ControlWork) -> tuple[BuildFinding, Trial]:
+    with _built_as(session, case, build):
         try:
-            setup, control = session.setup(self.case), session.control(self.case)
-            candidate = control if self.alone else session.sides(self.case, self.blank.id)[2]
-        except Failed as failed:
-            return "refused", failed.failure.ending(self.blank)
-        if tolerance := setup.tolerance(control, candidate):
-            thinning = min(_STEADY_OUTPUTS, self.beside.fewest_outputs) / max(1, work.fewest_outputs)
-            tolerance = _loosened(tolerance, _SLACK * max(1, thinning))
-            setup = replace(setup, case=replace(setup.case, tolerance=tolerance))
-        trial = check_trial(self.blank, setup, control, candidate, self.seconds)
-        if trial.status in ("ok", "mismatch"):
-            return _finding(trial), trial
-        return _what_went_wrong(setup, candidate), trial
+            with time_limit(patience):
+                work = _fresh_work(session, case)
+        except (Failed, InputError, TimedOut):
+            session.recover()
+            return CheckedBuild(build, "unusable", blank)
+        if beside.is_finite and not work.is_finite:
+            return CheckedBuild(build, "unusable", blank, work)
+        if work.digest == beside.digest if beside.digest else work.shapes == beside.shapes:
+            return CheckedBuild(build, "repeated", blank, work)
+        # An array that is constant only at this size, as the ids of one bin are, hides what it may hold.
+        session.setup(case).inputs.pin(beside.varying - work.varying)
+        work = replace(work, varying=work.varying | beside.varying)
+        thinning = min(_STEADY_OUTPUTS, beside.fewest_outputs) / max(1, work.fewest_outputs)
+        finding, trial = _checked(session, case, blank, _SLACK * max(1, thinning), seconds, alone)
+        return CheckedBuild(build, finding, session.after(trial), work)
+
+
+def _checked(
+    session: Session, case: int, blank: Trial, slack: float, seconds: float, alone: bool
+) -> tuple[BuildFinding, Trial]:
+    try:
+        setup, control = session.setup(case), session.control(case)
+        candidate = control if alone else session.sides(case, blank.id)[2]
+    except Failed as failed:
+        return "refused", failed.failure.ending(blank)
+    if tolerance := setup.tolerance(control, candidate):
+        setup = replace(setup, case=replace(setup.case, tolerance=_loosened(tolerance, slack)))
+    trial = check_trial(blank, setup, control, candidate, seconds)
+    if trial.status in ("ok", "mismatch"):
+        return _finding(trial), trial
+    return _what_went_wrong(setup, candidate), trial
 
 
 def _loosened(tolerance: Tolerance, factor: float) -> Tolerance:

@@ -3,7 +3,7 @@
 import math
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -24,7 +24,6 @@ from qsabench.jobs.gate.requests import WarmTrial
 from qsabench.result.trial import Side
 from qsabench.trial.checking import seconds_for_inputs
 from qsabench.trial.setup import Setup
-from qsabench.worker.protocol import Request
 from qsabench.worker.session import Session
 
 _OUTPUTS = "outputs"
@@ -34,53 +33,39 @@ _FATAL = "fatal"
 _DRAWS = 2
 
 
-@dataclass(frozen=True)
-class SaveOutputs(Request[None]):
+def save_outputs(session: Session, folder: str, states: bool, varies: bool) -> None:
     """Save the outputs for the other worker. Without `states`, one more step's outputs take their place.
 
     With `varies`, those on other inputs are saved too.
     """
-
-    folder: str
-    states: bool
-    varies: bool
-
-    def serve(self, session: Session) -> None:
-        warm = session.held(WarmTrial)
-        shutil.rmtree(Path(self.folder, _OUTPUTS), ignore_errors=True)
-        for name, judge in _judges(warm.pair, self.states).items():
-            save_leaves(judge.control.first, _folder_of(Path(self.folder, _OUTPUTS, name), GIVEN))
-            if self.varies:
-                _save_others(judge, warm.setup, Path(self.folder, _OUTPUTS, name))
+    warm = session.held(WarmTrial)
+    shutil.rmtree(Path(folder, _OUTPUTS), ignore_errors=True)
+    for name, judge in _judges(warm.pair, states).items():
+        save_leaves(judge.control.first, _folder_of(Path(folder, _OUTPUTS, name), GIVEN))
+        if varies:
+            _save_others(judge, warm.setup, Path(folder, _OUTPUTS, name))
 
 
-@dataclass(frozen=True)
-class CompareOutputs(Request[dict[Side, Numerics] | None]):
+def compare_outputs(session: Session, folder: str, states: bool, varies: bool) -> dict[Side, Numerics] | None:
     """The other worker's saved outputs against this one's, by this one's tolerance and reference.
 
     Gives None if `states` were to be compared, and differ in structure with no fault to be seen.
     """
-
-    folder: str
-    states: bool
-    varies: bool
-
-    def serve(self, session: Session) -> dict[Side, Numerics] | None:
-        pair, found, are_unlike = session.held(WarmTrial).pair, {}, False
-        has_own_candidate = Path(self.folder, _OUTPUTS, "candidate").exists()
-        for name, judge in _judges(pair, self.states, has_own_candidate).items():
-            # A head whose candidate is its control has saved only that.
-            folder = Path(self.folder, _OUTPUTS, name)
-            folder = folder if folder.exists() else folder.with_name("control")
-            theirs = _saved(folder, GIVEN)
-            if other_structure(state_part(judge.control.first), state_part(theirs)):
-                found[name], are_unlike = judge.compare_unlike_states(theirs), True
-                continue
-            found[name] = judge.compare(judge.given, theirs)
-            if self.varies and not found[name].problem:
-                found[name] = _on_others(judge, pair, folder, theirs.bits) or found[name]
-        found.setdefault("candidate", found["control"])
-        return None if are_unlike and not any(each.problem for each in found.values()) else found
+    pair, found, are_unlike = session.held(WarmTrial).pair, {}, False
+    has_own_candidate = Path(folder, _OUTPUTS, "candidate").exists()
+    for name, judge in _judges(pair, states, has_own_candidate).items():
+        # A head whose candidate is its control has saved only that.
+        saved = Path(folder, _OUTPUTS, name)
+        saved = saved if saved.exists() else saved.with_name("control")
+        theirs = _saved(saved, GIVEN)
+        if other_structure(state_part(judge.control.first), state_part(theirs)):
+            found[name], are_unlike = judge.compare_unlike_states(theirs), True
+            continue
+        found[name] = judge.compare(judge.given, theirs)
+        if varies and not found[name].problem:
+            found[name] = _on_others(judge, pair, saved, theirs.bits) or found[name]
+    found.setdefault("candidate", found["control"])
+    return None if are_unlike and not any(each.problem for each in found.values()) else found
 
 
 def _judges(pair: Pair, states: bool, both: bool = False) -> dict[Side, Judge]:

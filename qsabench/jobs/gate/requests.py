@@ -19,7 +19,6 @@ from qsabench.trial.record import Recorder
 from qsabench.trial.sampling import collector_paused
 from qsabench.trial.setup import Setup
 from qsabench.trial.timing import speeds_of, unseen
-from qsabench.worker.protocol import Request
 from qsabench.worker.session import Session
 
 # Both sides are warmed again in every fresh process, so each gets little time for it.
@@ -44,33 +43,24 @@ class WarmTrial:
         return {name: witness for name, side in sides.items() if (witness := witness_of(side))}
 
 
-@dataclass(frozen=True)
-class WarmUp(Request[Warmed]):
+def check_and_warm(session: Session, case: int, blank: Trial, guard: bool) -> Warmed:
     """Check a trial and warm it up. With `guard`, it gets all of a run's checks, and an edge fails it."""
-
-    case: int
-    blank: Trial
-    guard: bool
-
-    def serve(self, session: Session) -> Warmed:
-        session.hold(None)
-        setup, control, candidate = session.sides(self.case, self.blank.id)
-        brief = replace(setup, settings=setup.settings.model_copy(update={"budget": _WARM_UP_BUDGET_S}))
-        recorder = Recorder(self.blank, setup, control, candidate)
-        try:
-            with inputs_kept(setup), own_code():
-                pair = check(
-                    setup, setup.judge(control, candidate), candidate, varies=self.guard, is_strict=True
-                )
-                timers, speeds = _warmed(pair, brief)
-                if self.guard:
-                    check_again(pair, setup, speeds)
-        except Failed as failed:
-            return recorder.failed(failed.failure), []
-        warm = session.hold(WarmTrial(pair, brief, timers[0]))
-        session.resources.enter_context(warm.running)
-        arms = {str(name): Arm(output_hash=side.kept.bits) for name, side in pair.sides.items()}
-        return recorder.passed(pair, None, **arms), list(map(plan_of, timers))
+    session.hold(None)
+    setup, control, candidate = session.sides(case, blank.id)
+    brief = replace(setup, settings=setup.settings.model_copy(update={"budget": _WARM_UP_BUDGET_S}))
+    recorder = Recorder(blank, setup, control, candidate)
+    try:
+        with inputs_kept(setup), own_code():
+            pair = check(setup, setup.judge(control, candidate), candidate, varies=guard, is_strict=True)
+            timers, speeds = _warmed(pair, brief)
+            if guard:
+                check_again(pair, setup, speeds)
+    except Failed as failed:
+        return recorder.failed(failed.failure), []
+    warm = session.hold(WarmTrial(pair, brief, timers[0]))
+    session.resources.enter_context(warm.running)
+    arms = {str(name): Arm(output_hash=side.kept.bits) for name, side in pair.sides.items()}
+    return recorder.passed(pair, None, **arms), list(map(plan_of, timers))
 
 
 def _warmed(pair: Pair, setup: Setup) -> tuple[list[Timer], Speeds]:
@@ -87,75 +77,50 @@ def _warmed(pair: Pair, setup: Setup) -> tuple[list[Timer], Speeds]:
     return timers, speeds
 
 
-@dataclass(frozen=True)
-class SaveWitnesses(Request[list[Side]]):
+def save_witnesses(session: Session, folder: str) -> list[Side]:
     """Save what the sides show besides their outputs, for the head. Gives those that have any."""
-
-    folder: str
-
-    def serve(self, session: Session) -> list[Side]:
-        witnesses = session.held(WarmTrial).witnesses
-        for name, witness in witnesses.items():
-            witness.save(Path(self.folder, "witnesses", name))
-        return list(witnesses)
+    witnesses = session.held(WarmTrial).witnesses
+    for name, witness in witnesses.items():
+        witness.save(Path(folder, "witnesses", name))
+    return list(witnesses)
 
 
-@dataclass(frozen=True)
-class JudgeWitnesses(Request[dict[Side, Opinion]]):
+def judge_witnesses(session: Session, folder: str, sides: list[Side]) -> dict[Side, Opinion]:
     """This worker's `sides` against what the base saved of them, by the base's limits."""
-
-    folder: str
-    sides: list[Side]
-
-    def serve(self, session: Session) -> dict[Side, Opinion]:
-        witnesses = session.held(WarmTrial).witnesses
-        names = [name for name in self.sides if name in witnesses]
-        return {name: witnesses[name].judge(Path(self.folder, "witnesses", name)) for name in names}
+    witnesses = session.held(WarmTrial).witnesses
+    names = [name for name in sides if name in witnesses]
+    return {name: witnesses[name].judge(Path(folder, "witnesses", name)) for name in names}
 
 
-@dataclass(frozen=True)
-class UsesSeveralCores(Request[bool]):
-    def serve(self, session: Session) -> bool:
-        warm = session.held(WarmTrial)
-        on_host = Timer(warm.setup.wall, warm.setup.case.steps, waits=True)
-        with users_code("control or the candidate"):
-            return any(
-                uses_several_cores(partial(on_host.sample, each.work)) for each in warm.pair.sides.values()
-            )
+def needs_several_cores(session: Session) -> bool:
+    warm = session.held(WarmTrial)
+    on_host = Timer(warm.setup.wall, warm.setup.case.steps, waits=True)
+    with users_code("control or the candidate"):
+        return any(
+            uses_several_cores(partial(on_host.sample, each.work)) for each in warm.pair.sides.values()
+        )
 
 
-@dataclass(frozen=True)
-class UseTimer(Request[float]):
+def use_timer(session: Session, plan: SamplePlan, core: int | None) -> float:
     """Sample as the other worker does, on this `core` if one is given. Gives the tick, in milliseconds."""
-
-    plan: SamplePlan
-    core: int | None
-
-    def serve(self, session: Session) -> float:
-        warm = session.held(WarmTrial)
-        warm.running.close()
-        if self.core is not None:
-            warm.running.enter_context(on_one_core(self.core))
-        clock = warm.running.enter_context(clock_type(self.plan.clock).running(warm.setup.wall))
-        warm.timer = make_timer(clock, self.plan, list(warm.pair.sides.values()), warm.setup)
-        return warm.timer.tick_ms
+    warm = session.held(WarmTrial)
+    warm.running.close()
+    if core is not None:
+        warm.running.enter_context(on_one_core(core))
+    clock = warm.running.enter_context(clock_type(plan.clock).running(warm.setup.wall))
+    warm.timer = make_timer(clock, plan, list(warm.pair.sides.values()), warm.setup)
+    return warm.timer.tick_ms
 
 
-@dataclass(frozen=True)
-class TakeSample(Request[Reading]):
+def take_sample(session: Session, side: Side, lead_in: int) -> Reading:
     """Take one sample of an arm, after `lead_in` untimed calls: the other process has just had the caches.
 
     Their number varies, or a stall in every second call could always fall on one of them. They do count
     in the reading's wall time, where a rare stall shows sooner.
     """
-
-    side: Side
-    lead_in: int
-
-    def serve(self, session: Session) -> Reading:
-        warm = session.held(WarmTrial)
-        work = warm.pair.sides[self.side].work
-        with collector_paused(), users_code(self.side):
-            lead_in = warm.setup.wall.time(work.ready(self.lead_in, waits=True), self.lead_in)
-            reading, calls = warm.timer.sample(work), warm.timer.calls(work)
-        return Reading(reading.ms, (lead_in.ms + calls * reading.wall_ms) / (self.lead_in + calls))
+    warm = session.held(WarmTrial)
+    work = warm.pair.sides[side].work
+    with collector_paused(), users_code(side):
+        untimed = warm.setup.wall.time(work.ready(lead_in, waits=True), lead_in)
+        reading, calls = warm.timer.sample(work), warm.timer.calls(work)
+    return Reading(reading.ms, (untimed.ms + calls * reading.wall_ms) / (lead_in + calls))

@@ -10,15 +10,15 @@ from qsabench.case.witness import Opinion
 from qsabench.checks.failure import Failed
 from qsabench.checks.numerics import Numerics
 from qsabench.clocks.wall import Reading, WallClock
-from qsabench.jobs.gate.outputs import CompareOutputs, SaveOutputs
+from qsabench.jobs.gate.outputs import compare_outputs, save_outputs
 from qsabench.jobs.gate.requests import (
-    JudgeWitnesses,
-    SaveWitnesses,
-    TakeSample,
-    UsesSeveralCores,
-    UseTimer,
     Warmed,
-    WarmUp,
+    check_and_warm,
+    judge_witnesses,
+    needs_several_cores,
+    save_witnesses,
+    take_sample,
+    use_timer,
 )
 from qsabench.jobs.gate.series import REVISIONS, Revision, Series
 from qsabench.jobs.gate.sides import WorkerPair
@@ -40,7 +40,7 @@ from qsabench.stats.verdict import suspects_stalls
 from qsabench.trial.plan import SamplePlan
 from qsabench.trial.sampling import Sampler
 from qsabench.worker.client import Planned, WorkerClient
-from qsabench.worker.protocol import Request, Value
+from qsabench.worker.protocol import Arguments, Request, Value
 
 # A pair takes this many blocks of an arm, or as many as fit in this time: starting it took far longer.
 _BLOCKS_A_PAIR, _SECONDS_A_PAIR, _MOST_BLOCKS_A_PAIR = 8, 0.15, 64
@@ -143,14 +143,14 @@ class GatedTrial:
         self._plans = self._plans or _agreed(warmed["base"][1], warmed["head"][1])
         # Cores differ in speed from moment to moment, so the sides share one, unless that would hide threads.
         self._has_threads = self._has_threads or any(
-            self._ask(name, UsesSeveralCores()) for name in REVISIONS
+            self._ask(name, needs_several_cores) for name in REVISIONS
         )
         core = None if self._has_threads else shared_core()
         for plan in self._plans:
             wanted = {
                 side: series for side, series in self._series.items() if series.wants(plan.clock, number)
             }
-            tick = max(self._ask(name, UseTimer(plan, core)) for name in REVISIONS) if wanted else 0
+            tick = max(self._ask(name, use_timer, plan, core) for name in REVISIONS) if wanted else 0
             for side, series in wanted.items():
                 times = self._sample(side, coin, series.suspects_stalls(plan.clock))
                 series.add(plan.clock, len(self._plans), number, times, tick)
@@ -166,9 +166,15 @@ class GatedTrial:
         row = unmatched_row(trials["base"], trials["head"], self._waivers)
         return _Ended(row, retry=row is not None and row.verdict == "unchecked")
 
-    def _ask(self, name: Revision, request: Request[Value]) -> Value:
+    def _ask(
+        self,
+        name: Revision,
+        request: Request[Arguments, Value],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Value:
         try:
-            return self._clients[name].ask(request)
+            return self._clients[name].ask(request, *args, **kwargs)
         except Failed as failed:
             self._clients[name].stop()
             raise self._ending(self._checked | {name: failed.failure.ending(self._checked[name])}) from None
@@ -197,15 +203,15 @@ class GatedTrial:
             raise _Ended(self._row(verdict="failed", fails=True, reason=reason, **figures))
 
     def _opinions(self, folder: str) -> dict[Side, Opinion]:
-        sides = self._ask("base", SaveWitnesses(folder))
-        return self._ask("head", JudgeWitnesses(folder, sides)) if sides else {}
+        sides = self._ask("base", save_witnesses, folder)
+        return self._ask("head", judge_witnesses, folder, sides) if sides else {}
 
     def _differences(self, folder: str, states: bool) -> dict[Side, Numerics] | None:
         """The head's errors. The base judges, so that a change cannot loosen its own tolerance."""
         varies = not self._plans
-        self._ask("head", SaveOutputs(folder, states, varies))
+        self._ask("head", save_outputs, folder, states, varies)
         try:
-            return self._clients["base"].ask(CompareOutputs(folder, states, varies))
+            return self._clients["base"].ask(compare_outputs, folder, states, varies)
         except Failed as failed:
             # --allow-base-failure must not pass a head whose outputs may be what the base choked on.
             reason = f"Its outputs could not be compared. {failed}"
@@ -217,7 +223,7 @@ class GatedTrial:
         mirror = coin if settings.order == "mirrored" else None
 
         def take(order: Sequence[Revision]) -> list[Reading]:
-            return [self._ask(name, TakeSample(side, lead_in=coin.randint(1, 2))) for name in order]
+            return [self._ask(name, take_sample, side, lead_in=coin.randint(1, 2)) for name in order]
 
         def is_enough() -> bool:
             is_long = blocks.rounds >= _BLOCKS_A_PAIR and sampler.seconds > _SECONDS_A_PAIR
@@ -239,7 +245,7 @@ def warm_up(client: WorkerClient, planned: Planned, guard: bool) -> Warmed:
         return planned.trial, []
     try:
         client.settle_control(planned.case)
-        trial, plans = client.ask(WarmUp(planned.case, planned.trial, guard))
+        trial, plans = client.ask(check_and_warm, planned.case, planned.trial, guard)
     except Failed as failed:
         trial, plans = failed.failure.ending(planned.trial), []
     if trial.failed:

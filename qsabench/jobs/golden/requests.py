@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,6 @@ from qsabench.jobs.golden.digest import exact_digest
 from qsabench.jobs.golden.records import TrialOutputs
 from qsabench.jobs.golden.source import without_home
 from qsabench.trial.setup import Setup
-from qsabench.worker.protocol import Request
 from qsabench.worker.session import Session
 
 _NUMBERS = ("bool", "int", "uint", "float", "bfloat", "complex")
@@ -32,29 +30,22 @@ class _Summary(BaseModel):
     constants: str | None
 
 
-@dataclass(frozen=True)
-class HashOutputs(Request[TrialOutputs]):
+def hash_outputs(session: Session, case: int, identifier: str, known: TrialOutputs | None) -> TrialOutputs:
     """A case's trials share their control, so its digest is computed only if it is not `known`."""
-
-    case: int
-    identifier: str
-    known: TrialOutputs | None
-
-    def serve(self, session: Session) -> TrialOutputs:
-        # Built afresh, so that a trial's bits do not depend on which others were selected.
-        session.build(self.case, fresh=True)
-        for library in arrays.loaded():
-            library.release_cache()
-        setup, control, candidate = session.sides(self.case, self.identifier)
-        summary = _repeatable("candidate", candidate, setup)
-        if summary is None:
-            raise fail("invalid", "The candidate gives other bits on a second call with equal inputs.")
-        if self.known:
-            digest = self.known.control
-        else:
-            found = _repeatable("control", control, setup)
-            digest = _text_digest(found.model_dump_json()) if found else None
-        return TrialOutputs(**dict(summary), control=digest, input_hash=setup.inputs.hash)
+    # Built afresh, so that a trial's bits do not depend on which others were selected.
+    session.build(case, fresh=True)
+    for library in arrays.loaded():
+        library.release_cache()
+    setup, control, candidate = session.sides(case, identifier)
+    summary = _repeatable("candidate", candidate, setup)
+    if summary is None:
+        raise fail("invalid", "The candidate gives other bits on a second call with equal inputs.")
+    if known:
+        digest = known.control
+    else:
+        found = _repeatable("control", control, setup)
+        digest = _text_digest(found.model_dump_json()) if found else None
+    return TrialOutputs(**dict(summary), control=digest, input_hash=setup.inputs.hash)
 
 
 def _repeatable(who: str, entry: Candidate, setup: Setup) -> _Summary | None:

@@ -2,7 +2,7 @@
 
 from qsabench.checks.failure import Failed
 from qsabench.jobs.golden.records import TrialOutputs
-from qsabench.jobs.golden.requests import HashOutputs
+from qsabench.jobs.golden.requests import hash_outputs
 from qsabench.jobs.progress import Progress
 from qsabench.result.trial import Trial
 from qsabench.worker.client import Planned, WorkerClient
@@ -35,7 +35,7 @@ class TrialHasher(WorkerClient):
         if trial.error:
             return trial
         try:
-            self._by_case[case] = self.ask(HashOutputs(case, trial.id, self._by_case.get(case)))
+            self._by_case[case] = self.ask(hash_outputs, case, trial.id, self._by_case.get(case))
         except Failed as failed:
             # A changed input can stick to the module that holds it.
             if failed.failure.status != "skipped":

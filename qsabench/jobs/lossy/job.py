@@ -9,7 +9,7 @@ from qsabench.checks.failure import Failed
 from qsabench.jobs.journal import Journal
 from qsabench.jobs.lossy.checkpoint import RunsFile, RunsSoFar
 from qsabench.jobs.lossy.plan import QualityPlan, order_of
-from qsabench.jobs.lossy.requests import ContinueSearch, ModuleFindings, OpenSetting, RunPair, StartSearch
+from qsabench.jobs.lossy.requests import ModuleFindings, continue_search, open_setting, run_pair, start_search
 from qsabench.jobs.lossy.summary import summed_up
 from qsabench.jobs.lossy.verdict import failure_of, with_errors, with_times
 from qsabench.jobs.resume import check_resumable
@@ -90,7 +90,7 @@ class LossyJob:
             if trial.status not in ("ok", "mismatch"):
                 return trial, provenance
         try:
-            input_hash = self._client.ask(OpenSetting(planned.case, planned.trial))
+            input_hash = self._client.ask(open_setting, planned.case, planned.trial)
             if self._is_loop:
                 trial = trial.model_copy(update={"status": "ok", "input_hash": input_hash, **self._limits()})
             trial = self._judged(trial, self._pairs(trial))
@@ -111,11 +111,11 @@ class LossyJob:
         while self._wants_more(len(pairs), time.monotonic() - began):
             seed, start = self._plan.seed_of(len(pairs), self._settings), time.monotonic()
             self._show(f"{trial.id}, seed {seed}", self._seconds_left(len(pairs)))
-            request = RunPair(seed, order_of(len(pairs), self._settings), with_floor=seed not in floors)
-            pairs.append(self._client.ask(request))
+            with_floor = seed not in floors
+            pairs.append(self._client.ask(run_pair, seed, order_of(len(pairs), self._settings), with_floor))
             floors.setdefault(seed, pairs[-1].floor)
             seconds = time.monotonic() - start
-            self._pair_seconds.append(seconds * (2 / 3 if request.with_floor else 1))
+            self._pair_seconds.append(seconds * (2 / 3 if with_floor else 1))
             if seconds > _WORTH_SAVING_S:
                 self._save(trial, self._client.provenance())
         return pairs
@@ -157,9 +157,9 @@ class LossyJob:
         return with_quality(trial, quality)
 
     def _with_modules(self, quality: Quality) -> Quality:
-        self._client.ask(StartSearch(self._plan))
+        self._client.ask(start_search, self._plan)
         began = time.monotonic()
-        while not isinstance(stage := self._client.ask(ContinueSearch()), ModuleFindings):
+        while not isinstance(stage := self._client.ask(continue_search), ModuleFindings):
             if not stage.done:
                 began = time.monotonic()
             left = (time.monotonic() - began) * (stage.total / stage.done - 1) if stage.done else None

@@ -8,7 +8,6 @@ from qsabench.jobs.lossy.plan import QualityPlan
 from qsabench.lossy.records import SearchStep, SeedPair
 from qsabench.result.quality import ModuleEffect
 from qsabench.result.trial import Side, Trial
-from qsabench.worker.protocol import Request
 from qsabench.worker.session import Session
 
 if TYPE_CHECKING:
@@ -21,30 +20,18 @@ class ModuleFindings:
     spared: list[str] | None
 
 
-@dataclass(frozen=True)
-class OpenSetting(Request[str]):
+def open_setting(session: Session, case: int, trial: Trial) -> str:
     """Have the worker hold a trial's setting. The answer is the hash of its inputs."""
+    from qsabench.lossy.setting import LossyCase
 
-    case: int
-    trial: Trial
-
-    def serve(self, session: Session) -> str:
-        from qsabench.lossy.setting import LossyCase
-
-        setup = session.setup(self.case)
-        assert isinstance(setup.case, LossyCase)
-        session.hold(setup.case.setting(self.trial))
-        return setup.inputs.hash
+    setup = session.setup(case)
+    assert isinstance(setup.case, LossyCase)
+    session.hold(setup.case.setting(trial))
+    return setup.inputs.hash
 
 
-@dataclass(frozen=True)
-class RunPair(Request[SeedPair]):
-    seed: int
-    order: list[Side]
-    with_floor: bool
-
-    def serve(self, session: Session) -> SeedPair:
-        return _setting(session).pair(self.seed, self.order, self.with_floor)
+def run_pair(session: Session, seed: int, order: list[Side], with_floor: bool) -> SeedPair:
+    return _setting(session).pair(seed, order, with_floor)
 
 
 @dataclass(frozen=True)
@@ -52,35 +39,28 @@ class _ModuleSearch:
     stages: Generator[SearchStep, None, ModuleFindings]
 
 
-@dataclass(frozen=True)
-class StartSearch(Request[bool]):
-    """Begin to rank the held setting's modules. `ContinueSearch` does the work."""
-
-    plan: QualityPlan
-
-    def serve(self, session: Session) -> bool:
-        session.hold(_ModuleSearch(self._stages(_setting(session), session.job.settings.seed)))
-        return True
-
-    def _stages(self, setting: "Setting", seed: int) -> Generator[SearchStep, None, ModuleFindings]:
-        from qsabench.lossy.by_module import effects_by_module
-        from qsabench.lossy.choosing import modules_to_spare
-
-        effects, spared = (yield from effects_by_module(setting, seed)), None
-        if self.plan.spare:
-            ranked = [each.path for each in effects]
-            spared = yield from modules_to_spare(setting, ranked, seed, self.plan.seeds)
-        return ModuleFindings(effects, spared)
+def start_search(session: Session, plan: QualityPlan) -> None:
+    """Begin to rank the held setting's modules. `continue_search` does the work."""
+    session.hold(_ModuleSearch(_stages(_setting(session), plan, session.job.settings.seed)))
 
 
-@dataclass(frozen=True)
-class ContinueSearch(Request[SearchStep | ModuleFindings]):
-    def serve(self, session: Session) -> SearchStep | ModuleFindings:
-        try:
-            return next(session.held(_ModuleSearch).stages)
-        except StopIteration as end:
-            findings: ModuleFindings = end.value
-            return findings
+def _stages(setting: "Setting", plan: QualityPlan, seed: int) -> Generator[SearchStep, None, ModuleFindings]:
+    from qsabench.lossy.by_module import effects_by_module
+    from qsabench.lossy.choosing import modules_to_spare
+
+    effects, spared = (yield from effects_by_module(setting, seed)), None
+    if plan.spare:
+        ranked = [each.path for each in effects]
+        spared = yield from modules_to_spare(setting, ranked, seed, plan.seeds)
+    return ModuleFindings(effects, spared)
+
+
+def continue_search(session: Session) -> SearchStep | ModuleFindings:
+    try:
+        return next(session.held(_ModuleSearch).stages)
+    except StopIteration as end:
+        findings: ModuleFindings = end.value
+        return findings
 
 
 def _setting(session: Session) -> "Setting":

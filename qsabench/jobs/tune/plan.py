@@ -9,7 +9,7 @@ from qsabench.base.privacy import public_path
 from qsabench.case.space import Config, identity
 from qsabench.checks.failure import Failed
 from qsabench.jobs.select import check_names, distinct, is_selected
-from qsabench.jobs.tune.requests import ListConfigs, ShapeConfigs
+from qsabench.jobs.tune.requests import ShapeConfigs, list_configs
 from qsabench.result.tuning import AuditedEntry, Contest, Tuning
 from qsabench.tables.keys import decode_key
 from qsabench.tables.lookup import lookup
@@ -75,7 +75,7 @@ def _list_shapes(client: WorkerClient) -> tuple[list[Planned], dict[int, ShapeCo
     planned, offers = [], {}
     for case, stand_in in enumerate(client.opened.cases):
         try:
-            if offer := client.ask(ListConfigs(case)):
+            if offer := client.ask(list_configs, case):
                 offers[case] = offer
                 planned.append(Planned(case, offer.trial))
         except Failed as failed:

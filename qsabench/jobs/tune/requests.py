@@ -16,7 +16,6 @@ from qsabench.result.trial import Trial
 from qsabench.tables.keys import encode_key
 from qsabench.trial.pipeline import run_trial
 from qsabench.trial.race import CheckedRace, Standings
-from qsabench.worker.protocol import Request
 from qsabench.worker.session import Session
 
 VARIANT = "tuned"
@@ -56,81 +55,49 @@ class ShapeConfigs:
     fields: list[str]
 
 
-@dataclass(frozen=True)
-class ListConfigs(Request[ShapeConfigs | None]):
-    case: int
-
-    def serve(self, session: Session) -> ShapeConfigs | None:
-        case = session.build(self.case).case
-        if not (configs := configs_of(case)):
-            return None
-        trial = session.points[self.case].blank_trial(VARIANT, {}, case.flat_params)
-        settings = {key: value for key, value in session.job.params.items() if key not in session.keys}
-        check_wanted(configs, settings)
-        return ShapeConfigs(
-            trial=trial,
-            key=encode_key(trial.params if case.shape is None else case.shape),
-            configs=[config for config in configs if is_wanted(config, settings)],
-            fields=list({name: None for config in configs for name in config}),
-        )
+def list_configs(session: Session, index: int) -> ShapeConfigs | None:
+    case = session.build(index).case
+    if not (configs := configs_of(case)):
+        return None
+    trial = session.points[index].blank_trial(VARIANT, {}, case.flat_params)
+    settings = {key: value for key, value in session.job.params.items() if key not in session.keys}
+    check_wanted(configs, settings)
+    return ShapeConfigs(
+        trial=trial,
+        key=encode_key(trial.params if case.shape is None else case.shape),
+        configs=[config for config in configs if is_wanted(config, settings)],
+        fields=list({name: None for config in configs for name in config}),
+    )
 
 
-@dataclass(frozen=True)
-class BeginRace(Request[None]):
+def begin_race(session: Session, case: int, running: str) -> None:
     """`running` is the path of a `RunningConfig`."""
-
-    case: int
-    running: str
-
-    def serve(self, session: Session) -> None:
-        session.hold(None)
-        note = RunningConfig(Path(self.running)).note
-        race = session.hold(CheckedRace(session.setup(self.case), session.control(self.case), note))
-        session.resources.enter_context(closing(race))
+    session.hold(None)
+    note = RunningConfig(Path(running)).note
+    race = session.hold(CheckedRace(session.setup(case), session.control(case), note))
+    session.resources.enter_context(closing(race))
 
 
-@dataclass(frozen=True)
-class AdmitConfig(Request[None]):
+def admit_config(session: Session, case: int, config: Config, number: int | None) -> None:
     """Check a config, and with a `number` enter it for the race."""
-
-    case: int
-    config: Config
-    number: int | None
-
-    def serve(self, session: Session) -> None:
-        session.held(CheckedRace).admit(self.number, _candidate(session, self.case, self.config))
+    session.held(CheckedRace).admit(number, _candidate(session, case, config))
 
 
-@dataclass(frozen=True)
-class RunRace(Request[Standings | None]):
+def run_race(session: Session, identifier: str, budget: float) -> Standings | None:
     """Gives None at a pause."""
-
-    identifier: str
-    budget: float
-
-    def serve(self, session: Session) -> Standings | None:
-        coin = random.Random(f"{session.job.settings.seed}/{self.identifier}/race")
-        return session.held(CheckedRace).run(self.budget, coin, _PAUSE_AFTER_S)
+    coin = random.Random(f"{session.job.settings.seed}/{identifier}/race")
+    return session.held(CheckedRace).run(budget, coin, _PAUSE_AFTER_S)
 
 
-@dataclass(frozen=True)
-class MeasureConfig(Request[Trial]):
+def measure_config(
+    session: Session, case: int, blank: Trial, config: Config, rival: Config | None, settings: Settings
+) -> Trial:
     """A whole trial of `config` on fresh samples, against the config `rival` or else the control."""
-
-    case: int
-    blank: Trial
-    config: Config
-    rival: Config | None
-    settings: Settings
-
-    def serve(self, session: Session) -> Trial:
-        session.hold(None)
-        setup, control = replace(session.setup(self.case), settings=self.settings), session.control(self.case)
-        if self.rival is not None:
-            control = _candidate(session, self.case, self.rival)
-        return session.after(
-            run_trial(self.blank, setup, control, _candidate(session, self.case, self.config))
-        )
+    session.hold(None)
+    setup, control = replace(session.setup(case), settings=settings), session.control(case)
+    if rival is not None:
+        control = _candidate(session, case, rival)
+    return session.after(run_trial(blank, setup, control, _candidate(session, case, config)))
 
 
 def _candidate(session: Session, case: int, config: Config) -> Candidate:

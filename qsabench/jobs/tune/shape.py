@@ -6,7 +6,7 @@ from functools import partial
 
 from qsabench.case.space import Config
 from qsabench.checks.failure import Failed, Failure
-from qsabench.jobs.tune.requests import AdmitConfig, BeginRace, MeasureConfig, RunningConfig, RunRace
+from qsabench.jobs.tune.requests import RunningConfig, admit_config, begin_race, measure_config, run_race
 from qsabench.jobs.tune.time_budget import TimeBudget
 from qsabench.result.trial import Trial
 from qsabench.result.tuning import Contest, Rejection, with_contest
@@ -75,16 +75,16 @@ class ShapeTuner:
         """None when a config has been rejected in a way that needs a fresh start."""
         client, case, entry = self._client, self._shape.case, self._contest.entry
         client.settle_control(case)
-        client.ask(BeginRace(case, str(self._running.path)))
+        client.ask(begin_race, case, str(self._running.path))
         if entry and not self._entry_failure:
             try:
-                client.ask(AdmitConfig(case, entry.config, None))
+                client.ask(admit_config, case, entry.config, None)
             except Failed as failed:
                 self._entry_failure = failed.failure
         for number in [each for each in numbers if each not in self._rejected]:
             try:
                 if client.is_running:
-                    client.ask(AdmitConfig(case, self._configs[number], number))
+                    client.ask(admit_config, case, self._configs[number], number)
             except Failed as failed:
                 self._reject(number, failed.failure)
         if all(number in self._rejected for number in numbers):
@@ -94,7 +94,7 @@ class ShapeTuner:
         standings = None
         try:
             while client.is_running and not standings:
-                standings = client.ask(RunRace(self._shape.trial.id, self._budget.racing))
+                standings = client.ask(run_race, self._shape.trial.id, self._budget.racing)
         except Failed as failed:
             if self._running.number is None:
                 raise
@@ -112,7 +112,7 @@ class ShapeTuner:
 
         def attempt() -> Trial:
             client.settle_control(shape.case)
-            return client.ask(MeasureConfig(shape.case, shape.trial, self._configs[number], rival, settings))
+            return client.ask(measure_config, shape.case, shape.trial, self._configs[number], rival, settings)
 
         trial = retried(attempt)
         if trial.status != "ok":

@@ -1,1 +1,0 @@
-"""Whether the back end, the clocks and the kernels work on this machine."""
