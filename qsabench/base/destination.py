@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from qsabench.base.errors import InputError
 from qsabench.base.files import check_writable, replacing, resolved, writing
@@ -37,12 +38,13 @@ class Destination:
         self._absolute, self._inputs = path.absolute(), [Path(each).absolute() for each in inputs]
         self._as_written: tuple[int, ...] | None = None
 
-    def check(self) -> None:
+    def check(self) -> Self:
         """Raise an `InputError` if the file may not be written, or cannot be."""
         with writing(self.path, self._flag):
             if objection := self._objection():
                 raise InputError(f"{self.path} {objection}. Choose another {self._flag}.")
             check_writable(self._absolute)
+        return self
 
     def write(self, content: bytes) -> None:
         with self.drafting() as draft:

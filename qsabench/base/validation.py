@@ -11,15 +11,14 @@ from qsabench.base.errors import InputError, unknown
 
 @contextmanager
 def explaining(where: str, keys: Iterable[str] = (), prefix: str = "") -> Iterator[None]:
-    """Turn pydantic's errors into messages, as `explain` does."""
+    """Turn pydantic's first error into a message. `keys` are suggested in place of an unknown one."""
     try:
         yield
     except ValidationError as error:
-        raise explain(error, where, keys, prefix) from None
+        raise _explain(error, where, keys, prefix) from None
 
 
-def explain(error: ValidationError, where: str, keys: Iterable[str] = (), prefix: str = "") -> InputError:
-    """The first problem in `error`. `keys` are the known ones, to suggest in place of an unknown one."""
+def _explain(error: ValidationError, where: str, keys: Iterable[str], prefix: str) -> InputError:
     problem = error.errors(include_url=False)[0]
     location = problem["loc"]
     if problem["type"] == "extra_forbidden":

@@ -42,12 +42,8 @@ def save_capture(
         recipe = Recipe().changed(settings)
         stored = {name: LazyTensor.of(to_mlx(array)) for name, array in tensors.items()}
         capture = Capture(os.fspath(path), layout.renamed(stored, {}, os.fspath(path)), recipe)
-    arrays, destination = (
-        {name: capture[name] for name in capture},
-        Destination(Path(path), CAPTURE, flag="path"),
-    )
-    destination.check()
-    write_capture(destination, arrays, capture.recipe)
+    arrays = {name: capture[name] for name in capture}
+    write_capture(Destination(Path(path), CAPTURE, flag="path").check(), arrays, capture.recipe)
 
 
 def write_capture(destination: Destination, arrays: dict[str, mx.array], recipe: Recipe) -> int:

@@ -47,8 +47,8 @@ def capture(
 ) -> None:
     """Save the activations and weights of one block of a model."""
     from qsabench.base.destination import Destination
-    from qsabench.base.install import require_backend
     from qsabench.cli.output import warn
+    from qsabench.machine.backend import require_backend
 
     require_backend()
     from qsabench.capture.save import CAPTURE, write_capture
@@ -73,8 +73,7 @@ def capture(
                 f"{flag} is for language models. The function gives the inputs of {model}, and --block PATH "
                 "chooses a block inside it."
             )
-    destination = Destination(out, CAPTURE, filter(None, [model.rpartition(":")[0], text_file]))
-    destination.check()
+    destination = Destination(out, CAPTURE, filter(None, [model.rpartition(":")[0], text_file])).check()
     with warnings.catch_warnings(record=True) as raised:
         if names_a_function(model):
             recorded = _from_function(model, block, call, row)

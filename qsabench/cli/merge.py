@@ -34,8 +34,7 @@ def merge(
     parts = {file: read_result(file) for file in files}
     # Adding a late shard to an earlier merge updates that file, which is this command's job.
     kept = [file for file, part in parts.items() if part.shard or part.complete]
-    destination = Destination(out, RESULT, kept)
-    destination.check()
+    destination = Destination(out, RESULT, kept).check()
     merged, missing = joining.merge(parts)
     destination.write(to_bytes(merged))
     show(merged, output)

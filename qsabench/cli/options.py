@@ -151,11 +151,7 @@ def destination(
     """The file that `flag` names, if it was given. One that may not be written is refused now."""
     from qsabench.base.destination import Destination
 
-    if path is None:
-        return None
-    file = Destination(path, kind, inputs, flag)
-    file.check()
-    return file
+    return Destination(path, kind, inputs, flag).check() if path else None
 
 
 def assignments(flag: str, texts: list[str] | None) -> dict[str, str]:

@@ -22,7 +22,6 @@ from qsabench.machine.backend import active_backend
 from qsabench.result.checkup import Checkup, Finding, Kind
 from qsabench.result.schema import Environment
 from qsabench.worker.client import WorkerClient, retried
-from qsabench.worker.process import Launch
 from qsabench.worker.protocol import Request
 from qsabench.worker.session import Session
 
@@ -33,7 +32,7 @@ def examine(options: dict[str, object], progress: Progress) -> Checkup:
     """`options` are measuring settings."""
     # A worker needs a target. This one imports no kernel, so it loads even if they do not.
     job = make_job(WORKLOAD, Flags(measure={"timeout": _TIMEOUT_S, **options}))
-    with WorkerClient(job.model_copy(update={"target": "The worker"}), Launch()) as client:
+    with WorkerClient(job.model_copy(update={"target": "The worker"})) as client:
         try:
             opened = client.opened
         except InputError as error:

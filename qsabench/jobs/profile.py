@@ -13,7 +13,6 @@ from qsabench.result.profile import PhaseProfile, Profile
 from qsabench.result.warnings import ProfileRough
 from qsabench.worker.client import WorkerClient
 from qsabench.worker.job import Job
-from qsabench.worker.process import Launch
 from qsabench.worker.session import Session
 
 if TYPE_CHECKING:
@@ -69,7 +68,7 @@ def profile(
     job: Job, progress: Progress, emit: Path | None, module: str | None
 ) -> tuple[Profile, tuple[str, str] | None]:
     """With a file to `emit`, also its text: a benchmark of `module`, or else of the costliest one."""
-    with WorkerClient(job, Launch()) as client:
+    with WorkerClient(job) as client:
         opened = client.opened
         try:
             with gpu_lock([client], progress):
@@ -84,7 +83,7 @@ def profile(
                 if emit and not source:
                     source = client.ask(write_benchmark, _costliest(phases[0]), str(emit.parent))
         except Failed as failed:
-            lead = "The patch skips this model: " * (failed.failure.status == "skipped")
+            lead = "The patch skips this model: " if failed.failure.status == "skipped" else ""
             raise InputError(f"{lead}{failed}\n{failed.failure.detail or ''}".strip()) from None
     patch = next(iter(job.params.get("patch", [])), None)
     warnings = list(opened.warnings)

@@ -10,6 +10,7 @@ from qsabench.jobs.golden.verdict import Checked, RecordVerdict
 from qsabench.report.model import Column, Report, ReportRow, ReportSection
 from qsabench.report.words import counted
 from qsabench.result.trial import Trial
+from qsabench.result.warnings import listed
 
 _MOST_LISTED = 5
 
@@ -69,7 +70,7 @@ def _notes(checked: Checked) -> list[str]:
         notes.append(f"Skipped {counted(checked.stray_lines, 'stray line')} that did not begin with {{.")
     if checked.other_devices:
         notes.append(
-            f"The records come from another device: {_listed(checked.other_devices, ', ')}. Correct code can "
+            f"The records come from another device: {listed(checked.other_devices)}. Correct code can "
             "differ between devices in the last bits of floats."
         )
     return notes
@@ -84,19 +85,14 @@ def _row(verdict: RecordVerdict) -> ReportRow:
         if wrong := [
             each for each, same in zip(verdict.names, verdict.hashes_match, strict=True) if not same
         ]:
-            problems.append(f"Other bits in {_listed(wrong, ', ')}.")
+            problems.append(f"Other bits in {listed(wrong, _MOST_LISTED)}.")
     for each in verdict.differences:
         problems.append(f"{each.field:.60}: recorded {_short(each.recorded)}, found {_short(each.found)}")
-    message = verdict.error or _listed(problems, "\n") or None
+    message = verdict.error or listed(problems, _MOST_LISTED, "\n") or None
     values = {"id": name, **cells, "message": message}
     return ReportRow(
         name, "golden", name, word, cells, values, "passed" if verdict.passed else "failure", message
     )
-
-
-def _listed(items: list[str], separator: str) -> str:
-    more = f" and {len(items) - _MOST_LISTED:,} more" if len(items) > _MOST_LISTED else ""
-    return separator.join(items[:_MOST_LISTED]) + more
 
 
 def _short(text: str) -> str:

@@ -69,7 +69,6 @@ _CSV_FIELDS = (
     "status", "verdict", "speedup", "reduction_pct", "max_abs", "relative_rmse", "equal_fraction", "clock",
 )  # fmt: skip
 _MOST_IMPLEMENTATIONS = 4
-_MOST_NAMED = 4
 _MOST_BLOCKS = 1_000_000
 _HOUR_S = 3600
 
@@ -157,8 +156,7 @@ def _on_the_controls_own_code(timed: list[Trial], trials: int) -> list[str]:
     # A variant stands for its trials only if it is true of them all.
     others = {trial.variant for trial in timed if not trial.same_as_control}
     names = list(dict.fromkeys(trial.id if trial.variant in others else trial.variant for trial in own))
-    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return [f"These run the control's own code, so expect no gain: {', '.join(names[:_MOST_NAMED])}{more}."]
+    return [f"These run the control's own code, so expect no gain: {listed(names)}."]
 
 
 def _advice_on_inconclusive(result: Result) -> str:

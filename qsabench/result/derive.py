@@ -24,6 +24,16 @@ class Judged:
     seconds_to_decide: float | None
     warnings: list[Caution]
 
+    def stored(self) -> dict[str, Any]:
+        """The fields of a trial that hold all but the warnings."""
+        return {
+            "verdict": self.verdict,
+            "speedup": self.estimate.speedup,
+            "speedup_ci": self.estimate.interval,
+            "estimator": self.estimate.estimator,
+            "seconds_to_decide": self.seconds_to_decide,
+        }
+
 
 def judged(
     control_ms: list[float],
@@ -103,14 +113,7 @@ def _summarised(arm: Arm) -> Arm:
 
 def _from_blocks(trial: Trial, control: Arm, candidate: Arm, threshold: float) -> dict[str, Any]:
     found = judged(control.samples_ms, candidate.samples_ms, trial.tick_ms, trial.sampling_seconds, threshold)
-    derived = {
-        "verdict": found.verdict,
-        "speedup": found.estimate.speedup,
-        "speedup_ci": found.estimate.interval,
-        "estimator": found.estimate.estimator,
-        "seconds_to_decide": found.seconds_to_decide,
-        "warnings": found.warnings,
-    }
+    derived = found.stored() | {"warnings": found.warnings}
     if control.wall_samples_ms and len(control.wall_samples_ms) == len(candidate.wall_samples_ms or []) > 1:
         wall = estimate(in_blocks(control.wall_samples_ms), in_blocks(candidate.wall_samples_ms or []))
         disagreement = clocks_disagree({"device": found.verdict, "wall": judge(wall, threshold)}, "device")

@@ -4,9 +4,8 @@ import base64
 from collections.abc import Sequence
 from typing import Annotated, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, model_validator
 
-from qsabench.base.errors import InputError
 from qsabench.result.trial import Amount, Record, Trial
 
 # Two runs that differ by rounding alone stray by unequal amounts, so a patch gets this many times the floor.
@@ -115,14 +114,7 @@ def worst_of(found: Sequence[Likeness]) -> Likeness:
 
 
 def quality_of(trial: Trial) -> Quality | None:
-    if (stored := (trial.model_extra or {}).get("quality")) is None:
-        return None
-    try:
-        return Quality.model_validate(stored)
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, ["quality", *first["loc"]]))
-        raise InputError(f"{trial.id}: {place} cannot be read: {first['msg']}.") from None
+    return trial.part("quality", Quality, trial.id)
 
 
 def with_quality(trial: Trial, quality: Quality) -> Trial:

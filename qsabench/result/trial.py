@@ -1,10 +1,12 @@
 """One control against one candidate."""
 
 import importlib
-from typing import Annotated, Any, Literal
+import statistics
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from qsabench.base.validation import explaining
 from qsabench.result.ids import bracketed
 from qsabench.stats.verdict import Verdict
 
@@ -25,12 +27,20 @@ Times = Annotated[list[Time], Field(fail_fast=True)]
 Ratio = Annotated[float, Field(strict=True, ge=1e-100, le=1e100)]
 Span = Annotated[float, Field(strict=True, ge=0, le=1e12)]
 Amount = Annotated[float, Field(strict=True, ge=0)]
+Part = TypeVar("Part", bound=BaseModel)
 
 
 class Record(BaseModel):
     """Keys that this version does not know are kept, so that saving a file again loses nothing."""
 
     model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False)
+
+    def part(self, key: str, kind: type[Part], where: str) -> Part | None:
+        """What only some jobs add to the record, under `key`. `where` names the record in errors."""
+        if (stored := (self.model_extra or {}).get(key)) is None:
+            return None
+        with explaining(where, prefix=key):
+            return kind.model_validate(stored)
 
 
 def notebook_html(shown: Record) -> str:
@@ -110,6 +120,18 @@ class Arm(Record):
     wall_median_ms: Time | None = None
     wall_samples_ms: Times | None = None
     reference_error: Amount | None = None
+
+    @classmethod
+    def of(cls, samples_ms: list[float], **fields: Any) -> Self:
+        """An arm with these samples, and the figures that sum them up."""
+        return cls(
+            median_ms=statistics.median(samples_ms),
+            mean_ms=statistics.fmean(samples_ms),
+            min_ms=min(samples_ms),
+            max_ms=max(samples_ms),
+            samples_ms=samples_ms,
+            **fields,
+        )
 
 
 class Worst(Record):

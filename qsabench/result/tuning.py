@@ -1,13 +1,11 @@
 """What `tune` adds to a result, and to each of its trials, under the key `tuning`."""
 
-from typing import Any, TypeVar
+from typing import Any
 
-from qsabench.base.validation import explaining
 from qsabench.result.schema import Result
 from qsabench.result.trial import Amount, Record, Status, Trial
 
 KEY = "tuning"
-Part = TypeVar("Part", bound=Record)
 
 
 class Tuning(Record):
@@ -49,11 +47,11 @@ class Contest(Record):
 
 
 def tuning_of(result: Result) -> Tuning | None:
-    return _part(result, Tuning, "the result")
+    return result.part(KEY, Tuning, "the result")
 
 
 def contest_of(trial: Trial) -> Contest | None:
-    return _part(trial, Contest, trial.id)
+    return trial.part(KEY, Contest, trial.id)
 
 
 def with_contest(trial: Trial, contest: Contest) -> Trial:
@@ -72,10 +70,3 @@ def has_findings(result: Result) -> bool:
     """Whether a trial failed or, in an audit, an entry loses."""
     tuning = tuning_of(result)
     return result.failed or any(tuning and entry_loses(trial, tuning) for trial in result.trials)
-
-
-def _part(holder: Result | Trial, kind: type[Part], where: str) -> Part | None:
-    if (stored := (holder.model_extra or {}).get(KEY)) is None:
-        return None
-    with explaining(f"`{KEY}` of {where}", kind.model_fields):
-        return kind.model_validate(stored)

@@ -12,8 +12,6 @@ from pydantic.alias_generators import to_snake
 
 from qsabench.result.trial import Caution
 
-_MOST_LISTED = 4
-
 
 class Known(Caution):
     """A warning whose code is its class's name in snake case, and whose message is `text` with its fields."""
@@ -49,11 +47,10 @@ def merged_message(alike: Sequence[Caution]) -> str:
     return kind.message_for([each.figures for each in alike]) if kind else alike[0].message
 
 
-def listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str], most: int = 4, separator: str = ", ") -> str:
     """The first few of `names`, and how many are left."""
     names = list(names)
-    more = len(names) - _MOST_LISTED
-    return ", ".join(names[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+    return separator.join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
 def _kind_with_range(warning: Caution) -> type[Known] | None:

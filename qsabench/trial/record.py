@@ -90,22 +90,17 @@ class Recorder:
         samples, weight_bytes = deciding.ms(name), side.given.weight_bytes
         wall = timed.by_clock.get("wall") if deciding.timer.clock.name != "wall" else None
         peak = side.peak_bytes()
-        median, mean = statistics.median(samples), statistics.fmean(samples)
         # The rates then stand to each other about as the speedup says.
-        usual_ms = median if deciding.judged.estimate.estimator == "median" else mean
-        return Arm(
-            median_ms=median,
-            mean_ms=mean,
-            min_ms=min(samples),
-            max_ms=max(samples),
-            samples_ms=samples,
+        usual = statistics.median if deciding.judged.estimate.estimator == "median" else statistics.fmean
+        return Arm.of(
+            samples,
             first_call_ms=float(f"{side.first_call_ms:.7g}"),
             peak_memory_bytes=None if peak is None else peak + (weight_bytes or 0),
             weight_bytes=weight_bytes,
             output_hash=digest,
             projections=projected,
             repeats=deciding.timer.calls(side.work),
-            items_per_s=1e3 * items[0] / usual_ms if items and items[0] else None,
+            items_per_s=1e3 * items[0] / usual(samples) if items and items[0] else None,
             kernels=next((each.kernels[name] for each in timed.by_clock.values() if each.kernels), None),
             wall_median_ms=wall.median_ms(name) if wall else None,
             wall_samples_ms=wall.ms(name) if wall else None,
@@ -114,13 +109,10 @@ class Recorder:
 
 
 def _times(timed: Timed) -> dict[str, Any]:
-    deciding, found = timed.deciding, timed.deciding.judged
+    deciding = timed.deciding
     speedups = {f"{name}_speedup": each.judged.estimate.speedup for name, each in timed.by_clock.items()}
     return {
-        "verdict": found.verdict,
-        "speedup": found.estimate.speedup,
-        "speedup_ci": found.estimate.interval,
-        "estimator": found.estimate.estimator,
+        **deciding.judged.stored(),
         "reduction_pct": 100 * (1 - deciding.median_ms("candidate") / deciding.median_ms("control")),
         "seconds_to_decide": timed.seconds_to_decide,
         "by_clock": {name: each.result() for name, each in timed.by_clock.items()},

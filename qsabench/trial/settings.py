@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pydantic import ValidationError
 
 from qsabench.base.errors import InputError
-from qsabench.base.validation import explain
+from qsabench.base.validation import explaining
 from qsabench.clocks import CLOCKS, clock_type
 from qsabench.result.settings import Settings
 from qsabench.stats.estimate import FEWEST_TRUSTED_BLOCKS
@@ -18,7 +18,7 @@ _LONGEST_TIMEOUT_S = 1e6
 
 def checked_settings(options: Mapping[str, object], where: str = "", prefix: str = "") -> Settings:
     """Settings from a user's options, or an error that names the wrong one."""
-    try:
+    with explaining(where, Settings.model_fields, prefix):
         settings = Settings.model_validate(dict(options))
         if settings.clock != "auto" and settings.clock not in CLOCKS:
             *names, last = map(repr, ["auto", *CLOCKS])
@@ -27,8 +27,6 @@ def checked_settings(options: Mapping[str, object], where: str = "", prefix: str
                 "Settings",
                 [{"type": "literal_error", "loc": ("clock",), "input": settings.clock, "ctx": expected}],
             )
-    except ValidationError as error:
-        raise explain(error, where, Settings.model_fields, prefix) from None
     return settings
 
 

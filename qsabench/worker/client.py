@@ -57,8 +57,10 @@ class WorkerClient:
     Clients that must agree on it share the dict.
     """
 
-    def __init__(self, job: Job, launch: Launch, tree: Tree | None = None, measuring: bool = True) -> None:
-        self.job, self.launch = job, launch
+    def __init__(
+        self, job: Job, launch: Launch | None = None, tree: Tree | None = None, measuring: bool = True
+    ) -> None:
+        self.job, self.launch = job, launch or Launch()
         self.warnings: list[Caution] = []
         self.rankings: dict[str, list[str]] = {}
         self._tree, self._measuring, self._fatal_attempts = tree, measuring, set[str]()

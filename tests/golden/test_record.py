@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from qsabench.jobs.flags import Flags
-from qsabench.jobs.golden.digest import exact_digest
+from qsabench.jobs.golden.hashing import exact_digest
 from qsabench.jobs.golden.source import describe_source, public_settings
 from qsabench.worker.job import Job
 from tests.conftest import PATIENCE

@@ -53,5 +53,5 @@ def test_the_page_shows_the_very_pixels_and_keeps_names_as_text():
 
 def test_a_damaged_quality_is_refused_by_its_field():
     damaged = trial("a", 2.0, 0.1).model_copy(update={"quality": {"seeds": "many"}})
-    with pytest.raises(InputError, match=r"loop/a: quality\.seeds cannot be read"):
+    with pytest.raises(InputError, match=r"loop/a: quality\.seeds should be a valid integer"):
         report_of_saved(Result(trials=[damaged]))

@@ -25,7 +25,7 @@ from qsabench.checks.local import local_error
 from qsabench.checks.logits import divergence
 from qsabench.checks.precision import precision_of
 from qsabench.clocks.calls import Workload
-from qsabench.jobs.calibrate.peaks import measure_peaks
+from qsabench.jobs.calibrate.requests import measure_peaks
 
 pytestmark = pytest.mark.skipif(not mx.cuda.is_available(), reason="needs an NVIDIA GPU")
 measure = partial(qsabench.measure, blocks=8, warmup=2, budget=0.5, clock="wall")

@@ -9,8 +9,7 @@ from typing import Any
 
 from qsabench.base.errors import InputError
 from qsabench.checks.failure import Failed
-from qsabench.jobs.calibrate.peaks import measure_peaks
-from qsabench.jobs.calibrate.requests import measure_floor
+from qsabench.jobs.calibrate.requests import measure_floor, measure_peaks
 from qsabench.jobs.flags import Flags, make_job
 from qsabench.jobs.gate import sides
 from qsabench.jobs.gate.gate import GateRules, run_gate
@@ -23,7 +22,6 @@ from qsabench.result.calibration import Calibration, detections, smallest_resolv
 from qsabench.result.trial import Trial
 from qsabench.worker.cleanup import scratch_folder
 from qsabench.worker.client import WorkerClient
-from qsabench.worker.process import Launch
 
 WORKLOAD = str(Path(__file__).with_name("workload.py"))
 # A sixth of a run's default, so that enough trials fit. A run therefore resolves somewhat more.
@@ -38,7 +36,7 @@ def calibrate(seconds: float, options: dict[str, Any], progress: Progress) -> Ca
     job = make_job(WORKLOAD, Flags(filters=["calibration/*"], measure={"budget": _BUDGET_S, **options}))
     end = time.monotonic() + _SHARE_IN_ONE_PROCESS * seconds
     try:
-        with WorkerClient(job, Launch()) as client, gpu_lock([client], progress):
+        with WorkerClient(job) as client, gpu_lock([client], progress):
             floor, trials = client.ask(measure_floor), _measure_until(end, client, progress)
             progress.working_on("peak rates")
             peaks = client.ask(measure_peaks)
@@ -84,7 +82,7 @@ def _process_spread(options: dict[str, Any], progress: Progress) -> float:
     """How much two processes that run the same code differ, in percent, as a gate sees it."""
     # Nothing is the same within a threshold of zero, so every pair is run.
     job = make_job(WORKLOAD, Flags(filters=["across_processes/*"], measure={**options, "threshold": 0}))
-    pair = sides.WorkerPair(WorkerClient(job, Launch()), WorkerClient(job, Launch()))
+    pair = sides.WorkerPair(WorkerClient(job), WorkerClient(job))
     with scratch_folder() as scratch:
         (row,) = run_gate(pair, GateRules(strict=True, pairs=_PAIRS), scratch, progress).rows
     if not row.arms:

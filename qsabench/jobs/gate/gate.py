@@ -9,7 +9,7 @@ from pathlib import Path
 
 from qsabench.base.errors import InputError
 from qsabench.jobs.gate.series import Series
-from qsabench.jobs.gate.sides import WorkerPair
+from qsabench.jobs.gate.sides import WorkerPair, base_error
 from qsabench.jobs.gate.trial import GatedTrial, warm_up
 from qsabench.jobs.gpu_lock import gpu_lock
 from qsabench.jobs.progress import Progress
@@ -95,7 +95,9 @@ def _spawn(pair: WorkerPair, coin: random.Random) -> None:
         try:
             client.start()
         except InputError as error:
-            raise (pair.base_error(error) if client is pair.base else error) from None
+            if client is pair.base:
+                raise base_error(error, pair.base_name, pair.exported) from None
+            raise
 
 
 def _match(pair: WorkerPair, rules: GateRules) -> tuple[dict[str, Row | None], list[GatedTrial]]:

@@ -60,9 +60,6 @@ class WorkerPair:
     head_name: str = "head"
     exported: Path | None = None
 
-    def base_error(self, error: InputError) -> InputError:
-        return _base_error(error, self.base_name, self.exported)
-
 
 def make_pair(target: str, flags: Flags, sides: Sides, scratch: Path, progress: Progress) -> WorkerPair:
     """Export and build the sides. Their workers have not started yet."""
@@ -148,7 +145,7 @@ def _base_job(head: Job, flags: Flags, sides: Sides, checkout: Path, exported: P
     try:
         job = _anchored(make_job(str(own), flags))
     except InputError as error:
-        raise _base_error(error, str(sides.ref), exported) from None
+        raise base_error(error, str(sides.ref), exported) from None
     if job.file and not within(job.file, exported):
         job = job.model_copy(update={"suite": str(_twin(job.file, checkout, exported))})
     lacks_capture = job.capture not in (None, *BUILTIN_CAPTURES) and not Path(job.capture or "").exists()
@@ -167,7 +164,7 @@ def _has_code_of(builtin: Job, tree: Path) -> bool:
     )
 
 
-def _base_error(error: InputError, name: str, exported: Path | None) -> InputError:
+def base_error(error: InputError, name: str, exported: Path | None) -> InputError:
     """`error` as the base's, without the scratch folder, which is gone by the time that it is read."""
     message = f"At the base, {name}: {error}"
     if exported:

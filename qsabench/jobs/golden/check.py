@@ -6,19 +6,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from qsabench.base.errors import InputError
-from qsabench.base.install import require_backend
 from qsabench.base.privacy import public_text
 from qsabench.jobs.flags import Flags
+from qsabench.jobs.golden.hashing import TrialHasher, problem_of
 from qsabench.jobs.golden.read import read_records
 from qsabench.jobs.golden.records import GoldenRecord, Produced, Source, TrialInputs, place
 from qsabench.jobs.golden.reference.runs import reference_runs
 from qsabench.jobs.golden.source import job_of, with_home
-from qsabench.jobs.golden.trials import TrialHasher, problem_of
 from qsabench.jobs.golden.verdict import Checked, RecordVerdict, judge
 from qsabench.jobs.gpu_lock import gpu_lock
 from qsabench.jobs.progress import Progress
 from qsabench.jobs.select import all_trials
-from qsabench.machine.backend import active_backend, device_info
+from qsabench.machine.backend import active_backend, device_info, require_backend
 from qsabench.result.ids import shortened
 from qsabench.result.trial import WHOLE_CASE, Trial
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from qsabench.base.destination import Destination, FileKind
 from qsabench.base.validation import explaining
 from qsabench.jobs.flags import Flags, make_job
+from qsabench.jobs.golden.hashing import TrialHasher
 from qsabench.jobs.golden.read import read_records
 from qsabench.jobs.golden.records import FORMAT, TrialInputs, TrialOutputs
 from qsabench.jobs.golden.source import NOT_RECORDED, describe_source, public_settings
-from qsabench.jobs.golden.trials import TrialHasher
 from qsabench.jobs.gpu_lock import gpu_lock
 from qsabench.jobs.progress import Progress
 from qsabench.jobs.select import selected_trials
@@ -38,8 +38,7 @@ class Recorded:
 def record(target: str, flags: Flags, sets: list[str], out: Path, progress: Progress) -> Recorded:
     """`sets` are the --set flags as they were typed."""
     job = make_job(target, flags)
-    destination = Destination(out, GOLDEN, job.inputs)
-    destination.check()
+    destination = Destination(out, GOLDEN, job.inputs).check()
     lines, left_out = [], []
     with (
         explaining(f"{target} cannot be recorded"),

@@ -68,13 +68,9 @@ def with_times(trial: Trial, pairs: Sequence[SeedPair], threshold: float) -> Tri
     found = judged(times["control"], times["candidate"], tick, seconds, threshold)
     control_ms, candidate_ms = (statistics.median(times[side]) for side in SIDES)
     fields = {
-        "verdict": found.verdict,
-        "speedup": found.estimate.speedup,
-        "speedup_ci": found.estimate.interval,
+        **found.stored(),
         "wall_speedup": found.estimate.speedup,
-        "estimator": found.estimate.estimator,
         "reduction_pct": 100 * (1 - candidate_ms / control_ms),
-        "seconds_to_decide": found.seconds_to_decide,
         "tick_ms": tick,
         "sampling_seconds": seconds,
         "order": [side for pair in pairs for side in pair.costs],
@@ -86,13 +82,8 @@ def with_times(trial: Trial, pairs: Sequence[SeedPair], threshold: float) -> Tri
 
 def _arm(pairs: Sequence[SeedPair], side: Side) -> Arm:
     costs = [pair.costs[side] for pair in pairs]
-    times = [each.ms for each in costs]
-    return Arm(
-        median_ms=statistics.median(times),
-        mean_ms=statistics.fmean(times),
-        min_ms=min(times),
-        max_ms=max(times),
-        samples_ms=times,
+    return Arm.of(
+        [each.ms for each in costs],
         peak_memory_bytes=max(each.peak_memory_bytes for each in costs),
         weight_bytes=costs[0].weight_bytes,
         repeats=1,

@@ -4,6 +4,7 @@ from functools import partial
 
 import mlx.core as mx
 
+from qsabench.kernels.dispatch import Kernel
 from qsabench.kernels.silu_mul_fp8 import tiling
 from qsabench.kernels.silu_mul_fp8.config import SiluConfig
 from qsabench.kernels.silu_mul_fp8.plain import Scale, quantised, reciprocal
@@ -48,6 +49,4 @@ def _in_tiles(config: SiluConfig, gate: mx.array, up: mx.array, factor: mx.array
     return codes
 
 
-KERNEL = tiling.SiluKernel(
-    backend="cpu", label="MLX operations, tile by tile", unsupported=unsupported, bind=bind
-)
+KERNEL = Kernel(backend="cpu", label="MLX operations, tile by tile", unsupported=unsupported, bind=bind)

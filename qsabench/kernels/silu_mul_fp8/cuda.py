@@ -6,6 +6,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from qsabench.kernels import cuda_device, nvrtc
+from qsabench.kernels.dispatch import Kernel
 from qsabench.kernels.silu_mul_fp8 import tiling
 from qsabench.kernels.silu_mul_fp8.config import SiluConfig
 from qsabench.kernels.silu_mul_fp8.plain import Scale, reciprocal
@@ -104,6 +105,4 @@ def _architecture() -> str:
 
 _capability = cache(cuda_device.capability)
 
-KERNEL = tiling.SiluKernel(
-    backend="cuda", label="CUDA kernel", unsupported=unsupported, bind=bind, precompile=precompile
-)
+KERNEL = Kernel(backend="cuda", label="CUDA kernel", unsupported=unsupported, bind=bind)

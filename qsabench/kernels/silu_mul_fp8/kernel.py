@@ -26,9 +26,7 @@ SILU_MUL_FP8: Operator[[mx.array, SiluConfig], Bound] = Operator(
     fallback=lambda x, config: Choice(plain.silu_mul_fp8, "plain MLX"),
     example=lambda kernel: (noise((11, 2 * 1096), mx.bfloat16, seed=0), DEFAULT),
 )
-SILU_MUL_FP8.register(cuda.KERNEL)
-SILU_MUL_FP8.register(metal.KERNEL)
-SILU_MUL_FP8.register(cpu.KERNEL)
+SILU_MUL_FP8.register(cpu.KERNEL, metal.KERNEL, cuda.KERNEL)
 
 
 def silu_mul_fp8(x: mx.array, scale: Scale) -> mx.array:
@@ -79,9 +77,8 @@ def implementation(x: mx.array, config: SiluConfig | None = None) -> str:
 
 def precompile(config: SiluConfig, dtype: mx.Dtype) -> None:
     """Compile a config for every shape, where that can be done ahead. Threads may call this at once."""
-    for kernel in SILU_MUL_FP8.kernels_for(active_backend()):
-        if isinstance(kernel, tiling.SiluKernel) and kernel.precompile:
-            kernel.precompile(config, dtype)
+    if active_backend() == "cuda":
+        cuda.precompile(config, dtype)
 
 
 @cache

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from qsabench.kernels.dispatch import Kernel
 from qsabench.kernels.probe import KernelFunction, check, noise, prefilled
 from qsabench.kernels.silu_mul_fp8 import plain, tiling
 from qsabench.kernels.silu_mul_fp8.config import SiluConfig
@@ -61,7 +62,7 @@ def _bind(
     return run
 
 
-KERNEL = tiling.SiluKernel(
+KERNEL = Kernel(
     backend="metal",
     label="Metal kernel",
     unsupported=tiling.unsupported,

@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import mlx.core as mx
 
-from qsabench.kernels.dispatch import Kernel
 from qsabench.kernels.matmul.config import tile_at
 from qsabench.kernels.silu_mul_fp8.config import SiluConfig
 from qsabench.kernels.silu_mul_fp8.plain import Scale
@@ -20,13 +18,6 @@ WIDEST_VECTOR = 8
 # The kernels count in 32 bits, and so does MLX's grid.
 MOST_ELEMENTS = 2**30
 MOST_THREADS = 2**31 - 1
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class SiluKernel(Kernel[[mx.array, SiluConfig], Bound]):
-    """A kernel of `silu_mul_fp8`. With `precompile(config, dtype)`, any thread may compile it ahead."""
-
-    precompile: Callable[[SiluConfig, mx.Dtype], None] | None = None
 
 
 def unsupported(x: mx.array, config: SiluConfig) -> str | None:

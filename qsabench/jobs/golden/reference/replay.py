@@ -13,7 +13,7 @@ import mlx.core as mx
 import numpy as np
 
 from qsabench.arrays.mlx_compile import uncompiled
-from qsabench.jobs.golden.digest import exact_digest
+from qsabench.jobs.golden.hashing import exact_digest
 from qsabench.jobs.golden.records import Outputs, Produced
 from qsabench.jobs.golden.reference import kinds as r
 from qsabench.kernels import qsa

@@ -1,4 +1,4 @@
-"""A worker that hashes a trial's outputs in place of timing it."""
+"""Having a worker hash a trial's outputs in place of timing it."""
 
 import hashlib
 import json
@@ -9,17 +9,55 @@ import numpy as np
 from pydantic import BaseModel
 
 from qsabench import arrays
-from qsabench.arrays import dtype_name, is_array
+from qsabench.arrays import Array, dtype_name, is_array
+from qsabench.arrays.chunks import pieces
 from qsabench.arrays.walk import Leaves, Role
 from qsabench.case.case import Candidate
-from qsabench.checks.failure import fail
-from qsabench.jobs.golden.digest import exact_digest
+from qsabench.checks.failure import Failed, fail
 from qsabench.jobs.golden.records import TrialOutputs
 from qsabench.jobs.golden.source import without_home
+from qsabench.jobs.progress import Progress
+from qsabench.result.trial import Trial
 from qsabench.trial.setup import Setup
+from qsabench.worker.client import Planned, WorkerClient
+from qsabench.worker.job import Job
+from qsabench.worker.process import Launch
 from qsabench.worker.session import Session
 
+# Tells a benchmark not to choose among its functions by timing them, which would leave the bits to chance.
+UNTIMED = {"QSABENCH_GOLDEN": "1"}
 _NUMBERS = ("bool", "int", "uint", "float", "bfloat", "complex")
+
+
+def problem_of(trial: Trial) -> str:
+    """Why a trial gave no hashes."""
+    return "\n".join(filter(None, [f"{trial.status}: {trial.error}", trial.error_detail]))
+
+
+class TrialHasher(WorkerClient):
+    def __init__(self, job: Job, progress: Progress) -> None:
+        # Records name no capture unless --capture did, and must mean the same inputs on every machine.
+        job = job.model_copy(update={"gpu_capture": None})
+        super().__init__(job, Launch(environment=UNTIMED, show_output=progress.say), measuring=False)
+        self._by_case: dict[int, TrialOutputs] = {}
+
+    @property
+    def device(self) -> str:
+        return f"{self.opened.environment.device_name} ({self.opened.environment.backend})"
+
+    def hash(self, planned: Planned) -> TrialOutputs | Trial:
+        """The hashes, or else the trial, whose status and error say why there are none."""
+        case, trial = planned.case, planned.trial
+        if trial.error:
+            return trial
+        try:
+            self._by_case[case] = self.ask(hash_outputs, case, trial.id, self._by_case.get(case))
+        except Failed as failed:
+            # A changed input can stick to the module that holds it.
+            if failed.failure.status != "skipped":
+                self.stop()
+            return failed.failure.ending(trial)
+        return self._by_case[case]
 
 
 class _Summary(BaseModel):
@@ -83,3 +121,14 @@ def _as_recorded(compared: Leaves) -> Iterator[tuple[str, Any]]:
 
 def _text_digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def exact_digest(array: Array, dtype: str | None = None) -> str:
+    """SHA-256 of an array's elements, in row-major order and little-endian.
+
+    Without a `dtype` to convert to, floats of under 32 bits widen exactly to float32, and others stay.
+    """
+    digest = hashlib.sha256()
+    for _, (piece,) in pieces([array]):
+        digest.update(np.ascontiguousarray(piece, dtype or piece.dtype.newbyteorder("<")).data)
+    return digest.hexdigest()
