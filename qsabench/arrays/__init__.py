@@ -133,9 +133,15 @@ def seed_generators(seed: int) -> None:
         library.seed(seed)
 
 
-def generator_marks() -> list[object]:
-    """They differ before and after a function that draws random numbers."""
-    return [random.getstate(), *(library.generator_mark() for library in loaded())]
+def has_drawn_since(seed: int) -> bool:
+    """Whether a global generator was used since `seed_generators(seed)`. They are left in any state."""
+
+    def marks() -> list[object]:
+        return [random.getstate(), *(library.generator_mark() for library in loaded())]
+
+    now = marks()
+    seed_generators(seed)
+    return marks() != now
 
 
 @contextmanager

@@ -6,7 +6,8 @@ by piece.
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,23 @@ def blocks(
             parts = [library.cast(part, wide) for part in parts]
         yield start, [part.reshape(cut) for part in parts]
         start += math.prod(cut)
+
+
+def stacks(
+    found: Iterable[tuple[int, list[Any]]], library: Arithmetic
+) -> Iterator[tuple[list[int], list[Any]]]:
+    """Blocks of one shape along a new first axis, and their starts. A GPU takes many at a time."""
+    waiting = defaultdict[tuple[int, ...], list[tuple[int, list[Any]]]](list)
+
+    def stacked(shape: tuple[int, ...]) -> tuple[list[int], list[Any]]:
+        starts, parts = zip(*waiting.pop(shape), strict=True)
+        return list(starts), [library.xp.stack(list(each)) for each in zip(*parts, strict=True)]
+
+    for start, parts in found:
+        waiting[shape := tuple(parts[0].shape)].append((start, parts))
+        if library is HOST or len(waiting[shape]) * HOST_PIECE >= DEVICE_PIECE:
+            yield stacked(shape)
+    yield from map(stacked, list(waiting))
 
 
 def _in_reach(arrays: Sequence[Array], library: Arithmetic) -> Sequence[Array]:

@@ -38,8 +38,10 @@ class CupyArrays(Library):
         return super().generator_state()
 
     def generator_mark(self) -> object:
-        # cuRAND does not say, so every function is taken to draw.
-        return object()
+        # cuRAND shows its state only by the next number. CuPy's own kernels count in `_rk_seed`.
+        with suppress(*_NO_GENERATOR):
+            return cupy.random.random().item(), getattr(cupy.random.get_random_state(), "_rk_seed", None)
+        return None
 
     def tiny_call(self, example: Array) -> Callable[[], Array]:
         return partial(cupy.abs, cupy.ones(16, cupy.float32))

@@ -188,7 +188,7 @@ class Process(Protocol):
         return lambda: None
 
     def generator_mark(self) -> object:
-        """A value that is another one once a global generator has been drawn from."""
+        """A value that is another one once a global generator has been drawn from. Taking it may draw."""
         return None
 
     def settings(self) -> dict[str, Setting]:
@@ -268,6 +268,10 @@ class Arithmetic(Storage, Protocol):
     def take(self, array: Array, places: Array | NDArray[Any]) -> Array:
         """The elements at `places` along the last axis."""
         return self.xp.take_along_axis(array, self.xp.array(places), axis=-1)
+
+    def first_highest(self, values: Array) -> int:
+        """The index of the highest value in a flat array."""
+        return int(self.xp.argmax(values))
 
     def total(self, values: Array) -> float:
         """The sum of a flat array, in the precision of float64."""

@@ -179,6 +179,12 @@ class MlxArrays(Library):
     def widest_float(self) -> Any:
         return mx.float32
 
+    def first_highest(self, values: Array) -> int:
+        # MLX gives an argmax one thread group, however long it is.
+        rows = mx.pad(values, (0, -values.size % _ROW), mode="edge").reshape(-1, _ROW)
+        row = mx.argmax(rows.max(axis=1))
+        return int(row * _ROW + mx.argmax(rows[row]))
+
     def total(self, values: Array) -> float:
         rows = mx.pad(values, (0, -values.size % _ROW)).reshape(-1, _ROW).sum(axis=1)
         return float(np.asarray(rows, np.float64).sum())

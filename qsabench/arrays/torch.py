@@ -76,7 +76,8 @@ class TorchArrays(Library):
 
     def forget_compiled(self) -> None:
         # From the second shape on, torch compiles a function for any shape, and from the ninth not at all.
-        if "torch._dynamo" in sys.modules:
+        # Resetting takes seconds the first time, and packages import dynamo that never compile.
+        if "torch._dynamo" in sys.modules and any(torch._dynamo.utils.counters.values()):
             torch.compiler.reset()
 
     def compiling_nothing(self) -> AbstractContextManager[object]:

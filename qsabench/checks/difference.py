@@ -119,7 +119,7 @@ def _add_piece(total: Difference, start: int, a: Any, b: Any, library: Arithmeti
     xp, cast = library.xp, library.cast
 
     def highest(scores: Any) -> tuple[int, tuple[Any, Any]]:
-        at = int(xp.argmax(scores))
+        at = library.first_highest(scores)
         return start + at, (a[at : at + 1].item(), b[at : at + 1].item())
 
     is_complex = "complex" in dtype_name(a)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qsabench.arrays import Array
-from qsabench.arrays.chunks import blocks, library_for
+from qsabench.arrays.chunks import blocks, library_for, stacks
 from qsabench.arrays.library import Arithmetic
 from qsabench.arrays.walk import Leaves
 from qsabench.checks.precision import Precision
@@ -82,12 +82,15 @@ def local_error(
     arrays = [expected, found, *probes, *([] if unlike is None else [unlike])]
     library = library or library_for(arrays)
     xp, total = library.xp, LocalError()
+    wanted = (
+        (start, parts)
+        for start, parts in blocks(arrays, library)
+        if not near or any(start <= at < start + math.prod(parts[0].shape) for at in near)
+    )
     with np.errstate(all="ignore"):
-        for start, (a, b, *others) in blocks(arrays, library):
-            if near and not any(start <= at < start + math.prod(a.shape) for at in near):
-                continue
+        for starts, (a, b, *others) in stacks(wanted, library):
             differs = _differ(a, b, xp) if unlike is None else _differ(a, b, xp) & _differ(others[-1], b, xp)
-            if not differs.any():
+            if not (is_judged := _by_block(differs) > 0).any():
                 continue
             finite = xp.isfinite(a) & xp.isfinite(b)
             total.strays += int((differs & ~finite).sum())
@@ -99,13 +102,13 @@ def local_error(
 
             shares = (error / (own + precision.tail * usual)).reshape(-1)
             if (worst := float(shares.max())) > total.worst:
-                at = int(xp.argmax(shares))
-                total.worst, total.worst_at = worst, start + at
+                block, within = divmod(at := library.first_highest(shares), len(shares) // len(starts))
+                total.worst, total.worst_at = worst, starts[block] + within
                 total.worst_values = a.reshape(-1)[at].item(), b.reshape(-1)[at].item()
             total.squares += library.total(xp.square(error / xp.maximum(own, usual)).reshape(-1))
             # Masks and zeros that are right must not thin out the errors of the rest.
-            total.count += int((differs | _varies(values, xp)).sum())
-            unmasked = xp.where(differs | (own < _MASK * usual), xp.abs(values), 0)
+            total.count += int((differs | (_varies(values, xp) & is_judged)).sum())
+            unmasked = xp.where(differs | ((own < _MASK * usual) & is_judged), xp.abs(values), 0)
             total.error_squares += library.total(xp.square(error).reshape(-1))
             total.unmasked_squares += library.total(xp.square(unmasked).reshape(-1))
     return total
@@ -119,10 +122,14 @@ def _terms(expected: Any, probes: Sequence[Any], step: float, library: Arithmeti
     terms = xp.where(xp.isfinite(terms), terms, 0)
     # An element that is clipped to zero, as by a ReLU, hides its terms. Those that crossed zero show theirs.
     is_clipped = reduce(operator.or_, [each == 0 for each in (expected, *probes)])
-    if crossed := int((is_clipped & (terms > 0)).sum()):
-        usual = library.total(xp.where(is_clipped, terms, 0).reshape(-1)) / crossed
-        return xp.where(is_clipped, xp.clip(terms, usual, None), terms)
-    return terms
+    crossed = xp.clip(_by_block(is_clipped & (terms > 0)), 1, None)
+    usual = _by_block(xp.where(is_clipped, terms, 0) / library.cast(crossed, terms.dtype))
+    return xp.where(is_clipped, xp.maximum(terms, usual), terms)
+
+
+def _by_block(stack: Any) -> Any:
+    """The sum of each block, with the axes kept."""
+    return stack.reshape(len(stack), -1).sum(-1).reshape(-1, *[1] * (stack.ndim - 1))
 
 
 def _differ(a: Any, b: Any, xp: Any) -> Any:
@@ -130,10 +137,13 @@ def _differ(a: Any, b: Any, xp: Any) -> Any:
 
 
 def _usual_size(values: Any, library: Arithmetic) -> Any:
-    """Each row's median magnitude, times a factor along each other axis for large or small channels."""
-    axes = [axis for axis in reversed(range(values.ndim)) if values.shape[axis] >= _SHORTEST_AXIS]
+    """Each row's median magnitude, times a factor along each other axis for large or small channels.
+
+    The first axis is that of the blocks, which are measured apart.
+    """
+    axes = [axis for axis in reversed(range(1, values.ndim)) if values.shape[axis] >= _SHORTEST_AXIS]
     if not axes:
-        return _row_sizes(values.reshape(1, -1), library).reshape(())
+        return _row_sizes(values.reshape(len(values), 1, -1), library).reshape(-1, *[1] * (values.ndim - 1))
     xp = library.xp
     size = _row_sizes(values.swapaxes(axes[0], -1), library).swapaxes(axes[0], -1)
     for axis in axes[1:]:
@@ -145,11 +155,12 @@ def _usual_size(values: Any, library: Arithmetic) -> Any:
 
 
 def _row_sizes(values: Any, library: Arithmetic) -> Any:
-    """A row that has nothing but runs and zeros gets the median of the other rows."""
+    """A row that has nothing but runs and zeros gets the median of its block's other rows."""
     xp = library.xp
     medians = _median(xp.abs(values), _varies(values, xp), library)
-    flat = medians.reshape(-1)
-    return _MEDIANS_IN_RMS * xp.where(medians > 0, medians, _median(flat, flat > 0, library))
+    flat = medians.reshape(len(values), -1)
+    others = _median(flat, flat > 0, library).reshape(-1, *[1] * (values.ndim - 1))
+    return _MEDIANS_IN_RMS * xp.where(medians > 0, medians, others)
 
 
 def _varies(values: Any, xp: Any) -> Any:

@@ -12,8 +12,8 @@ from qsabench.arrays import (
     at_work,
     by_library,
     finish,
-    generator_marks,
     generators_kept,
+    has_drawn_since,
     is_array,
     seed_generators,
     snapshot,
@@ -91,10 +91,10 @@ class BoundSide:
         start = self._seeded_state()
         self.change = StateChange(self._arrays_of(start), twin)
         del twin
-        marks, began = generator_marks(), wall.seconds()
+        began = wall.seconds()
         compared, self.outputs = self._observed(start)
         self.first_run_seconds = self.quickest_run_seconds = wall.seconds() - began
-        self.draws = generator_marks() != marks
+        self.draws = has_drawn_since(seed)
         self.kept, final = Kept(compared, self.again), self._arrays_of(start)
         del compared
         self.change.end(final, self.new_state)

@@ -29,7 +29,7 @@ class ModelRequest:
     """A model with its `patches` and the `others` to compare it against, by their variants' names.
 
     `tolerance` is the user's own. `varied` counts the constant weights that were given values.
-    `keywords` are those of each of a patch's trials.
+    `keywords` are those of each of a patch's trials. Only a user's patch `may_leave_traces` in its process.
     """
 
     loaded: Model
@@ -37,6 +37,7 @@ class ModelRequest:
     others: dict[str, Model]
     tolerance: Tolerance | None = None
     keywords: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    may_leave_traces: bool = True
     varied: int = 0
     scratch: Path = field(default_factory=scratch)
 
@@ -83,7 +84,9 @@ class ModelRequest:
                 raise InputError(
                     f"{other.name} and {loaded.name} differ in vocabulary, so they cannot be compared."
                 )
-        return cls(loaded, {Path(file).stem: patch_in(file) for file in files}, others, tolerance, keywords)
+        patches = {Path(file).stem: patch_in(file) for file in files}
+        may_leave_traces = not set(files) <= set(BUILT_IN_PATCHES.values())
+        return cls(loaded, patches, others, tolerance, keywords, may_leave_traces)
 
 
 def _with_text(loaded: Model, file: Path) -> LanguageModel:

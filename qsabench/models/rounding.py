@@ -23,7 +23,7 @@ _STEPS = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-18}
 _SCALE_MARGIN, _MARGIN, _WORST_MARGIN = 2, 4, 8
 # However unstable a model is, an error beyond these is not put down to rounding.
 _MOST_KL, _MOST_RMS = 0.1, 2**-3
-_PIECE = 2**21
+_PIECE = 2**23
 
 
 def rounding_step(dtype: str) -> float:

@@ -63,7 +63,7 @@ class Study:
             items=(phase.tokens, "tok") if phase.tokens else (1, "call"),
             # The logits read all of the cache, and a patch may keep it in any form.
             compare_state=False,
-            fresh_process=bool(asked.patches),
+            fresh_process=asked.may_leave_traces,
         )
 
     @cached_property

@@ -9,6 +9,7 @@ from qsabench.models import rounding
 from qsabench.models.load import load
 from qsabench.models.phases import Phase
 from qsabench.models.variant import patch_in, patched, stock
+from qsabench.suites.model import model_benchmarks
 from tests.conftest import ROOT
 from tests.jobs.scripted import codes
 from tests.models.tiny import MIXTURE, quantised, tiny_model
@@ -339,3 +340,12 @@ def test_awkward_modules(write, monkeypatch, kind, change, status):
     source = f"import mlx.core as mx, mlx.nn as nn, awkward\ndef patch(model):\n    {change}"
     trial = trials("awkward.py:build", write("change.py", source))["forward"]
     assert (trial.status, list(trial.limits)) == (status, ["scale"]), trial.error
+
+
+@pytest.mark.parametrize(("patch", "is_fresh"), [("accelerate", False), ("own.py", True)])
+def test_only_the_users_own_patch_costs_a_process_a_trial(write, patch, is_fresh):
+    write("awkward.py", AWKWARD.replace("KIND", "Normed"))
+    write("own.py", "def patch(model): pass")
+    settings = {"model": "awkward.py:build", "patch": patch}
+    (forward,) = model_benchmarks(settings)
+    assert forward(**settings).fresh_process is is_fresh

@@ -170,7 +170,10 @@ def test_a_gpus_roundings_pass_on_real_activations(dtype):
 
 @pytest.mark.parametrize("shape", [(), (5, 3), (700,), (3, 20, 9, 16)], ids=str)
 @pytest.mark.parametrize(("library", "array"), [("mlx.core", mx.array), ("torch", torch.tensor)])
-def test_the_devices_way_agrees_with_the_hosts(library, array, shape):
+@pytest.mark.parametrize("piece", [2**18, 300])
+def test_the_devices_way_agrees_with_the_hosts(library, array, shape, piece, monkeypatch):
+    monkeypatch.setattr("qsabench.arrays.chunks.HOST_PIECE", piece)
+    monkeypatch.setattr("qsabench.arrays.chunks.DEVICE_PIECE", 4 * piece)
     a = np.where(normal(*shape, seed=1) > 0.5, np.float32(-math.inf), normal(*shape) ** 3)
     a, b, probe = (array(a + normal(*shape, seed=2) * np.float32(size)) for size in (0, 1e-3, 1e-7))
     device, host = (

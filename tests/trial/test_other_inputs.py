@@ -170,6 +170,15 @@ def test_each_edge_shows_its_fault(words):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_only_a_function_that_draws_is_spared_other_strides(xp):
+    x, draw = array(xp, X), xp.random.rand if xp.__name__ == "cupy" else np.random.rand
+    if xp.__name__ != "jax.numpy":
+        assert "inputs[0] as a strided slice" in trial_of(xp.abs, lambda x: xp.abs(x), x).inputs_checked
+    checked = trial_of(lambda x: x + draw(), lambda x: draw() + x, x).inputs_checked
+    assert "the next call, without seeding again" in checked
+    assert "inputs[0] as a strided slice" not in checked
+
+
 def test_a_special_value_counts_only_where_the_control_gives_it_a_meaning():
     masked = trial_of(softmax, lambda x: softmax(x + x * 0), X, wide=True)
     assert masked.counterexample.input == "inputs[0] with -inf"
