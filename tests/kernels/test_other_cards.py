@@ -1,6 +1,7 @@
 """The QSA kernels that also run on NVIDIA GPUs other than Hopper. The card is pretended."""
 
 import re
+from functools import partial
 
 import mlx.core as mx
 import pytest
@@ -65,7 +66,13 @@ def test_they_compile_for_the_card_and_fit_its_shared_memory(card, monkeypatch, 
         launches.append(arguments)
         return list(map(mx.zeros, arguments["output_shapes"], arguments["output_dtypes"]))
 
+    def as_mlx_compiles(name, _inputs, _outputs, _body, header, shared_memory, **_):
+        caller = "__global__ void run(Matrix<u16> x, Selection s, float* y) { attend_row(x, x, x, s, 1, y); }"
+        code = nvrtc.cubin(nvrtc.Program(name, header + caller), launch.architecture())
+        return partial(record, compiled_source=code, shared_memory=shared_memory)
+
     monkeypatch.setattr(mx.fast, "precompiled_cuda_kernel", record)
+    monkeypatch.setattr(mx.fast, "cuda_kernel", as_mlx_compiles)
     for operation in cuda.PORTABLE:
         getattr(cuda, operation)(*examples.arguments(operation))
     # Hopper has another kernel for so many rows.
@@ -75,6 +82,6 @@ def test_they_compile_for_the_card_and_fit_its_shared_memory(card, monkeypatch, 
         mx.zeros((99, 3), mx.int32),
     )
     cuda.attend(q, cache, cache, ids, ids > 0, 0, 4, 1.0)
-    assert len(launches) == 7
+    assert len(launches) == 8
     assert max(each["shared_memory"] for each in launches) <= 99 * 1024
     assert all(re.search(rb"sm_%d%d\b" % capability, each["compiled_source"]) for each in launches)

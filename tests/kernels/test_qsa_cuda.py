@@ -1,16 +1,14 @@
 """The CUDA kernels of QSA against the plain operator and float64. Their limits are checked without a GPU."""
 
-import shutil
-import subprocess
 from unittest import mock
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
-from qsabench.kernels import dispatch, nvrtc, qsa
+from qsabench.kernels import dispatch, qsa
 from qsabench.kernels.qsa import cuda, fast, plain
-from qsabench.kernels.qsa.cuda import attention, launch, limits, selection
+from qsabench.kernels.qsa.cuda import attention, limits, selection
 
 RATIO = 4
 DTYPES = [mx.bfloat16, mx.float16]
@@ -260,6 +258,53 @@ def test_attend_unaligned_views(rng, rows, kept):
     assert_attends(got, q, keys, values, ids, valid, 700)
 
 
+def reversed_in_memory(x):
+    return mx.contiguous(x[::-1, ::-1])[::-1, ::-1]
+
+
+LAYOUTS = {
+    "first axes swapped": lambda x: mx.contiguous(x.swapaxes(0, 1)).swapaxes(0, 1),
+    "transposed": lambda x: mx.contiguous(x.T).T,
+    "reversed": reversed_in_memory,
+    "odd pitch": lambda x: mx.concatenate([x, x[..., :3]], axis=-1)[..., :-3],
+}
+
+
+@needs_gpu
+@pytest.mark.parametrize(("rows", "kept"), EACH_PATH)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_attend_to_strided_operands(rng, rows, kept, layout):
+    operands = attention_operands(rng, mx.bfloat16, rows, 24, 2, 700, kept)
+    expected = cuda.attend(*operands, 700, RATIO, 1 / 16)
+    for place, operand in enumerate(operands):
+        given = (*operands[:place], LAYOUTS[layout](operand), *operands[place + 1 :])
+        assert mx.array_equal(cuda.attend(*given, 700, RATIO, 1 / 16), expected), place
+
+
+@needs_gpu
+@pytest.mark.parametrize(("rows", "kept"), [*EACH_PATH, (600, 90)])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("operand", ["query", "key", "value"])
+def test_a_number_that_is_not_finite_spoils_only_the_rows_that_read_it(rng, rows, kept, bad, operand):
+    q, keys, values, ids, valid = attention_operands(rng, mx.bfloat16, rows, 24, 2, 700, kept)
+    block = ids[3].min().item()
+    readers = np.arange(rows) == 3 if operand == "query" else (np.array(ids) == block).any(axis=1)
+    given = {"query": mx.array(q), "key": mx.array(keys), "value": mx.array(values)}
+    given[operand][(3, 0) if operand == "query" else (0, block * RATIO)] = bad
+    got = cuda.attend(*given.values(), ids, valid, 700, RATIO, 1 / 16)
+    np.testing.assert_array_equal(~np.isfinite(host(got)).all(axis=(1, 2)), readers)
+    clean = cuda.attend(q, keys, values, ids, valid, 700, RATIO, 1 / 16)
+    assert_attends(mx.where(mx.array(readers)[:, None, None], clean, got), q, keys, values, ids, valid, 700)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("rows", "kept"), EACH_PATH)
+def test_attend_follows_the_scale(rng, rows, kept):
+    q, *rest = attention_operands(rng, mx.bfloat16, rows, 24, 2, 700, kept)
+    for factor in (1, 2, 1):
+        assert_attends(cuda.attend(q, *rest, 700, RATIO, factor / 16), factor * q, *rest, 700)
+
+
 @pytest.mark.parametrize(("rows", "first_unseen"), [(5, 19), (37, 26)])
 def test_attend_ignores_blocks_that_a_row_cannot_see(rng, attend, rows, first_unseen):
     q, keys, values, ids, valid = attention_operands(rng, mx.bfloat16, rows, 24, 2, 70, 30)
@@ -304,29 +349,11 @@ def test_attend_at_the_longest_context(rng, rows):
 
 
 @needs_gpu
-@pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc, the GPU compiler")
 @pytest.mark.parametrize("rows", [3, 270])
-def test_attend_as_built_for_ampere(rng, monkeypatch, tmp_path, rows):
-    """The driver translates Ampere's PTX for this card."""
-    build = nvrtc.launcher
-
-    def as_ptx(program, architecture):
-        (tmp_path / "kernel.cu").write_text(program.source, encoding="utf-8")
-        command = ["nvcc", "-std=c++20", "-ptx", f"-arch={architecture}", "-w", "kernel.cu"]
-        subprocess.run(command, cwd=tmp_path, check=True)
-        return (tmp_path / "kernel.ptx").read_bytes()
-
-    def renamed(program, architecture, **options):
-        name = f"{program.name}_ampere"
-        return build(nvrtc.Program(name, program.source.replace(program.name, name)), architecture, **options)
-
-    for module in (attention, launch):
-        monkeypatch.setattr(module, "architecture", lambda: "sm_80")
-    monkeypatch.setattr(nvrtc, "cubin", as_ptx)
-    monkeypatch.setattr(nvrtc, "launcher", renamed)
+def test_attend_as_planned_for_other_cards(rng, monkeypatch, rows):
+    monkeypatch.setattr(attention, "architecture", lambda: "sm_80")
     operands = attention_operands(rng, mx.bfloat16, rows, 24, 2, 2500, 200)
     assert_attends(cuda.attend(*operands, 2500, RATIO, 1 / 16), *operands, 2500)
-    assert ".target sm_80" in (tmp_path / "kernel.ptx").read_text(encoding="utf-8")
 
 
 @needs_gpu

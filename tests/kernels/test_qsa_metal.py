@@ -181,6 +181,15 @@ def test_attention_ignores_ids_outside_the_cache(run):
     case.verify(run(lambda: metal.attend(q, keys, values, ids, valid, *rest)))
 
 
+@emulated_and_on_device
+def test_attention_counts_the_tail_once_if_an_id_names_it(run):
+    case = Attended(pos=60)
+    q, keys, values, ids, valid, *rest = case.arguments()
+    tails = mx.full((case.rows, 1), case.pos // case.ratio)
+    ids, valid = mx.concatenate([ids, tails], axis=1), mx.concatenate([valid, tails != 0], axis=1)
+    case.verify(run(lambda: metal.attend(q, keys, values, ids, valid, *rest)))
+
+
 def test_empty_inputs_launch_nothing():
     assert Rotated(rows=0, ratio=4)().shape == (0, 128)
     queries, pooled, *_ = Scored(blocks=0).arguments()

@@ -33,6 +33,7 @@ def launches(monkeypatch):
         return list(map(mx.zeros, arguments["output_shapes"], arguments["output_dtypes"]))
 
     monkeypatch.setattr(mx.fast, "precompiled_cuda_kernel", record)
+    monkeypatch.setattr(mx.fast, "cuda_kernel", lambda *_, **__: record)
     monkeypatch.setattr(metal_launch, "_kernel", lambda *_: record)
     monkeypatch.setattr(nvrtc, "cubin", lambda *_: b"")
     monkeypatch.setattr(cuda, "unsupported_device", lambda _: None)
@@ -67,6 +68,17 @@ def test_a_replayed_graph_is_traced_once_and_reads_the_position(pos):
 def test_a_callers_compile_may_be_the_first_to_ask_for_a_position():
     shifted = replayed(lambda position, x: mx.concatenate([position, x]))
     assert mx.compile(lambda x: shifted(77_777, x))(mx.array([5])).tolist() == [77_777, 5]
+
+
+@pytest.mark.parametrize(("rows", "first_inputs"), [(1, 7), (attention.FEW_ROWS + 1, 9)])
+def test_only_many_rows_pay_for_cutting_the_cache_into_heads(launches, rows, first_inputs):
+    q, cache = mx.zeros((rows, 24, 256), mx.bfloat16), mx.zeros((2, 999, 256), mx.bfloat16)
+    ids = mx.zeros((rows, 64), mx.int32)
+    cuda.attend(q, cache, cache, ids, ids > 0, 900, 4, 1.0)
+    assert [(len(each["inputs"]), len(each["output_shapes"])) for each in launches] == [
+        (first_inputs, 1),
+        (1, 1),
+    ]
 
 
 def test_another_shape_dtype_or_setting_is_planned_for(launches):

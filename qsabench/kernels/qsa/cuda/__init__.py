@@ -1,8 +1,7 @@
 """QSA's kernels on NVIDIA GPUs, with the signatures and the meaning of plain.py's functions.
 
 Each raises ValueError for arguments that `unsupported` refuses. Those in `PORTABLE` need compute
-capability 8.0 or later, and the others need Hopper. Of the builds for 8.0, only the PTX of `attend` has run,
-on an H100.
+capability 8.0 or later, and the others need Hopper. They have run only on an H100.
 
 Selection is scores.cu and then top.cu, for each chunk of rows. MLX frees a graph's temporaries only when the
 graph ends, so the chunks share one workspace, and each launch takes an output of the one before to keep them

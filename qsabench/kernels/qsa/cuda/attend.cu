@@ -4,6 +4,7 @@
 // If the rows overlap, it reads each block once, and a row masks what it did not select. Four rows, with the
 // heads of their group, fill a wgmma. Four more warps gather tiles of keys and of values, in turn, into a
 // ring. Otherwise most of those products would be masked, so each warp takes its row alone: see one_row.cuh.
+// It also does so if the rows together met a value that is not finite, which a weight of zero cannot mask.
 
 constexpr int ROWS = 8, QUERY_TILES = ROWS / 4, THREADS = 32 * ROWS + LOADERS, STAGES = 4;
 // Each row has up to MOST_KEPT blocks and a tail. A list is padded with zeros to a whole step.
@@ -112,10 +113,34 @@ INLINE void multiply_values(Running<PANELS>& running, const Fragment (&weights)[
   ring.release();
 }
 
+// Whether any row's sums have a NaN. The warps of all the rows wait here for each other.
+INLINE bool any_row_is_spoilt(const Running<PANELS>& running) {
+  float largest = 0;
+#pragma unroll
+  for (const Sums& panel : running.out) {
+#pragma unroll
+    for (const float sum : panel) largest = larger(largest, sum);
+  }
+  u32 any;
+  asm volatile("{ .reg .pred p; setp.nan.f32 p, %1, %1; bar.red.or.pred p, 1, %2, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "f"(largest), "n"(32 * ROWS)
+               : "memory");
+  return any;
+}
+
 // ---- the kernel ----
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) KERNEL_NAME(ATTENTION_PARAMETERS) {
-  const u16 *keys = nullptr, *values = nullptr;
+// Each key head is an argument of its own, because the heads of a cache with spare room are not adjacent.
+#define KEYS_PARAMETER(head) const u16 *keys_##head,
+#define VALUES_PARAMETER(head) const u16 *values_##head,
+#define CHOOSE_CACHE(head) if (blockIdx.y == head) keys.start = keys_##head, values.start = values_##head;
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    KERNEL_NAME(const int* first_position, const float* scale, const u16* q, const int* ids, const u8* valid,
+                EACH_KEY_HEAD(KEYS_PARAMETER) EACH_KEY_HEAD(VALUES_PARAMETER) void* out, int rows, int group,
+                int kept) {
+  Matrix<u16> keys{nullptr, WIDTH}, values{nullptr, WIDTH};
   EACH_KEY_HEAD(CHOOSE_CACHE)
   const int pos = *first_position;
   extern __shared__ __align__(1024) u8 memory[];
@@ -126,16 +151,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) KERNEL_NAME(ATTENTION_P
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), row = blockIdx.x * ROWS + warp;
   const int end_token = pos + min(int(blockIdx.x + 1) * ROWS, rows);
   const u32 queries = shared + warp / 4 * TILE_BYTES;
-  const Copier copier{is_aligned(q) && is_aligned(keys) && is_aligned(values)};
-  if (warp < ROWS) load_queries(strip_of_warp(queries), copier, q, Heads::of(row, rows, group));
+  const Copier copier{is_aligned(q) && is_aligned(keys.start) && is_aligned(values.start)};
+  const Heads heads = Heads::of(row, rows, group);
+  if (warp < ROWS) load_queries(strip_of_warp(queries), copier, {q + heads.first * WIDTH, WIDTH}, heads.count);
 
-  const u32 length = __shfl_sync(ALL_LANES, list_union({ids, valid, kept, rows, pos}, end_token, memory), 0);
+  const Selection selection{{ids, kept}, {valid, kept}, kept, rows, pos};
+  const u32 length = __shfl_sync(ALL_LANES, list_union(selection, end_token, memory), 0);
   copier.finish();
   fence_for_copies();
   __syncthreads();
   const u32* const list = reinterpret_cast<const u32*>(memory + LIST_AT);
   // On an H100 the two ways take the same time when the union has 40 to 60% of the rows' blocks.
-  const bool together = 2 * length <= ROWS * (kept + 1);
+  bool together = 2 * length <= ROWS * (kept + 1);
   const Share tiles = Share::of((length + TILE_BLOCKS - 1) / TILE_BLOCKS);
 
   if (warp >= ROWS) {
@@ -151,7 +178,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) KERNEL_NAME(ATTENTION_P
     copier.finish();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    const Query query{1u << warp, pos + row, scale};
+    const Query query{1u << warp, pos + row, *scale};
     Running<PANELS> running;
     if (together) {
       for (u32 tile = tiles.first; tile < tiles.end; ++tile) {
@@ -162,19 +189,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) KERNEL_NAME(ATTENTION_P
         weigh(weights, logits, running);
         multiply_values(running, weights, ring);
       }
-    } else {
+      together = !any_row_is_spoilt(running);
+    }
+    if (!together) {
+      running = {};
       u32* const own = reinterpret_cast<u32*>(memory + ROW_LISTS_AT) + warp * ROW_LENGTH;
-      const u32 own_length = list_row(own, list, length, query.bit);
-      const Share steps = Share::of((own_length + STRIP_BLOCKS - 1) / STRIP_BLOCKS);
+      const u32 own_length =
+          list_row(own, list + tiles.first * TILE_BLOCKS, (tiles.end - tiles.first) * TILE_BLOCKS, query.bit);
       // The warp's strips of two tiles of the ring, and then that of its queries.
       const u32 first_stage = strip_of_warp(queries) + STAGES * TILE_BYTES;
       using Alone = Team<1, 1 + STAGES / QUERY_TILES, -QUERY_TILES * TILE_BYTES>;
       const Alone alone{first_stage, nullptr, copier, keys, values};
-      alone.attend(running, query, own + steps.first * STRIP_BLOCKS, steps.end - steps.first);
+      alone.attend(running, query, own, (own_length + STRIP_BLOCKS - 1) / STRIP_BLOCKS);
     }
     // Worked out anew, since there is no register in which to keep them.
     u32 thread = threadIdx.x;
     settle(thread);
-    store(running, out, statistics, Heads::of(blockIdx.x * ROWS + thread / 32, rows, group), 0);
+    store(running, out, Heads::of(blockIdx.x * ROWS + thread / 32, rows, group), 0);
   }
 }

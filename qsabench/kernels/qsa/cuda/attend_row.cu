@@ -1,5 +1,8 @@
 // Attention with a block of threads for each row and key head. Hopper runs it for a few rows, and other
 // cards for any number.
+//
+// Few rows take less time than the host needs to launch them. So MLX compiles this kernel itself, which lets
+// it read each operand through its strides, with no step in the graph to cut or copy one.
 
 constexpr int WARPS = 4, THREADS = 32 * WARPS, STAGES = 2;
 // A row has up to MOST_KEPT blocks and a tail. The list is padded with zeros.
@@ -40,27 +43,40 @@ INLINE void list_slots(Selection selection, Share slots, u32* list) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) KERNEL_NAME(ATTENTION_PARAMETERS) {
-  const u16 *keys = nullptr, *values = nullptr;
-  EACH_KEY_HEAD(CHOOSE_CACHE)
-  const int pos = *first_position;
+// `q` has the query heads of this block's row and key head.
+INLINE void attend_row(Matrix<u16> q, Matrix<u16> keys, Matrix<u16> values, Selection selection, float scale,
+                       float* parts) {
   extern __shared__ __align__(1024) u8 memory[];
-  const Copier copier{is_aligned(q) && is_aligned(keys) && is_aligned(values)};
+  const Copier copier{q.has_aligned_chunks() && keys.has_aligned_chunks() && values.has_aligned_chunks()};
   const u32 shared = __cvta_generic_to_shared(memory);
   float4* const exchange = reinterpret_cast<float4*>(memory + EXCHANGE_AT);
   const Team<WARPS, STAGES, TILE_BYTES> team{shared, exchange, copier, keys, values};
-  const Heads heads = Heads::of(blockIdx.x, rows, group);
   // One warp fetches the queries while the others wait for the ids.
-  if (team.member() == WARPS - 1) load_queries(team.stage(STAGES - 1), copier, q, heads);
+  if (team.member() == WARPS - 1) load_queries(team.stage(STAGES - 1), copier, q, GROUP);
 
-  const Share steps = Share::of(kept / TILE_BLOCKS + 1);
+  const Share steps = Share::of(selection.kept / TILE_BLOCKS + 1);
   u32* const list = reinterpret_cast<u32*>(memory + LIST_AT);
-  list_slots({ids, valid, kept, rows, pos}, {steps.first * TILE_BLOCKS, steps.end * TILE_BLOCKS}, list);
+  list_slots(selection, {steps.first * TILE_BLOCKS, steps.end * TILE_BLOCKS}, list);
   copier.finish();
   __syncthreads();
 
   Running<1> running;
-  const Query query{1, pos + int(blockIdx.x), scale};
+  const Query query{1, selection.pos + int(blockIdx.x), scale};
   team.attend(running, query, list + steps.first * TILE_BLOCKS, steps.end - steps.first);
-  store(running, out, statistics, heads, team.member());
+  store(running, parts, Heads::of(blockIdx.x, selection.rows, GROUP), team.member());
 }
+
+// The matrix that begins `offset` elements into an array, and spans two of its axes.
+template <typename Element, typename Stored, typename Strides>
+INLINE Matrix<Element> matrix_in(const Stored* array, long long offset, const Strides& strides, int axis) {
+  return {reinterpret_cast<const Element*>(array) + offset, strides[axis], strides[axis + 1]};
+}
+
+// ---- kernel body ----
+const int row = blockIdx.x, key_head = blockIdx.y;
+::attend_row(matrix_in<u16>(q, row * q_strides[0] + key_head * GROUP * q_strides[1], q_strides, 1),
+             matrix_in<u16>(keys, key_head * keys_strides[0], keys_strides, 1),
+             matrix_in<u16>(values, key_head * values_strides[0], values_strides, 1),
+             {matrix_in<int>(ids, 0, ids_strides, 0), matrix_in<u8>(valid, 0, valid_strides, 0), ids_shape[1],
+              int(gridDim.x), *pos},
+             *scale, parts);

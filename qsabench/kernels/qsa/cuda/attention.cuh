@@ -1,25 +1,22 @@
 // What both attention kernels share: lists of blocks, gathering them, the softmax, and the result.
 // With SPLIT, gridDim.z blocks of threads share a list out, and leave partial results for combine.cu.
+// Each is PART_FLOATS long: a head's sums, its reference logit, and the sum of its weights at that scale.
 
 constexpr int WIDTH = 256, PANELS = WIDTH / 64, RATIO = 4;
 constexpr int TILE_BLOCKS = TILE / RATIO, TILE_BYTES = TILE * WIDTH * 2;
 // A strip is the 16 rows of a tile that one warp fills.
 constexpr int STRIP = 16, STRIP_BLOCKS = STRIP / RATIO;
 
-// Each key head is an argument of its own, because the heads of a cache with spare room are not adjacent.
-#define KEYS_PARAMETER(head) const u16 *keys_##head,
-#define VALUES_PARAMETER(head) const u16 *values_##head,
-#define CHOOSE_CACHE(head) if (blockIdx.y == head) keys = keys_##head, values = values_##head;
-#if SPLIT
-#define OUTPUT_PARAMETERS void *out, float2 *statistics
-#else
-#define OUTPUT_PARAMETERS void* out
-constexpr float2* statistics = nullptr;
-#endif
-#define ATTENTION_PARAMETERS                                                                   \
-  const int *first_position, const u16 *q, const int *ids, const u8 *valid,                    \
-      EACH_KEY_HEAD(KEYS_PARAMETER) EACH_KEY_HEAD(VALUES_PARAMETER) OUTPUT_PARAMETERS, int rows, \
-      int group, int kept, float scale
+// A matrix whose rows are `pitch` elements apart, and whose columns are `step` apart.
+template <typename Element>
+struct Matrix {
+  const Element* start;
+  long long pitch, step = 1;
+
+  INLINE const Element* at(u32 row, u32 column) const { return start + row * pitch + column * step; }
+
+  INLINE bool has_aligned_chunks() const { return is_aligned(start) & (pitch % 8 == 0) & (step == 1); }
+};
 
 // The query heads of one row that share this block's key head. `first` counts those of all rows.
 struct Heads {
@@ -39,8 +36,8 @@ constexpr int ROW_BITS = 8;
 INLINE int first_token(u32 entry) { return (entry >> ROW_BITS) * RATIO; }
 
 struct Selection {
-  const int* ids;
-  const u8* valid;
+  Matrix<int> ids;
+  Matrix<u8> valid;
   int kept, rows, pos;
 
   // The blocks in every `step`-th of a row's slots, or -1. The slot after the last is the tail. No id is
@@ -49,11 +46,12 @@ struct Selection {
   INLINE void read(int (&blocks)[COUNT], int row, int first, int step) const {
     const int listed = row < rows ? kept : -1;
     u32 wanted[COUNT], position = pos;
+    const int* id = ids.at(row, first);
+    const u8* is_valid = valid.at(row, first);
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) {
-      const u64 at = u64(row) * kept + first + i * step;
-      blocks[i] = first + i * step < listed ? ids[at] : 0;
-      wanted[i] = first + i * step < listed ? valid[at] : 0;
+    for (int i = 0; i < COUNT; ++i, id += step * ids.step, is_valid += step * valid.step) {
+      blocks[i] = first + i * step < listed ? *id : 0;
+      wanted[i] = first + i * step < listed ? *is_valid : 0;
     }
     // The position is on its way from memory too, and those loads must not wait for it.
     settle(position);
@@ -81,23 +79,24 @@ struct Share {
 
 INLINE u32 strip_of_warp(u32 tile) { return tile + threadIdx.x / 32 % (TILE / STRIP) * STRIP * 128; }
 
-INLINE void load_queries(u32 strip, Copier copier, const u16* q, Heads heads) {
+INLINE void load_queries(u32 strip, Copier copier, Matrix<u16> heads, int count) {
   const u32 lane = threadIdx.x % 32;
   copier.copy<STRIP>([&](int i) {
-    return Chunk{strip + in_tile(i, lane), q + (heads.first + i) * WIDTH + 8 * lane, i < heads.count};
+    return Chunk{strip + in_tile(i, lane), heads.at(i, 8 * lane), i < count, heads.step};
   });
 }
 
 // Tokens from `end_token` on may not exist, or may hold anything, so they become zeros.
-INLINE void load_blocks(u32 strip, Copier copier, const u16* cache, const u32* entries, int end_token) {
+INLINE void load_blocks(u32 strip, Copier copier, Matrix<u16> cache, const u32* entries, int end_token) {
   const u32 lane = threadIdx.x % 32, own = strip + in_tile(0, lane);
+  const u16* const columns = cache.at(0, 8 * lane);
   // Read first, because a read of shared memory cannot move ahead of a copy into it, and each would wait.
   const uint4 four = *reinterpret_cast<const uint4*>(entries);
   copier.copy<STRIP>([&](int i) {
     const u32 entry = i < 2 * RATIO ? i < RATIO ? four.x : four.y : i < 3 * RATIO ? four.z : four.w;
-    const u16* block = cache + u32(first_token(entry) * WIDTH + 8 * lane);
+    const u16* block = columns + first_token(entry) * cache.pitch;
     const int present = entry ? end_token - first_token(entry) : 0;
-    return Chunk{(own ^ i % 8 * 16) + i * 128, block + i % RATIO * WIDTH, i % RATIO < present};
+    return Chunk{(own ^ i % 8 * 16) + i * 128, block + i % RATIO * cache.pitch, i % RATIO < present, cache.step};
   });
 }
 
@@ -174,7 +173,7 @@ INLINE void weigh(u32 (&weights)[COUNT / 8][4], const float (&logits)[COUNT], Ru
 
 // The warp's columns begin with panel `panel`.
 template <int OWN_PANELS>
-INLINE void store(const Running<OWN_PANELS>& running, void* out, float2* statistics, Heads heads, int panel) {
+INLINE void store(const Running<OWN_PANELS>& running, void* out, Heads heads, int panel) {
   const u32 lane = threadIdx.x % 32;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -184,16 +183,18 @@ INLINE void store(const Running<OWN_PANELS>& running, void* out, float2* statist
     const int head = lane / 4 + 8 * half;
     if (head >= heads.count) continue;
     const u64 vector = (heads.first + head) * gridDim.z + blockIdx.z;
-    const u64 own = vector * (WIDTH / 2) + 32 * panel + lane % 4;
-    if (SPLIT && panel == 0 && lane % 4 == 0) statistics[vector] = {running.peak[half], total};
+    float2* const part = static_cast<float2*>(out) + vector * (PART_FLOATS / 2);
+    u32* const whole = static_cast<u32*>(out) + vector * (WIDTH / 2);
+    const u32 own = 32 * panel + lane % 4;
+    if (SPLIT && own == 0) part[WIDTH / 2] = {running.peak[half], total};
     const float factor = 1.0f / total;
 #pragma unroll
     for (int i = 0; i < 8 * OWN_PANELS; ++i) {
       const float* pair = &running.out[i / 8][i % 8 * 4 + 2 * half];
       if constexpr (SPLIT) {
-        static_cast<float2*>(out)[own + 4 * i] = {pair[0], pair[1]};
+        part[own + 4 * i] = {pair[0], pair[1]};
       } else {
-        static_cast<u32*>(out)[own + 4 * i] = round_pair(pair[0] * factor, pair[1] * factor);
+        whole[own + 4 * i] = round_pair(pair[0] * factor, pair[1] * factor);
       }
     }
   }

@@ -1,6 +1,7 @@
 """Launching attend_row.cu or attend.cu, and combine.cu."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 
 import mlx.core as mx
 
@@ -9,15 +10,14 @@ from qsabench.kernels.qsa.cuda.launch import (
     MOST_KEPT,
     TILE,
     Launcher,
-    Output,
     architecture,
     launcher,
     multiprocessors,
     program,
 )
-from qsabench.kernels.qsa.cuda.replay import replayed
+from qsabench.kernels.qsa.cuda.replay import on_device, replayed
 from qsabench.kernels.qsa.plans import Plan
-from qsabench.kernels.source import ceil_div
+from qsabench.kernels.source import BODY_MARKER, ceil_div
 
 WIDTH = 256
 RATIO = 4
@@ -27,85 +27,105 @@ MOST_TOKENS = 2**21
 FEW_ROWS = 32
 
 _TILE_BYTES = TILE * WIDTH * 2
+_ROW_THREADS, _ROW_SHARED_BYTES = 128, 2 * _TILE_BYTES + 32 * 128 + 4 * (MOST_KEPT + 128)
+_UNION_ROWS, _UNION_THREADS = 8, 384
+_UNION_SHARED_BYTES = (
+    6 * _TILE_BYTES + 4 * (8 * (MOST_KEPT + 8) + 8 * MOST_KEPT + TILE // RATIO) + 64 + 4 * 16
+)
 _COMBINE_THREADS = 128
 _PARTS_PER_THREAD = 5
+# A head's sums and two statistics, in whole sectors of memory.
+_PART_FLOATS = WIDTH + 8
 
+_HEADERS = ("attention.cuh", "one_row.cuh")
+_MACROS = {"MOST_KEPT": MOST_KEPT, "PART_FLOATS": _PART_FLOATS}
+_INPUTS = ("pos", "scale", "q", "ids", "valid", "keys", "values")
 
-@dataclass(frozen=True, kw_only=True)
-class AttentionKernel:
-    """A kernel's sizes: `rows` for a block of threads, and `resident` blocks on an H100's multiprocessor."""
-
-    file: str
-    rows: int
-    threads: int
-    shared_bytes: int
-    resident: int
-
-
-ROW = AttentionKernel(
-    file="attend_row.cu",
-    rows=1,
-    threads=128,
-    shared_bytes=2 * _TILE_BYTES + 32 * 128 + 4 * (MOST_KEPT + 128),
-    resident=2,
-)
-UNION = AttentionKernel(
-    file="attend.cu",
-    rows=8,
-    threads=384,
-    shared_bytes=6 * _TILE_BYTES + 4 * (8 * (MOST_KEPT + 8) + 8 * MOST_KEPT + TILE // RATIO) + 64 + 4 * 16,
-    resident=1,
-)
+# A function of the arrays that `_INPUTS` names.
+_Attention = Callable[..., list[mx.array]]
 
 
 def plan_attend(
     q: mx.array, keys: mx.array, values: mx.array, ids: mx.array, *_: object, splits: int | None = None
 ) -> Plan[mx.array]:
     """Plan attention. `splits` overrides the number of blocks of threads that share a selection."""
-    (rows, heads, _width), key_heads, kept = q.shape, keys.shape[0], ids.shape[1]
-    kernel = UNION if rows > FEW_ROWS and architecture() == ARCHITECTURE else ROW
-    row_blocks = ceil_div(rows, kernel.rows)
-    side_by_side = kernel.resident * multiprocessors() // (row_blocks * key_heads)
+    rows, key_heads, kept = q.shape[0], keys.shape[0], ids.shape[1]
+    by_union = rows > FEW_ROWS and architecture() == ARCHITECTURE
+    # A multiprocessor holds one block of the union's kernel, or two of the row's.
+    row_blocks, resident = (ceil_div(rows, _UNION_ROWS), 1) if by_union else (rows, 2)
+    side_by_side = resident * multiprocessors() // (row_blocks * key_heads)
     splits = splits or max(min(side_by_side, ceil_div((kept + 1) * RATIO, TILE)), 1)
-    whole: list[Output] = [(q.shape, q.dtype)]
-    parts: list[Output] = [((rows * heads, splits, width), mx.float32) for width in (WIDTH, 2)]
-    macros: dict[str, str | int] = {
-        "SPLIT": splits > 1,
-        "MOST_KEPT": MOST_KEPT,
-        "MOST_TOKENS": MOST_TOKENS,
-        "SHARED_BYTES": kernel.shared_bytes,
-        "EACH_KEY_HEAD(apply)": " ".join(f"apply({head})" for head in range(key_heads)),
-    }
-    launch = launcher(
-        program("attention.cuh", "one_row.cuh", kernel.file, dtype=q.dtype, **macros),
-        parts if splits > 1 else whole,
-        (row_blocks, key_heads, splits),
-        kernel.threads,
-        kernel.shared_bytes,
-    )
-    combine = _combiner(whole, rows * heads, splits) if splits > 1 else None
+    blocks = (row_blocks, key_heads, splits)
+    launch = _by_union(q, kept, blocks) if by_union else _by_row(q, blocks)
 
     @replayed
     def attend(pos: mx.array, scale: float, *arrays: mx.array) -> mx.array:
-        q, keys, values, ids, valid = arrays
-        outputs = launch(
-            inputs=[pos, q, ids, valid, *mx.split(keys, key_heads), *mx.split(values, key_heads)],
-            scalars=[rows, heads // key_heads, kept, scale],
-        )
-        return (combine(inputs=outputs) if combine else outputs)[0]
+        return launch(pos, on_device(scale), *arrays)[0]
 
     return lambda q, keys, values, ids, valid, pos, _, scale: attend(
-        pos, float(scale), q, keys, values, ids, valid
+        pos, float(scale), q, ids, valid, keys, values
     )
 
 
-def _combiner(whole: list[Output], vectors: int, splits: int) -> Launcher:
+def _by_row(q: mx.array, blocks: tuple[int, int, int]) -> _Attention:
+    """It leaves parts even when there is only one, because each form would be compiled in every process."""
+    (rows, key_heads, splits), heads = blocks, q.shape[1]
+    macros = _MACROS | {"SPLIT": True, "GROUP": heads // key_heads, "SHARED_BYTES": _ROW_SHARED_BYTES}
+    row = program(*_HEADERS, "attend_row.cu", dtype=q.dtype, **macros)
+    header, body = row.source.split(BODY_MARKER)
+    kernel = mx.fast.cuda_kernel(
+        row.name,
+        _INPUTS,
+        ["parts"],
+        body,
+        header,
+        ensure_row_contiguous=False,
+        shared_memory=_ROW_SHARED_BYTES,
+    )
+    launch = partial(
+        kernel,
+        output_shapes=[(rows * heads, splits, _PART_FLOATS)],
+        output_dtypes=[mx.float32],
+        grid=(rows * _ROW_THREADS, key_heads, splits),
+        threadgroup=(_ROW_THREADS, 1, 1),
+    )
+    combine = _combiner(q, splits)
+    return lambda *inputs: combine(inputs=launch(inputs=inputs))
+
+
+def _by_union(q: mx.array, kept: int, blocks: tuple[int, int, int]) -> _Attention:
+    (rows, heads, _), (_, key_heads, splits) = q.shape, blocks
+    macros = _MACROS | {
+        "SPLIT": splits > 1,
+        "MOST_TOKENS": MOST_TOKENS,
+        "SHARED_BYTES": _UNION_SHARED_BYTES,
+        "EACH_KEY_HEAD(apply)": " ".join(f"apply({head})" for head in range(key_heads)),
+    }
+    launch = launcher(
+        program(*_HEADERS, "attend.cu", dtype=q.dtype, **macros),
+        [((rows * heads, splits, _PART_FLOATS), mx.float32) if splits > 1 else (q.shape, q.dtype)],
+        blocks,
+        _UNION_THREADS,
+        _UNION_SHARED_BYTES,
+        scalars=[rows, heads // key_heads, kept],
+    )
+    combine = _combiner(q, splits) if splits > 1 else None
+
+    def attend(*inputs: mx.array) -> list[mx.array]:
+        *rest, keys, values = inputs
+        outputs = launch(inputs=[*rest, *mx.split(keys, key_heads), *mx.split(values, key_heads)])
+        return combine(inputs=outputs) if combine else outputs
+
+    return attend
+
+
+def _combiner(q: mx.array, splits: int) -> Launcher:
     sharers = 1 << (ceil_div(splits, _PARTS_PER_THREAD) - 1).bit_length()
     threads = min(WIDTH // 4 * sharers, _COMBINE_THREADS)
     return launcher(
-        program("combine.cu", dtype=whole[0][1], OWN=_PARTS_PER_THREAD),
-        whole,
-        (vectors * WIDTH // 4 * sharers // threads, 1, 1),
+        program("combine.cu", dtype=q.dtype, OWN=_PARTS_PER_THREAD, PART_FLOATS=_PART_FLOATS),
+        [(q.shape, q.dtype)],
+        (q.size // 4 * sharers // threads, 1, 1),
         threads,
         scalars=[splits, sharers],
     )

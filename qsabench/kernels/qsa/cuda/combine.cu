@@ -3,10 +3,8 @@
 
 constexpr int WIDTH = 256;
 
-// `statistics` has each part's reference logit, in base 2, and the sum of its weights at that scale.
-// `sharers` is a power of two, and at least `splits` / OWN.
-extern "C" __global__ void
-    KERNEL_NAME(const float4* parts, const float2* statistics, uint2* out, int splits, int sharers) {
+// attention.cuh describes a part. `sharers` is a power of two, and at least `splits` / OWN.
+extern "C" __global__ void KERNEL_NAME(const float4* parts, uint2* out, int splits, int sharers) {
   const u32 thread = blockIdx.x * blockDim.x + threadIdx.x, quad = thread >> (__ffs(sharers) - 1);
   const u32 sharer = thread & (sharers - 1), first = quad / (WIDTH / 4) * splits;
   float4 values[OWN];
@@ -14,8 +12,9 @@ extern "C" __global__ void
 #pragma unroll
   for (int i = 0; i < OWN; ++i) {
     const u32 part = i * sharers + sharer;
-    values[i] = part < splits ? parts[u64{first + part} * (WIDTH / 4) + quad % (WIDTH / 4)] : float4{};
-    known[i] = part < splits ? statistics[first + part] : float2{minus_infinity(), 0};
+    const float4* own = parts + u64{first + part} * (PART_FLOATS / 4);
+    values[i] = part < splits ? own[quad % (WIDTH / 4)] : float4{};
+    known[i] = part < splits ? *reinterpret_cast<const float2*>(own + WIDTH / 4) : float2{minus_infinity(), 0};
   }
 
   float peak = minus_infinity(), sums[5] = {};

@@ -77,9 +77,10 @@ struct Chunk {
   u32 to;
   const u16* from;
   bool present;
+  long long step = 1;
 };
 
-// Copies in the background. That needs 16-byte alignment, which a view into the middle of an array can lack.
+// Copies in the background. That needs adjacent elements and 16-byte alignment, which a view can lack.
 // The launcher never sees an address, so such operands are copied by a slow loop.
 struct Copier {
   bool aligned;
@@ -98,8 +99,8 @@ struct Copier {
 #pragma unroll 1
       for (int i = 0; i < 4 * COUNT; ++i) {
         const Chunk chunk = chunk_at(i / 4);
-        const u16* pair = chunk.from + i % 4 * 2;
-        store_word(chunk.to + i % 4 * 4, chunk.present ? pair[0] | pair[1] << 16 : 0);
+        const u16* pair = chunk.from + i % 4 * 2 * chunk.step;
+        store_word(chunk.to + i % 4 * 4, chunk.present ? pair[0] | pair[chunk.step] << 16 : 0);
       }
       __threadfence_block();
     }

@@ -33,7 +33,7 @@ struct Team {
   // Eight logits for each thread of a team of four.
   float4* exchange;
   Copier copier;
-  const u16 *keys, *values;
+  Matrix<u16> keys, values;
 
   static INLINE u32 member() { return threadIdx.x / 32 % WARPS; }
 

@@ -22,6 +22,14 @@ def replayed(launches: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @lru_cache(maxsize=_PAGES_KEPT)
+def on_device(number: float) -> mx.array:
+    """A float32 for a kernel to read, repeated so that it does not lie in host memory."""
+    repeated = mx.full((4,), number, mx.float32)
+    mx.async_eval(repeated)  # type: ignore[no-untyped-call, unused-ignore]
+    return repeated
+
+
+@lru_cache(maxsize=_PAGES_KEPT)
 def _page(number: int) -> list[mx.array]:
     """A page of positions, as views of one array. Arrays of one number would lie in slower, host memory."""
     positions = mx.split(mx.arange(number * _PAGE, (number + 1) * _PAGE, dtype=mx.int32), _PAGE)

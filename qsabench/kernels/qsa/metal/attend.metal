@@ -11,12 +11,14 @@ template <int RATIO, typename Ids, typename Valid>
 METAL_FUNC int token_at(int slot, Ids ids, int64_t id_stride, Valid valid, int64_t valid_stride, int kept,
                         int position, int tokens) {
   const int entry = slot / RATIO;
-  int block = entry == kept ? (position + 1) / RATIO : -1;
+  // The tail is the block after the complete ones, so no id may name it too.
+  const int complete = (position + 1) / RATIO;
+  int block = entry == kept ? complete : -1;
   if (entry < kept) {
     const int id = ids[entry * id_stride];
-    block = valid[entry * valid_stride] ? id : -1;
+    block = valid[entry * valid_stride] && id < complete ? id : -1;
   }
-  if (block < 0 || block > position / RATIO) return -1;
+  if (block < 0) return -1;
   const int token = block * RATIO + slot % RATIO;
   return token <= position && token < tokens ? token : -1;
 }
