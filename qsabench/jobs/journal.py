@@ -20,7 +20,7 @@ from qsabench.result.read import read_result
 from qsabench.result.schema import Inputs, Result
 from qsabench.result.trial import Trial
 from qsabench.result.warnings import CodeChanged
-from qsabench.result.write import GrowingFile, to_bytes
+from qsabench.result.write import GrowingFile, with_waiting_trials
 from qsabench.stats.estimate import METHOD
 from qsabench.worker.client import Planned, WorkerClient
 from qsabench.worker.job import Job
@@ -112,7 +112,7 @@ class Journal:
         place = {identifier: index for index, identifier in enumerate(self.result.planned)}
         trials = sorted(self.trials, key=lambda trial: place.get(trial.id, len(place)))
         result = self.result.model_copy(update={"trials": trials, "complete": self.remaining() <= 0})
-        self._destination.write(to_bytes(result))
+        self._file.finish(result)
         return result
 
     def _new_result(self, planned: list[Planned]) -> Result:
@@ -140,10 +140,9 @@ class Journal:
         if not self.path.exists() or not self.path.stat().st_size:
             self.progress.say("There is nothing to resume, so the run starts from its beginning.")
             return
-        earlier = read_result(self.path)
+        earlier = with_waiting_trials(read_result(self.path), self.path)
         check_resumable(earlier, self.result, self.client, planned, self.path)
         self.progress.say(f"Resuming {self.path} after {len(earlier.trials)} finished trials.")
-        self.client.rankings |= earlier.control_rankings
         self.trials = list(earlier.trials)
         self.result = combined(earlier, self.result).model_copy(update={"complete": False, "trials": []})
 

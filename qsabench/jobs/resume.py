@@ -4,9 +4,12 @@ from pathlib import Path
 
 from qsabench.base.errors import InputError
 from qsabench.checks.failure import Failed
+from qsabench.checks.projection import projections
+from qsabench.result.projections import output_fault
 from qsabench.result.read import read_result
 from qsabench.result.sameness import job_changes
 from qsabench.result.schema import Result
+from qsabench.result.trial import Arm, Trial
 from qsabench.worker.client import Planned, WorkerClient
 from qsabench.worker.session import Session
 
@@ -21,10 +24,23 @@ def hash_inputs(session: Session, case: int) -> str:
     return session.setup(case).inputs.hash
 
 
+def project_control(session: Session, case: int) -> Arm | None:
+    """What a result would keep of the control's outputs in a fresh build, if a second call gives the same."""
+    session.build(case, fresh=True)
+    setup, control = session.setup(case), session.control(case)
+    side = setup.bind("control", control)
+    if side.again().bits != side.kept.bits:
+        return None
+    return Arm(projections=projections(side.first, setup.tolerance(control, None), setup.inputs.arrays))
+
+
 def check_resumable(
     earlier: Result, now: Result, client: WorkerClient, planned: list[Planned], path: Path
 ) -> None:
-    """Raise an error if the code, the inputs or the device are not those of `earlier`."""
+    """Raise an error if the code, the data or the device are not those of `earlier`.
+
+    The client takes up its choices of `Fastest` controls.
+    """
 
     def refuse(what: str) -> InputError:
         return InputError(
@@ -42,16 +58,34 @@ def check_resumable(
     if earlier.shard != now.shard:
         raise refuse("it is another --shard")
 
-    # A benchmark can read any file, so its inputs are known only by building them.
-    hashes = {trial.id: trial.input_hash for trial in earlier.trials if trial.input_hash}
-    for case, each in {each.case: each for each in planned if each.trial.id in hashes}.items():
+    client.rankings |= earlier.control_rankings
+    # A benchmark can read any file in any way, so its data is known only by building and running each case.
+    cases = {each.trial.id: each.case for each in planned}
+    finished = [trial for trial in earlier.trials if trial.input_hash and trial.id in cases]
+    timed_last = sorted(finished, key=lambda trial: trial.control is not None)
+    for case, trial in {cases[trial.id]: trial for trial in timed_last}.items():
         try:
-            built = client.ask(hash_inputs, case)
-            # Inputs from an unseeded generator differ every time, and that is no change.
-            if built != hashes[each.trial.id] and built == client.ask(hash_inputs, case):
-                raise refuse(f"the inputs of {each.trial.id} changed")
+            if changed := _changed_data(client, case, trial):
+                raise refuse(changed)
         except Failed:
-            raise refuse(f"the inputs of {each.trial.id} can no longer be built") from None
+            raise refuse(f"the case of {trial.id} can no longer be built") from None
+
+
+def _changed_data(client: WorkerClient, case: int, trial: Trial) -> str | None:
+    """What differs from a finished trial. Whatever also differs between two builds is only unseeded."""
+    built = client.ask(hash_inputs, case)
+    if built != trial.input_hash:
+        return f"the inputs of {trial.id} changed" if built == client.ask(hash_inputs, case) else None
+    if not (before := trial.control) or not before.projections:
+        return None
+    client.settle_control(case)
+    now = client.ask(project_control, case)
+    # Where a trial's states could not be compared, it has other outputs in their place.
+    if not now or [x.name for x in now.projections or ()] != [x.name for x in before.projections]:
+        return None
+    if (fault := output_fault(before, now, one_device=True)) and now == client.ask(project_control, case):
+        return f"the control of {trial.id} now gives other outputs, so data that it reads changed: {fault}"
+    return None
 
 
 def latest_unfinished(folder: Path, name: str, now: Result) -> Path | None:

@@ -22,6 +22,7 @@ def report_of_check(checked: Checked, file: Path) -> Report:
         "device": checked.device,
         "other_devices": checked.other_devices,
         "stray_lines": checked.stray_lines,
+        "unrecorded": checked.unrecorded,
         "notes": notes,
         "summary": {kind: {"match": n, "total": total} for kind, (n, total) in kinds.items()},
         "records": [asdict(each) | {"fields_match": each.fields_match} for each in verdicts],
@@ -72,6 +73,11 @@ def _notes(checked: Checked) -> list[str]:
         notes.append(
             f"The records come from another device: {listed(checked.other_devices)}. Correct code can "
             "differ between devices in the last bits of floats."
+        )
+    if checked.unrecorded:
+        notes.append(
+            f"Not checked, for want of a record: {listed(checked.unrecorded)}. If a line was deleted or a "
+            "trial added, record again."
         )
     return notes
 

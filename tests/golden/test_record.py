@@ -68,6 +68,7 @@ def test_records_survive_a_move_and_catch_each_kind_of_change(cli):
     # A trial's bits do not depend on which others are checked, or in what order.
     shown = cli("golden", "check", save(path, records[:0:-1]), cwd="/").stdout
     assert "Passed: 3 of 3" in shown and "[noisy]\\x1b[2J" in shown and "another device" not in shown
+    assert "Not checked, for want of a record: double/sum[rows=2]." in shown
 
     edited = BENCHMARK.replace("x + x", "x + x * 1.0000002").replace('"a"', '"b"').replace("x * 2", "x * 3")
     cli.write("moved/bench.py", edited.replace("[noisy]", "renamed"))
@@ -75,6 +76,7 @@ def test_records_survive_a_move_and_catch_each_kind_of_change(cli):
     changed, gone = checked["records"]
     assert changed["hashes_match"] == [False]
     assert [each["field"] for each in changed["differences"]] == ["constants", "control"]
+    assert len(checked["unrecorded"]) == 3 and "double/sum[rows=2]" not in checked["unrecorded"]
     assert not gone["fields_match"] and gone["error"].startswith("missing")
 
 
@@ -84,6 +86,7 @@ def test_a_stored_file_of_format_1_still_passes(cli, pytestconfig):
     assert [(each["kernel"], each["fields_match"], each["hashes_match"]) for each in checked["records"]] == [
         (f"double/sum[rows={rows}]", True, [True, True]) for rows in (1, 3)
     ]
+    assert checked["unrecorded"] == []
 
 
 def test_a_stored_record_of_mixed_numbers_still_passes(cli, pytestconfig):

@@ -128,6 +128,31 @@ def test_other_inputs_settings_shard_or_device_are_refused(project):
     assert "device: Another chip" in refusal()
 
 
+@pytest.mark.parametrize(
+    ("weights", "is_refused"), [("np.load('w.npy')", True), ("np.random.default_rng().random(8)", False)]
+)
+def test_data_that_is_no_input_shows_in_the_outputs(here, weights, is_refused):
+    np.save("w.npy", np.arange(8.0))
+    here.write(
+        "bench.py",
+        f"""
+        import numpy as np, qsabench
+
+        @qsabench.benchmark()
+        def b():
+            w = {weights}
+            candidates = {{"first": lambda x: w * x, "second": lambda x: np.multiply(x, w)}}
+            return qsabench.Case(inputs=(np.arange(8.0),), control=lambda x: x * w, candidates=candidates)
+        """,
+    )
+    cut_short()
+    if is_refused:
+        np.save("w.npy", np.arange(8.0) + 1)
+        assert "the control of b/first now gives other outputs" in refusal()
+        np.save("w.npy", np.arange(8.0))
+    assert run(resume=True).complete
+
+
 def test_a_torn_write_keeps_what_guards_the_resume(project):
     out, helper = project / "out.json", project / "helper.py"
     first = read_result(out).trials[0]

@@ -1,6 +1,7 @@
 """The result on the disk is whole at every moment."""
 
 import errno
+import itertools
 import json
 import os
 import resource
@@ -55,6 +56,21 @@ def test_saving_takes_the_same_share_of_time_however_many_trials_came_before(tmp
     now += 1
     file.save_if_due()
     assert path.read_bytes() == to_bytes(result)
+
+
+def test_trials_that_wait_to_be_saved_outlive_a_kill(here):
+    here.write("bench.py", STEPS)
+    path, whole = here.folder / "out.json", run()
+    # A large result, whose writing takes a second.
+    head, ticks = whole.model_copy(update={"complete": False, "scope": "x" * 2**18}), itertools.count()
+    file = GrowingFile(Destination(path, RESULT), now=lambda: next(ticks))
+    for trial in whole.trials[:3]:
+        file.add(head, trial)
+    (waiting,) = here.folder.glob(".qsabench*")
+    waiting.write_bytes(waiting.read_bytes() + b'{"id":"ste')
+    assert len(read_result(path).trials) == 1
+    assert run(resume=True).trials[:3] == whole.trials[:3] and started(here.folder) == [0, 1, 2, 3, 3]
+    assert not waiting.exists()
 
 
 def test_a_file_that_an_earlier_release_tore_at_any_byte_loses_no_earlier_trial(tmp_path):

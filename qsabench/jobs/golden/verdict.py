@@ -43,12 +43,16 @@ class RecordVerdict:
 
 @dataclass(frozen=True)
 class Checked:
-    """A file's verdicts, in its order. `other_devices` are those of its records that are not `device`."""
+    """A file's verdicts, in its order. `other_devices` are those of its records that are not `device`.
+
+    `unrecorded` are the trials that its benchmarks have here, and that it has no record of.
+    """
 
     verdicts: list[RecordVerdict]
     stray_lines: int
     device: str
     other_devices: list[str]
+    unrecorded: list[str]
 
     @property
     def passed(self) -> bool:
