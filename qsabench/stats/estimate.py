@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal
 
 import numpy as np
@@ -49,6 +50,11 @@ class Estimate:
     @property
     def half_width(self) -> float:
         return (self.high - self.low) / 2
+
+    @property
+    def is_sharp(self) -> bool:
+        """Whether the effect is known to a tenth of its size."""
+        return 10 * self.half_width <= abs(self.log_speedup)
 
     @property
     def speedup(self) -> float:
@@ -116,7 +122,11 @@ def estimate(control: Times, candidate: Times, tick: float = 0.0) -> Estimate:
         ratios = (
             control[0] / candidate[0] if len(control) == 1 else control.sum(axis=1) / candidate.sum(axis=1)
         )
-        found = replace(mean_estimate(np.log(ratios)), count=len(control), estimator="few_blocks")
+        found = mean_estimate(np.log(ratios))
+        if found.is_sharp and is_plain(control, candidate):
+            # Such an interval ends the sampling, and one that is narrow by luck misses more often.
+            found = mean_estimate(np.log(ratios), _CONFIDENCE)
+        found = replace(found, count=len(control), estimator="few_blocks")
     else:
         found = _totals_or_median(control, candidate)
     # A coarse clock can give the same wrong ratio in every block, which looks like certainty.
@@ -143,6 +153,7 @@ def mean_estimate(values: Times, confidence: float = 0.95) -> Estimate:
     return Estimate.around(float(values.mean()), t_quantile(count - 1, (1 + confidence) / 2) * error, count)
 
 
+@cache
 def t_quantile(degrees: int, probability: float) -> float:
     # SciPy takes a third of a second to import, which a process that only collects samples can save.
     from scipy.special import stdtrit

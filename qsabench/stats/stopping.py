@@ -8,8 +8,6 @@ from qsabench.stats.estimate import Times, estimate, is_plain
 from qsabench.stats.verdict import judge, log_threshold
 
 _FIRST_LOOK, _GROWTH = 32, 1.5
-# A plain gap may end the sampling before the first look, if it is this many half-widths of its interval.
-_PLAIN_WIDTHS = 15
 # Further samples whose mean is this many times the earlier ones' have a stall among them.
 _STALLED = 1.25
 
@@ -22,7 +20,7 @@ def next_look(blocks: int) -> int:
 def is_enough(control: Times, candidate: Times, tick: float, threshold: float) -> bool:
     """Whether the interval is narrow enough to stop, for [blocks, 2] times."""
     found = estimate(control, candidate, tick)
-    if found.half_width > max(log_threshold(threshold) / 2, abs(found.log_speedup) / 10):
+    if not found.is_sharp and found.half_width > log_threshold(threshold) / 2:
         return False
     # A narrow interval can still lie across the threshold. Going on cannot raise a false alarm, which
     # takes an error of twice this width.
@@ -31,10 +29,7 @@ def is_enough(control: Times, candidate: Times, tick: float, threshold: float) -
 
 def is_plain_enough(control: Times, candidate: Times, tick: float) -> bool:
     """Whether only a stall of the quicker side could still change the answer."""
-    if not is_plain(control, candidate):
-        return False
-    found = estimate(control, candidate, tick)
-    return _PLAIN_WIDTHS * found.half_width <= abs(found.log_speedup)
+    return is_plain(control, candidate) and estimate(control, candidate, tick).is_sharp
 
 
 def shows_stalls(earlier: Sequence[float], further: Sequence[float]) -> bool:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from qsabench.stats.estimate import estimate, in_blocks, mean_estimate
+from qsabench.stats.estimate import estimate, in_blocks, is_plain, mean_estimate, t_quantile
 from qsabench.stats.verdict import judge
 
 
@@ -72,7 +72,10 @@ def test_swapping_inverts_and_scaling_multiplies(blocks, seed, factor):
     control, candidate = times(blocks, seed)
     found, swapped = estimate(control, candidate), estimate(candidate * factor, control)
     assert swapped.speedup == pytest.approx(factor / found.speedup)
-    assert swapped.half_width == pytest.approx(found.half_width)
+    # An interval that may end the sampling early is at 99%.
+    ends_early = blocks < 8 and is_plain(candidate * factor, control)
+    wider = t_quantile(blocks - 1, 0.995) / t_quantile(blocks - 1, 0.975) if ends_early else 1
+    assert swapped.half_width / found.half_width in (pytest.approx(1), pytest.approx(wider))
 
 
 def test_interruptions_of_both_sides_do_not_move_the_estimate():

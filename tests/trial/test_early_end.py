@@ -13,6 +13,8 @@ from qsabench.clocks.timer import Timer
 from qsabench.result.derive import judged
 from qsabench.result.settings import Settings
 from qsabench.result.trial import Trial
+from qsabench.stats.estimate import estimate
+from qsabench.stats.stopping import is_plain_enough
 from qsabench.trial.pipeline import run_trial
 from qsabench.trial.sampling import sample_blocks
 from qsabench.trial.setup import Setup
@@ -40,6 +42,16 @@ def test_the_slow_side_is_spared_and_the_quick_one_is_not():
     taken, found, calls = sampled(100, lambda call: 10)
     assert (len(taken.ms("control")), calls, found.verdict, found.warnings) == (8, 26, "faster", [])
     assert found.estimate.interval[0] < 10 < found.estimate.interval[1] and taken.seconds < 1.1
+
+
+def test_an_interval_that_ends_the_sampling_keeps_its_confidence():
+    dice, missed, ended = np.random.default_rng(0), 0, 0
+    for _ in range(2000):
+        control, candidate = dice.lognormal(0, 0.1, (2, 4, 2)) * [[[10]], [[1]]]
+        if is_plain_enough(control, candidate, 0):
+            low, high = estimate(control, candidate).interval
+            ended, missed = ended + 1, missed + (not low < 10 < high)
+    assert ended > 200 and missed < 0.05 * ended
 
 
 @pytest.mark.parametrize("stalling_call", [3, 9, 26])
