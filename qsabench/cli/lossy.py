@@ -108,10 +108,12 @@ def run_lossy_and_show(
         result = run_lossy(journal)
         if file and (choice := best_choice(result)):
             file.write(patch_text(choice, job.params["patch"], job.tolerance or {}, file.path).encode())
+            spared = f"{len(choice.spared) or 'none'} of its {choice.patched} modules"
             remarks.append(
-                f"Wrote {emit}: {choice.variant}{bracketed(choice.keywords)} with {len(choice.spared):,} of "
-                f"its {choice.patched:,} modules left stock, which meets the tolerance."
+                f"Wrote {emit}: {choice.variant}{bracketed(choice.keywords)} with {spared} left stock, "
+                "which meets the tolerance."
             )
+            remarks.append(f"To time it, run this again with --patch {emit} and without --emit.")
         elif file:
             remarks.append(f"{emit} is not written: no choice of modules to spare meets the tolerance.")
         return result

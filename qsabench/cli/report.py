@@ -13,7 +13,7 @@ def report(
     files: Annotated[
         list[Path],
         typer.Argument(
-            metavar="FILE...",
+            metavar="FILE",
             help="What run, model, profile, merge, compare or gate saved. Or several results, or a folder.",
             readable=False,
         ),
@@ -25,6 +25,7 @@ def report(
     As the run did, it exits 1 if a trial failed. For a history, that is at the latest commit.
     """
     from qsabench.cli.output import show
+    from qsabench.jobs.lossy.emit import is_mended
     from qsabench.result.comparison import Comparison
     from qsabench.result.read import read_saved
     from qsabench.result.schema import Result
@@ -36,7 +37,7 @@ def report(
     saved = read_saved(files[0])
     show(saved, output)
     failed_gate = isinstance(saved, Comparison) and saved.gated and not saved.passed
-    if failed_gate or (isinstance(saved, Result) and has_findings(saved)):
+    if failed_gate or (isinstance(saved, Result) and has_findings(saved) and not is_mended(saved)):
         raise typer.Exit(o.Exit.FINDING)
 
 

@@ -43,6 +43,7 @@ def run_and_show(
     from qsabench.cli.command_line import recorded_command
     from qsabench.cli.output import ShownProgress, show
     from qsabench.jobs.journal import Journal
+    from qsabench.jobs.lossy.emit import is_mended
     from qsabench.jobs.run import run as run_job
 
     progress = ShownProgress()
@@ -58,5 +59,5 @@ def run_and_show(
         raise
     show(result, output, progress.warned)
     progress.say(f"Saved {journal.path}")
-    if result.failed:
+    if result.failed and not is_mended(result):
         raise typer.Exit(o.Exit.FINDING)

@@ -45,11 +45,18 @@ def test_two_settings_take_19_loops_and_give_a_table_and_a_page(project):
 def test_the_emitted_patch_meets_the_tolerance_on_other_seeds(project):
     limit = [*LONG, "--tolerance", "relative_rmse=0.03"]
     (project.folder / "out").mkdir()
-    (trial,) = project.json(*LOOP, *limit, "--sweep", "bits=4", "--emit", "out/mixed.py", code=1)["trials"]
+    emit = ["--sweep", "bits=4", "--emit", "out/mixed.py", "--out", "r.json"]
+    (trial,) = project.json(*LOOP, *limit, *emit)["trials"]
+    assert not call("report", project.folder / "r.json")
     assert trial["status"] == "mismatch" and trial["speedup"] is None
     assert 0 < len(trial["quality"]["spared"]) < len(trial["quality"]["by_module"]) == 6
     (trial,) = project.json(*LOOP[:-1], "out/mixed.py", *limit, "--seed", 100)["trials"]
     assert trial["status"] == "ok" and 0 < trial["relative_rmse"] < 0.03
+
+
+def test_a_patch_that_spares_every_module_is_still_a_finding(project):
+    done = project(*LOOP, *LONG, "--tolerance", "relative_rmse=1e-9", "--emit", "mixed.py", code=1)
+    assert "with 6 of its 6 modules left stock" in done.stderr
 
 
 def test_an_interrupted_trial_goes_on_from_its_finished_runs(project):

@@ -8,10 +8,11 @@ import mlx.nn as nn
 import pytest
 
 import qsabench
+from benchmarks.lossy_rates import outcome
 from qsabench import InputError, kernels
 from qsabench.lossy.by_module import effects_by_module
 from qsabench.lossy.choosing import modules_to_spare
-from tests.lossy.toy import outcome, pairs_of, setting_of
+from tests.lossy.toy import pairs_of, setting_of
 
 LAYERS = {f"blocks.{at}.{name}" for at in range(3) for name in ("up", "down")}
 BLOCKS = {f"blocks.{at}" for at in range(3)}

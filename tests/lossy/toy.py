@@ -106,11 +106,3 @@ def pairs_of(setting, seeds=(0, 1)):
 
 def quality_from(pairs):
     return summed_up(pairs, [pair.floor for pair in pairs])
-
-
-def outcome(stages):
-    try:
-        while True:
-            next(stages)
-    except StopIteration as end:
-        return end.value

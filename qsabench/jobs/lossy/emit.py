@@ -5,33 +5,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from qsabench.result.quality import quality_of
 from qsabench.result.schema import Result
 from qsabench.result.trial import Trial
 
 _TEMPLATE = '''"""A patch that leaves its most sensitive modules stock, and so meets a tolerance."""
 
-{% if is_file %}
-from pathlib import Path
+{imports}import qsabench
 
-{% endif %}
-import qsabench
-
-# Chosen for {{ limits }}. The worst comes first.
+# Chosen for {limits}. The worst comes first.
 SPARED = [
-{% for path in spared %}
-    {{ path }},
-{% endfor %}
-]
-PATCH = {% if is_file %}Path(__file__).parent / {% endif %}{{ patch }}
-KEYWORDS = {{ keywords }}
+{spared}]
+PATCH = {patch}
+KEYWORDS = {keywords!r}
 
 
 def patch(model):
     return qsabench.patch_except(model, PATCH, SPARED, **KEYWORDS)
-
 '''
 
 
@@ -56,17 +46,24 @@ def best_choice(result: Result) -> SparingChoice | None:
     return max(choices, key=lambda each: (len(each.spared) < each.patched, each.saved_ms), default=None)
 
 
+def is_mended(result: Result) -> bool:
+    """Whether `--emit` found a patch for the result's mismatches that still changes something."""
+    choice = best_choice(result)
+    only_mismatches = all(trial.status == "mismatch" for trial in result.trials if trial.failed)
+    return choice is not None and len(choice.spared) < choice.patched and only_mismatches
+
+
 def patch_text(choice: SparingChoice, patches: list[str], limits: dict[str, Any], file: Path) -> str:
     """`patches` are as the user named them. The new `file` finds its own by a relative path."""
     named = next(each for each in patches if Path(each).stem == choice.variant)
     is_file = named != choice.variant
-    template: jinja2.Template = jinja2.Template(_TEMPLATE, trim_blocks=True)
-    return template.render(
-        is_file=is_file,
+    relative = os.path.relpath(Path(named).resolve(), file.resolve().parent)
+    return _TEMPLATE.format(
+        imports="from pathlib import Path\n\n" if is_file else "",
         limits=", ".join(f"{key}={value}" for key, value in limits.items()),
-        spared=map(repr, choice.spared),
-        patch=repr(os.path.relpath(Path(named).resolve(), file.resolve().parent) if is_file else named),
-        keywords=repr(choice.keywords),
+        spared="".join(f"    {path!r},\n" for path in choice.spared),
+        patch=f"Path(__file__).parent / {relative!r}" if is_file else repr(named),
+        keywords=choice.keywords,
     )
 
 
