@@ -12,7 +12,7 @@ from qsabench.cli import options as o
 @o.job_flags(*o.SELECTING, "seed")
 def list_trials(
     target: Annotated[
-        str | None, typer.Argument(metavar="[TARGET]", help="A scenario or a benchmark file.")
+        str | None, typer.Argument(metavar="TARGET", help="A scenario or a benchmark file.")
     ] = None,
     *,
     given: o.Given,

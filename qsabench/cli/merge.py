@@ -13,7 +13,7 @@ _MOST_NAMED = 20
 
 
 def merge(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="The shards' results.")],
+    files: Annotated[list[Path], typer.Argument(metavar="FILE", help="The shards' results.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The joined result.")],
     output: o.Output = o.Format.TABLE,
 ) -> None:

@@ -189,7 +189,9 @@ def warnings_once(of_whole: Iterable[Caution], by_id: Mapping[str, Iterable[Caut
     for identifier, warnings in by_id.items():
         for each in warnings:
             if each.message not in whole:
-                alike[merge_key(each)].append((identifier, each))
+                # A candidate that is narrow at one size is so at the others, and the first says enough.
+                key = (each.code, identifier.partition("[")[0]) if each.code == "narrow" else merge_key(each)
+                alike[key].append((identifier, each))
     remarks = list(whole.values())
     for (code, _), found in alike.items():
         ids, warnings = zip(*found, strict=True)

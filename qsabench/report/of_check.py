@@ -10,8 +10,9 @@ from qsabench.result.trial import GivenArray, Trial
 _COLUMNS = [Column("inputs"), Column("other sizes"), Column("refused"), Column("verdict", "word")]
 _LEGEND = (
     "inputs = values and layouts checked at the given size. other sizes = builds with other parameters "
-    "or seeds. refused = those of either kind on which the candidate raised, which is no failure."
+    "or seeds."
 )
+_REFUSED = " refused = those of either kind on which the candidate raised, which is no failure."
 _KEPT_VALUES = ("id", "group", "variant", "params", "status", "max_abs", "relative_rmse", "error", "warnings")
 _MOST_REFUSED = 12
 _MOST_ARRAYS = 4
@@ -28,7 +29,8 @@ def report_of_check(as_run: Report, result: Result) -> Report:
     if any(trial.status == "ok" and not trial.sizes_checked for trial in result.trials):
         conclusion += " Other sizes need whole-number parameters, and enough --budget."
     hardware = words.hardware(result.environment, clocks=())
-    return replace(as_run, hardware=hardware, sections=sections, legend=_LEGEND, conclusion=conclusion)
+    legend = _LEGEND + (_REFUSED if any(trial.inputs_refused for trial in result.trials) else "")
+    return replace(as_run, hardware=hardware, sections=sections, legend=legend, conclusion=conclusion)
 
 
 def _row(as_run: ReportRow, trial: Trial) -> ReportRow:

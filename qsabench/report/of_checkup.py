@@ -15,8 +15,9 @@ def lines_of_checkup(found: Checkup, width: int) -> list[str]:
     listed = [f"{key}={value}" for key, value in facts.items() if key not in ("mlx", "device_name")]
     heading = f"doctor · {words.hardware(environment, [])}\n{' '.join([environment.platform, *listed])}"
     lines = [*_wrapped(heading, width), ""]
-    column = _STATUS_WIDTH + max(len(_title(each)) for each in found.checks) + 2
-    for each in found.checks:
+    shown = _with_skipped_counted(found.checks)
+    column = _STATUS_WIDTH + max(len(_title(each)) for each in shown) + 2
+    for each in shown:
         status = each.status.upper() if each.status == "failed" else each.status
         start, detail = f"{status:<{_STATUS_WIDTH}}{_title(each)}", _detail(each)
         if detail.isprintable() and column + len(detail) <= width:
@@ -26,6 +27,18 @@ def lines_of_checkup(found: Checkup, width: int) -> list[str]:
     counts = Counter(each.status for each in found.checks)
     tally = f"{counts['ok']} ok, {counts['failed']} failed, {counts['skipped']} not for this machine."
     return [*lines, "", tally]
+
+
+def _with_skipped_counted(checks: list[Finding]) -> list[Finding]:
+    """Kernels that are skipped for one reason, as another maker's are, take one line."""
+    reasons = Counter(each.detail for each in checks if each.status == "skipped")
+    shown = {}
+    for at, each in enumerate(checks):
+        if each.status == "skipped" and reasons[each.detail] > 1:
+            shown[each.detail] = each.model_copy(update={"name": f"{reasons[each.detail]} kernels"})
+        else:
+            shown[str(at)] = each
+    return list(shown.values())
 
 
 def _title(check: Finding) -> str:

@@ -28,7 +28,7 @@ def report_of_comparison(comparison: Comparison) -> Report:
     if comparison.paired:
         method = "Paired: both ran live, taking turns, in fresh pairs of processes."
         legend = "change = the head's time against the base's, for the arm shown, with its 95% interval"
-        errors = "error = relative RMSE against the base's outputs."
+        errors = "head = the base's median, so changed. error = relative RMSE against the base's outputs."
     else:
         method = (
             "Unpaired: these are separate runs, which is weak evidence. `qsabench gate` interleaves them."
@@ -76,7 +76,9 @@ def _row(row: Row, paired: bool) -> ReportRow:
     errors = [words.error(side.relative_rmse, side.equal_fraction) for side in (base, head)]
     cells = {"change": words.change(row.change_pct, row.change_ci), "verdict": row.verdict}
     if paired and (arm := row.arms.get(row.arm) if row.arm else None):
-        cells |= {"base": words.duration(arm.base_ms), "head": words.duration(arm.head_ms)}
+        # On a busy machine the head's own median can contradict the change, which is from paired samples.
+        head_ms = arm.base_ms / _ratio(arm.change_pct)
+        cells |= {"base": words.duration(arm.base_ms), "head": words.duration(head_ms)}
         cells |= {"arm": str(row.arm) if len(row.arms) > 1 else "", "error": errors[1]}
     elif not paired:
         cells |= {"base": words.speedup(base.speedup, None), "head": words.speedup(head.speedup, None)}

@@ -169,7 +169,8 @@ def _of_modules(name: str, quality: Quality) -> list[ReportSection]:
     for each in effects[:_MOST_MODULES]:
         saved = "" if each.saved_ms is None else f"{words.figure(each.saved_ms)} ms"
         spared = "spared" if each.path in (quality.spared or ()) else ""
-        rows.append(_listed(each.path, {error: words.small(each.error), "saved": saved, "": spared}))
-    columns = [Column(error), Column("saved"), *([Column("", "word")] if quality.spared else [])]
+        rows.append(_listed(each.path, {error: words.small(each.error), "time saved": saved, "": spared}))
+    columns = [Column(error), Column("time saved"), *([Column("", "word")] if quality.spared else [])]
     count = f"the worst {len(rows)} of {len(effects):,}" if len(effects) > len(rows) else "all"
-    return [ReportSection(f"{name}: {count} patched modules, each alone", "module", columns, rows)]
+    title = f"{name}: {count} patched modules, each alone in single calls"
+    return [ReportSection(title, "module", columns, rows)]

@@ -87,6 +87,8 @@ def report_of_result(result: Result, by_group: bool = True) -> Report:
     )
     if timed and not paired:
         legend = "time = the median of one call, with its 95% interval."
+    if any(_medians_disagree(trial, result.threshold) for trial in paired):
+        legend += " The times are plain medians: where they disagree with the speedup, trust the speedup."
     if any(row.cells["rank"] for section in sections for row in section.rows):
         legend += " * = tied with the best."
     for title, meaning in (_ERROR | _CLOCKS | _ACCURACY).items():
@@ -115,6 +117,14 @@ def report_of_result(result: Result, by_group: bool = True) -> Report:
         series_labels=("sample, in run order", "ms"),
         failure=None if result.complete else unfinished,
     )
+
+
+def _medians_disagree(trial: Trial, threshold: float) -> bool:
+    found, (control, candidate) = stored_estimate(trial), map(trial.median_ms, SIDES)
+    if not (found and control and candidate):
+        return False
+    room = log_threshold(threshold)
+    return not found.low - room <= math.log(control / candidate) <= found.high + room
 
 
 def _notes(result: Result, timed: list[Trial]) -> list[str]:
@@ -169,13 +179,11 @@ def _advice_on_inconclusive(result: Result) -> str:
         return " The inconclusive lie on the threshold itself, which another --threshold would settle."
     if seconds > _HOUR_S:
         return " Deciding the inconclusive may take over an hour a trial, and less with a wider --threshold."
-    advice = f"--budget {math.ceil(seconds)}"
     # More budget changes nothing for a trial that stopped at a fixed count, or on its interval's width.
     if settings and (settings.blocks or seconds <= settings.budget) and slowest.sampling_seconds:
-        advice = (
-            f"--blocks {math.ceil(min(slowest.blocks * seconds / slowest.sampling_seconds, _MOST_BLOCKS))}"
-        )
-    return f" Deciding the inconclusive may take {advice} ({words.duration(seconds * 1e3)} a trial)."
+        blocks = math.ceil(min(slowest.blocks * seconds / slowest.sampling_seconds, _MOST_BLOCKS))
+        return f" Deciding the inconclusive may take --blocks {blocks} ({math.ceil(seconds)} s a trial)."
+    return f" Deciding the inconclusive may take --budget {math.ceil(seconds)} (seconds a trial)."
 
 
 def _as_flag_value(value: Any) -> str:

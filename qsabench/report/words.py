@@ -93,7 +93,7 @@ def hardware(environment: Environment, clocks: Iterable[str]) -> str:
     variables = environment.precision_environment.items()
     parts += [f"{name}={value}" for name, value in variables if value is not None and "CACHE" not in name]
     if used := sorted(set(clocks)):
-        parts.append(f"{' and '.join(used)} clock")
+        parts.append(f"{' and '.join(used)} {'clocks' if len(used) > 1 else 'clock'}")
     return " · ".join(parts)
 
 

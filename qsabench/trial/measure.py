@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-from qsabench.arrays import generators_kept
+from qsabench.arrays import generators_kept, is_array
 from qsabench.arrays import settings as process_settings
 from qsabench.case.case import Case, Entry, Fastest, resolve
 from qsabench.case.tolerance import Tolerance
@@ -44,6 +44,11 @@ def measure(
     """
     settings = fitted_settings(options, "qsabench.measure")
     check_usable(settings)
+    if is_array(candidate):
+        raise TypeError(
+            "The second argument is an array, but should be the candidate. Pass the function, not what it "
+            "returns. To time one function alone, use qsabench.timeit."
+        )
     name = getattr(getattr(candidate, "fn", candidate), "__name__", "candidate")
     case = Case(
         control=control,

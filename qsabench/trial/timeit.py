@@ -46,6 +46,8 @@ def timeit(
     """
     settings = fitted_settings(options, "qsabench.timeit")
     check_usable(settings)
+    if isinstance(fn, str):
+        raise TypeError("qsabench.timeit takes a function and its inputs, not text: timeit(lambda: x @ x).")
     setup = Setup(Case(control=fn, state=state, steps=steps), GuardedInputs(inputs), settings)
     name = getattr(getattr(fn, "fn", fn), "__name__", "function")
     limit = time_limit(settings.timeout) if "timeout" in options else nullcontext()

@@ -140,10 +140,10 @@ def _rounded(times: Sequence[float]) -> list[float]:
 
 
 def _empty_call_ms(side: BoundSide, timer: Timer, pair: Pair) -> float:
-    """The time of a call that only returns arrays which `side` has already computed."""
+    """The best time of a call that only returns arrays which `side` has already computed."""
     empty = Workload(lambda: side.example, (), side.example)
     alike = Timer(pair.wall, timer.calls(side.work), timer.waits)
-    return statistics.median(reading.ms for reading in alike.sample_each([empty] * 5))
+    return min(reading.ms for reading in alike.sample_each([empty] * 5))
 
 
 def _kernels(side: BoundSide, timer: Timer) -> list[KernelTime]:

@@ -62,7 +62,9 @@ def test_this_machine_passes(cli):
     assert {each.kind for each in found.checks if each.status == "ok"} == {"backend", "clock", "kernel"}
     assert all(each.detail for each in found.checks if each.status == "skipped")
     assert all(each.floor_ms > 0 for each in found.checks if (each.kind, each.status) == ("clock", "ok"))
-    assert max(map(len, lines_of_checkup(found, 80))) <= 80
+    lines = lines_of_checkup(found, 80)
+    assert max(map(len, lines)) <= 80
+    assert sum("for Apple GPUs" in line for line in lines) <= 1
     assert not list(cli.folder.iterdir())
 
 

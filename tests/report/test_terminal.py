@@ -2,11 +2,14 @@ import os
 import pty
 import re
 import select
+from pathlib import Path
 
 import pytest
 from rich.cells import cell_len
 
 from qsabench.report import terminal, words
+from qsabench.report.of_comparison import report_of_comparison
+from qsabench.result.read import read_saved
 from tests.report.awkward import NAMES
 from tests.result.made import result, save, trial, untimed
 
@@ -120,3 +123,29 @@ def test_a_pipe_gets_plain_text_in_any_encoding_and_warnings_go_aside(cli):
     assert done.stdout.isascii() and not set(done.stdout) & set("\x1b\\")
     assert "incomplete" in done.stdout and "warning" not in done.stdout
     assert done.stderr.startswith("warning: Under 8 blocks")
+
+
+def test_a_gate_s_times_agree_with_its_change():
+    stored = read_saved(Path(__file__).parents[1] / "result/stored/comparison-1.json")
+    row = next(each for each in stored.rows if each.arm)
+    arm = row.arms[row.arm].model_copy(update={"base_ms": 2.0, "head_ms": 1.7, "change_pct": 10.0})
+    rows = [row.model_copy(update={"arms": {row.arm: arm}, "change_pct": 10.0})]
+    (shown,) = report_of_comparison(stored.model_copy(update={"rows": rows})).rows()
+    assert (shown.cells["base"], shown.cells["head"]) == ("2.00 ms", "2.20 ms")
+
+
+@pytest.mark.parametrize(("speedup", "is_said"), [(2.0, False), (1.5, True)])
+def test_medians_that_disagree_with_the_speedup_are_explained(report_of, speedup, is_said):
+    figures = {"verdict": "faster", "speedup": speedup, "speedup_ci": [speedup - 0.1, speedup + 0.1]}
+    assert ("trust the speedup" in report_of(result(trial(**figures))).legend) == is_said
+
+
+def test_a_candidate_that_is_narrow_at_many_sizes_is_warned_of_once(report_of):
+    def narrow(name):
+        return trial(name, warnings=[{"code": "narrow", "message": f"Wrong in {name}."}])
+
+    found = report_of(result(*map(narrow, ["a[n=1]", "a[n=2]", "b[n=1]"]))).warnings
+    assert [(each.message, len(each.ids)) for each in found] == [
+        ("Wrong in a[n=1].", 2),
+        ("Wrong in b[n=1].", 1),
+    ]

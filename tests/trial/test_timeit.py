@@ -45,3 +45,8 @@ def test_the_interval_covers_the_median_though_neighbours_share_their_noise(run)
     dice = np.random.default_rng(0)
     found = [median_interval(np.repeat(dice.lognormal(0, 0.1, 128 // run), run))[1] for _ in range(300)]
     assert np.mean([low <= 1 <= high for low, high in found]) >= 0.88
+
+
+def test_text_in_place_of_a_function_is_explained():
+    with pytest.raises(TypeError, match="takes a function"):
+        qsabench.timeit("x @ x")
