@@ -125,6 +125,11 @@ def _is_data(traits: Traits) -> bool:
     return not (traits.is_whole or traits.is_normalised or traits.is_constant)
 
 
+def _is_fresh(traits: Traits) -> bool:
+    """Zeros that stand for data that is yet to come, such as a bias or a first state."""
+    return traits.is_constant and traits.is_float and traits.rms == 0 and math.isfinite(traits.mask_from)
+
+
 def _is_free(traits: Traits) -> bool:
     """A symmetric matrix may have to stay positive definite."""
     return _is_data(traits) and not traits.is_symmetric
@@ -242,6 +247,11 @@ def _raised(values: Values) -> Any:
     return values.library.cast(~is_kept, values.x.dtype)
 
 
+def _zeroed(values: Values) -> Any:
+    """A row of zeros, and some in the other rows, as padding leaves them."""
+    return values.xp.where(values.one_row() | (values.noise() < 0.25), 0, values.x)
+
+
 def _one_lower(values: Values) -> Any:
     x = values.x
     return values.xp.where((values.noise() < 0.5) & (x > 1), x - 1, x)
@@ -273,6 +283,7 @@ EDGES = (
         "with some entries lower", Rank.FIRST, lambda t: t.is_constant and t.is_whole and t.low > 0, _thinned
     ),
     Way("with some entries one", Rank.FIRST, lambda t: t.is_constant and not (t.is_float or t.low), _raised),
+    Way("with large values", Rank.USUAL, _is_fresh, lambda v: (v.noise() - 0.5) * v.about(64)),
     Way("with a row of zeros", Rank.USUAL, _is_unordered, _row_of(lambda _: 0)),
     Way("with far smaller values", Rank.USUAL, _is_data, _far_smaller),
     Way("with larger values", Rank.USUAL, _is_data, _times(7)),
@@ -290,6 +301,7 @@ EDGES = (
     Way("with fractions", Rank.USUAL, lambda t: t.is_float and _are_ids(t), _shifted(lambda v: v.about(0.3))),
     Way("negated", Rank.USUAL, lambda t: t.is_float and _are_ids(t) and not t.has_places, lambda v: -v.x),
     Way("with a row masked", Rank.USUAL, lambda t: t.is_mask and not t.is_normalised, _row_masked),
+    Way("with some ids zero", Rank.USUAL, lambda t: _are_ids(t) and not t.sorted_axes, _zeroed),
     Way("with lower ids", Rank.USUAL, lambda t: _are_ids(t) and not t.sorted_axes, _thinned),
     Way("with some entries one lower", Rank.USUAL, _are_counts, _one_lower),
     Way("with its ids in another order", Rank.USUAL, lambda t: t.is_range, lambda v: v.rolled(v.x, -1)),
@@ -316,7 +328,6 @@ EDGES = (
         lambda t: _are_ids(t) and 0 not in t.sorted_axes,
         _repeated(-1),
     ),
-    Way("with some ids zero", Rank.USUAL, lambda t: _are_ids(t) and not t.sorted_axes, _row_of(lambda _: 0)),
     Way("with -inf", Rank.WIDER, _is_unordered, _row_starts_with(-math.inf), is_special=True),
     Way("with inf", Rank.WIDER, _is_unordered, _row_starts_with(math.inf), is_special=True),
     # It follows the infinities: a control that answers as it did for one of them gives NaN no meaning.

@@ -23,8 +23,9 @@ _FAR_OVER, _FAR_OFF = 10, 0.5
 # However sensitive the control is, a larger relative error does not pass as rounding on the given input.
 _MOST_ROUNDING = 0.1
 _FEW = 2**20
+_MAY_BE_MEANT = "If the change is meant to lose precision, give it a `tolerance=`."
 _MAY_BE_ROUNDING = (
-    "That may be rounding: a `reference=` in a wider dtype shows which side is nearer the truth."
+    "If it may be rounding, a `reference=` in a wider dtype shows which side is nearer the truth."
 )
 
 
@@ -174,7 +175,9 @@ class Output:
         if not remaining and (has_cancelled or found.relative_rmse <= max(_MOST_ROUNDING, limits.rms)):
             return None
         if not remaining or found.relative_rmse <= usual.slack * limits.rms:
-            self.advice = _MAY_BE_ROUNDING
+            self.advice = f"{_MAY_BE_ROUNDING} {_MAY_BE_MEANT}"
+        elif found.relative_rmse <= _MOST_ROUNDING:
+            self.advice = _MAY_BE_MEANT
         return remaining or problem
 
     def _moves_everywhere(self, moved: list[Array], limits: Precision) -> bool:

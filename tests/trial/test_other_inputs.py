@@ -154,6 +154,12 @@ FAULTS = {
     "far below zero": (lambda x: x.var(-1), lambda x: (x * x).mean(-1) - x.mean(-1) ** 2, X),
     "as a strided slice": (lambda x: x * 2, packed, X),
     "with repeated ids": (scattered(np.add.at), scattered(np.put), RANDOM.permutation(16), X[0]),
+    "with large values": (np.add, lambda h, x: np.clip(h + x, -8, 8), np.zeros_like(X), X),
+    "with some ids zero": (
+        lambda ids: (X[ids] * (ids > 0)[..., None]).sum(1) / np.maximum((ids > 0).sum(1, keepdims=True), 1),
+        lambda ids: (X[ids] * (ids > 0)[..., None]).sum(1) / np.full((len(ids), 1), 5),
+        np.random.default_rng(1).integers(2, 16, (4, 5)),
+    ),
     "with its mask moved": (
         lambda mask, x: (x * mask).sum(-1),
         lambda mask, x: (x * (np.arange(16) < mask.sum(-1)[:, None])).sum(-1),
