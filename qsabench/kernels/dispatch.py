@@ -71,6 +71,11 @@ class Kernel(Generic[Args, Function]):
         return None
 
 
+def outline_of(*args: Any) -> Hashable:
+    """Each array's shape and dtype, and the value of any other argument, which must be hashable."""
+    return tuple([(_ARRAY, x.shape, x.dtype) if isinstance(x, array) else x for x in args])
+
+
 class Operator(Generic[Args, Function]):
     """An operation, the kernels that are registered for it, and what runs when none of them can.
 
@@ -113,22 +118,20 @@ class Operator(Generic[Args, Function]):
             return replace(self.fallback(*args, **kwargs), reason=found.reason)
         return Choice(found.bind(*args, **kwargs), found.label)
 
-    def once_per_shape(self, bind: _Binder, changing: int | None = None) -> _Binder:
-        """Decorate a function that binds this operator, so that it runs once for each shape of its arguments.
+    def once_per_shape(self, bind: _Binder, outline: Callable[..., Hashable] = outline_of) -> _Binder:
+        """Decorate a function that binds this operator, so that it runs once for each `outline` of arguments.
 
-        An array counts by its shape and dtype, and any other argument by its value, which must be hashable.
         `bind` gets zeros in place of the arrays, so it can neither depend on their values nor keep them
         alive. Another back end, or a newly registered kernel, makes it run again.
-
-        `changing` is the place of a number that the bound function reads in each call. `bind` gets 0 for it.
         """
 
         @wraps(bind)
         def by_shape(*args: Any) -> object:
-            keys = [(_ARRAY, x.shape, x.dtype) if isinstance(x, array) else x for x in args]
-            if changing is not None:
-                keys[changing] = 0
-            return _bound(bind, active_backend(), self.kernels, tuple(keys))
+            bound = _bound(bind, active_backend(), self.kernels, outline(*args))
+            if not bound:
+                # These zeros are never evaluated, so they take no memory.
+                bound.append(bind(*(zeros(x.shape, x.dtype) if isinstance(x, array) else x for x in args)))
+            return bound[0]
 
         return cast(_Binder, by_shape)
 
@@ -139,6 +142,6 @@ def forget_choices() -> None:
 
 
 @lru_cache(maxsize=_SHAPES_KEPT)
-def _bound(bind: Callable[..., object], _backend: str, _kernels: Hashable, keys: tuple[Any, ...]) -> object:
-    # These zeros are never evaluated, so they take no memory.
-    return bind(*(zeros(*key[1:]) if type(key) is tuple and _ARRAY in key else key for key in keys))
+def _bound(*_key: Hashable) -> list[object]:
+    """The place of what is bound for this key, which is empty at first."""
+    return []

@@ -67,7 +67,7 @@ def test_they_compile_for_the_card_and_fit_its_shared_memory(card, monkeypatch, 
         return list(map(mx.zeros, arguments["output_shapes"], arguments["output_dtypes"]))
 
     def as_mlx_compiles(name, _inputs, _outputs, _body, header, shared_memory, **_):
-        caller = "__global__ void run(Matrix<u16> x, Selection s, float* y) { attend_row(x, x, x, s, 1, y); }"
+        caller = "__global__ void f(Matrix<u16> x, Selection s, float* y) { attend_any_layout(x,x,x,s,1,y); }"
         code = nvrtc.cubin(nvrtc.Program(name, header + caller), launch.architecture())
         return partial(record, compiled_source=code, shared_memory=shared_memory)
 

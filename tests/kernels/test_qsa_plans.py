@@ -1,6 +1,7 @@
 """QSA's calls check and plan once for a shape, and still refuse a position that their kernel cannot take."""
 
 import gc
+import re
 import shutil
 import weakref
 from dataclasses import replace
@@ -79,6 +80,18 @@ def test_only_many_rows_pay_for_cutting_the_cache_into_heads(launches, rows, fir
         (first_inputs, 1),
         (1, 1),
     ]
+
+
+@pytest.mark.parametrize("place", range(5))
+@pytest.mark.parametrize(
+    "change", [lambda x: x.astype(mx.float32), lambda x: x[..., :8]], ids=["dtype", "shape"]
+)
+def test_a_plan_of_attention_serves_no_other_operand(launches, place, change):
+    arguments = list(examples.arguments("attend"))
+    cuda.attend(*arguments)
+    arguments[place] = change(arguments[place])
+    with pytest.raises(ValueError, match=re.escape(cuda.unsupported("attend", *arguments))):
+        cuda.attend(*arguments)
 
 
 def test_another_shape_dtype_or_setting_is_planned_for(launches):

@@ -7,11 +7,11 @@ positions or none. A call at any other position is checked and planned by itself
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
-from qsabench.kernels.dispatch import Choice, Operator
+from qsabench.kernels.dispatch import Choice, Operator, outline_of
 from qsabench.kernels.qsa import examples, plain
 from qsabench.kernels.qsa.parts import OperationKernel
 
@@ -60,13 +60,24 @@ def _checked_plan(kernel: OperationKernel, *args: Any) -> Plan[Any]:
     return kernel.bind(*args)
 
 
+def _outline_of_attend(*args: Any) -> Hashable:
+    """Spelled out, which takes the host half as long as a loop over so many arrays."""
+    q, keys, values, ids, valid, _pos, ratio, scale = args
+    return (
+        (q.shape, keys.shape, values.shape, ids.shape, valid.shape),
+        (q.dtype, keys.dtype, values.dtype, ids.dtype, valid.dtype),
+        ratio,
+        scale if type(scale) is float else outline_of(scale),
+    )
+
+
 def _planned(definition: _Definition, make_plan: Callable[..., Plan[Any]]) -> _Definition:
     operation, signature = definition.__name__, inspect.signature(definition)
     at = list(signature.parameters).index("first_block" if operation == "pool" else "pos")
 
     def plan_and_last_position(*args: Any) -> tuple[Plan[Any], int]:
         try:
-            plan = make_plan(*args)
+            plan = make_plan(*args[:at], 0, *args[at + 1 :])
         except ValueError:
             # No position is served, so each call is refused for its own reason.
             return make_plan, -1
@@ -75,7 +86,11 @@ def _planned(definition: _Definition, make_plan: Callable[..., Plan[Any]]) -> _D
         q, keys, *_ = args
         return plan, min(keys.shape[1], ORDINARY_TOKENS) - q.shape[0]
 
-    remembered = OPERATORS[operation].once_per_shape(plan_and_last_position, changing=at)
+    def without_position(*args: Any) -> Hashable:
+        return outline_of(*args[:at], *args[at + 1 :])
+
+    outline = _outline_of_attend if operation == "attend" else without_position
+    remembered = OPERATORS[operation].once_per_shape(plan_and_last_position, outline)
 
     @wraps(definition)
     def call(*args: Any, **named: Any) -> Any:

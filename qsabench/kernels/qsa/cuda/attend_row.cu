@@ -44,10 +44,9 @@ INLINE void list_slots(Selection selection, Share slots, u32* list) {
 }
 
 // `q` has the query heads of this block's row and key head.
-INLINE void attend_row(Matrix<u16> q, Matrix<u16> keys, Matrix<u16> values, Selection selection, float scale,
-                       float* parts) {
+INLINE void attend_row(Matrix<u16> q, Matrix<u16> keys, Matrix<u16> values, Selection selection, Copier copier,
+                       float scale, float* parts) {
   extern __shared__ __align__(1024) u8 memory[];
-  const Copier copier{q.has_aligned_chunks() && keys.has_aligned_chunks() && values.has_aligned_chunks()};
   const u32 shared = __cvta_generic_to_shared(memory);
   float4* const exchange = reinterpret_cast<float4*>(memory + EXCHANGE_AT);
   const Team<WARPS, STAGES, TILE_BYTES> team{shared, exchange, copier, keys, values};
@@ -66,6 +65,20 @@ INLINE void attend_row(Matrix<u16> q, Matrix<u16> keys, Matrix<u16> values, Sele
   store(running, parts, Heads::of(blockIdx.x, selection.rows, GROUP), team.member());
 }
 
+// A multiprocessor has only a warp or two for each scheduler, so every instruction shows in the time. The
+// usual layout gets a copy of the code in which its strides are constants.
+INLINE void attend_any_layout(Matrix<u16> q, Matrix<u16> keys, Matrix<u16> values, Selection selection,
+                              float scale, float* parts) {
+  const bool has_packed_lists = (selection.ids.step == 1) & (selection.valid.step == 1);
+  if (q.is_packed() & keys.is_packed() & values.is_packed() & has_packed_lists) {
+    selection.ids.step = selection.valid.step = 1;
+    attend_row({q.start, WIDTH}, {keys.start, WIDTH}, {values.start, WIDTH}, selection, {true}, scale, parts);
+  } else {
+    const Copier copier{q.has_aligned_chunks() && keys.has_aligned_chunks() && values.has_aligned_chunks()};
+    attend_row(q, keys, values, selection, copier, scale, parts);
+  }
+}
+
 // The matrix that begins `offset` elements into an array, and spans two of its axes.
 template <typename Element, typename Stored, typename Strides>
 INLINE Matrix<Element> matrix_in(const Stored* array, long long offset, const Strides& strides, int axis) {
@@ -74,9 +87,9 @@ INLINE Matrix<Element> matrix_in(const Stored* array, long long offset, const St
 
 // ---- kernel body ----
 const int row = blockIdx.x, key_head = blockIdx.y;
-::attend_row(matrix_in<u16>(q, row * q_strides[0] + key_head * GROUP * q_strides[1], q_strides, 1),
-             matrix_in<u16>(keys, key_head * keys_strides[0], keys_strides, 1),
-             matrix_in<u16>(values, key_head * values_strides[0], values_strides, 1),
-             {matrix_in<int>(ids, 0, ids_strides, 0), matrix_in<u8>(valid, 0, valid_strides, 0), ids_shape[1],
-              int(gridDim.x), *pos},
-             *scale, parts);
+attend_any_layout(matrix_in<u16>(q, row * q_strides[0] + key_head * GROUP * q_strides[1], q_strides, 1),
+                  matrix_in<u16>(keys, key_head * keys_strides[0], keys_strides, 1),
+                  matrix_in<u16>(values, key_head * values_strides[0], values_strides, 1),
+                  {matrix_in<int>(ids, 0, ids_strides, 0), matrix_in<u8>(valid, 0, valid_strides, 0),
+                   ids_shape[1], int(gridDim.x), *pos},
+                  *scale, parts);

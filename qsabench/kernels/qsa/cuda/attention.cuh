@@ -16,6 +16,8 @@ struct Matrix {
   INLINE const Element* at(u32 row, u32 column) const { return start + row * pitch + column * step; }
 
   INLINE bool has_aligned_chunks() const { return is_aligned(start) & (pitch % 8 == 0) & (step == 1); }
+
+  INLINE bool is_packed() const { return is_aligned(start) & (pitch == WIDTH) & (step == 1); }
 };
 
 // The query heads of one row that share this block's key head. `first` counts those of all rows.
