@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import mlx.core as mx
 
@@ -73,7 +74,7 @@ def _by_row(q: mx.array, blocks: tuple[int, int, int]) -> _Attention:
     macros = _MACROS | {"SPLIT": True, "GROUP": heads // key_heads, "SHARED_BYTES": _ROW_SHARED_BYTES}
     row = program(*_HEADERS, "attend_row.cu", dtype=q.dtype, **macros)
     header, body = row.source.split(BODY_MARKER)
-    kernel = mx.fast.cuda_kernel(
+    kernel: Any = mx.fast.cuda_kernel(
         row.name,
         _INPUTS,
         ["parts"],
