@@ -252,6 +252,12 @@ def _zeroed(values: Values) -> Any:
     return values.xp.where(values.one_row() | (values.noise() < 0.25), 0, values.x)
 
 
+def _parted(values: Values) -> Any:
+    """All but the first of a batch are moved along their rows."""
+    is_first = values.at(0, lambda positions: positions == 0)
+    return values.xp.where(is_first, values.x, values.rolled(values.x, -1))
+
+
 def _one_lower(values: Values) -> Any:
     x = values.x
     return values.xp.where((values.noise() < 0.5) & (x > 1), x - 1, x)
@@ -283,6 +289,7 @@ EDGES = (
         "with some entries lower", Rank.FIRST, lambda t: t.is_constant and t.is_whole and t.low > 0, _thinned
     ),
     Way("with some entries one", Rank.FIRST, lambda t: t.is_constant and not (t.is_float or t.low), _raised),
+    Way("with unlike rows", Rank.FIRST, lambda t: t.is_broadcast, _parted),
     Way("with large values", Rank.USUAL, _is_fresh, lambda v: (v.noise() - 0.5) * v.about(64)),
     Way("with a row of zeros", Rank.USUAL, _is_unordered, _row_of(lambda _: 0)),
     Way("with far smaller values", Rank.USUAL, _is_data, _far_smaller),

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from qsabench.arrays import Array, finish, is_array, snapshot
+from qsabench.arrays import Array, finish, is_array, is_float, library_of, snapshot
 from qsabench.arrays.fingerprint import TypeName, digest_of, quick_summary, summary
 from qsabench.arrays.walk import Place, Role, leaves, unopened
 from qsabench.arrays.writing import CANNOT_WRITE, overwritten, try_assign, with_arrays
@@ -117,6 +117,23 @@ class GuardedInputs:
                 yield
             finally:
                 self.values = given
+
+    @contextmanager
+    def widened(self) -> Iterator[None]:
+        """A block in which `values` have their library's widest floats. Raises `CannotVary` if all do."""
+        given, current, wide = self.values, self.current(), dict[int, Array]()
+        with suppress(*CANNOT_WRITE):
+            for array in filter(is_float, current.values()):
+                library = library_of(array)
+                if (new := library.cast(array, library.widest_float)).itemsize > array.itemsize > 1:
+                    wide[id(array)] = new
+        if not wide:
+            raise CannotVary
+        try:
+            self.values = self._with(wide, current)
+            yield
+        finally:
+            self.values = given
 
     @contextmanager
     def mending(self, before: Mapping[Place, Array]) -> Iterator[None]:

@@ -1,11 +1,11 @@
 """All that a case's candidates are held to: the control's outputs, the tolerance and the reference."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
-from qsabench.arrays import Array, is_array, is_float, library_of
+from qsabench.arrays import Array, converted, is_array, is_float, library_of
 from qsabench.arrays.exchange import StoredLeaves
 from qsabench.arrays.walk import Leaves, Place, Role, arrays_in
 from qsabench.case.case import Function
@@ -228,10 +228,27 @@ class Judge:
                     truth = self.attempts.run(self._reference, expected.variation)
                     expected.truth = None if other_structure(ours, truth, any_precision=True) else truth
             found = by(self._tolerance_for(expected, self._sensitivity(expected, ours)))
+        if (
+            found.problem
+            and kind is Kind.EDGE
+            and not self._reference
+            and (wide := self._wider(expected, ours))
+        ):
+            # At an edge, it may be the control that overflows or cancels.
+            appeal = compare(wide, theirs, self._tolerance_for(expected), inputs=self._floats, kind=kind)
+            found = found if appeal.problem else appeal
         is_by_default = not (self.tolerance or self._reference or kind is Kind.EDGE)
         if found.problem or found.equal_fraction == 1 or not is_by_default:
             return found
         return replace(found, problem=self.control.change.missed(ours, theirs, self.control.new_state))
+
+    def _wider(self, expected: Expected, ours: Leaves) -> Leaves | None:
+        """The control's outputs from wider floats, in the dtypes of `ours`."""
+        with suppress(CannotVary, Refused), self.inputs.widened():
+            wide = self.attempts.run(self.control, expected.variation, nullcontext)
+            if not other_structure(ours, wide, any_precision=True):
+                return {at: converted(x, ours[at]) if is_array(x) else x for at, x in wide.items()}
+        return None
 
     def _tolerance_for(self, expected: Expected, sensitivity: float = 1.0) -> Tolerance | None:
         """On other inputs, limits scale with the outputs, and with how far the control magnifies errors."""

@@ -27,7 +27,8 @@ class Traits:
     `is_mask` is for an array that holds nothing but two states, such as 0 and 1, or 0 and -inf. One that
     `has_places` holds masks, padding or many zeros. In a `normalised` one, rows have a sum or a norm of one.
     One that `is_range` counts up or down in ones. `sorted_axes` has 0 for the first axis and -1 for the last.
-    One that `is_doubled` has each column twice, as a RoPE table does.
+    One that `is_doubled` has each column twice, as a RoPE table does, and one that `is_broadcast` is the
+    same all along its first axis.
     """
 
     low: float
@@ -44,6 +45,7 @@ class Traits:
     is_symmetric: bool
     is_range: bool
     is_doubled: bool
+    is_broadcast: bool
     sorted_axes: tuple[int, ...]
 
 
@@ -99,6 +101,7 @@ def traits_of(array: Array) -> Traits:
         and _is_normalised(x, rows, low, precision_of(array).step),
         is_range=bool(is_whole) and count > 2 and high - low + 1 == count and _is_sorted(rows.reshape(1, -1)),
         is_doubled=not is_constant and _is_doubled(rows),
+        is_broadcast=x.ndim > 1 and not is_constant and bool((x == x[:1]).all()),
         is_symmetric=x.ndim > 1 and x.shape[-2] == width and _is_symmetric(rows),
         sorted_axes=tuple(
             axis for axis in (0, -1) if _is_sorted(rows.T if x.ndim > 1 and not axis else rows)

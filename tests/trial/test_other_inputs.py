@@ -160,6 +160,7 @@ FAULTS = {
         lambda ids: (X[ids] * (ids > 0)[..., None]).sum(1) / np.full((len(ids), 1), 5),
         np.random.default_rng(1).integers(2, 16, (4, 5)),
     ),
+    "with unlike rows": (lambda p, x: x * p, lambda p, x: x * p[0], np.tile(np.arange(16), (16, 1)), X),
     "with its mask moved": (
         lambda mask, x: (x * mask).sum(-1),
         lambda mask, x: (x * (np.arange(16) < mask.sum(-1)[:, None])).sum(-1),
@@ -183,6 +184,24 @@ def test_only_a_function_that_draws_is_spared_other_strides(xp):
     checked = trial_of(lambda x: x + draw(), lambda x: draw() + x, x).inputs_checked
     assert "the next call, without seeding again" in checked
     assert "inputs[0] as a strided slice" not in checked
+
+
+def test_a_candidate_may_be_right_where_the_control_overflows(xp):
+    def norm_in(dtype):
+        def function(x):
+            wide = x.to(dtype) if xp.__name__ == "torch" else x.astype(dtype)
+            y = wide / xp.sqrt((wide * wide).mean(-1)[:, None] + 1e-4)
+            return y.to(x.dtype) if xp.__name__ == "torch" else y.astype(x.dtype)
+
+        return function
+
+    def naive(x):
+        return norm_in(x.dtype)(x)
+
+    half = array(xp, X.astype(np.float16))
+    with np.errstate(all="ignore"):
+        assert narrow_on(trial_of(naive, norm_in(xp.float32), half)) == []
+        assert narrow_on(trial_of(norm_in(xp.float32), naive, half))
 
 
 def test_a_special_value_counts_only_where_the_control_gives_it_a_meaning():
