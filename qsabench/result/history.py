@@ -4,7 +4,6 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 from pydantic import BaseModel
 
@@ -16,6 +15,8 @@ from qsabench.result.trial import FAILED, Status, Trial
 from qsabench.stats.steps import find_steps, noise_of
 
 FORMAT = "qsabench-history/1"
+# A stray result beside a step can misplace it by so many commits.
+_NEAR = 2
 
 
 @dataclass(frozen=True)
@@ -177,7 +178,7 @@ def _median(records: Sequence[PastTrial | TrackPoint], name: str) -> float | Non
 def _steps(points: list[TrackPoint], runs: list[tuple[PastRun, PastTrial]]) -> list[Step]:
     """The speedup cancels the machine's drift, and the time shows what slows both sides.
 
-    The steadier of the two is searched first, and the other between its steps.
+    The steadier of the two is searched first, and the other adds the steps that are not near those.
     """
     series = {"time": [point.time_ms or 0 for point in points]}
     if len(points) > 1 and all(point.speedup for point in points):
@@ -185,8 +186,7 @@ def _steps(points: list[TrackPoint], runs: list[tuple[PastRun, PastTrial]]) -> l
         series = dict(sorted(series.items(), key=lambda each: noise_of(each[1])))
     found_in: dict[int, str] = {}
     for name, costs in series.items():
-        for start, end in pairwise([0, *sorted(found_in), len(points)]):
-            found_in |= {start + at: name for at in find_steps(costs[start:end], noise_of(costs))}
+        found_in |= {at: name for at in find_steps(costs) if all(abs(at - each) > _NEAR for each in found_in)}
     cuts = [0, *sorted(found_in), len(points)]
 
     def levels(name: str, start: int, cut: int, end: int) -> tuple[float, float] | None:

@@ -21,12 +21,12 @@ _PAST_STRAYS = 1.5
 _SHORTEST_SLOW_LEVEL, _LARGEST_STRAY = 3, math.log(1.6)
 
 
-def find_steps(costs: Sequence[float], least_noise: float = 0.0) -> list[int]:
+def find_steps(costs: Sequence[float]) -> list[int]:
     """The index of the first result on each new level. The costs are positive, and higher is slower."""
     if len(costs) < 2:
         return []
     logs = np.log(costs)
-    noise = max(noise_of(costs), least_noise)
+    noise = noise_of(costs)
     distance = np.abs(logs - np.median(sliding_window_view(np.pad(logs, 2, "edge"), 5), axis=1))
     kept = np.flatnonzero(distance <= _STRAY_ERRORS * noise)
     cuts = [0, *(int(kept[cut]) for cut in _cuts(logs[kept], noise)), len(logs)]

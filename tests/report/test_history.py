@@ -52,6 +52,13 @@ def test_each_kind_of_step_is_marked_at_its_commit():
     assert [chart.marks for chart in report.sections[0].charts] == [{7: "0707070"}] * 3 + [{}]
 
 
+def test_a_stray_time_beside_a_step_is_no_second_step():
+    for n in range(16):
+        busy = 2 if n == 8 else 1
+        store(n, trial("a", 2 * busy, busy * (1.15 if n >= 8 else 1)))
+    assert steps() == {"op/a": [("08", "speedup")]}
+
+
 def test_a_busy_machine_is_no_step_but_a_control_that_changed_is():
     for n in range(16):
         busy = trial("self", 1, 1)
