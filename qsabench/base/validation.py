@@ -1,5 +1,6 @@
 """pydantic's errors as one sentence that names the field."""
 
+import re
 import reprlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -28,7 +29,8 @@ def _explain(error: ValidationError, where: str, keys: Iterable[str], prefix: st
     lead = f"{where}: " if where else ""
     if problem["type"] == "missing":
         return InputError(f"{lead}{field} is missing.")
-    rule = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    rule = problem["msg"].removeprefix("Value error, ")
+    rule = re.sub(r"^(Input|String|List|Tuple) should", "should", rule)
     if not field or problem["type"] == "value_error":
         return InputError(f"{lead}{field}{': ' if field else ''}{rule}.")
     if "_ms" in field and not isinstance(problem["input"], list | dict) and "list" not in problem["type"]:

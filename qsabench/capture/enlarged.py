@@ -21,7 +21,7 @@ _HEAD_WIDTH = 128
 
 @dataclass(frozen=True)
 class BlockSize:
-    """`memory` is the usable memory from which it is chosen, in bytes.
+    """The block's sizes on a device with at least `memory` usable bytes.
 
     The matmul kernels step through K by 128, 256 or 512, and list only the steps that divide it. The first
     two divide `width` and all three divide `hidden`, so `mpp` has the same trials as on `sample`.

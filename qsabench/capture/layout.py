@@ -52,7 +52,7 @@ def renamed(tensors: Mapping[str, LazyTensor], names: Mapping[str, str], where: 
 def _weight_of_mapped(
     linear: str, tensors: Mapping[str, LazyTensor], names: Mapping[str, str], has_one: bool, where: str
 ) -> dict[str, LazyTensor]:
-    """A layer's weight follows its input to the new name, so that random values do not take its place."""
+    """The weight that belongs to a layer's mapped input, so that random values do not take its place."""
     theirs, spelled = names[linear], {key.lower(): key for key in tensors}
     for stem in (theirs.lower(), re.sub(r"[._/](x|in|inputs?)$", "", theirs.lower())):
         for key in (stem + separator + "weight" for separator in "._/"):

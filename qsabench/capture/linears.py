@@ -19,7 +19,7 @@ LinearGroup = list[TracedCall]
 def named_groups(
     block: Any, calls: list[TracedCall], split: int | None, sources: Mapping[str, OperandSource]
 ) -> dict[str, LinearGroup]:
-    """`split` is the index of the attention among `calls`, and `sources` are those of its operands."""
+    """The linear layers by standard name. The attention is `calls[split]`, fed by `sources`."""
     before, after = _groups(calls[: split or 0]), _groups(calls[split or 0 :])
     named, tokens = {}, math.inf if split is None else _rows_of(calls[split].output.swapaxes(1, 2)[:, :, 0])
     # Of a block's several streams of tokens, such as a picture's and a text's, the long one has the work.

@@ -56,7 +56,7 @@ class Recipe(BaseModel):
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any], where: str) -> "Recipe":
-        """Other programs' metadata is ignored: their keys may mean other things."""
+        """The recipe in a file's metadata. Another program's is ignored: its keys may mean other things."""
         version = metadata.get("format")
         if not isinstance(version, str) or not version.startswith("qsabench-capture/"):
             return cls()

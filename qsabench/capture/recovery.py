@@ -58,7 +58,7 @@ def rounding_limit(*dtypes: mx.Dtype) -> float:
 
 
 class Recovery:
-    """`operands` reached the attention, as [tokens, heads, width], after `calls` on the block's `inputs`."""
+    """The search for how a block's `calls` made the `operands`, [tokens, heads, width], from its `inputs`."""
 
     def __init__(
         self, operands: Mapping[str, mx.array], calls: list[TracedCall], inputs: list[mx.array]
@@ -110,7 +110,7 @@ class Recovery:
                     yield _Guess(source, norm, before, limit)
 
     def _agree(self, q: _Guess, k: _Guess) -> bool:
-        """A capture has one epsilon and one rotation for both."""
+        """Whether one epsilon and one rotation, which is all that a capture has, can serve both guesses."""
         if q.norm and k.norm and q.norm.eps != k.norm.eps:
             return False
         return rotation.may_be_turned(np.concatenate([q.sample, k.sample], axis=1), self._after, q.limit)
@@ -139,7 +139,7 @@ class Recovery:
             yield tensors, settings | {"rope_precision": "operands"}
 
     def _fitted_ropes(self, q: _Guess, k: _Guess) -> Iterator[Description]:
-        """For a rotation whose tables were never seen, such as one inside a custom kernel."""
+        """Tables fitted to q and k, for a rotation whose own were never seen, as inside a custom kernel."""
         sample = np.concatenate([q.sample, k.sample], axis=1)
         # Half the limit, because this fit has no table to confirm it.
         possible = rotation.pairings(sample, self._after, q.limit / 2)

@@ -11,7 +11,7 @@ from qsabench.capture.recipe import Recipe
 
 
 def from_frequencies(freqs: mx.array | None, recipe: Recipe, shape: tuple[int, ...], where: str) -> Rope:
-    """Without `freqs`, they follow from the recipe's `rope_base`."""
+    """The RoPE that `mx.fast.rope` applies, with `freqs` or else with the recipe's `rope_base`."""
     width = recipe.rope_width or shape[2] // 2 * 2
     if freqs is not None and 2 * freqs.size != width:
         raise InputError(f"{where}: rope_freqs has {freqs.size} values. Set rope_width to twice that.")
@@ -20,7 +20,7 @@ def from_frequencies(freqs: mx.array | None, recipe: Recipe, shape: tuple[int, .
 
 
 def from_tables(cos: mx.array, sin: mx.array, recipe: Recipe, shape: tuple[int, ...], where: str) -> Rope:
-    """The rotation is computed in the dtype of `cos` and `sin`."""
+    """The RoPE that multiplies by the tables `cos` and `sin`, in their dtype."""
     tokens, _, head_width = shape
     interleaved = recipe.rope_pairing == "interleaved"
     if cos.shape != sin.shape or cos.shape[0] < tokens:

@@ -41,14 +41,14 @@ def as_values(x: mx.array) -> Values:
 
 
 def may_be_turned(before: Values, after: Values, limit: float) -> bool:
-    """Any rotation keeps the inner products of a token's heads, up to the tables' common factor."""
+    """Whether the inner products of each token's heads stay in proportion, as under any rotation."""
     ours, theirs = (x @ x.swapaxes(1, 2) for x in (before, after))
     ours, theirs = (x / (np.linalg.norm(x) + _TINY) for x in (ours, theirs))
     return bool(np.linalg.norm(ours - theirs) <= limit)
 
 
 def pairings(before: Values, after: Values, limit: float) -> list[Pairing]:
-    """Those under which some rotation turns `before` into `after`, the narrowest first."""
+    """The pairings under which some rotation turns `before` into `after`, the narrowest first."""
 
     def explains(pairing: Pairing) -> bool:
         factor, _ = pairing.fit(before, after)

@@ -86,7 +86,7 @@ def factors(calls: list[TracedCall], largest: int) -> list[mx.array]:
 
 
 def has_values(x: mx.array) -> bool:
-    """False for the placeholders inside `mx.vmap`."""
+    """Whether `x` can be evaluated, which a placeholder inside `mx.vmap` cannot."""
     try:
         mx.eval(x)
     except (ValueError, RuntimeError):
@@ -101,7 +101,7 @@ def _norm_of(call: TracedCall) -> Norm:
 
 
 def _norms(calls: list[TracedCall], rows: int, width: int) -> list[Norm]:
-    """Those that were called, and those that may have been written by hand, for `rows` heads in all."""
+    """The norms that were called or may have been written by hand, for `rows` heads in all."""
     called = [c for c in reversed(calls) if c.kind == "rms_norm" and c.output.shape[-1] == width]
     epsilons = [float(call.arguments["eps"]) for call in called if call.arguments["weight"] is None]
     for call in reversed(calls):

@@ -85,7 +85,7 @@ def read_contents(path: Path) -> Contents:
 
 
 def _safetensors(path: Path, header_size: int) -> Contents:
-    """`mx.load` would refuse a whole file for one float64 tensor, and take float8 for uint8."""
+    """A safetensors file's tensors. `mx.load` would refuse float64, and take float8 for uint8."""
 
     def read(name: str) -> NDArray[Any]:
         # Opened anew, because a mapped file that has shrunk meanwhile would kill the process.

@@ -52,7 +52,7 @@ def _normal(name: str, shape: tuple[int, ...], mean: float, spread: float) -> mx
 
 
 def _with_outliers(name: str, width: int, spread: float, largest: float) -> mx.array:
-    """As in real blocks, a few channels carry the large values. Their tails are cut at `largest`."""
+    """Activations in which, as in real blocks, a few channels carry large values, up to `largest`."""
     outlier = mx.arange(width) % (width // _OUTLIER_CHANNELS) == 17
     x = mx.random.normal((_TOKENS, width), key=_key(name)) * mx.where(outlier, largest / 3.5, spread)
     return mx.clip(x, -largest, largest).astype(mx.bfloat16)

@@ -37,7 +37,7 @@ _OPERATORS = {
 
 @dataclass(frozen=True, eq=False)
 class TracedCall:
-    """`kind` is "linear" or the name of a function in `mx` or `mx.fast`."""
+    """One call that a block made. `kind` is "linear" or the name of a function in `mx` or `mx.fast`."""
 
     kind: str
     arguments: dict[str, Any]
@@ -91,7 +91,7 @@ def trace(run: Callable[[], object]) -> list[TracedCall]:
 
 
 def _replace_in(holder: Any, wrappers: dict[int, Callable[..., Any]], undo: ExitStack) -> None:
-    """A block may hold a function by any name: imported, as an attribute, in a closure or in a partial."""
+    """Put the wrappers where `holder`, a closure's cell, a partial or a namespace, has the originals."""
     if isinstance(holder, CellType):
         undo.callback(setattr, holder, "cell_contents", holder.cell_contents)
         holder.cell_contents = wrappers[id(holder.cell_contents)]

@@ -14,7 +14,7 @@ from qsabench.importing.module import BenchmarkModule, project_folders, read_sou
 
 
 def import_file(file: str, keep: bool = True) -> ModuleType:
-    """As a benchmark file is imported. Without `keep`, the next import runs it again. Raises `InputError`."""
+    """Import `file` as a benchmark is, or raise `InputError`. Without `keep`, the next import reruns it."""
     source, path = read_source(Path(file)), Path(file).resolve()
     for known in list(sys.modules.values()):
         if type(known) is ModuleType and vars(known).get("__file__") == str(path):

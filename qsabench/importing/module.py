@@ -40,7 +40,7 @@ def hidden_names(folder: Path) -> list[str]:
 
 @dataclass(frozen=True)
 class BenchmarkModule:
-    """Once installed, `import name` gives `file`, in this process or in a child that was sent this.
+    """How to import `file` as `name`, in this process or in a child that was sent this record.
 
     `top` is the outermost package, or else the file. `folders` come first for imports, except that those
     which are `demoted` must not answer for a module of Python's or for the `hidden` name.
@@ -112,7 +112,7 @@ class _ModuleFinder:
 
 
 class _FreshLoader(SourceFileLoader):
-    """Without cached bytecode, which can outlive a quick edit."""
+    """A loader that uses no cached bytecode, which can outlive a quick edit."""
 
     def get_code(self, fullname: str) -> CodeType:
         return compile(read_source(Path(self.path)), self.path, "exec", dont_inherit=True)

@@ -29,7 +29,7 @@ _TIMEOUT_S = 60.0
 
 
 def examine(options: dict[str, object], progress: Progress) -> Checkup:
-    """`options` are measuring settings."""
+    """Check the back end, each clock and each kernel. `options` are measuring settings."""
     # A worker needs a target. This one imports no kernel, so it loads even if they do not.
     job = make_job(WORKLOAD, Flags(measure={"timeout": _TIMEOUT_S, **options}))
     with WorkerClient(job.model_copy(update={"target": "The worker"})) as client:

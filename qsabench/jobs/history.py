@@ -20,7 +20,7 @@ _COMMIT = re.compile(r"[0-9a-f]{7,64}")
 
 
 def read_history(paths: Sequence[Path], progress: Progress) -> History:
-    """A file that was named must be a result. A folder's other files are left out, with a warning."""
+    """The history in these results and folders. A folder's other files are left out, with a warning."""
     entries = []
     for file, is_named in dict(_files(paths)).values():
         try:
@@ -40,7 +40,7 @@ def read_history(paths: Sequence[Path], progress: Progress) -> History:
 
 
 def _files(paths: Sequence[Path]) -> Iterator[tuple[Path, tuple[Path, bool]]]:
-    """Each under its real path, so that it counts once."""
+    """Each file and whether it was named, keyed by its real path so that it counts once."""
     for path in paths:
         with reading(path):
             if not path.is_dir():
@@ -63,7 +63,7 @@ def _entry(file: Path) -> PastRun:
 
 
 def _in_order(entries: list[PastRun], folder: Path) -> list[PastRun]:
-    """By git's order if a checkout here has all of the commits, or else by what the results recorded."""
+    """The runs, oldest first: by git if a checkout here has all the commits, or else by their records."""
     commits = {str(_git(each, "commit")) for each in entries}
     if all(map(_COMMIT.fullmatch, commits)):
         for place in (Path.cwd(), folder):

@@ -30,8 +30,9 @@ RESULTS_FOLDER = Path("results")
 
 
 class Journal:
-    """Use `client` inside `running`: call `begin`, then `add` a trial for each of `pending`, then `finish`.
+    """A job's worker and its result, which is saved as it grows.
 
+    Use `client` inside `running`: call `begin`, then `add` a trial for each of `pending`, then `finish`.
     Whatever was at `path` stays there until the first trial is added.
     """
 
@@ -148,7 +149,7 @@ class Journal:
 
 
 def _of_groups(provenance: Provenance, groups: set[str]) -> Provenance:
-    """A file's capture is the input only of the benchmarks that take it, and `groups` may have none."""
+    """`provenance` for the benchmarks `groups`. The capture counts only for those that take it."""
     takers = [name for name in provenance.inputs.used_by or () if name in groups]
     if not takers:
         return Provenance(Inputs(), {}, provenance.sources, [])

@@ -25,7 +25,7 @@ def remember_peaks(environment: Environment, peaks: Peaks) -> list[Caution]:
 
 
 def remembered_peaks(environment: Environment) -> Peaks | None:
-    """A file that is missing or damaged never stops a run."""
+    """The device's peaks from its last calibration. A missing or damaged file never stops a run."""
     try:
         return Peaks.model_validate_json(read_bytes(_path(environment), limit_mib=1))
     except _UNUSABLE:
@@ -33,7 +33,7 @@ def remembered_peaks(environment: Environment) -> Peaks | None:
 
 
 def _path(environment: Environment) -> Path:
-    """Machines may share a home folder, so each kind of device has its own file."""
+    """The file for this kind of device. Several machines may share a home folder."""
     device = repr((*device_of(environment), (environment.cpu or {}).get("cores")))
     name = f"peaks-{environment.backend}-{hashlib.sha256(device.encode()).hexdigest()[:12]}.json"
     return cache_folder() / name

@@ -30,7 +30,7 @@ class _Subject:
 
 
 def load_model(session: Session) -> str:
-    """Gives the model's name."""
+    """Load and patch the job's model, hold it, and give its name."""
     from qsabench.models.request import ModelRequest
     from qsabench.models.variant import patched, stock
 
@@ -54,7 +54,7 @@ def profile_case(session: Session, case: int) -> PhaseProfile:
 
 
 def write_benchmark(session: Session, path: str, folder: str) -> tuple[str, str]:
-    """Gives the whole path of the modules at `path`, and the text of a benchmark file for them."""
+    """The whole path of the modules at `path`, and the text of a benchmark file for them."""
     from qsabench.models.one_module import benchmark_source
 
     sizes = [point.params for point in session.points]
@@ -67,7 +67,7 @@ def write_benchmark(session: Session, path: str, folder: str) -> tuple[str, str]
 def profile(
     job: Job, progress: Progress, emit: Path | None, module: str | None
 ) -> tuple[Profile, tuple[str, str] | None]:
-    """With a file to `emit`, also its text: a benchmark of `module`, or else of the costliest one."""
+    """The model's profile and, with `emit`, a benchmark of `module` or else of the costliest one."""
     with WorkerClient(job) as client:
         opened = client.opened
         try:

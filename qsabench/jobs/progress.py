@@ -2,7 +2,7 @@
 
 
 class Progress:
-    """Says nothing. The command line has one that draws."""
+    """A watcher of long work. This one says nothing, and the command line has one that draws."""
 
     def begin(self, total: int, done: int = 0) -> None:
         """There are `total` steps."""

@@ -41,7 +41,7 @@ def describe_environment(project: Path | None) -> Environment:
 
 
 def _public(value: str) -> str:
-    """A switch or a number as it is. A folder or an address changes no result, and differs among shards."""
+    """A variable's value as recorded. A folder or an address changes no result, and differs among shards."""
     if _SWITCH.fullmatch(value):
         return value
     return HIDDEN if "/" in value or ":" in value else fingerprint(value)

@@ -42,7 +42,7 @@ class Calibration(Record):
 
 
 def detections(trials: Sequence[Trial]) -> list[Detection]:
-    """One for each amount of extra work, from none upwards. The wrong sign finds nothing."""
+    """A detection for each amount of extra work, from none upwards. The wrong sign finds nothing."""
     found = []
     for extra in sorted({trial.params["extra"] for trial in trials}):
         group = [trial for trial in trials if trial.params["extra"] == extra]

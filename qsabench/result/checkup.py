@@ -10,7 +10,7 @@ Kind = Literal["backend", "clock", "kernel"]
 
 
 class Finding(Record):
-    """`failed` means that it should work here and does not, and `skipped` that it is not for this machine.
+    """One check. It has `failed` if it should work here, and is `skipped` if it is not for this machine.
 
     `seconds` is how long the check took, compiling included. Only a clock has a floor and a tick.
     """

@@ -54,7 +54,7 @@ class ArmChange(Record):
 
 
 class Row(Record):
-    """A positive change means that the head is worse. `fails` says whether the row fails the gate."""
+    """One trial's change, which is positive where the head is worse. `fails` says if it fails the gate."""
 
     id: str
     group: str
@@ -72,7 +72,7 @@ class Row(Record):
 
 
 class Comparison(Record):
-    """`problem` says why there is no answer, and `failure` why the gate fails apart from its rows."""
+    """All rows. `problem` says why there is no answer, and `failure` why the gate fails apart from them."""
 
     format: str = FORMAT
     passed: bool

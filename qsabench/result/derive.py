@@ -87,7 +87,7 @@ def stored_estimate(trial: Trial) -> Estimate | None:
 
 
 def with_hidden_stalls(trial: Trial, threshold: float) -> Trial:
-    """A trial without an `estimator` has the speedup of the typical block. This counts its stalls too."""
+    """`trial` with its stalls counted. One without an `estimator` has the speedup of the typical block."""
     if trial.estimator or not (trial.status == "ok" and trial.control and trial.candidate and trial.blocks):
         return trial
     found = estimate(

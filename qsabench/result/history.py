@@ -74,7 +74,7 @@ class TrackPoint(BaseModel):
 
 
 class Step(BaseModel):
-    """`commit` is the first on a new level. The pairs are the medians of the levels before and after.
+    """A change of level at `commit`. The pairs are the medians of the levels before and after.
 
     `found_in` is the series that stepped. `changes` lists what else differs from the commit before.
     """
@@ -112,7 +112,7 @@ class History(BaseModel):
 
 
 def history_of(entries: Sequence[PastRun]) -> History:
-    """`entries` are oldest first."""
+    """The history of each machine, from `entries` that are oldest first."""
     by_machine = defaultdict(list)
     for entry in entries:
         environment = entry.head.environment
@@ -148,7 +148,7 @@ def _machine(entries: list[PastRun]) -> MachineHistory:
 
 
 def _tracks(identifier: str, seen: list[tuple[PastRun, PastTrial]]) -> Iterator[Track]:
-    """One for each clock, since clocks time different things."""
+    """A trial's track by each of its clocks, since clocks time different things."""
     clocks = list(dict.fromkeys(figure.clock for _, figure in seen if figure.time_ms)) or [""]
     for clock in clocks:
         by_commit = defaultdict(list)
@@ -163,7 +163,7 @@ def _tracks(identifier: str, seen: list[tuple[PastRun, PastTrial]]) -> Iterator[
 
 
 def _point(commit: str, figures: list[PastTrial]) -> TrackPoint:
-    """Any failure stands."""
+    """A trial's medians at one commit. Any failure there stands."""
     if failed := [each for each in figures if each.status in FAILED]:
         return TrackPoint(commit=commit, status=failed[0].status)
     medians = {name: _median(figures, name) for name in ("time_ms", "control_ms", "speedup")}
@@ -176,7 +176,7 @@ def _median(records: Sequence[PastTrial | TrackPoint], name: str) -> float | Non
 
 
 def _steps(points: list[TrackPoint], runs: list[tuple[PastRun, PastTrial]]) -> list[Step]:
-    """The speedup cancels the machine's drift, and the time shows what slows both sides.
+    """A trial's steps, in its speedup, which cancels drift, or in its time, which shows what slows both.
 
     The steadier of the two is searched first, and the other adds the steps that are not near those.
     """

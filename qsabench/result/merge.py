@@ -86,7 +86,7 @@ def absent_shards(parts: Mapping[Path, Result]) -> list[str]:
 
 
 def _with_rankings(merged: Result, part: Result) -> Result:
-    """Shards cannot tell each other which option of a `Fastest` control won."""
+    """`merged` with the part's `Fastest` rankings, and a warning where two shards chose other controls."""
     known = merged.control_rankings
     warnings = [
         OtherControl(case=case, first=known[case][0], second=ranking[0])

@@ -27,7 +27,7 @@ class ModuleTime(Record):
 
 
 class PhaseProfile(Record):
-    """Times and calls are for one step: a whole prompt, one new token, or one call of a module."""
+    """Where the time of one step goes: a whole prompt, one new token, or one call of a module."""
 
     name: str
     tokens: int | None

@@ -46,7 +46,7 @@ def _fault(base: Projection, head: Projection, share: float, one_device: bool) -
 
 
 def _too_far(base: Sums, head: Sums, share: float) -> str | None:
-    """An error of `share` of the norm is allowed in any case."""
+    """How far apart the sums are, if that is past both the tolerance and `share` of the norm."""
     changes = [after - before for before, after in zip(base.sums, head.sums, strict=False)]
     error = max(math.hypot(*changes) / math.sqrt(len(changes) or 1), abs(head.norm - base.norm))
     allowed = max(base.allowed, share * base.norm)

@@ -73,7 +73,7 @@ class Picture(Record):
 
 
 class Quality(Likeness):
-    """docs/lossy.md describes each field."""
+    """A patch's errors over all seeds, beside those of rounding alone. docs/lossy.md has the fields."""
 
     seeds: int
     worst_seed: dict[str, int] = {}
@@ -90,7 +90,7 @@ class Quality(Likeness):
 
     @property
     def against_floor(self) -> str:
-        """The words that follow "is"."""
+        """How the error stands to the floor, in words that can follow "is"."""
         if self.within_floor:
             return "within the floor"
         if self.times_floor is None:

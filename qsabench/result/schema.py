@@ -69,7 +69,7 @@ class JobSelection(Record):
 
 
 class Result(Record):
-    """docs/results.md describes each field."""
+    """A run's trials, and what they were measured on. docs/results.md describes each field."""
 
     format: str = FORMAT
     complete: Annotated[bool, Field(strict=True)] = True

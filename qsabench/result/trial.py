@@ -31,7 +31,7 @@ Part = TypeVar("Part", bound=BaseModel)
 
 
 class Record(BaseModel):
-    """Keys that this version does not know are kept, so that saving a file again loses nothing."""
+    """A stored record. It keeps keys that this version does not know, so saving it again loses nothing."""
 
     model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False)
 
@@ -44,7 +44,7 @@ class Record(BaseModel):
 
 
 def notebook_html(shown: Record) -> str:
-    """Notebooks ask the record itself. Drawing belongs to a part above this one, so it is found by name."""
+    """A record as a notebook shows it. Drawing belongs to a part above this one, so it is found by name."""
     return str(importlib.import_module("qsabench.report.notebook").render(shown))
 
 
@@ -173,7 +173,7 @@ class ClockResult(Record):
 
 
 class Trial(Record):
-    """docs/results.md describes each field."""
+    """One candidate against its control. docs/results.md describes each field."""
 
     id: str
     group: str

@@ -9,7 +9,7 @@ KEY = "tuning"
 
 
 class Tuning(Record):
-    """Trials name a config by its place in `configs`. `unused` are the audited table's other fields."""
+    """A tuning's `configs`, which trials name by place. `unused` are the audited table's other fields."""
 
     platform: str
     configs: list[dict[str, Any]]

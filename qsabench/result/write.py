@@ -25,7 +25,7 @@ Saved = Result | Comparison | Profile
 
 
 def to_bytes(result: Saved) -> bytes:
-    """JSON. A result has one trial a line."""
+    """The JSON that is saved. A result has one trial a line."""
     if not isinstance(result, Result):
         return to_json(_without_trials(result), indent=1, inf_nan_mode="null") + b"\n"
     return _document(result, [_json(trial) for trial in result.trials])
@@ -47,7 +47,7 @@ class GrowingFile:
         self.saved = len(trials)
 
     def add(self, result: Result, trial: Trial) -> None:
-        """`result` gives every field but the trials."""
+        """Add a finished trial. `result` gives every field but the trials."""
         self._lines.append(_json(trial))
         is_news, self._result = result != self._result, result
         if is_news or self._now() >= self._due:

@@ -71,7 +71,7 @@ def recognise(path: Path, data: object) -> Document:
 
 
 def _has_one_platform(data: dict[str, Any]) -> bool:
-    """A platform such as `nvidia_geforce_rtx_4090` reads as a key, so the level below decides first."""
+    """Whether the top level has shape keys. A platform can read as a key, so the next level decides first."""
     below = (item for value in data.values() if isinstance(value, dict) for item in value.items())
     if any(isinstance(config, dict) and is_key(key) for key, config in below):
         return False
@@ -79,7 +79,7 @@ def _has_one_platform(data: dict[str, Any]) -> bool:
 
 
 def _is_config(value: object) -> bool:
-    """As opposed to a platform's section, which has shape keys."""
+    """Whether this is a config, and not a platform's section, which has shape keys."""
     return isinstance(value, dict) and bool(value) and not any(map(is_key, value))
 
 

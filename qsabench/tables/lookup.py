@@ -18,7 +18,7 @@ from qsabench.tables.table import Entry, Section, Table
 
 @dataclass(frozen=True)
 class Pick:
-    """`config` is the caller's own copy, with every field. `unused` names those that have no meaning."""
+    """A lookup's answer. `config` is the caller's own copy, and `unused` names its fields without meaning."""
 
     config: dict[str, Any]
     key: str

@@ -22,7 +22,7 @@ Check = Callable[[Fields], object]
 
 @dataclass(frozen=True)
 class Entry:
-    """The shape of the `default` entry is empty."""
+    """One shape's config. The shape of the `default` entry is empty."""
 
     key: str
     shape: Shape
@@ -76,7 +76,7 @@ class Section:
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """`source` names the file or folder in errors. `len` counts the entries of all platforms."""
+    """Each platform's section. `source` names the file or folder in errors, and `len` counts all entries."""
 
     source: str
     platforms: Mapping[str, Section]

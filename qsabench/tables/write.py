@@ -50,7 +50,7 @@ def check_table(
 
 @contextmanager
 def _folder_lock(folder: Path) -> Iterator[None]:
-    """Several processes may write one table. They lock its folder, since the file itself gets replaced."""
+    """Take turns with other writers. The lock is on the folder, since the file itself gets replaced."""
     with ExitStack() as held:
         # Some network file systems have no locks, and writing reports a folder that cannot be used.
         with suppress(OSError):

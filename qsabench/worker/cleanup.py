@@ -36,7 +36,7 @@ class CleanupShell:
         return cls('rm -rf -- "$1"; sleep 1; chmod -R u+rwx "$1"; rm -rf -- "$1"', folder)
 
     def dismiss(self) -> None:
-        """The job has been done in the ordinary way."""
+        """End the shell without its job, which has been done in the ordinary way."""
         self._shell.kill()
         self._shell.communicate()
 

@@ -37,7 +37,7 @@ class TracerCrashed(WorthRetrying):
 
 
 def retried(work: Callable[[], Value]) -> Value:
-    """Each retry avoids one more cause, so there are few."""
+    """Call `work` until no worker is lost to a cause that the next can avoid. Each retry avoids one more."""
     while True:
         with suppress(WorthRetrying):
             return work()
@@ -52,8 +52,9 @@ class Planned:
 
 
 class WorkerClient:
-    """`rankings` has the order of each `Fastest` control by its case's name, which every new worker is told.
+    """A job's worker, as the command sees it.
 
+    `rankings` has the order of each `Fastest` control by its case's name, which every new worker is told.
     Clients that must agree on it share the dict.
     """
 
@@ -170,7 +171,7 @@ class WorkerClient:
             self._ranked = case
 
     def turn_graphs_off(self) -> None:
-        """For every worker from now on. Trials that they measure should carry `warnings`."""
+        """Turn CUDA graphs off in every worker from now on. Their trials should carry `warnings`."""
         self.stop()
         self.launch = replace(self.launch, environment={**self.launch.environment, _GRAPHS: "0"})
         self.warnings = [CudaGraphsOff()]

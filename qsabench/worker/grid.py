@@ -33,7 +33,7 @@ class Point:
     options: dict[str, Any]
 
     def as_in(self, tree: Tree) -> "Point":
-        """With the ids that it has in the checkout, where a parameter is a path in this side's tree."""
+        """This case with the id that it has in the checkout, where a parameter is a path in `tree`."""
         shown = {
             key: plain(tree.checkout + str(value).removeprefix(tree.own))
             for key, value in self.params.items()

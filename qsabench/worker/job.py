@@ -22,7 +22,7 @@ _ON_A_HUB = re.compile(r"[\w.-]+/[\w.-]+|[0-9a-f]{40}")
 
 
 class Job(BaseModel):
-    """`suite` is a built-in suite's name or a Python file's path. With `tuning`, `tune_cases` apply.
+    """A target with its flags. `suite` is built in or a file's path, and `tuning` selects `tune_cases`.
 
     Where a gate's sides differ in what is installed, the project's folders must not hide that: they come
     after the folder `packages`, and with `installed_first` after the whole environment.

@@ -61,7 +61,7 @@ def unlabelled(params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def told_apart(grid: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Where cases would share an id, as with two lambdas, the values that differ are numbered in order."""
+    """`grid`, with values numbered in order where cases would share an id, as with two lambdas."""
     alike = defaultdict(list)
     copies = [dict(params) for params in grid]
     for params in copies:

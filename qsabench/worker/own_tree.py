@@ -124,7 +124,7 @@ class OwnTree:
 
 
 def _reads_as(path: Path, twin: Path) -> bool:
-    """A folder reads as its names, hidden ones aside. Any library may search those on `sys.path`."""
+    """Whether `path` and `twin` hold the same bytes or visible names. Any folder on `sys.path` passes."""
     if path.is_dir() or twin.is_dir():
         ours, theirs = ({each.name for each in folder.glob("[!.]*")} for folder in (path, twin))
         return ours ^ theirs <= {"__pycache__"} or path in map(Path, sys.path)

@@ -30,7 +30,7 @@ _MESSAGES = {
 
 @dataclass(frozen=True)
 class Reply:
-    """`refusal` is the text of an `InputError`. A worker that is not `healthy` must be replaced."""
+    """A worker's answer. `refusal` is an `InputError`'s text. One that is not `healthy` must be replaced."""
 
     value: Any = None
     failure: Failure | None = None

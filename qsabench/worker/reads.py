@@ -26,7 +26,7 @@ _EVENTS = _READING | _RUNNING | _LISTING
 
 
 class Reads:
-    """Events are only noted as they happen. They are looked into later, outside any timed call.
+    """The files that this process uses. They are noted at once, and looked into outside any timed call.
 
     A process that `multiprocessing` starts writes its paths to the file `log`, where its worker finds them.
     """
@@ -75,7 +75,7 @@ def mapped_files() -> set[str]:
 
 
 def _is_a_use(event: str, arguments: tuple[Any, ...]) -> bool:
-    """Writing is none. Nor is an import's search, whose find is redirected."""
+    """Whether an event reads or runs a file. An import's search does not, since its find is redirected."""
     if event in _LISTING:
         return not sys._getframe(2).f_globals.get("__name__", "").startswith("importlib.")
     return not (event == "open" and arguments[2] & (os.O_WRONLY | os.O_TRUNC))
@@ -120,7 +120,7 @@ def _announce_native_reads(library: arrays.Library) -> None:
 
 
 def _announce_safe_open(safetensors: ModuleType) -> None:
-    """The class opens its file in `__new__`, and has no `__init__` of its own."""
+    """Have `safe_open` announce its file. It opens that in `__new__`, and has no `__init__` of its own."""
 
     def announce(_: object, filename: Any, *arguments: Any, **options: Any) -> None:
         sys.audit(_NATIVE_READ, filename)

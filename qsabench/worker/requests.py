@@ -40,7 +40,7 @@ class Opened:
 def open_job(
     session: Session, job: Job, tree: Tree | None, measuring: bool, fatal_attempts: set[str]
 ) -> Opened:
-    """The first request. A job that is not `measuring` may have settings that this machine cannot serve."""
+    """Load the target. A job that is not `measuring` may have settings that this machine cannot serve."""
     session.attempts.fatal = frozenset(fatal_attempts)
     session.open(job, tree)
     if measuring:

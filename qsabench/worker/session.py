@@ -42,7 +42,7 @@ class BuiltCase:
 
 
 class Session:
-    """It has a job once `open` has been called. `resources` stay open for as long as an object is held."""
+    """All that a worker keeps between requests. `resources` stay open for as long as an object is held."""
 
     def __init__(self) -> None:
         self.healthy = True

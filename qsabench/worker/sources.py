@@ -31,7 +31,7 @@ class Sources:
                 self._digests[public_path(value)] = _module_digest(Path(value))
 
     def current(self) -> dict[str, str]:
-        """Those of qsabench, and of every other module that has been imported so far."""
+        """The digests of qsabench, and of every other module that has been imported so far."""
         if "qsabench" not in self._digests:
             files = [path for path in PACKAGE.rglob("*") if path.suffix in (".py", *_KERNEL_SUFFIXES)]
             self._digests["qsabench"] = _digest(sorted(files))

@@ -62,6 +62,20 @@ def tune(table, picks, kind="q8", outputs=64, depth=64):
     qsabench.write_table(table, platform, list(zip(shapes, picks.values(), strict=True)))
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"variant": "Stock"},
+        {"variant": None},
+        {"variant": "tiled", "tile": ["16", 32, 64], "simdgroups": 1, "walk": 0},
+    ],
+)
+def test_an_entry_that_was_edited_into_no_form_is_named(table, config):
+    tune(table, {8: config})
+    with pytest.raises(qsabench.InputError, match="tokens_8 is not a form of a linear layer"):
+        routes.tuned(routes.Epilogue.NONE, "q8", 64, 64, 8)
+
+
 def test_without_a_table_a_model_keeps_its_bits_and_parameters():
     net, x = Net(), noise((2, 40, 24), mx.float32, seed=0)
     before, parameters = net(x), tree_flatten(net.parameters())

@@ -32,7 +32,7 @@ _PAIRS = 5
 
 
 def calibrate(seconds: float, options: dict[str, Any], progress: Progress) -> Calibration:
-    """`options` are measuring settings."""
+    """Measure for about `seconds` what this machine can resolve. `options` are measuring settings."""
     job = make_job(WORKLOAD, Flags(filters=["calibration/*"], measure={"budget": _BUDGET_S, **options}))
     end = time.monotonic() + _SHARE_IN_ONE_PROCESS * seconds
     try:

@@ -31,7 +31,7 @@ _BATCH_S, _MOST_REPEATS = 0.03, 256
 
 
 def measure_peaks(session: Session) -> Peaks:
-    """A CPU is measured with NumPy. MLX's loops and BLAS on Linux reach a small part of what it can do."""
+    """The device's peak rates. A CPU's come from NumPy, since MLX reaches a small part of them on Linux."""
     if active_backend() == "cpu":
         size, copy, product, dtype = _CPU_COPY_BYTES, _cpu_copy, _cpu_product, "float32"
     else:
@@ -108,7 +108,7 @@ class ClockFloor:
 
 
 def measure_floor(session: Session, clock: str | None = None) -> ClockFloor:
-    """By the clock of this name, or else by the job's."""
+    """Time the smallest piece of work by the `clock` of this name, or else by the job's."""
     import mlx.core as mx
 
     settings = session.job.settings.model_copy(update={"clock": clock} if clock else {})

@@ -69,7 +69,7 @@ def compare_outputs(session: Session, folder: str, states: bool, varies: bool) -
 
 
 def _judges(pair: Pair, states: bool, both: bool = False) -> dict[Side, Judge]:
-    """For each arm, one whose control is that arm. Without `both`, arms that are the same share one."""
+    """For each arm, a judge whose control is that arm. Without `both`, equal arms share one."""
     judges: dict[Side, Judge] = {"control": pair.judge}
     if both or not pair.candidate.given.is_same_as(pair.control.given):
         judges["candidate"] = pair.judge.held_to(pair.candidate)

@@ -15,7 +15,7 @@ _PRINT_PATH = "import json, sys; print(json.dumps(sys.path))"
 
 
 def install(requirements: Sequence[str], python: str, folder: Path) -> Path:
-    """Returns the folder to put first on the path of `python`.
+    """Install `requirements` in `folder`, and give the folder to put first on the path of `python`.
 
     pip works in a virtual environment that also sees the user's. So it adds only the dependencies that are
     missing or do not fit, and it never removes what lies outside.

@@ -52,7 +52,7 @@ class Sides:
 
 @dataclass(frozen=True)
 class WorkerPair:
-    """`exported` is the folder of the base's files, if it has its own."""
+    """The two sides' workers and names. `exported` is the folder of the base's files, if it has its own."""
 
     base: WorkerClient
     head: WorkerClient
@@ -118,7 +118,7 @@ def _base_tree(sides: Sides, job: Job, checkout: Path, exported: Path) -> Tree:
 
 
 def _as_base(launch: Launch, job: Job, tree: Tree | None) -> Launch:
-    """With the base's own tree and packages in its variables."""
+    """`launch` with the base's own tree and packages in its variables."""
     environment = dict(launch.environment)
     if tree and launch.folder:
         environment = variables.base_variables(tree, environment, launch.folder)
@@ -175,7 +175,7 @@ def base_error(error: InputError, name: str, exported: Path | None) -> InputErro
 
 
 def _anchored(job: Job) -> Job:
-    """With absolute paths, for a worker in another folder."""
+    """`job` with absolute paths, for a worker in another folder."""
     paths = {"suite": job.file, "capture": None if job.capture in BUILTIN_CAPTURES else job.capture}
     return job.model_copy(update={key: str(Path(path).resolve()) for key, path in paths.items() if path})
 
@@ -235,6 +235,6 @@ def _relay(output: IO[str] | None, launch: Launch) -> None:
 
 
 def _described(name: str, environment: Mapping[str, str], *more: str) -> str:
-    """Only the names of variables: their values may be secrets. Those of MLX are in the environment."""
+    """A side's name in reports. It names the variables that are set, whose values may be secrets."""
     extras = " and ".join(filter(None, [*more, *(f"{key} set" for key in environment)]))
     return f"{name or 'this code'}{f' with {extras}' if extras else ''}"

@@ -56,7 +56,7 @@ class Submodule:
             self._clones.append(Clone(kept, None))
 
     def clone_with(self, commit: str, scratch: Path) -> Clone:
-        """One of the user's own if it has `commit`. Otherwise that is fetched into a new one."""
+        """A clone that has `commit`: one of the user's own, or else a new one into which it is fetched."""
         checkout = self._clones[0].checkout if self._clones else None
         for clone in self._clones:
             if clone.ask("cat-file", "-t", commit) == "commit":

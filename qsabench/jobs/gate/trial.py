@@ -254,7 +254,7 @@ def warm_up(client: WorkerClient, planned: Planned, guard: bool) -> Warmed:
 
 
 def _digests(trials: dict[Revision, Trial]) -> list[str | None]:
-    """Those of both sides' inputs and outputs."""
+    """The digests of both sides' inputs and outputs."""
     found = []
     for trial in (trials[name] for name in REVISIONS):
         found += [trial.input_hash, *(arm.output_hash for arm in (trial.control, trial.candidate) if arm)]

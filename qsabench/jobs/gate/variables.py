@@ -38,7 +38,7 @@ def share(paths: Sequence[str], checkout: Path, exported: Path) -> list[str]:
 
 
 def base_tree(checkout: Path, exported: Path, shared: Sequence[str], base_only: Sequence[str]) -> Tree:
-    """`base_only` are the values of variables that the head lacks. Their paths are meant as given."""
+    """The base's tree. It shares any path in `base_only`, the values of variables that the head lacks."""
     tree = Tree(own=str(exported), other=str(checkout), checkout=str(checkout))
     named = [text[start:end] for text in base_only for start, end in paths_in(text)]
     meant = [

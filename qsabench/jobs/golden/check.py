@@ -29,7 +29,7 @@ REFERENCE_DEVICE = "an Apple GPU with tensor units (metal)"
 def check(
     path: Path, progress: Progress, target: str | None = None, overrides: Flags | None = None
 ) -> Checked:
-    """`target`, and the capture, settings and timeout in `overrides`, apply to the records of benchmarks."""
+    """Compute each record at `path` again. `target` and `overrides` replace what a benchmark's recorded."""
     file = read_records(path)
     runs = reference_runs(file.records, path)
     by_source: dict[str, list[GoldenRecord]] = defaultdict(list)
@@ -94,6 +94,6 @@ def _is_offered(client: TrialHasher, trial: Trial) -> bool:
 
 
 def _is_of_case(name: str, case_id: str) -> bool:
-    """A trial's id has its case's group, and its case's parameters before its own."""
+    """Whether a trial's id has this case's group, and its parameters before the trial's own."""
     group, _, params = case_id.partition(f"/{WHOLE_CASE}")
     return name.startswith(f"{group}/") and (params in name or params[:-1] + "," in name)

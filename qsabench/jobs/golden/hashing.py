@@ -69,7 +69,7 @@ class _Summary(BaseModel):
 
 
 def hash_outputs(session: Session, case: int, identifier: str, known: TrialOutputs | None) -> TrialOutputs:
-    """A case's trials share their control, so its digest is computed only if it is not `known`."""
+    """Hash a trial's outputs, and its control's unless they are `known` from another trial of the case."""
     # Built afresh, so that a trial's bits do not depend on which others were selected.
     session.build(case, fresh=True)
     for library in arrays.loaded():

@@ -24,14 +24,14 @@ _KINDS: list[tuple[set[str], type[r.Part], type[r.Outputs]]] = [
 
 @dataclass(frozen=True)
 class RecordFile:
-    """`stray_lines` counts the lines that are neither blank nor records."""
+    """A file's records. `stray_lines` counts the lines that are neither blank nor records."""
 
     records: list[r.GoldenRecord]
     stray_lines: int
 
 
 def read_records(path: Path) -> RecordFile:
-    """A line that looks like a record, or a part of one, must be whole: skipped, it would pass unchecked."""
+    """Read a file of records. A damaged one is an error: if it were skipped, it would pass unchecked."""
     records: list[r.GoldenRecord] = []
     stray = 0
     whole = read_text(path, LARGEST_FILE_MIB)

@@ -18,7 +18,7 @@ from qsabench.result.trial import Trial
 
 
 def _holds_only_records(path: Path) -> bool:
-    """Other text could not be recorded again, and nor could the QSA reference records."""
+    """Whether all of the file could be recorded again, which other text and reference records cannot."""
     file = read_records(path)
     return not file.stray_lines and all(isinstance(each.inputs, TrialInputs) for each in file.records)
 
@@ -28,7 +28,7 @@ GOLDEN = FileKind("only records from `golden record`", _holds_only_records)
 
 @dataclass(frozen=True)
 class Recorded:
-    """`left_out` are the trials that failed or were skipped. If that is all of them, nothing was written."""
+    """How many records were written. `left_out` are the trials that failed or were skipped."""
 
     written: int
     left_out: list[Trial]
@@ -36,7 +36,7 @@ class Recorded:
 
 
 def record(target: str, flags: Flags, sets: list[str], out: Path, progress: Progress) -> Recorded:
-    """`sets` are the --set flags as they were typed."""
+    """Write a record of each selected trial to `out`. `sets` are the --set flags as they were typed."""
     job = make_job(target, flags)
     destination = Destination(out, GOLDEN, job.inputs).check()
     lines, left_out = [], []

@@ -49,7 +49,7 @@ class TrialInputs(Part):
 
 
 class Outputs(Part):
-    """`sha256[i]` belongs to the array of `shapes[i]`. All other fields must be equal."""
+    """What a record expects: `sha256[i]` for the array of `shapes[i]`, and equal values in other fields."""
 
     shapes: list[list[int]]
     sha256: list[Digest]

@@ -19,7 +19,7 @@ HOME = "<home>"
 
 
 def describe_source(job: Job, flags: Flags, sets: list[str], out: Path) -> Source:
-    """`sets` come from `public_settings`. A scenario's own choices stay in its file."""
+    """What `out` keeps of the command, with `sets` from `public_settings`. A scenario keeps its choices."""
     folder, capture = out.resolve().parent, flags.capture
     return Source(
         target=job.target if job.target in builtin_scenarios() else _portable(job.target, folder),

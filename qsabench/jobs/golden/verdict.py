@@ -22,7 +22,7 @@ class FieldDifference:
 
 @dataclass(frozen=True)
 class RecordVerdict:
-    """`names`, `kinds` and `hashes_match` have one entry for each recorded hash."""
+    """How one record fared. `names`, `kinds` and `hashes_match` have one entry for each recorded hash."""
 
     kernel: str
     line: int

@@ -2,11 +2,13 @@
 
 import math
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from itertools import product
+from operator import index
 from pathlib import Path
 from typing import Any
 
@@ -44,10 +46,14 @@ class Route:
     @classmethod
     def of(cls, entry: Mapping[str, Any]) -> "Route":
         """The route that a table's config stands for."""
+        if not re.fullmatch(r"[a-z0-9_]+", variant := entry["variant"]):
+            raise ValueError(variant)
         if "tile" not in entry:
-            return cls(entry["variant"])
-        tile_m, tile_n, tile_k = entry["tile"]
-        return cls(entry["variant"], TileConfig((tile_m, tile_n, tile_k), entry["simdgroups"], entry["walk"]))
+            return cls(variant)
+        tile_m, tile_n, tile_k, simdgroups, walk = map(
+            index, [*entry["tile"], entry["simdgroups"], entry["walk"]]
+        )
+        return cls(variant, TileConfig((tile_m, tile_n, tile_k), simdgroups, walk))
 
 
 UNTUNED = Route(STOCK, is_tuned=False)
