@@ -130,8 +130,8 @@ def calls(is_large: bool, count: int) -> Iterator[Work]:
         x = library.array(np.random.default_rng(0).random((31, 33), dtype=np.float32))
         win = partial(qsabench.measure, partial(taking, ms), partial(taking, ms / 10), x)
         yield f"measure, a 10x win over {ms} ms, {name}", win
-    x = mx.random.normal((side, side))
-    yield "measure, alike sides", partial(qsabench.measure, lambda x: x * x, mx.square, x)
+        x = library.array(np.random.default_rng(0).random((side, side), dtype=np.float32))
+        yield f"measure, a square, {name}", partial(qsabench.measure, lambda x: x * x, library.square, x)
     yield "timeit", partial(qsabench.timeit, mx.square, x)
     yield "read_result", partial(qsabench.read_result, "stored.json")
     yield "a result in a notebook", qsabench.read_result("stored.json")._repr_html_
@@ -147,6 +147,12 @@ def calls(is_large: bool, count: int) -> Iterator[Work]:
 def cpu_seconds() -> float:
     used = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     return sum(each.ru_utime + each.ru_stime for each in used)
+
+
+def timed(work: Callable[[], object]) -> tuple[float, float]:
+    start, used = time.monotonic(), cpu_seconds()
+    work()
+    return time.monotonic() - start, cpu_seconds() - used
 
 
 def main() -> None:
@@ -174,9 +180,9 @@ def main() -> None:
             words = COMMANDS + whole if size == "small" else COMMANDS
             for name, work in [*map(command, words), *calls(size == "large", SIZES[size][0])]:
                 if arguments.only in name:
-                    start, used = time.monotonic(), cpu_seconds()
-                    work()
-                    seconds, cpu = time.monotonic() - start, cpu_seconds() - used
+                    # How long a trial samples depends on luck, so it gets the median of three.
+                    runs = sorted(timed(work) for _ in range(3 if name.startswith("measure") else 1))
+                    seconds, cpu = runs[len(runs) // 2]
                     rows.append({"what": name, "size": size, "seconds": seconds, "cpu_seconds": cpu})
                     print(f"{seconds:7.2f} s {cpu:7.2f} s of CPU  {size}  {name}", flush=True)
     if arguments.out:

@@ -28,7 +28,9 @@ def report_of_comparison(comparison: Comparison) -> Report:
     if comparison.paired:
         method = "Paired: both ran live, taking turns, in fresh pairs of processes."
         legend = "change = the head's time against the base's, for the arm shown, with its 95% interval"
-        errors = "head = the base's median, so changed. error = relative RMSE against the base's outputs."
+        errors = (
+            "head = the base's median with that change. error = relative RMSE against the base's outputs."
+        )
     else:
         method = (
             "Unpaired: these are separate runs, which is weak evidence. `qsabench gate` interleaves them."

@@ -84,7 +84,7 @@ class _Shown:
 class Drift(Known):
     change: float
     text = (
-        "The control's time changed by {change:+.0%} during the trial. The speedup holds, but not the "
+        "The control's time changed by {change:+.0%} during the trial. A speedup holds, but not the "
         "absolute times: close other work, and let a hot machine cool."
     )
 
