@@ -11,9 +11,12 @@ constexpr int ROWS = 8, QUERY_TILES = ROWS / 4, THREADS = 32 * ROWS + LOADERS, S
 constexpr int ROW_LENGTH = MOST_KEPT + 2 * STRIP_BLOCKS, LIST_LENGTH = ROWS * MOST_KEPT + TILE_BLOCKS;
 constexpr int RING_AT = QUERY_TILES * TILE_BYTES, ROW_LISTS_AT = RING_AT + STAGES * TILE_BYTES;
 constexpr int LIST_AT = ROW_LISTS_AT + 4 * ROWS * ROW_LENGTH;
-constexpr int TOTALS_AT = LIST_AT + 4 * LIST_LENGTH, BARRIERS_AT = TOTALS_AT + 64;
+constexpr int TOTALS_AT = LIST_AT + 4 * LIST_LENGTH, PACE_AT = TOTALS_AT + 56, BARRIERS_AT = PACE_AT + 8;
 static_assert(BARRIERS_AT + 16 * STAGES == SHARED_BYTES && ROWS <= ROW_BITS);
 static_assert(2 * 4 * THREADS * ((MOST_TOKENS / RATIO / 32 / THREADS + 1) | 1) <= LIST_AT - RING_AT);
+
+// About so many entries of a union lie between two marks of its rows' pace.
+constexpr int BETWEEN_MARKS = 64;
 
 using Tiles = Ring<STAGES, TILE_BYTES>;
 
@@ -147,13 +150,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const u32 shared = __cvta_generic_to_shared(memory);
   Tiles ring{shared + RING_AT, shared + BARRIERS_AT};
   ring.init(ROWS);
+  if (threadIdx.x == 0) barrier_init(shared + PACE_AT, ROWS);
 
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), row = blockIdx.x * ROWS + warp;
   const int end_token = pos + min(int(blockIdx.x + 1) * ROWS, rows);
   const u32 queries = shared + warp / 4 * TILE_BYTES;
   const Copier copier{is_aligned(q) && is_aligned(keys.start) && is_aligned(values.start)};
-  const Heads heads = Heads::of(row, rows, group);
-  if (warp < ROWS) load_queries(strip_of_warp(queries), copier, {q + heads.first * WIDTH, WIDTH}, heads.count);
+  if (const Heads heads = Heads::of(row, rows, group); warp < ROWS) {
+    load_queries(strip_of_warp(queries), copier, {q + heads.first * WIDTH, WIDTH}, heads.count);
+  }
 
   const Selection selection{{ids, kept}, {valid, kept}, kept, rows, pos};
   const u32 length = __shfl_sync(ALL_LANES, list_union(selection, end_token, memory), 0);
@@ -166,7 +171,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const Share tiles = Share::of((length + TILE_BLOCKS - 1) / TILE_BLOCKS);
 
   if (warp >= ROWS) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
     if (!together) return;
 #pragma unroll 1
     for (u32 load = 2 * tiles.first; load < 2 * tiles.end; ++load) {
@@ -177,7 +182,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     }
     copier.finish();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
     const Query query{1u << warp, pos + row, *scale};
     Running<PANELS> running;
     if (together) {
@@ -199,8 +204,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       // The warp's strips of two tiles of the ring, and then that of its queries.
       const u32 first_stage = strip_of_warp(queries) + STAGES * TILE_BYTES;
       using Alone = Team<1, 1 + STAGES / QUERY_TILES, -QUERY_TILES * TILE_BYTES>;
-      const Alone alone{first_stage, nullptr, copier, keys, values};
-      alone.attend(running, query, own, (own_length + STRIP_BLOCKS - 1) / STRIP_BLOCKS);
+      // The L1 cache is too small to help once the rows have an eighth of their blocks in common.
+      const bool shares = 8 * length > 7 * ROWS * kept;
+      const Alone alone{first_stage, nullptr, copier, keys, values, shares ? 0xff ^ query.bit : 0};
+      const u32 last_entry = (end_token - 1) / RATIO << ROW_BITS;
+      const u32 shift = min(__clz(length / BETWEEN_MARKS) - __clz(last_entry), 31u);
+      Pace pace{shared + PACE_AT, shares && !SPLIT ? shift : 31};
+      alone.attend(running, query, own, (own_length + STRIP_BLOCKS - 1) / STRIP_BLOCKS, pace);
+      pace.reach(last_entry);
     }
     // Worked out anew, since there is no register in which to keep them.
     u32 thread = threadIdx.x;

@@ -44,8 +44,8 @@ INLINE void list_slots(Selection selection, Share slots, u32* list) {
 }
 
 // `q` has the query heads of this block's row and key head.
-INLINE void attend_row(Matrix<u16> q, Matrix<u16> keys, Matrix<u16> values, Selection selection, Copier copier,
-                       float scale, float* parts) {
+INLINE void attend_row(Matrix<u16> q, Matrix<u16> keys, Matrix<u16> values, Selection selection,
+                       Copier copier, float scale, float* parts) {
   extern __shared__ __align__(1024) u8 memory[];
   const u32 shared = __cvta_generic_to_shared(memory);
   float4* const exchange = reinterpret_cast<float4*>(memory + EXCHANGE_AT);
@@ -61,7 +61,8 @@ INLINE void attend_row(Matrix<u16> q, Matrix<u16> keys, Matrix<u16> values, Sele
 
   Running<1> running;
   const Query query{1, selection.pos + int(blockIdx.x), scale};
-  team.attend(running, query, list + steps.first * TILE_BLOCKS, steps.end - steps.first);
+  Pace unpaced;
+  team.attend(running, query, list + steps.first * TILE_BLOCKS, steps.end - steps.first, unpaced);
   store(running, parts, Heads::of(blockIdx.x, selection.rows, GROUP), team.member());
 }
 

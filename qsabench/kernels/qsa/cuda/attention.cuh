@@ -88,8 +88,10 @@ INLINE void load_queries(u32 strip, Copier copier, Matrix<u16> heads, int count)
   });
 }
 
-// Tokens from `end_token` on may not exist, or may hold anything, so they become zeros.
-INLINE void load_blocks(u32 strip, Copier copier, Matrix<u16> cache, const u32* entries, int end_token) {
+// Tokens from `end_token` on may not exist, or may hold anything, so they become zeros. `others` has the bits
+// of rows that read their blocks for themselves, and may find them in the L1 cache.
+INLINE void load_blocks(u32 strip, Copier copier, Matrix<u16> cache, const u32* entries, int end_token,
+                        u32 others = 0) {
   const u32 lane = threadIdx.x % 32, own = strip + in_tile(0, lane);
   const u16* const columns = cache.at(0, 8 * lane);
   // Read first, because a read of shared memory cannot move ahead of a copy into it, and each would wait.
@@ -98,7 +100,8 @@ INLINE void load_blocks(u32 strip, Copier copier, Matrix<u16> cache, const u32* 
     const u32 entry = i < 2 * RATIO ? i < RATIO ? four.x : four.y : i < 3 * RATIO ? four.z : four.w;
     const u16* block = columns + first_token(entry) * cache.pitch;
     const int present = entry ? end_token - first_token(entry) : 0;
-    return Chunk{(own ^ i % 8 * 16) + i * 128, block + i % RATIO * cache.pitch, i % RATIO < present, cache.step};
+    return Chunk{(own ^ i % 8 * 16) + i * 128, block + i % RATIO * cache.pitch, i % RATIO < present,
+                 cache.step, (entry & others) != 0};
   });
 }
 

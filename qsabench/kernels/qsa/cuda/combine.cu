@@ -14,7 +14,8 @@ extern "C" __global__ void KERNEL_NAME(const float4* parts, uint2* out, int spli
     const u32 part = i * sharers + sharer;
     const float4* own = parts + u64{first + part} * (PART_FLOATS / 4);
     values[i] = part < splits ? own[quad % (WIDTH / 4)] : float4{};
-    known[i] = part < splits ? *reinterpret_cast<const float2*>(own + WIDTH / 4) : float2{minus_infinity(), 0};
+    const float2* statistics = reinterpret_cast<const float2*>(own + WIDTH / 4);
+    known[i] = part < splits ? *statistics : float2{minus_infinity(), 0};
   }
 
   float peak = minus_infinity(), sums[5] = {};

@@ -78,6 +78,8 @@ struct Chunk {
   const u16* from;
   bool present;
   long long step = 1;
+  // Whether the L1 cache should keep them for another warp.
+  bool is_read_again = false;
 };
 
 // Copies in the background. That needs adjacent elements and 16-byte alignment, which a view can lack.
@@ -91,9 +93,16 @@ struct Copier {
 #pragma unroll
       for (int i = 0; i < COUNT; ++i) {
         const Chunk chunk = chunk_at(i);
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                     :
-                     : "r"(chunk.to), "l"(chunk.from), "r"(chunk.present ? 16 : 0));
+        const u32 bytes = chunk.present ? 16 : 0;
+        if (chunk.is_read_again) {
+          asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;"
+                       :
+                       : "r"(chunk.to), "l"(chunk.from), "r"(bytes));
+        } else {
+          asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                       :
+                       : "r"(chunk.to), "l"(chunk.from), "r"(bytes));
+        }
       }
     } else {
 #pragma unroll 1

@@ -23,6 +23,22 @@ INLINE void multiply_add(float* sums, const Fragment& a, const Fragment& b) {
   }
 }
 
+// Keeps the warps of neighbouring rows abreast, so that a block which two of them want is still in the L1
+// cache for the second. An entry lies past `entry >> shift` marks, and a row passes a mark only once all have
+// passed the one before.
+struct Pace {
+  u32 barrier = 0, shift = 31, passed = 0;
+
+  INLINE void reach(u32 entry) {
+#pragma unroll 1
+    for (; passed < entry >> shift; ++passed) {
+      barrier_wait(barrier, ~passed & 1);
+      __syncwarp();
+      if (threadIdx.x % 32 == 0) barrier_arrive(barrier);
+    }
+  }
+};
+
 // A team of four must be the whole block of threads. The team's stages are STRIDE bytes apart, and hold
 // keys and values in turn. The last one starts with the queries, already in place.
 template <int WARPS, int STAGES, int STRIDE>
@@ -34,6 +50,7 @@ struct Team {
   float4* exchange;
   Copier copier;
   Matrix<u16> keys, values;
+  u32 other_rows = 0;
 
   static INLINE u32 member() { return threadIdx.x / 32 % WARPS; }
 
@@ -45,7 +62,8 @@ struct Team {
   INLINE void start_load(u32 load, const u32* list, u32 steps, int end_token) const {
     if (load < 2 * steps) {
       const u32* entries = list + load / 2 * STEP_BLOCKS + member() * STRIP_BLOCKS;
-      load_blocks(stage(load) + member() * STRIP * 128, copier, load % 2 ? values : keys, entries, end_token);
+      const u32 strip = stage(load) + member() * STRIP * 128;
+      load_blocks(strip, copier, load % 2 ? values : keys, entries, end_token, other_rows);
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
   }
@@ -79,7 +97,8 @@ struct Team {
   }
 
   // `list` has `steps` times STEP_BLOCKS entries.
-  INLINE void attend(Running<OWN_PANELS>& running, Query query, const u32* list, u32 steps) const {
+  INLINE void attend(Running<OWN_PANELS>& running, Query query, const u32* list, u32 steps,
+                     Pace& pace) const {
     const u32 lane = threadIdx.x % 32;
 #pragma unroll 1
     for (u32 load = 0; load < STAGES - 1; ++load) start_load(load, list, steps, query.position + 1);
@@ -92,6 +111,11 @@ struct Team {
     float own[8] = {};
 #pragma unroll 1
     for (u32 load = 0; load < 2 * steps; ++load) {
+      if constexpr (WARPS == 1) {
+        if (const u32 next = load + STAGES - 1; next % 2 == 0 && next < 2 * steps) {
+          pace.reach(list[next / 2 * STEP_BLOCKS]);
+        }
+      }
       synchronize();
       start_load(load + STAGES - 1, list, steps, query.position + 1);
       asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
