@@ -22,6 +22,8 @@ from qsabench.arrays.mlx_streams import OwnStreams
 
 # A float32 sum stops growing at 2**24 terms, so the device adds short rows and the host adds those.
 _ROW = 256
+# On CUDA, MLX sorts each row in its own place along a side of the grid that has no more than these.
+_MOST_SORTED_ROWS = 2**16 - 1
 _FIRST_DEVICE = mx.default_device()
 # MLX 0.32.4 has no `config`.
 _CONFIG = WatchedConfig(mx.config) if hasattr(mx, "config") else None
@@ -178,6 +180,11 @@ class MlxArrays(Library):
     @property
     def widest_float(self) -> Any:
         return mx.float32
+
+    def sort(self, array: Array) -> Array:
+        rows = array.reshape(-1, array.shape[-1])
+        parts = mx.split(rows, list(range(_MOST_SORTED_ROWS, len(rows), _MOST_SORTED_ROWS)))
+        return mx.concatenate([mx.sort(part, axis=-1) for part in parts]).reshape(array.shape)
 
     def first_highest(self, values: Array) -> int:
         # MLX gives an argmax one thread group, however long it is.

@@ -2,6 +2,7 @@
 
 import math
 import tracemalloc
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
@@ -182,6 +183,14 @@ def test_the_devices_way_agrees_with_the_hosts(library, array, shape, piece, mon
     )
     assert (device.worst_at, device.count, device.strays) == (host.worst_at, host.count, 0)
     assert (device.worst, device.rms) == pytest.approx((host.worst, host.rms), rel=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 2**16 - 1, 2**16, 2**17 + 5])
+def test_mlx_sorts_no_more_rows_at_once_than_cuda_can_launch(rows):
+    values = normal(rows, 3)
+    with mock.patch.object(mx, "sort", wraps=mx.sort) as sort:
+        np.testing.assert_array_equal(adapter("mlx.core").sort(mx.array(values)), np.sort(values))
+    assert max(len(call.args[0]) for call in sort.call_args_list) < 2**16
 
 
 def test_a_large_output_is_judged_locally_in_little_memory():
