@@ -31,10 +31,10 @@ test: install
 	@$(BIN)/python -m compileall -q qsabench
 	$(BIN)/pytest -n $(JOBS) --dist worksteal $(ARGS)
 
-# The tests of the core, less those that run the command or use another array library.
-CORE_TESTS := $(wildcard $(addprefix tests/,arrays base checks result stats tables trial))
+# The tests of the core, less the sweeps and those that run the command or use another array library.
+CORE_TESTS := $(addprefix tests/,base result stats tables trial)
 test-quick: install
-	$(BIN)/pytest -q -n $(JOBS) --dist worksteal $(CORE_TESTS) -k 'not runs_command and not torch and not jax' $(ARGS)
+	$(BIN)/pytest -q -n $(JOBS) --dist worksteal $(CORE_TESTS) -m 'not sweep' -k 'not runs_command and not torch and not jax' $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -7,8 +7,9 @@ from typing import Any
 
 from qsabench.arrays import LIBRARIES
 
-# The code of these packages keeps no work of its callers in globals.
-_FOREIGN = frozenset({*sys.stdlib_module_names, *(name.partition(".")[0] for name in LIBRARIES), "qsabench"})
+# The code of these packages keeps no work of its callers in globals. Under pytest, any `assert` names pytest.
+_HARNESSES = ("qsabench", "pytest", "_pytest")
+_FOREIGN = frozenset({*sys.stdlib_module_names, *(name.partition(".")[0] for name in LIBRARIES), *_HARNESSES})
 
 
 class NamedByCode:
@@ -27,7 +28,7 @@ class NamedByCode:
             new, self._names = own - self._names, self._names | own
             # A module may be imported inside the function.
             found = _named(own, [value.__globals__, sys.modules])
-            return found + _named(new, self._spaces)
+            return found + _named(new, self._spaces) if new else found
         if issubclass(kind, type):
             spaces = [vars(base) for base in value.__mro__ if not _is_foreign(vars(base).get("__module__"))]
         elif issubclass(kind, ModuleType):

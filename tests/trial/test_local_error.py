@@ -32,6 +32,7 @@ def trial(control, candidate, *inputs, **options):
 
 @pytest.mark.parametrize("dtype", rates.DTYPES)
 @pytest.mark.parametrize("plant", rates.PLANTS)
+@pytest.mark.sweep
 def test_a_planted_error_is_found(plant, dtype):
     assert [seed for seed in range(6) if not rates.is_found(plant, dtype, seed)] == []
 
@@ -43,6 +44,7 @@ def test_one_huge_element_that_cancels_excuses_no_other(plant, seed):
 
 @pytest.mark.parametrize("dtype", rates.DTYPES)
 @pytest.mark.parametrize("operation", rates.REORDERINGS)
+@pytest.mark.sweep
 def test_another_order_passes(operation, dtype):
     assert [seed for seed in range(4) if not rates.is_passed(operation, dtype, seed)] == []
 

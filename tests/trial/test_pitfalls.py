@@ -204,10 +204,12 @@ def noisy_trial(seed, candidate_ms):
     return machine.trial(*pair(machine, 1, candidate_ms), X, seed=seed)
 
 
+@pytest.mark.sweep
 def test_sixty_identical_trials_raise_no_alarm():
     assert {noisy_trial(seed, 1).verdict for seed in range(60)} <= {"same", "inconclusive"}
 
 
+@pytest.mark.sweep
 def test_five_percent_is_found_in_the_same_noise():
     assert {noisy_trial(seed, 1.05).verdict for seed in range(20)} == {"slower"}
 

@@ -87,6 +87,7 @@ NOISES = {
 
 @pytest.mark.parametrize("noise", NOISES)
 @pytest.mark.parametrize("speedup", [1.0, 1.05])
+@pytest.mark.sweep
 def test_false_alarms_and_coverage(noise, speedup):
     found = [Machine(seed=seed, **NOISES[noise]).estimate(speedup, budget=1.0) for seed in range(RUNS)]
     verdicts = [judge(each, 1) for each in found]

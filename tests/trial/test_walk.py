@@ -19,7 +19,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qsabench
-from qsabench.arrays.walk import NothingToEvaluate, Role, Routes, arrays_in, leaves, output_leaves, unopened
+from qsabench.arrays.walk import (
+    NothingToEvaluate,
+    Role,
+    Routes,
+    arrays_in,
+    leaves,
+    objects_in,
+    output_leaves,
+    unopened,
+)
 from tests.jobs.scripted import codes, work_of
 
 QUICK = {"blocks": 1, "warmup": 0, "budget": 0.01}
@@ -163,6 +172,17 @@ def test_a_modules_globals_are_reached_wherever_it_is_installed(folder):
     exec(compile(source, f"/{folder}/kvlib.py", "exec"), vars(library))
     library.CACHE["keys"], store = np.ones(2), library.Store()
     assert len(arrays_in(lambda: library.CACHE, Role.HELD)) == len(arrays_in(store, Role.HELD)) == 1
+
+
+def test_an_assert_in_a_test_does_not_lead_the_walk_through_pytest():
+    table = np.ones(2)
+
+    def checked(x):
+        assert x.min() >= 0
+        return x * table
+
+    reached = list(objects_in(checked, Role.HELD))
+    assert any(each is table for each in reached) and len(reached) < 100
 
 
 def test_the_clock_visits_only_what_holds_arrays():
