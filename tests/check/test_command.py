@@ -79,6 +79,19 @@ def product(rows=16, cols=16, bits=8):
         tolerance=qsabench.Tolerance(relative_rmse=0.03),
     )
 """
+EVEN_ONLY = """
+import numpy as np, qsabench
+
+def build(x):
+    if len(x) % 2:
+        raise qsabench.InputError("The length must be even.")
+    return lambda x: x + x
+
+@qsabench.benchmark()
+def doubled(n=4):
+    sides = {"control": lambda x: 2 * x, "candidates": {"it": qsabench.Deferred(build)}}
+    return qsabench.Case(inputs=(np.random.rand(n),), **sides)
+"""
 SMALL = """
 import numpy as np, qsabench
 
@@ -163,6 +176,14 @@ def test_refused_sizes_are_listed_and_skipped_ones_do_not_count(trials):
     assert {"cols=16", "rows=5"} <= set(trials["only_tiles"].sizes_checked)
     assert {"cols=1", "cols=33", "cols=1025"} <= set(trials["backwards"].sizes_checked)
     assert "rows=1" not in trials["backwards"].sizes_checked + trials["backwards"].inputs_refused
+
+
+def test_a_size_that_a_builder_calls_a_mistake_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "bench.py").write_text(EVEN_ONLY)
+    monkeypatch.setattr("qsabench.jobs.check.search._ROUNDS", 0)
+    (trial,) = check("bench.py", "--budget", 600, code=0).trials
+    assert "n=5" in trial.inputs_refused and "n=8" in trial.sizes_checked
 
 
 def test_shards_merge_with_each_other_and_not_with_a_run(trials):

@@ -16,7 +16,7 @@ from qsabench.base.errors import InputError
 from qsabench.base.privacy import scrub
 from qsabench.case.case import Candidate
 from qsabench.case.tolerance import Tolerance
-from qsabench.checks.failure import Failed
+from qsabench.checks.failure import Failed, Failure
 from qsabench.checks.time_limit import TimedOut, time_limit
 from qsabench.jobs.check.sizes import sizes_in
 from qsabench.result.trial import GivenArray, Trial
@@ -124,6 +124,9 @@ def _checked(
         candidate = control if alone else session.sides(case, blank.id)[2]
     except Failed as failed:
         return "refused", failed.failure.ending(blank)
+    except InputError as error:
+        # The search chose these sizes, so they are no mistake of the user's.
+        return "refused", Failure("error", scrub(str(error))).ending(blank)
     if tolerance := setup.tolerance(control, candidate):
         setup = replace(setup, case=replace(setup.case, tolerance=_loosened(tolerance, slack)))
     trial = check_trial(blank, setup, control, candidate, seconds)
