@@ -88,8 +88,8 @@ def block(
         steps = unfused(decoded_matmul, apart=forms[form][1])
         return qsabench.Candidate(built(form, steps), implementation="stock MLX: mx.dequantize, then matmul")
 
-    names, params = (INT8_VARIANTS, {"int8": True}) if int8 else (VARIANTS, {})
-    candidates = {name: qsabench.Deferred(partial(variant, name), params=params) for name in names}
+    names = INT8_VARIANTS if int8 else VARIANTS
+    candidates = {name: qsabench.Deferred(partial(variant, name)) for name in names}
     return qsabench.Case(
         inputs=partial(_inputs, capture, backend),
         control=control,

@@ -76,7 +76,7 @@ def test_int8_stays_near_the_block_and_is_not_called_the_control():
     for _, entry in case.entries():
         candidate = resolve(entry, inputs)
         found = {"y": candidate.fn(*inputs)}
-        assert entry.params == {"int8": True} and not candidate.same_as_control
+        assert not entry.params and not candidate.same_as_control
         assert compare(truth, found, candidate.tolerance).problem is None
         assert compare(truth, found, qsabench.Tolerance(relative_rmse=1e-3)).problem
 
