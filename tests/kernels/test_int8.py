@@ -61,9 +61,12 @@ def test_both_operands_are_rounded_by_the_recipe(width, group):
 
 
 @pytest.mark.parametrize("layer", ["qkv", "out", "fc1", "fc2"])
-def test_a_real_layer_errs_by_under_one_and_a_half_percent(layer):
-    capture = qsabench.load_capture(dtype="float32")
-    x, weight = capture[layer], capture.weight(layer)
+@pytest.mark.parametrize("name", ["sample", "synthetic-h3"])
+def test_a_built_in_layer_errs_by_under_one_and_a_half_percent(name, layer):
+    capture = qsabench.load_capture(name, dtype="float32", **({} if name == "sample" else {"tokens": 64}))
+    x = capture[layer]
+    # The rows of a stand-in weight are all alike, and those of the large capture would take a CPU minutes.
+    weight = capture.weight(layer) if name == "sample" else probe.noise((512, x.shape[1]), x.dtype, seed=0)
     exact = floats(x) @ floats(weight).T
     error = floats(kernels.linear(x, Int8Weight.of(weight))) - exact
     assert 0.005 < np.linalg.norm(error) / np.linalg.norm(exact) < 0.015
