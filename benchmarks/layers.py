@@ -30,7 +30,7 @@ MOST_PRODUCTS = 1.5e12
 
 def shapes() -> list[dict[str, Any]]:
     """The tokens rise evenly on a log scale, and each of the nine kinds of call has its turn."""
-    rng, found = random.Random(1), list[dict[str, Any]]()
+    rng, found = random.Random(2), list[dict[str, Any]]()
     kinds = cycle(product(("", "+swiglu", "+residual"), ("dense", "q4", "q8")))
     while len(found) < SHAPES:
         tokens = round(MOST_TOKENS ** (len(found) / (SHAPES - 1)))

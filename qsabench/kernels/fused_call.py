@@ -57,12 +57,27 @@ class FusedCall:
         # This computes nothing, but raises the error for arguments that do not fit together.
         output = _outline(called(self._definition, zeros), [])
         choice = called(self._choose, zeros)
-        run = on_arrays(choice.function)
+        bare = general = on_arrays(choice.function)
         # MLX's own operations have their rules, except that its quantised matmul has none for mx.vmap.
         if not choice.reason or any(map(is_dataclass, _filled(outline, iter(zeros)))):
-            run = transformable(run, on_arrays(self._definition))
-        # On a GPU, this fuses a fallback's elementwise steps and spares the host. A CPU would compile C++.
-        return _Bound(choice, run if active_backend() == "cpu" else mx.compile(run), output)
+            general = transformable(bare, on_arrays(self._definition))
+        return _Bound(choice, specialised(general, bare, zeros), output)
+
+
+def specialised(general: OnArrays, special: OnArrays, like: Sequence[mx.array]) -> OnArrays:
+    """`general`, except that `special` runs for arrays of these shapes and dtypes outside any transform.
+
+    On a GPU, `special` is compiled, which fuses its elementwise steps and spares the host. A CPU would
+    compile C++. MLX replays that graph, and calls Python again only for other arrays or under a transform.
+    """
+    if active_backend() == "cpu":
+        return general
+    traced = special
+    compiled: OnArrays = mx.compile(lambda arrays: traced(arrays))
+    # Zeros of its own, since the caller's arrays may be under a transform.
+    compiled([mx.zeros(x.shape, x.dtype) for x in like])
+    traced = general
+    return compiled
 
 
 def transformable(function: OnArrays, definition: OnArrays) -> OnArrays:

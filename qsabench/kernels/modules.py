@@ -1,5 +1,7 @@
 """Putting the linear kernels into any `mlx.nn` model, in place."""
 
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -7,39 +9,82 @@ import mlx.nn as nn
 
 from qsabench.base.errors import InputError
 from qsabench.kernels.account import Account, LayerUse
+from qsabench.kernels.fused_call import OnArrays, specialised
 from qsabench.kernels.int8 import GROUPS, Int8Activation, Int8Weight
 from qsabench.kernels.matmul import linear
-from qsabench.kernels.matmul.plain import Activation, Epilogue, QuantizedWeight, Weight, decoded, shape_of
+from qsabench.kernels.matmul.plain import (
+    Activation,
+    Epilogue,
+    QuantizedWeight,
+    Weight,
+    decoded,
+    shape_of,
+)
 
-# Whether a layer's own call is the quickest, by the input's and the weight's form.
-_IS_STOCK: dict[tuple[Any, ...], bool] = {}
+# A quantised weight's bits and group size.
+Packing = tuple[int, int] | None
+
+# What the exact layers run, by their input and weight. Each is right for any arrays, and quick for those.
+_RUNS: dict[Hashable, OnArrays | None] = {}
 _MOST_REMEMBERED = 4096
 
 
 class _Routed(nn.Module):  # type: ignore[misc]
-    """A layer that keeps its parameters, and its own call wherever that is the quickest."""
+    """A layer that keeps its parameters, and MLX's own product wherever that is the quickest."""
 
-    def __call__(self, x: mx.array) -> mx.array:
-        # Decoding a token is bound by the host, so the way to the layer's own call is kept short.
-        form = (x.shape, x.dtype, self["weight"].shape)
-        is_stock = _IS_STOCK.get(form)
-        if is_stock is None:
-            if len(_IS_STOCK) >= _MOST_REMEMBERED:
-                _IS_STOCK.clear()
-            choice = linear.choose(Epilogue.NONE, x, weight_of(self), bias=self.get("bias"))
-            is_stock = _IS_STOCK[form] = choice.implementation == linear.PLAIN
-        if is_stock:
-            y: mx.array = super().__call__(x)
-            return y
-        return linear.linear(x, weight_of(self), bias=self.get("bias"))
+    # Decoding a token is bound by the host, so the size of the last such input is all that a call looks at.
+    _stock_size = -1
+
+    def _by_kernel(self, arrays: list[mx.array], packing: Packing = None) -> mx.array | None:
+        """The output for X and the weight's arrays, or None if MLX's product is to give it."""
+        if "bias" in self:
+            arrays.append(self["bias"])
+        x = arrays[0]
+        key = (x.shape, x.dtype, arrays[1].shape, len(arrays), packing, mx.default_device().type)
+        run = _RUNS.get(key)
+        if run is None and key not in _RUNS:
+            if len(_RUNS) >= _MOST_REMEMBERED:
+                _RUNS.clear()
+            run = _RUNS[key] = _bind(packing, arrays)
+        if run:
+            return run(arrays)[0]
+        self._stock_size = x.size
+        return None
 
 
 class AcceleratedLinear(_Routed, nn.Linear):  # type: ignore[misc]
-    pass
+    def __call__(self, x: mx.array) -> mx.array:
+        weight = self["weight"]
+        if x.size != self._stock_size and (y := self._by_kernel([x, weight])) is not None:
+            return y
+        return mx.addmm(self["bias"], x, weight.T) if "bias" in self else x @ weight.T
 
 
 class AcceleratedQuantizedLinear(_Routed, nn.QuantizedLinear):  # type: ignore[misc]
-    pass
+    def __call__(self, x: mx.array) -> mx.array:
+        weight, scales, biases = self["weight"], self["scales"], self["biases"]
+        if x.size != self._stock_size:
+            y = self._by_kernel([x, weight, scales, biases], (self.bits, self.group_size))
+            if y is not None:
+                return y
+        y = mx.quantized_matmul(x, weight, scales, biases, True, self.group_size, self.bits)
+        return y + self["bias"] if "bias" in self else y
+
+
+def _bind(packing: Packing, like: list[mx.array]) -> OnArrays | None:
+    """A function of X, the weight's arrays and any bias, or None if MLX's product is the quickest."""
+
+    def called(function: Callable[..., Any], arrays: list[mx.array]) -> Any:
+        weight = QuantizedWeight(arrays[1], arrays[2], arrays[3], *packing) if packing else arrays[1]
+        biases = arrays[4:] if packing else arrays[2:]
+        return function(arrays[0], weight, **({"bias": biases[0]} if biases else {}))
+
+    choice = called(partial(linear.choose, Epilogue.NONE), like)
+    if choice.implementation == linear.PLAIN:
+        return None
+    return specialised(
+        lambda arrays: [called(linear.linear, arrays)], lambda arrays: [called(choice.function, arrays)], like
+    )
 
 
 class Int8Linear(nn.Module):  # type: ignore[misc]

@@ -14,10 +14,10 @@ from qsabench.kernels.matmul import linear, plain, routes
 from qsabench.kernels.matmul.plain import Epilogue, QuantizedWeight, Weight
 
 DTYPES = ("bfloat16", "float16", "float32")
-# The shipped table's grid: the kinds of call, outputs, depths and tokens. MLX changes its quantised kernel at
-# 8 tokens. The dense shapes fit the tiles, since those that do not stay stock.
+# The shipped table's grid: the kinds of call, outputs, depths and tokens. It holds shapes that fit the tiles
+# and outlast their launch, since cuda_cost.py leaves those that do not to MLX.
 _GRIDS = (
-    (("q4", "q8"), (1024, 4096, 14336), (1024, 4096), (3, 6, 8, 64, 256, 1024, 4096, 16384)),
+    (("q4", "q8"), (16384,), (8192,), (1, 8, 64, 512)),
     (("dense", "dense+swiglu", "dense+residual"), (5376, 21504), (2048, 7168), (1024, 4181)),
 )
 _CPU_GRIDS = ((("q4",), (256,), (256,), (1, 8, 64)),)

@@ -12,10 +12,11 @@ from mlx.utils import tree_flatten
 import qsabench
 from qsabench import kernels
 from qsabench.kernels import dispatch, modules
-from qsabench.kernels.matmul import routes
+from qsabench.kernels.matmul import linear, routes
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.plain import Epilogue
 from qsabench.kernels.probe import noise
+from tests.kernels.test_linear import register_counting
 from tests.models.tiny import tiny_model
 from tests.models.trials import trials
 
@@ -52,7 +53,7 @@ def table(tmp_path, monkeypatch):
 
 
 def forget():
-    modules._IS_STOCK.clear()
+    modules._RUNS.clear()
     dispatch.forget_choices()
 
 
@@ -110,6 +111,22 @@ def test_a_layer_takes_the_form_that_was_tuned_for_its_rows(table, monkeypatch):
     assert mx.allclose(layer(x), before, atol=1e-5)
     with pytest.raises(pytest.fail.Exception):
         layer(x[:1])
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_layers_of_one_shape_share_a_kernel_and_keep_their_own_weights(bits, has_bias, monkeypatch):
+    monkeypatch.setattr(linear.LAYERS[Epilogue.NONE], "kernels", ())
+    register_counting(Epilogue.NONE, bound := [])
+    stock = nn.Sequential(*(nn.Linear(64, 64, bias=has_bias) for _ in range(3)))
+    if bits:
+        nn.quantize(stock, 32, bits)
+    net, x = copy.deepcopy(stock), noise((2, 3, 64), mx.float32, seed=0)
+    kernels.accelerate(net)
+    assert mx.allclose(net(x), stock(x), atol=1e-5) and len(bound) == 1
+    found, wanted = (mx.grad(lambda x, each=each: each(x).sum())(x) for each in (net, stock))
+    assert mx.allclose(found, wanted, atol=1e-5)
+    assert mx.allclose(mx.vmap(net)(x), stock(x), atol=1e-5)
 
 
 def test_an_epilogue_takes_its_own_entry_or_else_the_bare_products(table):

@@ -23,7 +23,7 @@ from qsabench.kernels import cuda_device
 from qsabench.kernels.attention import cuda as int8_attention
 from qsabench.kernels.int8 import Int8Activation, Int8Weight
 from qsabench.kernels.matmul import cuda as matmul
-from qsabench.kernels.matmul import cuda_linear
+from qsabench.kernels.matmul import cuda_cost
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.plain import NO_EXTRAS, Epilogue, Extras, QuantizedWeight
 from qsabench.kernels.norm import cuda as norm
@@ -78,12 +78,14 @@ def matmul_launches() -> Iterator[tuple[str, Callable[[], None]]]:
 def epilogue_launches() -> Iterator[tuple[str, Callable[[], None]]]:
     """The tiles of the calls for a model. The largest also get all the extras, which cost registers."""
     for epilogue, (kernel, bits) in product(
-        Epilogue, ((matmul.DENSE, None), (matmul.FUSED, 8), (matmul.INT8, None))
+        Epilogue, ((matmul.DENSE, None), (matmul.FUSED, 8), (matmul.FEW_ROWS, 4), (matmul.INT8, None))
     ):
         call = partial(launch_matmul, kernel, dtype=mx.bfloat16, bits=bits, group=64, epilogue=epilogue)
-        configs = cuda_linear.configurations(kernel, epilogue)
+        configs = cuda_cost.configurations(kernel, epilogue)
         # The bare tiles of the other kernels differ from those of their sweeps only in height.
-        for config in configs if epilogue is not Epilogue.NONE or kernel == matmul.INT8 else ():
+        for config in (
+            configs if epilogue is not Epilogue.NONE or kernel in (matmul.INT8, matmul.FEW_ROWS) else ()
+        ):
             yield f"{epilogue.value}-{kernel}-{config.tile[0]}x{config.tile[1]}", partial(call, config)
         extras = Extras(True, epilogue is Epilogue.SWIGLU, 2 if epilogue is Epilogue.RESIDUAL else 0)
         yield f"{epilogue.value}-{kernel}-extras", partial(call, configs[0], extras=extras)

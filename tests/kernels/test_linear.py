@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from qsabench import kernels
-from qsabench.kernels import cuda_device, dispatch
+from qsabench.kernels import cuda_device, dispatch, fused_call, nvrtc
 from qsabench.kernels.dispatch import Kernel
 from qsabench.kernels.int8 import Int8Activation, Int8Weight
-from qsabench.kernels.matmul import cuda, cuda_linear, linear, metal, metal_linear, plain, routes
+from qsabench.kernels.matmul import cuda, cuda_cost, linear, metal, metal_linear, plain, routes
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.plain import Epilogue, Extras
 from qsabench.kernels.probe import check, noise
-from qsabench.suites.layers import compiled
+from qsabench.suites.layers import LayerShape, compiled
 from tests.kernels.test_matmul_cuda import exact_operands, host, needs_gpu, strided, unaligned
 from tests.metal_emulation import emulate
 
@@ -29,8 +29,8 @@ TILES = [
         epilogue, name, bits, config, id=f"{epilogue.value}-{name}-{config.tile[0]}x{config.tile[1]}"
     )
     for epilogue in Epilogue
-    for name, bits in ((cuda.DENSE, None), (cuda.FUSED, 8), (cuda.INT8, "int8"))
-    for config in cuda_linear.configurations(name, epilogue)
+    for name, bits in ((cuda.DENSE, None), (cuda.FUSED, 8), (cuda.FEW_ROWS, 4), (cuda.INT8, "int8"))
+    for config in cuda_cost.configurations(name, epilogue)
 ]
 
 
@@ -167,6 +167,27 @@ def test_grad_jvp_and_vmap_pass_through_a_kernel(epilogue, bits, any_size, unfus
         )
 
 
+def test_a_specialised_function_serves_only_its_own_arrays_outside_any_transform(monkeypatch):
+    monkeypatch.setattr(fused_call, "active_backend", lambda: "cuda")
+    x, traces = mx.ones((2, 2)), []
+
+    def special(arrays):
+        traces.append(arrays)
+        return [mx.stop_gradient(arrays[0])]
+
+    def bound_under_grad(x):
+        runs.append(fused_call.specialised(lambda arrays: [arrays[0] @ arrays[0]], special, [x]))
+        return runs[0]([x])[0].sum()
+
+    runs = []
+    assert (mx.grad(bound_under_grad)(x) == 4).all()
+    (run,) = runs
+    assert (run([x])[0] == 1).all() and (run([2 * x])[0] == 2).all() and len(traces) == 1
+    assert (run([mx.ones((3, 3))])[0] == 3).all() and (run([x.astype(mx.float16)])[0] == 2).all()
+    assert (mx.vmap(lambda x: run([x])[0])(x[None]) == 2).all()
+    assert (mx.jvp(lambda x: run([x]), [x], [x])[1][0] == 4).all()
+
+
 def test_a_gate_for_each_sequence_becomes_a_table(any_size):
     register_counting(Epilogue.RESIDUAL, bound := [])
     x, weight, _, residual = arguments(Epilogue.RESIDUAL, (6, 16, 64), lead=(2,))
@@ -202,7 +223,7 @@ def test_operands_that_do_not_fit_raise_the_error_of_mlx():
 
 def test_the_epilogues_limits_are_explained():
     x, (narrow, *_) = mx.zeros((4, 64), mx.bfloat16), cuda.configurations(8)[cuda.FUSED]
-    weight, wide = mx.zeros((24, 64), mx.bfloat16), cuda_linear.configurations(cuda.DENSE)[0]
+    weight, wide = mx.zeros((24, 64), mx.bfloat16), cuda_cost.configurations(cuda.DENSE)[0]
     assert "multiple of 16" in cuda.unsupported(cuda.DENSE, x, weight, wide, Epilogue.SWIGLU)
     assert "multiple of 8" in cuda.unsupported(cuda.DENSE, x, weight[:20], wide, Epilogue.RESIDUAL)
     assert "32 times" in cuda.unsupported(cuda.DENSE, x, weight[:16], narrow, Epilogue.SWIGLU)
@@ -210,7 +231,7 @@ def test_the_epilogues_limits_are_explained():
 
 @pytest.mark.parametrize(("n", "height"), [(28672, 200), (5376, 168), (21504, 192)])
 def test_the_tile_leaves_no_wave_mostly_idle(n, height):
-    assert cuda_linear.best_config(cuda.DENSE, 4181, n, 132, Epilogue.NONE).tile[0] == height
+    assert cuda_cost.best_config(cuda.DENSE, cuda_cost.ProductShape(4181, n, 64, 132)).tile[0] == height
 
 
 @pytest.mark.parametrize(
@@ -223,19 +244,55 @@ def test_the_tile_leaves_no_wave_mostly_idle(n, height):
     ],
 )
 def test_smaller_weights_get_lower_bands(name, bits, n, walk):
-    assert cuda_linear.best_config(name, 4181, n, 132, Epilogue.NONE, bits).walk == walk
+    assert cuda_cost.best_config(name, cuda_cost.ProductShape(4181, n, 64, 132, bits=bits)).walk == walk
+
+
+@pytest.fixture
+def h100(fresh, monkeypatch, tmp_path):
+    """Choices are made as on an H100 with only the shipped table. What they bind gives zeros."""
+    monkeypatch.setenv("QSABENCH_LAYERS", str(tmp_path / "absent.json"))
+    monkeypatch.setattr(dispatch, "active_backend", lambda: "cuda")
+    monkeypatch.setattr(routes, "device_info", lambda: {"device_name": "NVIDIA H100 80GB HBM3"})
+    monkeypatch.setattr(cuda_device, "hopper_unavailable", lambda: None)
+    monkeypatch.setattr(cuda_device, "multiprocessors", lambda: 132)
+    monkeypatch.setattr(nvrtc, "launcher", lambda *_, **__: None)
+
+
+def runs(layer, tokens, dtype="bfloat16", **options):
+    shape = LayerShape.named(layer, tokens)
+    return linear.choose_afresh(shape.epilogue, *shape.inputs(dtype), **options)
 
 
 @pytest.mark.parametrize(
     ("rows", "is_exact", "is_left"), [(4181, False, False), (520, False, True), (520, True, False)]
 )
-def test_hopper_leaves_dense_shapes_that_fit_no_tile_unless_they_were_tuned(
-    rows, is_exact, is_left, monkeypatch
-):
-    monkeypatch.setattr(cuda_device, "multiprocessors", lambda: 132)
+def test_hopper_leaves_dense_shapes_that_fit_no_tile_unless_they_were_tuned(rows, is_exact, is_left, h100):
     with routes.forced(routes.Route(routes.KERNEL, is_exact=is_exact)):
-        reason = cuda_linear.kernel(Epilogue.NONE).no_gain(mx.zeros((rows, 64)), mx.zeros((5376, 64)))
+        reason = runs("dense:5376x64", rows).reason
     assert reason == ("the tiles would leave much of the GPU idle" if is_left else None)
+
+
+@pytest.mark.parametrize(
+    ("layer", "tokens", "form"),
+    [
+        ("q4:14336x4096", 1, "plain MLX"),
+        ("q4:128256x4096", 1, "CUDA kernel mma_fused"),
+        ("q4+swiglu:1280x1024", 2, "CUDA kernel mma_fused"),
+        ("q8:640x16000", 8, "CUDA kernel mma_fused"),
+        ("q8+residual:5120x1024", 537, "CUDA kernel"),
+        ("q4:14336x4096", 2047, "CUDA kernel"),
+        ("q8:768x19584", 400, "CUDA kernel decode, then MLX's matmul"),
+        ("q8+swiglu:1280x11520", 7944, "CUDA kernel decode, then MLX's matmul, then plain MLX"),
+    ],
+)
+def test_hopper_gives_a_quantised_shape_the_form_that_suits_it(layer, tokens, form, h100):
+    assert runs(layer, tokens).implementation == form
+
+
+def test_hopper_says_why_a_quantised_layer_stays_with_mlx(h100):
+    assert runs("q4:1024x1024", 1).reason == "the product is about as quick as its launch"
+    assert "bfloat16 or float16" in runs("q4:1024x1024", 8, "float32").reason
+    assert runs("q4:1024x1024", 1, bias=mx.zeros(1024, mx.bfloat16)).reason is None
 
 
 @pytest.fixture
@@ -307,7 +364,7 @@ def test_every_tile_on_ragged_shapes(epilogue, name, bits, config):
 def test_the_calls_under_compile(epilogue, bits, dtype, any_size):
     on_hopper()
     given = arguments(epilogue, (150, 272, 96 if bits else 99), bits, dtype, lead=(2,))
-    assert linear.choose(epilogue, *given).implementation == "CUDA kernel"
+    assert linear.choose(epilogue, *given).implementation.startswith("CUDA kernel")
     assert_follows_definition(compiled(CALLS[epilogue], given[1])(*given), epilogue, *given)
 
 
@@ -327,7 +384,7 @@ def test_the_transforms_on_hopper(epilogue, bits, any_size):
 
 
 @needs_gpu
-@pytest.mark.parametrize("bits", [None, "int8"])
+@pytest.mark.parametrize("bits", [None, 4, "int8"])
 @pytest.mark.parametrize("view", [strided, unaligned])
 @pytest.mark.parametrize("epilogue", Epilogue)
 def test_views(epilogue, view, bits, any_size):

@@ -28,9 +28,9 @@ GRID = [
     for kernel, configs in cuda.configurations(bits).items()
     for config in configs
 ]
-KERNELS = [(cuda.DENSE, None), (cuda.DECODE_FIRST, 8), (cuda.FUSED, 8)]
+KERNELS = [(cuda.DENSE, None), (cuda.DECODE_FIRST, 8), (cuda.FUSED, 8), (cuda.FEW_ROWS, 8)]
 DTYPES = [pytest.param(mx.bfloat16, id="bfloat16"), pytest.param(mx.float16, id="float16")]
-SQUARE = TileConfig((128, 128, 64), 8)
+SQUARE, FEW_ROWS = TileConfig((128, 128, 64), 8), TileConfig((16, 32, 128), 8)
 
 
 @pytest.fixture
@@ -71,6 +71,8 @@ def assert_exact(y: mx.array, x: mx.array, weight: Weight) -> None:
 def bound(kernel: str, x: mx.array, weight: Weight, config: TileConfig | None = None) -> cuda.Product:
     if reason := cuda_device.hopper_unavailable():
         pytest.skip(reason)
+    if kernel == cuda.FEW_ROWS:
+        return cuda.bind(kernel, x, weight, config or FEW_ROWS)
     configs = cuda.configurations(weight.bits if isinstance(weight, QuantizedWeight) else None)[kernel]
     return cuda.bind(kernel, x, weight, config or configs[1])
 
@@ -118,6 +120,12 @@ def test_every_accepted_tile_fits_in_shared_memory(bits):
 )
 def test_a_tile_that_does_not_fit_is_explained(config, reason, rng):
     assert reason in cuda.unsupported(cuda.DENSE, *exact_operands(rng, (3, 5, 64), None), config)
+
+
+def test_a_tile_for_few_rows_that_does_not_fit_is_explained(rng):
+    given = cuda.FEW_ROWS, *exact_operands(rng, (3, 5, 64), 4)
+    assert "its K 128" in cuda.unsupported(*given, SQUARE)
+    assert "do not fit" in cuda.unsupported(*given, TileConfig((64, 64, 128), 32))
 
 
 def test_operands_that_do_not_fit_are_explained():
@@ -188,7 +196,7 @@ def test_tiles_outside_the_grid(tile, rng):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("group", cuda.GROUP_SIZES)
 @pytest.mark.parametrize("bits", cuda.BITS)
-@pytest.mark.parametrize("kernel", [cuda.DECODE_FIRST, cuda.FUSED])
+@pytest.mark.parametrize("kernel", [cuda.DECODE_FIRST, cuda.FUSED, cuda.FEW_ROWS])
 def test_quantised_formats(kernel, bits, group, dtype, rng):
     for shape in [(1, 1, group), (257, 131, 67 * group)]:
         x, weight = exact_operands(rng, shape, bits, dtype, group)
@@ -235,7 +243,7 @@ def unaligned(x: mx.array) -> mx.array:
 
 @needs_gpu
 @pytest.mark.parametrize("view", [strided, unaligned])
-@pytest.mark.parametrize(("kernel", "bits"), [*KERNELS, (cuda.FUSED, 4)])
+@pytest.mark.parametrize(("kernel", "bits"), [*KERNELS, (cuda.FUSED, 4), (cuda.FEW_ROWS, 4)])
 def test_views(kernel, bits, view, rng):
     for view_of_x in (True, False):
         x, weight = exact_operands(rng, (45, 139, 96), bits)

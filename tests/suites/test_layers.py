@@ -33,7 +33,7 @@ def test_only_an_h100_takes_its_picks(device, variant, monkeypatch, tmp_path):
     monkeypatch.setenv("QSABENCH_LAYERS", str(tmp_path / "absent.json"))
     monkeypatch.setattr(mx, "device_info", lambda: {"device_name": device})
     assert routes.tuned(Epilogue.SWIGLU, "q4", 12288, 5120, 500).variant == variant
-    assert routes.tuned(Epilogue.SWIGLU, "q4", 12288, 5120, 1).variant == "stock"
+    assert routes.tuned(Epilogue.SWIGLU, "dense", 12288, 5120, 1).variant == "stock"
 
 
 @pytest.mark.parametrize(

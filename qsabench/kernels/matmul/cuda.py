@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from qsabench.kernels import cuda_device
 from qsabench.kernels.int8 import Int8Activation, Int8Weight, unlike_int8
-from qsabench.kernels.matmul import cuda_decode, cuda_launch, cuda_plan
+from qsabench.kernels.matmul import cuda_decode, cuda_launch, cuda_mma, cuda_plan
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.cuda_plan import OperandFormat
 from qsabench.kernels.matmul.plain import (
@@ -28,6 +28,7 @@ DENSE = "wgmma"
 DECODE_FIRST = "decode_then_wgmma"
 FUSED = "wgmma_fused"
 INT8 = "wgmma_int8"
+FEW_ROWS = "mma_fused"
 
 BITS = (4, 8)
 GROUP_SIZES = (32, 64, 128)
@@ -55,9 +56,17 @@ def unsupported(
     return (
         _unsupported_operands(kernel, x, weight)
         or _unsupported_epilogue(weight, epilogue)
-        or cuda_plan.unsupported_tile(config, _tile_format(kernel, x, weight), epilogue)
+        or unsupported_tile(kernel, config, _format(x, weight), epilogue)
         or cuda_device.hopper_unavailable()
     )
+
+
+def unsupported_tile(
+    kernel: str, config: TileConfig, storage: OperandFormat, epilogue: Epilogue
+) -> str | None:
+    if kernel == FEW_ROWS:
+        return cuda_mma.unsupported_tile(config)
+    return cuda_plan.unsupported_tile(config, _tile_format(kernel, storage), epilogue)
 
 
 def bind(
@@ -76,9 +85,13 @@ def bind(
     if reason := unsupported(kernel, x, weight, config, epilogue):
         raise ValueError(f"{kernel} cannot run: {reason}")
     m, (n, k) = x.shape[0], shape_of(weight)
-    plan = cuda_plan.plan(config, _tile_format(kernel, x, weight), epilogue, extras)
-    multiply = cuda_launch.bind(plan, config.walk, m, n, k)
-    inputs = _inputs(kernel, _format(x, weight), n, k, plan.tile_n)
+    storage = _format(x, weight)
+    if kernel == FEW_ROWS:
+        multiply = cuda_mma.bind(storage, config, epilogue, extras, m, n, k)
+    else:
+        plan = cuda_plan.plan(config, _tile_format(kernel, storage), epilogue, extras)
+        multiply = cuda_launch.bind(plan, config.walk, m, n, k)
+    inputs = _inputs(kernel, storage, n, k, config.tile[1])
     bound = _layout(x, weight)
     if epilogue is Epilogue.RESIDUAL:
         bound += [((extras.gates, n) if extras.gates else (n,), x.dtype), ((m, n), x.dtype)]
@@ -100,7 +113,7 @@ def bind(
 def _inputs(
     kernel: str, storage: OperandFormat, n: int, k: int, tile_n: int
 ) -> Callable[[Any, Any], tuple[mx.array, ...]]:
-    """The function that turns X and a weight into the first arrays that wgmma.cu takes."""
+    """The function that turns X and a weight into the first arrays that the kernel takes."""
     if kernel == FUSED:
         tabulate = cuda_decode.bind_scales(storage, n, k, tile_n)
         return lambda x, weight: (x, weight.packed, tabulate(weight))
@@ -109,7 +122,7 @@ def _inputs(
         return lambda x, weight: (x, decode(weight))
     if kernel == INT8:
         return lambda x, weight: (x.codes, weight.codes, x.scales, weight.scales)
-    return lambda x, weight: (x, weight)
+    return lambda x, weight: (x, *arrays_of(weight))
 
 
 def _grid(tiles: tuple[tuple[int, int, int], ...], tile_k: int = cuda_plan.TILE_K) -> tuple[TileConfig, ...]:
@@ -126,16 +139,16 @@ def _format(x: Activation, weight: Weight) -> OperandFormat:
     return OperandFormat(x.dtype, int8=isinstance(weight, Int8Weight))
 
 
-def _tile_format(kernel: str, x: Activation, weight: Weight) -> OperandFormat:
+def _tile_format(kernel: str, storage: OperandFormat) -> OperandFormat:
     """The format in which the weights reach the tiled kernel."""
-    return OperandFormat(x.dtype) if kernel == DECODE_FIRST else _format(x, weight)
+    return OperandFormat(storage.dtype) if kernel == DECODE_FIRST else storage
 
 
 def kernels_for(weight: Weight) -> list[str]:
     """The kernels that take weights of this kind."""
     if isinstance(weight, Int8Weight):
         return [INT8]
-    return list(configurations(weight.bits if isinstance(weight, QuantizedWeight) else None))
+    return [FEW_ROWS, DECODE_FIRST, FUSED] if isinstance(weight, QuantizedWeight) else [DENSE]
 
 
 def _unsupported_operands(kernel: str, x: Activation, weight: Weight) -> str | None:

@@ -101,16 +101,11 @@ class TilePlan:
             "SHARED_BYTES": self.shared_bytes,
             "REGISTERS": registers,
             "LOADER_REGISTERS": loader_registers,
-            "SWIGLU": self.epilogue is Epilogue.SWIGLU,
-            "RESIDUAL": self.epilogue is Epilogue.RESIDUAL,
             "INT8": self.storage.int8,
-            "BIAS": self.extras.bias,
-            "VALUE_FIRST": self.extras.value_first,
-            "INDEXED": self.extras.gates > 0,
         }
-        macros |= wgmma_macros(self.storage, self.tile_m)
-        files = [Path(__file__).with_name(name) for name in ("numbers.cuh", "hopper.cuh", "wgmma.cu")]
-        return Program.of(files, macros)
+        macros |= epilogue_macros(self.epilogue, self.extras) | wgmma_macros(self.storage, self.tile_m)
+        names = ("numbers.cuh", "epilogue.cuh", "hopper.cuh", "wgmma.cu")
+        return Program.of([Path(__file__).with_name(name) for name in names], macros)
 
 
 def unsupported_tile(
@@ -190,6 +185,16 @@ def _spare_registers(config: TileConfig, storage: OperandFormat, epilogue: Epilo
     sums = config.tile[0] * config.tile[1] // (32 * config.simdgroups)
     spare = REGISTERS[config.simdgroups][0] - working - sums
     return min(spare - RESIDUAL_REGISTERS, HELD_BESIDE_RESIDUAL) if epilogue is Epilogue.RESIDUAL else spare
+
+
+def epilogue_macros(epilogue: Epilogue, extras: Extras) -> dict[str, str | int]:
+    return {
+        "SWIGLU": epilogue is Epilogue.SWIGLU,
+        "RESIDUAL": epilogue is Epilogue.RESIDUAL,
+        "BIAS": extras.bias,
+        "VALUE_FIRST": extras.value_first,
+        "INDEXED": extras.gates > 0,
+    }
 
 
 def wgmma_macros(storage: OperandFormat, width: int) -> dict[str, str]:

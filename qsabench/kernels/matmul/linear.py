@@ -164,7 +164,7 @@ def _example(epilogue: Epilogue, for_int8: bool, kernel: object) -> tuple[Any, .
     x, weight, *operands = (noise(shape, mx.bfloat16, seed) for seed, shape in enumerate(shapes))
     if for_int8:
         return Int8Activation.of(x), Int8Weight.of(weight), *operands
-    return x, QuantizedWeight.of(weight, 8) if kernel is _DECODING else weight, *operands
+    return x, QuantizedWeight.of(weight, 8) if kernel in _QUANTISED[epilogue] else weight, *operands
 
 
 def _operator(epilogue: Epilogue, for_int8: bool) -> Operator[..., Layer]:
@@ -172,14 +172,14 @@ def _operator(epilogue: Epilogue, for_int8: bool) -> Operator[..., Layer]:
     operator: Operator[..., Layer] = Operator(
         name, partial(_stock, epilogue), partial(_example, epilogue, for_int8)
     )
-    decoding = [_DECODING] if epilogue is Epilogue.NONE and not for_int8 else []
+    quantised = [] if for_int8 else _QUANTISED[epilogue]
     operator.register(
-        cuda_linear.kernel(epilogue, for_int8), *decoding, metal_linear.kernel(epilogue, for_int8)
+        cuda_linear.kernel(epilogue, for_int8), *quantised, metal_linear.kernel(epilogue, for_int8)
     )
     return operator
 
 
-_DECODING = cuda_linear.decoding_kernel()
+_QUANTISED = {epilogue: cuda_linear.quantised_kernels(epilogue) for epilogue in Epilogue}
 # Each is chosen for its function's arguments, as `_folded` gives them.
 LAYERS = {epilogue: _operator(epilogue, for_int8=False) for epilogue in Epilogue}
 INT8_LAYERS = {epilogue: _operator(epilogue, for_int8=True) for epilogue in Epilogue}

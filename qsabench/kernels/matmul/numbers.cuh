@@ -41,6 +41,12 @@ INLINE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   return pair;
 }
 
+// (word & mask) | others in one instruction. With two constants, the compiler takes two.
+INLINE u32 masked_or(u32 word, u32 mask, u32 others) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(others));
+  return word;
+}
+
 // The forms that flush subnormals are one instruction each.
 INLINE float silu(float gate) {
   constexpr float LOG2_E = 1.4426950408889634f;
@@ -71,7 +77,7 @@ struct Affine {
   INLINE u32 decode(u32 codes) const {
     constexpr u32 EXPONENT = SUBNORMAL ? 0 : both(UNIT_STEP);
     const u32 placed =
-        BITS == 8 ? __byte_perm(codes, EXPONENT, 0x5150) : (codes * 0x1001u & both(0xf)) | EXPONENT;
+        BITS == 8 ? __byte_perm(codes, EXPONENT, 0x5150) : masked_or(codes * 0x1001u, both(0xf), EXPONENT);
     const u32 values =
         SUBNORMAL ? multiply_pairs(placed, both(TWO_TO_127)) : subtract_pairs(placed, EXPONENT);
     return multiply_add_pairs(values, __byte_perm(word, 0, 0x1010), __byte_perm(word, 0, 0x3232));

@@ -23,7 +23,7 @@ from qsabench.tables.lookup import Pick, lookup
 
 # MLX's own product, as the weight is stored or after `mx.dequantize`.
 STOCK, DEQUANTIZE = "stock", "dequantize"
-# The back end's layer kernel with a tile of its own choice, and our decoding followed by MLX's product.
+# The back end's own choice of a kernel and a tile, and our decoding followed by MLX's product.
 KERNEL, DECODE = "kernel", "decode"
 
 SHIPPED = Path(__file__).with_name("table.json")

@@ -8,10 +8,8 @@
 // With INT8, both operands are 8-bit integers with a scale for each row. They are copied as if each pair of
 // them were one 16-bit element, so `k` counts pairs, and only the instruction and the scaling differ.
 //
-// With BIAS, the product includes a number for each row of W. Two epilogues may follow. With SWIGLU, one half
-// of W gives gates and the other values. A tile takes the same rows of both, so that one thread has both sums,
-// and Y = silu(gate) * value is half as wide. With RESIDUAL, Y = residual + gate * product. The gate is one
-// row, or with INDEXED a table from which each row of Y picks its own.
+// epilogue.cuh says what may follow the product. With SWIGLU, a tile takes the same rows of both halves of W,
+// so that one thread has both sums.
 //
 // Tensor maps are made on the device, in a scratch output, because MLX has no addresses while it builds a
 // graph. A finished tile waits in spare registers, and is stored while the next one is multiplied.
@@ -32,7 +30,6 @@ constexpr int TILE_K = 64;
 constexpr int SLICES = TILE_K / 16;
 constexpr int SLABS = TILE_N / (16 * WARPS);
 // The columns of Y in a tile, and in a warp's share of it.
-constexpr int HALVES = SWIGLU ? 2 : 1;
 constexpr int TILE_COLUMNS = TILE_N / HALVES, WARP_COLUMNS = TILE_COLUMNS / WARPS;
 
 // A stage holds a step of W and of X. For quantised weights it also has rows of the table of scales.cu.
@@ -63,32 +60,6 @@ static_assert(!SWIGLU || FUSED || SLABS == 2);
 struct Maps {
   TensorMap x, w, y;
 };
-
-// Y is m by n, in rows of `width`. The residual has the same layout.
-struct Output {
-  u16* y;
-  const u16 *gate, *residual;
-  int m, n, width;
-
-  INLINE u64 at(int row, int column) const { return static_cast<u64>(row) * width + column; }
-};
-
-// Where the notes come from. `picks` has a row of the gates for each row of Y.
-struct Factors {
-  const float *x_scales, *w_scales;
-  const u16* bias;
-  const int* picks;
-  int gates;
-
-  // A negative pick counts from the end, as in mx.take. One out of range must not read past the table.
-  INLINE u32 pick(u64 row) const {
-    const int given = picks[row];
-    return min(max(given < 0 ? given + gates : given, 0), gates - 1);
-  }
-};
-
-// The first row of W's gates (half 0) or values (half 1).
-INLINE int start_of(int half, int n) { return (VALUE_FIRST ? 1 - half : half) * n; }
 
 // A tile's first row and column in Y.
 struct Corner {
@@ -468,26 +439,17 @@ INLINE void multiply_unaligned(const u16* x, const void* w, ScaleTable table, co
                                const Output& out, int k) {
   const u64 threads = u64{gridDim.x} * blockDim.x, outputs = static_cast<u64>(out.m) * out.n;
   for (u64 output = blockIdx.x * blockDim.x + threadIdx.x; output < outputs; output += threads) {
-    const u64 row = output / out.n, column = output % out.n, at = out.at(row, column);
-    const auto product = [&](int half) {
+    const u64 row = output / out.n, column = output % out.n;
+    store_finished(out, factors, row, column, [&](int half) {
       const u64 w_row = start_of(half, out.n) + column;
-      float sum = dot(x + row * k, w, table, w_row, k);
-      if (INT8) sum = sum * factors.x_scales[row] * factors.w_scales[w_row];
-      return BIAS ? sum + widen(factors.bias[w_row]) : sum;
-    };
-    u32 rounded = round_pair(SWIGLU ? silu(product(0)) * product(1) : product(0), 0.0f);
-    if constexpr (RESIDUAL) {
-      const u16 gate = out.gate[out.at(INDEXED ? factors.pick(row) : 0, column)];
-      rounded = multiply_add_pairs(gate, rounded, out.residual[at]);
-    }
-    out.y[at] = rounded;
+      const float sum = dot(x + row * k, w, table, w_row, k);
+      return INT8 ? sum * factors.x_scales[row] * factors.w_scales[w_row] : sum;
+    });
   }
 }
 
-INLINE bool unaligned(const void* array) { return reinterpret_cast<u64>(array) % 16; }
-
-// The arrays that this variant of the kernel does not take. A parameter of the same name hides each.
-constexpr decltype(nullptr) scales{}, x_scales{}, w_scales{}, gate{}, residual{}, bias{}, picks{};
+// Hidden by the parameter of a kernel for quantised weights.
+constexpr decltype(nullptr) scales{};
 
 // Y is m by n. Rows of X, W and Y are whole multiples of 16 bytes, and with an epilogue `y_width` is n.
 // `all_maps` is scratch, with an entry for each block.
