@@ -4,7 +4,7 @@
 // many small blocks. A block takes TILE_M rows of X and TILE_N of W. Its warps share K, and add up at the end.
 //
 // W is operand A of the tensor cores, decoded in registers. A product may take K in any order that both
-// operands agree on, so each lane reads a run of neighbouring weights, and the same run of X, straight from memory.
+// operands agree on, so each lane reads a run of neighbouring weights, and the same run of X, from memory.
 
 // A run lies within one group. Four lanes read neighbouring runs, and eight such quads read different rows.
 constexpr int RUN = 32, RUN_WORDS = RUN * BITS / 32, QUAD = 4, QUADS = 8;
@@ -45,7 +45,7 @@ INLINE void load_piece(u32* words, const void* from) {
   }
 }
 
-// The two codes that start at this bit. Choosing bytes takes one instruction, where a shift and a mask take two.
+// The two codes that start at this bit. Choosing bytes takes one instruction, and a shift and a mask two.
 INLINE u32 codes_at(u32 word, int bit) {
   return __byte_perm(word, 0, BITS == 4 ? 0x4440 + bit / 8 : 0x4410 + bit / 8 * 0x11);
 }
