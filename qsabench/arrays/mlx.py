@@ -1,8 +1,6 @@
 """The adapter for MLX."""
 
 import copy
-import io
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -17,7 +15,7 @@ from numpy.typing import NDArray
 from qsabench.arrays.library import GPU_CACHE_BYTES, POISON, Array, Library, OnOutputs, Setting
 from qsabench.arrays.mlx_compile import compiles
 from qsabench.arrays.mlx_config import WatchedConfig
-from qsabench.arrays.mlx_order import InOrder
+from qsabench.arrays.mlx_order import InOrder, waiting_operations
 from qsabench.arrays.mlx_streams import OwnStreams
 
 # A float32 sum stops growing at 2**24 terms, so the device adds short rows and the host adds those.
@@ -67,10 +65,7 @@ class MlxArrays(Library):
         return list(cast(Any, mx.random).state[0].tolist())
 
     def unstarted_work(self, array: Array) -> dict[str, str]:
-        # MLX has no other way to ask. Only work that still has to be done stands in an array's graph.
-        graph = io.StringIO()
-        mx.export_to_dot(graph, array)
-        return dict(re.findall(r'(\d+) \[label ="(\w+)', graph.getvalue()))
+        return waiting_operations(array)
 
     @contextmanager
     def traced(self) -> Iterator[None]:

@@ -41,6 +41,12 @@ class InOrder:
         self._reader = _reader_of(outputs[self._places[len(outputs)]]) if outputs else None
 
 
+def waiting_operations(array: mx.array) -> dict[str, str]:
+    """The name of each operation that `array` still waits for, by its address. Only MLX's drawing tells."""
+    mx.export_to_dot(graph := io.StringIO(), array)
+    return dict(re.findall(r'(\d+) \[label ="(\w+)', graph.getvalue()))
+
+
 def _in_one_buffer() -> AbstractContextManager[object]:
     """MLX encodes the reader last, so it would not hold back the earlier buffers of a long call."""
     # MLX 0.32.4 fixes these limits when it starts.
@@ -49,8 +55,7 @@ def _in_one_buffer() -> AbstractContextManager[object]:
 
 def _last_computed(outputs: Sequence[mx.array]) -> int:
     for place in reversed(range(len(outputs))):
-        mx.export_to_dot(graph := io.StringIO(), outputs[place])
-        if not all(map(_VIEW.fullmatch, re.findall(r'label ="(\w+)', graph.getvalue()))):
+        if not all(map(_VIEW.fullmatch, waiting_operations(outputs[place]).values())):
             return place
     return len(outputs) - 1
 

@@ -47,26 +47,23 @@ def modules_to_spare(
                 return False
         return _has_room([judged(spared, seed) for seed in tried], tolerance)
 
-    low, high = 0, len(ranked)
-    while low < high:
-        middle = (low + high) // 2
-        if (yield from is_enough(middle, seeds[:1])):
-            high = middle
-        else:
-            low = middle + 1
+    def fewest(low: int, high: int, tried: Sequence[int]) -> Generator[SearchStep, None, int]:
+        while low < high:
+            middle = (low + high) // 2
+            if (yield from is_enough(middle, tried)):
+                high = middle
+            else:
+                low = middle + 1
+        return high
+
+    low = high = yield from fewest(0, len(ranked), seeds[:1])
     # The other seeds mostly need few more, so the steps start small.
     stride = 1
     while not (yield from is_enough(high, seeds)):
         if high == len(ranked):
             return None
         low, high, stride = high + 1, min(high + stride, len(ranked)), 2 * stride
-    while low < high:
-        middle = (low + high) // 2
-        if (yield from is_enough(middle, seeds)):
-            high = middle
-        else:
-            low = middle + 1
-    return list(ranked[:high])
+    return list(ranked[: (yield from fewest(low, high, seeds))])
 
 
 def _has_room(found: Sequence[Numerics], tolerance: Tolerance) -> bool:

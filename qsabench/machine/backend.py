@@ -71,8 +71,8 @@ def require_backend() -> None:
         if sys.platform != "darwin":
             commands = (
                 "  pip install 'mlx[cpu]'       # any Linux machine\n"
-                "  pip install 'mlx[cuda13]' 'cupti-python==13.*' 'cuda-bindings==13.*' nvidia-ml-py"
-                "  # an NVIDIA GPU\n"
+                "  pip install 'mlx[cuda13]' 'cupti-python==13.*' 'cuda-bindings==13.*' cuda-core"
+                " nvidia-ml-py  # an NVIDIA GPU\n"
                 "These are qsabench's extras 'cpu' and 'cuda'. Install only one of them."
             )
         raise InputError(f"MLX has no back end here ({error}). Install one:\n{commands}") from None

@@ -140,7 +140,7 @@ def find_modules(model: Any, pattern: str, where: str) -> dict[str, Any]:
 
 
 def ambiguous(pattern: str, paths: Collection[str], where: str) -> InputError:
-    listed = ", ".join(islice(paths, _MOST_LISTED)) + ", ..." * (len(paths) > _MOST_LISTED)
+    listed = ", ".join(islice(paths, _MOST_LISTED)) + (", ..." if len(paths) > _MOST_LISTED else "")
     return InputError(f"{where}: {pattern!r} fits several modules. Give a full path, such as: {listed}")
 
 
