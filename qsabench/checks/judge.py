@@ -228,15 +228,11 @@ class Judge:
                     truth = self.attempts.run(self._reference, expected.variation)
                     expected.truth = None if other_structure(ours, truth, any_precision=True) else truth
             found = by(self._tolerance_for(expected, self._sensitivity(expected, ours)))
-        if (
-            found.problem
-            and kind is Kind.EDGE
-            and not self._reference
-            and (wide := self._wider(expected, ours))
-        ):
-            # At an edge, it may be the control that overflows or cancels.
+        # It may be the control that overflows at an edge, or loses digits in a long sum.
+        may_appeal = found.problem and not self._reference and (kind is Kind.EDGE or not self.tolerance)
+        if may_appeal and (wide := self._wider(expected, ours)):
             appeal = compare(wide, theirs, self._tolerance_for(expected), inputs=self._floats, kind=kind)
-            found = found if appeal.problem else appeal
+            found = found if appeal.problem else replace(found, problem=None)
         is_by_default = not (self.tolerance or self._reference or kind is Kind.EDGE)
         if found.problem or found.equal_fraction == 1 or not is_by_default:
             return found

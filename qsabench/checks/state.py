@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from qsabench.arrays import Array, is_float, library_of, share_memory, snapshot
-from qsabench.arrays.chunks import blocks, library_for
+from qsabench.arrays.chunks import blocks, library_for, pieces
 from qsabench.arrays.fingerprint import quick_summary
 from qsabench.arrays.walk import Leaves, Place, Role, state_leaves
 from qsabench.arrays.writing import try_assign
-from qsabench.checks.difference import extent
 from qsabench.checks.failure import fail
 from qsabench.checks.precision import precision_of
 from qsabench.checks.structure import alike
@@ -47,7 +46,7 @@ class StateChange:
         self.changed = self._changed_in(final)
         # A counter is no work, and nor are zeros, which is what a cleared gradient may be.
         arrays = (at for at in final if at in self.changed and (final[at].ndim or is_float(final[at])))
-        self.stored = [place for place in arrays if extent(final[place]).largest]
+        self.stored = [place for place in arrays if _has_values(final[place])]
         # A step clears its gradients itself, and one that does not fails to repeat.
         written = {at: x for at, x in self._shared.items() if at in self.changed and not at.is_gradient}
         self._shared, following = {}, new_state() if written else {}
@@ -113,6 +112,12 @@ def _other_update(before: Array, expected: Array, found: Array) -> str | None:
     if error > _OFF * change + min(precision_of(expected).step * size / 2, _MOST_ROUNDING * change):
         return f"is off by {error / change:.2g} times what the steps change"
     return None
+
+
+def _has_values(array: Array) -> bool:
+    """Whether any element is finite and not zero."""
+    xp = (library := library_for([array])).xp
+    return any(((piece != 0) & xp.isfinite(piece)).any() for _, (piece,) in pieces([array], library))
 
 
 def _digests(leaves: Leaves) -> dict[Place, object]:

@@ -204,6 +204,13 @@ def test_a_candidate_may_be_right_where_the_control_overflows(xp):
         assert narrow_on(trial_of(norm_in(xp.float32), naive, half))
 
 
+def test_a_sum_that_is_better_than_the_controls_passes_unless_a_tolerance_is_stated():
+    sides, x = (lambda x: x.cumsum(-1)[:, -1], lambda x: x.sum(-1)), np.tile(POSITIVE[:2], 4096)
+    trial = trial_of(*sides, x)
+    assert (trial.status, trial.relative_rmse > 5e-5) == ("ok", True)
+    assert trial_of(*sides, x, tolerance=Tolerance(relative_rmse=1e-5)).status == "mismatch"
+
+
 def test_a_special_value_counts_only_where_the_control_gives_it_a_meaning():
     masked = trial_of(softmax, lambda x: softmax(x + x * 0), X, wide=True)
     assert masked.counterexample.input == "inputs[0] with -inf"
