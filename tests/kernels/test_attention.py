@@ -57,15 +57,24 @@ def test_the_error_on_real_activations():
     assert error(int8_attention(*given, causal=True), exact(*given, causal=True)) < 0.01
 
 
+UNEVEN = 1 + 7 * (mx.arange(128) % 8 == 0)
+# As in a language model, a few tokens with small values take most of the weight.
+SINKS = (mx.arange(700) % 150 == 4)[:, None, None]
 # What is done to normal values, and the relative RMSE that is allowed.
 VALUES = {
     "normal": (lambda q, k, v: (q, k, v), 0.017),
     "keys with a shared offset": (lambda q, k, v: (q, k + 30 * k[0], v), 0.017),
     "values with a shared offset": (lambda q, k, v: (q, k, v + 30), 0.003),
+    "queries with a shared offset": (lambda q, k, v: (q + 3 * q[0], k, v), 0.02),
     "an outlying channel in the keys": (
         lambda q, k, v: (q / 4, k * (1 + 39 * (mx.arange(128) == 7)), v),
-        0.025,
+        0.02,
     ),
+    "channels that are large in the keys and small in the queries": (
+        lambda q, k, v: (q / UNEVEN, k * UNEVEN, v),
+        0.02,
+    ),
+    "sinks": (lambda q, k, v: (q + 0.5, k * ~SINKS + 1.1 * SINKS, v * (1 - 0.95 * SINKS)), 0.03),
     "mostly zero values": (lambda q, k, v: (q, k, v * (mx.abs(v) > 2.5)), 0.017),
     "peaked scores": (lambda q, k, v: (4 * q, k, v), 0.03),
     "scores that keep rising": (
@@ -83,6 +92,12 @@ def test_the_error(kind):
     change, limit = VALUES[kind]
     given = [x.astype(mx.bfloat16) for x in change(*operands(48, 700))]
     assert error(int8_attention(*given), exact(*given)) < limit
+
+
+def test_one_huge_query_does_not_spoil_the_others():
+    q, k, v = operands(32, 200)
+    q[7] *= 1e4
+    assert error(int8_attention(q, k, v)[8:], exact(q[8:], k, v)) < 0.017
 
 
 def test_sums_keep_their_precision_over_40000_keys():
@@ -118,6 +133,29 @@ def test_a_value_that_has_no_code_shows_in_its_own_head(place, value):
     given[place][3, 1, 9] = value
     found = floats(int8_attention(*given))
     assert np.isfinite(found[:, 0]).all() and not np.isfinite(found[3, 1, 9])
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_without_a_mask_it_stays_in_its_query_or_its_four_channels(value):
+    q, k, v = operands(32, 150)
+    expected = exact(q, k, v)
+    q[3, 0, 40] = v[70, 0, 9] = value
+    found = int8_attention(q, k, v)
+    spoilt = (np.arange(32) == 3)[:, None, None] | (np.arange(128) // 4 == 2)
+    assert np.array_equal(~np.isfinite(floats(found)), spoilt)
+    assert error(mx.where(mx.array(spoilt), 0, found), expected * ~spoilt) < 0.017
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+@pytest.mark.parametrize("place", [1, 2], ids=OPERANDS[1:])
+def test_under_the_causal_mask_it_reaches_back_only_to_the_start_of_its_32_keys(place, value):
+    given = operands(192, 192)
+    expected = exact(*given, causal=True)
+    # This token is one of the sample.
+    given[place][165, 0, 9] = value
+    found = int8_attention(*given, causal=True)
+    assert error(found[:160], expected[:160]) < 0.017
+    assert not np.isfinite(floats(found[165:, 0, 9])).any()
 
 
 # ---- the call ----
@@ -202,7 +240,9 @@ def assert_follows_definition(q, k, v, preparation, causal, call=int8_attention)
     with mx.stream(mx.cpu):
         expected = floats(plain.attention(q, k, v, preparation, q.shape[3] ** -0.5, causal))
     # The two differ where a last bit tips a rounding, by about a tenth of the error that they share.
-    assert np.linalg.norm(found - expected) < 3e-3 * np.linalg.norm(expected)
+    # Rounding both outputs to bfloat16 magnifies that.
+    limit = 2.5e-3 if q.dtype == mx.bfloat16 else 1.5e-3
+    assert np.linalg.norm(found - expected) < limit * np.linalg.norm(expected)
     assert np.abs(found - expected).max() < 0.02 * np.abs(expected).max()
 
 
@@ -244,9 +284,12 @@ def test_the_kernel_reads_any_strides(view):
 
 
 @needs_hopper
-def test_the_kernel_gives_the_same_bits_with_many_blocks_in_flight():
-    given = operands(2000, 2000, 56, 56)
-    first, *others = (int8_attention(*given, causal=True) for _ in range(5))
+@pytest.mark.parametrize(("causal", "keys"), [(True, 2000), (False, 1100), (False, 512)])
+def test_the_kernel_gives_the_same_bits_with_many_jobs_in_flight(causal, keys):
+    """Without the mask, each block of the kernel takes several jobs."""
+    given = operands(keys, keys, 56, 56, batch=(2,))
+    first, *others = (int8_attention(*given, causal=causal) for _ in range(5))
     assert all(mx.array_equal(first, other) for other in others)
-    last_head = [x[:, -1:] for x in given]
-    assert error(first[:, -1:], exact(*last_head, causal=True)) < 0.017
+    for sequence, head in [(0, 0), (0, 50), (1, 55)]:
+        alone = [x[sequence, :, head : head + 1] for x in given]
+        assert error(first[sequence, :, head : head + 1], exact(*alone, causal=causal)) < 0.017

@@ -1,5 +1,6 @@
-"""8-bit attention on NVIDIA Hopper GPUs, in three launches: survey.cu, quantise.cu and attend.cu."""
+"""8-bit attention on Hopper GPUs, in four launches: survey.cu, quantise.cu, values.cu and attend.cu."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -18,15 +19,16 @@ Attend = Callable[[mx.array, mx.array, mx.array, Preparation], mx.array]
 Launch = Callable[..., list[mx.array]]
 
 WIDTHS = (64, 128)
-# The groups of four warps in a block of attend.cu, with 64 queries each, and the tiles that it holds.
-GROUPS, STAGES = 3, 4
-BLOCK_QUERIES = 64 * GROUPS
-# As in operands.cuh.
-HEADS_PER_BLOCK, RANGE_PARTS = 2, 8
+# The tiles that a block of attend.cu holds.
+STAGES = 4
+# As in codes.cuh and operands.cuh.
+QUERY_BLOCK, HEADS_PER_BLOCK, RANGE_PARTS = 192, 2, 8
 
 _FOLDER = Path(__file__).parent
 _CONSTANTS = ("q_norm", "k_norm", "cos_table", "sin_table")
-_SLOT_BYTES = 32
+_TERMS_BYTES, _KEY_GROUP_BYTES = 16, 48
+# For each width, the most blocks of quantise.cu that a multiprocessor holds without spilling registers.
+_QUANTISE_BLOCKS = {64: 5, 128: 3}
 
 
 def unsupported(
@@ -50,91 +52,110 @@ def bind(
     q: mx.array, k: mx.array, v: mx.array, preparation: Preparation, scale: float, causal: bool
 ) -> Attend:
     """Fix the launches for operands like these, at any strides, and for a preparation of this form."""
-    survey, quantise = _bind_quantising(q, k, preparation, scale)
+    survey, quantise, values = _bind_quantising(q, k, preparation, scale, causal)
     attend = _bind_attend(q, k, causal)
 
     def run(q: mx.array, k: mx.array, v: mx.array, preparation: Preparation) -> mx.array:
         constants = prepare.constant_arrays(preparation, q.dtype)
-        return attend(inputs=quantise(q, k, v, *constants, *survey(k, v, *constants)))[0]
+        centrings, ranges = survey(q, k, v, *constants)
+        q_blocks, k_codes, k_extras = quantise(q, k, *constants, centrings)
+        return attend(inputs=[q_blocks, k_codes, *values(v, centrings, ranges, k_extras)])[0]
 
     return run
 
 
-def _bind_quantising(q: mx.array, k: mx.array, preparation: Preparation, scale: float) -> list[Launch]:
-    """The launches of survey.cu and quantise.cu. The second gives the operands that codes.cuh describes."""
+def _bind_quantising(
+    q: mx.array, k: mx.array, preparation: Preparation, scale: float, causal: bool
+) -> list[Launch]:
+    """The launches before attend.cu. Their outputs are bytes, which codes.cuh and operands.cuh describe."""
     (batch, queries, heads, width), (_, keys, key_heads, _) = q.shape, k.shape
     template = [
         *prepare.step_constants(preparation, q.dtype, width).items(),
         ("Q_HEADS", heads),
         ("K_HEADS", key_heads),
-        ("Q_BLOCK", BLOCK_QUERIES),
-        ("SCALE_BITS", float_bits(scale)),
+        ("CAUSAL", causal),
+        ("SCALE_BITS", float_bits(scale * math.log2(math.e))),
     ]
-    rows, tiles = ceil_div(queries, BLOCK_QUERIES) * BLOCK_QUERIES, ceil_div(keys, KEY_TILE)
+    blocks, tiles = ceil_div(queries, QUERY_BLOCK), ceil_div(keys, KEY_TILE)
     pairs, key_pairs = ceil_div(heads, HEADS_PER_BLOCK), ceil_div(key_heads, HEADS_PER_BLOCK)
 
-    def launch(
-        name: str, inputs: Sequence[str], outputs: Mapping[str, tuple[int, ...]], blocks: int
-    ) -> Launch:
+    def launch(name: str, inputs: Sequence[str], outputs: Mapping[str, tuple[int, ...]], jobs: int) -> Launch:
         return fixed_launch(
-            _kernel(name, tuple(inputs), tuple(outputs)),
+            _kernel(name, tuple(inputs), tuple(outputs), width),
             template=template,
-            grid=(batch * blocks * 2 * width, 1, 1),
+            grid=(batch * jobs * 2 * width, 1, 1),
             threadgroup=(2 * width, 1, 1),
             output_shapes=[(batch, *shape) for shape in outputs.values()],
-            output_dtypes=[mx.uint8 if output in ("q_codes", "tiles") else mx.float32 for output in outputs],
+            output_dtypes=[mx.uint8 for _ in outputs],
         )
 
-    surveyed = {"centres": (key_heads, width), "ranges": (key_heads, RANGE_PARTS, width, 2)}
-    quantised = {
-        "q_codes": (heads, rows, width),
-        "q_scales": (heads, rows),
-        "tiles": (key_heads, tiles, 2, KEY_TILE * width),
-        "k_scales": (key_heads, tiles, KEY_TILE // KEY_GROUP),
-        "v_grid": (key_heads, width, 2),
+    surveyed = {"centrings": (key_heads, 5 * width + 4, 4), "ranges": (key_heads, RANGE_PARTS, width, 8)}
+    of_scores = {
+        "q_blocks": (heads, blocks, _query_block_bytes(width)),
+        "k_codes": (key_heads, tiles, KEY_TILE * width),
+        "k_extras": (key_heads, tiles, KEY_TILE, 8),
     }
-    blocks = tiles * key_heads + (tiles * KEY_TILE * key_pairs + rows * pairs) // KEY_GROUP
+    of_values = {"v_tiles": (key_heads, tiles, _value_tile_bytes(width)), "v_grid": (key_heads, width, 8)}
+    groups = (tiles * KEY_TILE * key_pairs + blocks * QUERY_BLOCK * pairs) // KEY_GROUP
     return [
-        launch("survey", ["k", "v", *_CONSTANTS], surveyed, key_pairs + key_heads * RANGE_PARTS),
-        launch("quantise", ["q", "k", "v", *_CONSTANTS, *surveyed], quantised, blocks),
+        launch("survey", ["q", "k", "v", *_CONSTANTS], surveyed, key_heads * (1 + RANGE_PARTS)),
+        launch("quantise", ["q", "k", *_CONSTANTS, "centrings"], of_scores, groups),
+        launch("values", ["v", *surveyed, "k_extras"], of_values, key_heads * tiles),
     ]
 
 
 def _bind_attend(q: mx.array, k: mx.array, causal: bool) -> Launch:
     (batch, queries, heads, width), (_, keys, key_heads, _) = q.shape, k.shape
-    shared_bytes = STAGES * (2 * KEY_TILE * width + _SLOT_BYTES) + BLOCK_QUERIES * (width + 4)
-    registers, loader_registers = cuda_plan.REGISTERS[4 * GROUPS]
+    stage_bytes = _padded(KEY_TILE * width + _value_tile_bytes(width) + 16, 1024)
+    shared_bytes = STAGES * stage_bytes + 2 * _padded(_query_block_bytes(width), 1024)
+    threads = 2 * QUERY_BLOCK + 128
+    registers, loader_registers = cuda_plan.REGISTERS[QUERY_BLOCK // 16]
     storage = cuda_plan.OperandFormat(q.dtype)
     # The matmul's headers need its macros to compile, although its products are not used here.
     macros = storage.macros() | cuda_plan.wgmma_macros(storage, 8)
     macros |= {
         "WIDTH": width,
         "CAUSAL": causal,
-        "GROUPS": GROUPS,
         "STAGES": STAGES,
         "SHARED_BYTES": shared_bytes,
         "REGISTERS": registers,
         "LOADER_REGISTERS": loader_registers,
     }
+    blocks = jobs = batch * heads * ceil_div(queries, QUERY_BLOCK)
+    # A block takes several jobs, to overlap their ends. But causal ones differ, so the GPU deals those out.
+    if not causal and keys >= STAGES * KEY_TILE:
+        blocks = min(jobs, cuda_device.multiprocessors())
     files = ["../matmul/numbers.cuh", "../matmul/hopper.cuh", "codes.cuh", "products.cuh", "attend.cu"]
-    threads = 128 * GROUPS + 128
     return nvrtc.launcher(
         nvrtc.Program.of([_FOLDER / name for name in files], macros),
         cuda_plan.ARCHITECTURE,
         output_shapes=[q.shape],
         output_dtypes=[q.dtype],
-        scalars=[queries, keys, heads, heads // key_heads],
-        grid=(batch * heads * ceil_div(queries, BLOCK_QUERIES) * threads, 1, 1),
+        scalars=[queries, keys, heads, heads // key_heads, jobs],
+        grid=(blocks * threads, 1, 1),
         threadgroup=(threads, 1, 1),
         shared_memory=shared_bytes,
         ensure_row_contiguous=True,
     )
 
 
+def _query_block_bytes(width: int) -> int:
+    return QUERY_BLOCK * (width + _TERMS_BYTES + 4)
+
+
+def _value_tile_bytes(width: int) -> int:
+    return _padded(KEY_TILE * (width + _TERMS_BYTES) + KEY_TILE // KEY_GROUP * _KEY_GROUP_BYTES, 128)
+
+
+def _padded(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple
+
+
 @cache
-def _kernel(name: str, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Any:
+def _kernel(name: str, inputs: tuple[str, ...], outputs: tuple[str, ...], width: int) -> Any:
     source = read_source(_FOLDER / f"{name}.cu")
-    headers = [read_source(_FOLDER / "../prepare/prepare.cu").header]
+    bounds = f"#define QUANTISE_BOUNDS {2 * width}, {_QUANTISE_BLOCKS[width]}"
+    headers = [bounds, read_source(_FOLDER / "../prepare/prepare.cu").header]
     headers += [(_FOLDER / header).read_text(encoding="utf-8") for header in ("codes.cuh", "operands.cuh")]
     header = "\n".join([*headers, source.header])
     return mx.fast.cuda_kernel(

@@ -1,11 +1,21 @@
-// The two integer products of attend.cu, on the tensor cores. Each call covers 32 elements of the sum.
+// The products of attend.cu, on the tensor cores. Each integer one covers 32 elements of the sum.
 
-// An operand in swizzled rows of 64 or 128 bytes.
-template <int ROW_BYTES>
-INLINE u64 describe_rows(u32 address) {
-  constexpr u64 SWIZZLE = ROW_BYTES == 128 ? 1 : 2, EIGHT_ROWS = 8 * ROW_BYTES / 16;
-  return SWIZZLE << 62 | EIGHT_ROWS << 32 | (address & 0x3ffff) / 16;
-}
+// Where an operand starts in shared memory, in the tensor cores' units of 16 bytes.
+struct Start {
+  u32 units;
+
+  INLINE Start after(u32 bytes) const { return {units + bytes / 16}; }
+
+  // An operand in swizzled rows of 64 or 128 bytes.
+  template <int ROW_BYTES>
+  INLINE u64 rows() const {
+    constexpr u64 SWIZZLE = ROW_BYTES == 128 ? 1 : 2, EIGHT_ROWS = 8 * ROW_BYTES / 16;
+    return SWIZZLE << 62 | EIGHT_ROWS << 32 | units;
+  }
+
+  // An operand with one Terms in each row, and no swizzle. A step of 0 along the sum reads them twice.
+  INLINE u64 terms() const { return u64{8 * sizeof(Terms) / 16} << 32 | units; }
+};
 
 // An asm statement cannot loop over its operands, so these spell them out.
 #define FIRST_32 \
@@ -20,11 +30,19 @@ INLINE u64 describe_rows(u32 address) {
 #define PRODUCT(shape, add, operands) \
   "{ .reg .pred p; setp.ne.u32 p, " add ", 0; wgmma.mma_async.sync.aligned." shape " " operands ", p; }"
 
-// scores (+)= 64 queries * 128 transposed keys, both signed and in shared memory.
-INLINE void multiply_keys(u32 (&scores)[64], u64 queries, u64 keys, bool add) {
-  asm volatile(PRODUCT("m64n128k32.s32.s8.s8", "%66", "{" FIRST_64 "}, %64, %65")
+// scores = the bits of the float32 products of 64 queries' terms and 128 keys'.
+INLINE void multiply_terms(u32 (&scores)[64], u64 queries, u64 keys) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 "
+               "{" FIRST_64 "}, %64, %65, 0, 1, 1, 0, 0;"
                : EACH_32(scores, 0), EACH_32(scores, 32)
-               : "l"(queries), "l"(keys), "r"(u32{add}));
+               : "l"(queries), "l"(keys));
+}
+
+// scores += 64 queries * 128 transposed keys, both signed and in shared memory.
+INLINE void multiply_keys(u32 (&scores)[64], u64 queries, u64 keys) {
+  asm volatile(PRODUCT("m64n128k32.s32.s8.s8", "1", "{" FIRST_64 "}, %64, %65")
+               : EACH_32(scores, 0), EACH_32(scores, 32)
+               : "l"(queries), "l"(keys));
 }
 
 // sums (+)= weights * values, both unsigned. The weights must not change until the product is done.
