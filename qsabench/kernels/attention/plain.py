@@ -31,7 +31,7 @@ _CHUNK_SCORES = 2**26
 
 
 @dataclass(frozen=True)
-class Scorer:
+class ScoreCodes:
     """q and k as codes from -127 to 127. A score is a product of codes, times both scales, plus a bias.
 
     Arrays are [key heads, query heads of each or 1, tokens, width or 1]. No query's scale is under
@@ -47,7 +47,7 @@ class Scorer:
 
 
 @dataclass(frozen=True)
-class Values:
+class ValueCodes:
     """Rotated values as codes from -127 to 127: one is `centre + code * step / gain`.
 
     A channel has a centre and a step, and a token has a gain, which is high where its values are small.
@@ -107,7 +107,7 @@ def _attend(q: mx.array, k: mx.array, v: mx.array, scale: float, causal: bool) -
     return (_rotated(rotated, VALUE_ROTATION) / math.gcd(v.shape[-1], VALUE_ROTATION)).flatten(0, 1)
 
 
-def _scorer(q: mx.array, k: mx.array, scale: float) -> Scorer:
+def _scorer(q: mx.array, k: mx.array, scale: float) -> ScoreCodes:
     """Centre, balance, rotate and round.
 
     A shift of all keys changes no softmax. A shift of all queries is given back as each key's bias.
@@ -119,7 +119,7 @@ def _scorer(q: mx.array, k: mx.array, scale: float) -> Scorer:
     largest = mx.maximum(mx.abs(shift).max(axis=-1, keepdims=True), TINY)
     least_scale = mx.linalg.norm(shift / largest, axis=-1, keepdims=True) * largest * (127 / CENTRE_ROOM)
     size = math.gcd(q.shape[-1], SCORE_ROTATION)
-    return Scorer(
+    return ScoreCodes(
         *_codes(_rotated(q, SCORE_ROTATION) * (scale / size), 1, mx.maximum(least_scale, TINY)),
         *_codes(_rotated(k, SCORE_ROTATION), KEY_GROUP, TINY),
         (k * shift).sum(axis=-1, keepdims=True),
@@ -147,7 +147,7 @@ def _codes(x: mx.array, group: int, least_scale: mx.array | float) -> tuple[mx.a
     return _rounded(x / scales), scales
 
 
-def _values(v: mx.array, room: mx.array, causal: bool) -> Values:
+def _values(v: mx.array, room: mx.array, causal: bool) -> ValueCodes:
     """`room` is the most that the logarithm of each token's gain may be."""
     v = _rotated(v, VALUE_ROTATION)
     fixed = mx.stop_gradient(v)
@@ -164,7 +164,7 @@ def _values(v: mx.array, room: mx.array, causal: bool) -> Values:
     # The small term keeps a last bit from deciding a simple ratio, such as a half.
     gains = mx.minimum(mx.floor(UNIT_GAIN * most + 2**-7), 255) / UNIT_GAIN
     unusable = skipped.any(axis=-1, keepdims=True)
-    return Values(_rounded(parts * (127 * gains)), gains, centres, reach / 127, unusable)
+    return ValueCodes(_rounded(parts * (127 * gains)), gains, centres, reach / 127, unusable)
 
 
 def _rounded_weights(scores: mx.array) -> mx.array:
