@@ -5,7 +5,7 @@ from typing import Any
 
 from qsabench.arrays.fingerprint import fingerprint
 from qsabench.arrays.mlx_compile import uncompiled
-from qsabench.models.calls import Around, ModuleCall, floats_in
+from qsabench.models.calls import Around, ModuleCall, floats_in, modules_of
 from qsabench.models.divergence import ModuleComparison, ModuleError, Runner
 from qsabench.models.layouts import relative_error
 from qsabench.models.phases import Phase
@@ -57,9 +57,20 @@ def faults_of_port(phase: Phase, port: Variant, original: Variant) -> tuple[int,
     if (worst := _largest(found)) and worst.call.key[0] != found[0].call.key[0]:
         paths = {each.call.key[0] for each in found}
         sentences.append(f"Of {len(paths):,} such modules, the furthest off is {worst}.")
+    if found and (training := _in_training(port.model) or _in_training(original.model)):
+        sentences.append(f"{training} is in training mode. Call `eval()` on both models.")
     if comparison.left_out:
         sentences.append(f"The last {comparison.left_out:,} calls were not compared. Give smaller inputs.")
     return comparison.compared, " ".join(sentences) or None
+
+
+def _in_training(model: Any) -> str | None:
+    """The first module that computes something else in training, which is how both libraries start."""
+    for path, module in modules_of(model).items():
+        kind = type(module).__name__
+        if module.training and kind.startswith(("Dropout", "BatchNorm")) and getattr(module, "p", None) != 0:
+            return f"{path} ({kind})"
+    return None
 
 
 def _largest(found: list[ModuleError]) -> ModuleError | None:

@@ -1,4 +1,4 @@
-"""Pairing the calls of two models' modules: by path, then by their weights, and then by their order."""
+"""Pairing the calls of two models' modules: by path, by weights, by order, and by what they hold."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
@@ -53,8 +53,12 @@ def matched(ours: Sequence[SeenCall], theirs: Sequence[SeenCall]) -> dict[Key, S
     """The call among `theirs` for each of `ours` that has one."""
     found: dict[Key, SeenCall] = {}
     _pair_by(lambda call: call.key, ours, theirs, found)
-    _pair_by(lambda call: call.weights and (call.weights, bool(call.children)), ours, theirs, found)
-    _pair_in_order(ours, theirs, found)
+    innermost = [[call for call in side if not call.children] for side in (ours, theirs)]
+    _pair_by(lambda call: call.weights, innermost[0], innermost[1], found)
+    _pair_in_order(innermost[0], innermost[1], found)
+    # Fusing projections keeps the number of weights, unless it is part of the mistake.
+    _pair_holders(lambda call: sum(size for size, *_ in call.weights), ours, theirs, found)
+    _pair_holders(lambda _: None, ours, theirs, found)
     return found
 
 
@@ -81,10 +85,33 @@ def _pair_in_order(ours: Sequence[SeenCall], theirs: Sequence[SeenCall], found: 
     taken = set(found.values())
 
     def form(call: SeenCall) -> Hashable:
-        return call.sizes, bool(call.weights), bool(call.children)
+        return call.sizes, max((size for size, *_ in call.weights), default=0)
 
     marks = [found.get(call.key) or form(call) for call in ours]
     other_marks = [call if call in taken else form(call) for call in theirs]
     for at, other_at, length in SequenceMatcher(None, marks, other_marks, False).get_matching_blocks():
         for offset in range(length):
             found.setdefault(ours[at + offset].key, theirs[other_at + offset])
+
+
+def _pair_holders(
+    mark: Callable[[SeenCall], Hashable],
+    ours: Sequence[SeenCall],
+    theirs: Sequence[SeenCall],
+    found: dict[Key, SeenCall],
+) -> None:
+    """Calls with the same mark that hold the same pairs, unless one side wraps those more often."""
+    names: dict[SeenCall, SeenCall] = {each: each for each in found.values()}
+    names |= {call: found[call.key] for call in ours if call.key in found}
+    held: dict[SeenCall, frozenset[SeenCall]] = {}
+    holders = defaultdict[Hashable, tuple[list[SeenCall], list[SeenCall]]](lambda: ([], []))
+    for at, side in enumerate((ours, theirs)):
+        # A call ends after those that it holds.
+        for call in side:
+            own = [names[call]] if call in names and not call.children else []
+            held[call] = frozenset(own).union(*(held[child] for child in call.children))
+            if held[call] and call not in names:
+                holders[mark(call), held[call], call.sizes][at].append(call)
+    for calls, others in holders.values():
+        if len(calls) == len(others):
+            found.update(zip((call.key for call in calls), others, strict=True))

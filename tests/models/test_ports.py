@@ -100,6 +100,46 @@ def test_what_cannot_be_compared_or_patched_is_said(port, write):
         trials("original.py:build", write("change.py", "def patch(model): pass"))
 
 
+def test_a_layout_that_the_shapes_leave_open_is_found_from_the_outputs(port, write):
+    write("original.py", ORIGINAL.replace("1, 8, 6, 6", "1, 8, 8, 8"))
+    trial = trials(port(PORT.replace("1, 6, 6, 8", "1, 8, 8, 8")), against="original.py:build")["forward"]
+    assert trial.relative_rmse < 1e-6 and not remarks(trial)
+
+
+def test_an_original_in_training_mode_is_pointed_out(port, write):
+    write("original.py", ORIGINAL.replace("Dropout(0.0)", "Dropout(0.5)"))
+    trial = trials(port(PORT), against="original.py:build")["forward"]
+    assert "blocks.0.drop (Dropout) is in training mode" in remarks(trial)[0]
+
+
+APART = """
+import mlx.core as mx, mlx.nn as nn
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.mlp = nn.Linear(8, 8), nn.Linear(8, 8), nn.Sequential(nn.ReLU(), nn.Linear(8, 8))
+    def __call__(self, x): return x + self.mlp(self.a(x) * self.b(x))
+class Fused(nn.Module):
+    def __init__(self, block, gain):
+        super().__init__()
+        self.both, self.out, self.gain = nn.Linear(8, 16), block.mlp.layers[1], gain
+        self.both.update({key: mx.concatenate([block.a[key], block.b[key]]) for key in ("weight", "bias")})
+    def __call__(self, x):
+        a, b = mx.split(self.both(x), 2, -1)
+        return x + self.gain * self.out(nn.relu(a * b))
+def original(): return nn.Sequential(Block(), Block()), (mx.random.normal((4, 8)),)
+def port():
+    model, inputs = original()
+    units = [Fused(model.layers[0], 1), Fused(model.layers[1], 2)]
+    return lambda x: units[1](units[0](x)), inputs
+"""
+
+
+def test_a_block_with_fused_projections_is_matched_by_what_it_holds(write):
+    trial = trials(write("apart.py", APART) + ":port", against="apart.py:original")["forward"]
+    assert "a bad output is units.1 (Fused), for layers.1, by" in remarks(trial)[0]
+
+
 def test_layouts_follow_from_shapes():
     assert [each[:2] for each in layouts((2, 8, 4, 5), (2, 20, 8))] == [(1, 3)]
     assert not layouts((2, 6), (3, 4)) and not layouts((2, 6), (2, 5))
