@@ -87,7 +87,9 @@ def hardware(environment: Environment, clocks: Iterable[str]) -> str:
     """One line: the device, the versions and the settings that change results."""
     backend = _BACKEND_NAMES.get(environment.backend or "")
     parts = [environment.device_name + (f" ({backend})" if backend else "")]
-    for name, title in (("mlx", "MLX"), ("torch", "torch"), ("jax", "JAX"), ("cupy", "CuPy")):
+    # mlx-lm imports torch wherever it is installed, so torch then says nothing of the run.
+    peer = ("mlx_lm", "mlx-lm") if "mlx_lm" in environment.versions else ("torch", "torch")
+    for name, title in (("mlx", "MLX"), peer, ("jax", "JAX"), ("cupy", "CuPy")):
         if version := environment.versions.get(name):
             parts.append(f"{title} {version}")
     variables = environment.precision_environment.items()
