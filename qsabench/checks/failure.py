@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from qsabench.arrays.mlx_kernel_call import refused_kernel_call
 from qsabench.arrays.walk import NothingToEvaluate
@@ -24,7 +25,7 @@ _FRAMES_SHOWN = 3
 class Failure:
     """`detail` has the last frames that were running, and `origin` says whose code is at fault.
 
-    A mismatch has its `numerics`, and as its `counterexample` the name of the input.
+    A mismatch has its `numerics` and their `limits`, and as its `counterexample` the name of the input.
     """
 
     status: Status
@@ -33,6 +34,7 @@ class Failure:
     origin: Origin = "user"
     numerics: Numerics | None = None
     counterexample: str | None = None
+    limits: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, trial: Trial) -> "Failure":
@@ -45,6 +47,8 @@ class Failure:
         if self.numerics:
             update |= self.numerics.stored()
             update |= {side: Arm(reference_error=x) for side, x in self.numerics.reference_errors.items()}
+        if self.limits:
+            update["limits"] = self.limits
         if self.counterexample:
             update["counterexample"] = Counterexample(input=self.counterexample)
         return trial.model_copy(update=update)
@@ -65,11 +69,12 @@ def fail(
     origin: Origin = "user",
     numerics: Numerics | None = None,
     counterexample: str | None = None,
+    limits: dict[str, Any] | None = None,
 ) -> Failed:
     """The exception to raise, with its text made fit to publish."""
     message, detail = scrub(message[:_LONGEST_MESSAGE]), detail and scrub(detail)
     return Failed(
-        Failure(status, message, detail, origin, numerics, counterexample and scrub(counterexample))
+        Failure(status, message, detail, origin, numerics, counterexample and scrub(counterexample), limits)
     )
 
 

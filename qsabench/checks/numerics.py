@@ -23,7 +23,7 @@ from qsabench.result.trial import SIDES, Side, Worst
 
 @dataclass(frozen=True)
 class Numerics:
-    """The errors of the worst output. `problem` says why they do not pass, if they do not."""
+    """The errors of the worst output. `problem` says why they do not pass, and ends with any `advice`."""
 
     problem: str | None
     max_abs: float | None = None
@@ -35,6 +35,7 @@ class Numerics:
     worst_kl: float | None = None
     reference_errors: dict[Side, float | None] = field(default_factory=dict)
     is_in_state: bool = False
+    advice: str | None = None
 
     def stored(self) -> dict[str, Any]:
         """The figures that a trial holds under the same names."""
@@ -120,6 +121,7 @@ def _summed_up(outputs: Sequence[Output], problem: str | None, equal_fraction: f
         top1=min((each.top1 for each in logits), default=None),
         worst_kl=_largest(each.worst_kl for each in logits),
         is_in_state=shown.place.role is Role.STATE,
+        advice=shown.advice,
     )
 
 

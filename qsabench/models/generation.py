@@ -23,10 +23,9 @@ _MOST_WORK = {"cpu": 2e9, "metal": 5e12, "cuda": 5e13}
 
 
 class Generation(Phase):
-    """Reads a prompt in some way, and then decodes a few tokens. `setting` says which, for a message."""
+    """Reads a prompt in some way, and then decodes a few tokens."""
 
     gives_logits = True
-    setting: str
 
     def __init__(self, text: mx.array) -> None:
         # Plain numbers, so that a process with another MLX can read them.

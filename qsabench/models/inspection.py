@@ -12,7 +12,7 @@ from qsabench.checks.failure import Failed, users_code
 from qsabench.checks.numerics import compare
 from qsabench.models.diagnosis import cause_of_mismatch
 from qsabench.models.generation import Generation, generation_checks
-from qsabench.models.layers import LayerFinding, judge_layers
+from qsabench.models.layers import Fault, LayerFinding, judge_layers
 from qsabench.models.load import LanguageModel, Loaded
 from qsabench.models.phases import Phase
 from qsabench.models.reference import Recording, Reference
@@ -24,6 +24,8 @@ from qsabench.result.warnings import listed
 # Under a tolerance of the user's, the few logits of a small check may be this many times further off than the
 # worst of the trial's own, since their mean says little.
 _FEW_ROWS_MARGIN = 4
+# Up to this error in a layer, as from 4-bit weights, a patch may be lossy on purpose.
+_MAY_BE_MEANT = 0.15
 
 
 class Agreement(Enum):
@@ -63,25 +65,25 @@ class Inspection:
     def prepare(self) -> None:
         """Learn all that `opinion` needs of the control."""
         self.tolerance()
-        for phase in (self.phase, *self._generation()[0]):
+        for phase in self._judged(Agreement.UNKNOWN):
             self._reference(phase)
 
     def opinion(self, candidate: Variant, outputs: Agreement) -> Opinion:
         """Of each layer of `candidate`, given how its `outputs` in the trial compare with the control's."""
-        checks, remarks, unjudged, own = self._generation()[0], self.remarks(), list[str](), LayerFinding()
-        for phase in checks if outputs is Agreement.SAME else (self.phase, *checks):
+        remarks, unjudged, own = self._remarks(), list[str](), LayerFinding()
+        for phase in self._judged(outputs):
             if not (reference := self._reference(phase)) or not _suits(phase, candidate):
                 continue
             try:
                 with users_code("patched model"):
                     finding = judge_layers(reference, phase, candidate)
             except Failed as failed:
-                if not isinstance(phase, Generation):
+                if not phase.setting:
                     raise
                 remarks.append(_refused(phase, failed))
                 continue
             if finding.fault:
-                return Opinion(self._described(phase, reference, finding, candidate, outputs))
+                return Opinion(self._described(phase, reference, finding.fault, candidate, outputs))
             unjudged += finding.unjudged
             own = finding if phase is self.phase else own
         if unjudged:
@@ -94,7 +96,7 @@ class Inspection:
 
     def opinion_within(self, candidate: Variant, tolerance: Tolerance, worst_kl: float) -> Opinion:
         """Of the other things that generation does, by the user's `tolerance` and the trial's `worst_kl`."""
-        remarks = self.remarks()
+        remarks = self._remarks()
         for phase in self._generation()[0]:
             if not (reference := self._reference(phase)) or not _suits(phase, candidate):
                 continue
@@ -114,7 +116,15 @@ class Inspection:
     def makes_choices(self) -> bool:
         return bool(self._recording(self.phase).choices)
 
-    def remarks(self) -> list[str]:
+    def _judged(self, outputs: Agreement) -> list[Phase]:
+        """The runs whose layers are judged. The same bits need no more than the trial's own checks."""
+        if outputs is Agreement.SAME:
+            return [*self._generation()[0]]
+        if isinstance(self.loaded, LanguageModel) or not self.makes_choices():
+            return [self.phase, *self._generation()[0]]
+        return [self.phase, self.phase.on_other_values()]
+
+    def _remarks(self) -> list[str]:
         if not (window := self._generation()[1]):
             return []
         return [
@@ -123,22 +133,17 @@ class Inspection:
         ]
 
     def _described(
-        self,
-        phase: Phase,
-        reference: Reference,
-        finding: LayerFinding,
-        candidate: Variant,
-        outputs: Agreement,
+        self, phase: Phase, reference: Reference, fault: Fault, candidate: Variant, outputs: Agreement
     ) -> str:
-        assert finding.fault
-        lead = f"With {phase.setting}, and on" if isinstance(phase, Generation) else "On"
-        text = f"{lead} the control's own inputs, {finding.fault}."
+        lead = f"With {phase.setting}, and on" if phase.setting else "On"
+        sentences: list[str | None] = [f"{lead} the control's own inputs, {fault}."]
         if outputs is not Agreement.UNKNOWN:
             with users_code("search for the cause"):
-                stage = reference.recording, finding.fault.place
-                cause = cause_of_mismatch(phase, self.control, candidate, stage)
-            text += f" {cause}" if cause else ""
-        return text
+                stage = reference.recording, fault.place
+                sentences.append(cause_of_mismatch(phase, self.control, candidate, stage))
+            if not phase.setting and fault.error < _MAY_BE_MEANT:
+                sentences.append("If the patch is meant to lose precision, add --lossy.")
+        return " ".join(filter(None, sentences))
 
     def _may_tip(self, candidate: Variant, finding: LayerFinding) -> bool:
         """Whether the model makes choices, and the run that is timed is the one whose layers have passed."""
@@ -159,21 +164,21 @@ class Inspection:
         return kept(self._home(phase) / "recording", lambda folder: Recording.of(phase, self.control, folder))
 
     def _reference(self, phase: Phase) -> Reference | None:
-        """None for a way of generating that the control itself cannot do."""
+        """None for an untimed run that the control itself cannot do."""
 
         def make(_: Path) -> Reference | None:
             try:
                 with users_code("model"):
                     return Reference.of(self._recording(phase), phase, self.control)
             except Failed:
-                if not isinstance(phase, Generation):
+                if not phase.setting:
                     raise
             return None
 
         return kept(self._home(phase) / "reference", make)
 
     def _home(self, phase: Phase) -> Path:
-        return self.shared / phase.name if isinstance(phase, Generation) else self.folder
+        return (self.shared if isinstance(phase, Generation) else self.folder) / phase.name
 
 
 def _suits(phase: Phase, candidate: Variant) -> bool:
@@ -181,5 +186,5 @@ def _suits(phase: Phase, candidate: Variant) -> bool:
     return phase.name != "batch" or candidate.can_batch()
 
 
-def _refused(phase: Generation, failed: Failed) -> str:
+def _refused(phase: Phase, failed: Failed) -> str:
     return f"It could not be checked on {phase.setting}. {failed}"

@@ -2,6 +2,8 @@
 
 import sys
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
@@ -36,23 +38,33 @@ class Observed:
         mx.eval(weights := arrays_in(control.model), arrays_in(variant.model))
         graphs, functions = list[str](), Counter[CodeType]()
 
-        def count(frame: FrameType, event: str, _: object) -> None:
-            functions[frame.f_code] += event == "call"
-
         def around(call: ModuleCall) -> Any:
             if call.path != ROOT or len(graphs) == _MOST_CALLS:
                 return call.proceed()
-            profiler = sys.getprofile()
-            sys.setprofile(count)
-            try:
+            with counting_calls() as calls:
                 returned = call.proceed()
-            finally:
-                sys.setprofile(profiler)
+            functions.update(calls)
             graphs.append(_digest(call, returned, weights))
             return returned
 
         outputs = phase.outputs(variant.watched(around), arguments)
         return cls(outputs, fingerprint(outputs), graphs, functions)
+
+
+@contextmanager
+def counting_calls() -> Iterator[Counter[CodeType]]:
+    """How often each Python function is called in the block."""
+    calls, profiler = Counter[CodeType](), sys.getprofile()
+
+    def count(frame: FrameType, event: str, _: object) -> None:
+        if event == "call":
+            calls[frame.f_code] += 1
+
+    sys.setprofile(count)
+    try:
+        yield calls
+    finally:
+        sys.setprofile(profiler)
 
 
 class _Traced(BaseException):

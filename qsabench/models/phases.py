@@ -41,6 +41,8 @@ class Phase:
     # The last position that a language model reads.
     reach = 0
     batch = 1
+    # For a message, how a run that is only checked differs from the one that is timed.
+    setting = ""
 
     def new_state(self, variant: Variant) -> Callable[[], Any] | None:
         return None
@@ -66,9 +68,21 @@ class Phase:
 
     def run_on_other_inputs(self, variant: Variant) -> None:
         """A patch that keeps something of its first inputs is then wrong on the real ones."""
+        # A sampler's steps differ in their timestep, which is a single number.
+        inputs = [_other_number(each) for each in self._other_values()]
+        self.outputs(variant, (*inputs, *self.arguments(variant)[len(self.inputs) :]))
+
+    def on_other_values(self) -> "Phase":
+        other = copy.copy(self)
+        other.name, other.setting = "other", "other values of the inputs"
+        other.inputs, other.shows_parts = self._other_values(), False
+        return other
+
+    def _other_values(self) -> tuple[Any, ...]:
         others = GuardedInputs(copy.deepcopy(self.inputs))
         with suppress(CannotVary), others.varied(all_at_once(others.operands), seed=0):
-            self.outputs(variant, (*others.values, *self.arguments(variant)[len(self.inputs) :]))
+            return tuple(separate_copy(others.values))
+        return self.inputs
 
     def first_outputs(self, control: Variant) -> Leaves:
         """The outputs of the unpatched model, from a run that has been begun if there is one."""
@@ -280,6 +294,13 @@ def fill(variant: Variant, prompt: mx.array, cache: list[Any]) -> list[mx.array]
         mx.eval(arrays_in(cache))
         mx.clear_cache()
     return logits
+
+
+def _other_number(value: Any) -> Any:
+    """A smaller one in the place of an array that is a single number."""
+    if isinstance(value, mx.array) and value.size == 1 and value.dtype != mx.bool_:
+        return (value * 0.75).astype(value.dtype)
+    return value
 
 
 def _checked(name: str, count: object) -> int:

@@ -11,12 +11,16 @@ from typing import Any
 from qsabench.arrays import finish
 from qsabench.models.calls import arrays_in, separate_copy
 from qsabench.models.load import LanguageModel
+from qsabench.models.observed import counting_calls
 from qsabench.models.phases import Decode, Decoding, fill
 from qsabench.models.variant import Variant
+from qsabench.trial.sampling import collector_paused
 
 # A side pays for new positions if so many steps are this much slower than their repeats, before two are not.
 _SLOWER, _HITS, _MISSES = 1.1, 12, 2
-_MOST_LOOKS = _HITS + _MISSES
+# So many more have their calls of Python functions counted.
+_TRACED = 4
+_MOST_LOOKS = _HITS + _MISSES + _TRACED
 
 
 class Positions:
@@ -32,7 +36,7 @@ class Positions:
         self.moves_on = False
 
     def look_at(self, variant: Variant) -> None:
-        """Time steps of `variant`, which has not decoded yet, against their repeats."""
+        """Hold steps of `variant`, which has not decoded yet, against their repeats."""
         if not self._loaded.fits(self._first + self._phase.steps):
             return
         cache, hits, misses = self._step(variant, self._phase.filled(variant))[0], 0, 0
@@ -40,7 +44,7 @@ class Positions:
             (after, first), (_, again) = self._step(variant, cache), self._step(variant, cache)
             is_slower = first > _SLOWER * again
             cache, hits, misses = after, hits + is_slower, misses + (not is_slower)
-        self.moves_on |= hits == _HITS
+        self.moves_on |= hits == _HITS or self._does_more_at_first(variant, cache)
 
     def timed_state(self, variant: Variant) -> Decoding:
         if not self.moves_on:
@@ -53,6 +57,17 @@ class Positions:
         self._caches[variant] = cache, self._next
         self._next += self._phase.steps
         return Decoding(separate_copy(cache))
+
+    def _does_more_at_first(self, variant: Variant, cache: list[Any]) -> bool:
+        """Whether new positions run more Python, as in a trace, which no noise hides. It evaluates none."""
+        token, counts = self._phase.inputs[0][:, :1], []
+        for _ in range(2):
+            own = separate_copy(cache)
+            with collector_paused(), counting_calls() as calls:
+                for _ in range(_TRACED):
+                    variant(token, cache=own)
+            counts.append(calls.total())
+        return counts[0] > counts[1]
 
     def _step(self, variant: Variant, cache: list[Any]) -> tuple[list[Any], float]:
         """A copy of `cache` after one more token, and the seconds that this took."""

@@ -15,12 +15,12 @@ from qsabench.arrays.mlx_compile import uncompiled
 from qsabench.arrays.walk import Leaves, Place, Role
 from qsabench.models.calls import ROOT, Around, ModuleCall, floats_in
 from qsabench.models.choices import Decision, choosing
-from qsabench.models.parts import KeptParts, Parts, keeping_parts
+from qsabench.models.parts import KeptParts, Part, Parts, keeping_parts
 from qsabench.models.phases import Phase
 from qsabench.models.rounding import disturbing, rounding_step
 from qsabench.models.row_errors import Rows, by_row, rms, row_errors, row_sizes
 from qsabench.models.shelf import Shelved, shelve
-from qsabench.models.stages import END, AtPlace, Reached, StageEnd, in_stages, layers_of
+from qsabench.models.stages import END, AtPlace, Reached, StageEnd, in_stages, layers_of, under_old_names
 from qsabench.models.variant import Variant
 
 # How many times the rounded control's error makes a layer's part a suspect.
@@ -71,7 +71,7 @@ class Recording:
 
         inner: Around = ModuleCall.proceed
         if phase.shows_parts:
-            inner = keeping_parts(control.model, found.layers, found.parts, folder)
+            inner = keeping_parts(found.layers, found.parts, folder)
         with uncompiled():
             outputs = found.run(phase, control, keep, _deciding(note, inner))
         found.output_paths.extend((at.path, at.step) for at, leaf in outputs.items() if floats_in(leaf))
@@ -86,8 +86,10 @@ class Recording:
         self, phase: Phase, variant: Variant, at_place: AtPlace, inner: Around = ModuleCall.proceed
     ) -> Leaves:
         """The outputs of `phase`, which stops at each place. The outputs themselves are the last."""
+        called = list(dict.fromkeys(place.path for place in self.stages if place != END))
+        around = under_old_names(called, variant.model, in_stages(self.layers, at_place, inner))
         with phase.from_the_start():
-            outputs = phase.outputs(variant.watched(in_stages(self.layers, at_place, inner)))
+            outputs = phase.outputs(variant.watched(around))
         at_place(Reached(END, type(variant.model).__name__, floats_in(outputs), floats_in(phase.inputs)))
         return outputs
 
@@ -144,7 +146,7 @@ class Reference:
 
     recording: Recording
     expected: list[RowGroup]
-    part_limits: dict[str, float]
+    part_limits: dict[Part, float]
 
     @classmethod
     def of(cls, recording: Recording, phase: Phase, control: Variant) -> "Reference":
@@ -161,11 +163,11 @@ class Reference:
         def on_choice(choice: Decision, scores: Shelved) -> None:
             pending.append(np.array(choice.near_ties(scores.load())))
 
-        parts = Parts(recording.parts)
+        parts = Parts(recording.layers, recording.parts)
         with uncompiled():
             inner = partial(parts.following, inner=recording.rounding(on_choice))
             recording.run(phase, control, at_place, inner)
-        limits = {path: _PART_MARGIN * error for path, error in parts.errors().items()}
+        limits = {part: _PART_MARGIN * error for part, error in parts.errors().items()}
         return cls(recording, list(_grouped(recording, noise, ties)), limits)
 
 

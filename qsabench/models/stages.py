@@ -3,7 +3,7 @@
 import string
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -62,6 +62,25 @@ def layers_of(model: Any) -> list[str]:
 
 def is_inside(path: str, outer: str) -> bool:
     return path.startswith(f"{outer}.")
+
+
+def under_old_names(old: Sequence[str], model: Any, around: Around) -> Around:
+    """Where `model` has as many new layers as it lacks of the `old`, those get their paths, in call order."""
+    modules = modules_of(model)
+    gone, new = [path for path in old if path not in modules], set(layers_of(model)) - set(old)
+    if not gone or len(gone) != len(new):
+        return around
+    names: dict[str, str] = {}
+
+    def renaming(call: ModuleCall) -> Any:
+        if call.path in new and call.path not in names:
+            names[call.path] = gone[len(names)]
+        for name, path in names.items():
+            if call.path == name or is_inside(call.path, name):
+                return around(replace(call, path=path + call.path.removeprefix(name)))
+        return around(call)
+
+    return renaming
 
 
 def in_stages(layers: Collection[str], at_place: AtPlace, inner: Around = ModuleCall.proceed) -> Around:

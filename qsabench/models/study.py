@@ -32,7 +32,7 @@ _UNCHANGED = (
     "works on a class."
 )
 _NEW_POSITIONS = (
-    "The {} is slower at a position that it has not seen, as when a compiled function takes the offset as a "
+    "The {} does more at a position that it has not seen, as when a compiled function takes the offset as a "
     "Python number and is traced anew. So each sample decodes further on, and the context grows."
 )
 _RANDOM_TOKENS = "The model has no tokenizer, so it reads seeded random tokens."
@@ -56,7 +56,7 @@ class Study:
             control=Deferred(self._control),
             candidates=candidates,
             tolerance=asked.tolerance,
-            # On another input, only the layers could tell a tipped choice from a fault.
+            # Only the layers tell a tipped choice from a fault, so they have been tried on other values.
             domain=lambda *_: not self._may_tip,
             view=phase.view,
             steps=phase.steps,
@@ -120,12 +120,14 @@ class Study:
         else:
             worst = compare(ours.outputs, theirs.outputs, unlimited(self._phase.gives_logits)).worst_kl
             opinion = inspection.opinion_within(variant, self._asked.tolerance, worst or 0)
-        side = self._side(variant, is_inspected=not self._asked.tolerance)
         if opinion.problem:
-            problem = " ".join(filter(None, [opinion.problem, self._asked.note_on_weights]))
-            if numerics.problem:
-                return replace(side, explain=lambda: problem)
-            raise fail("mismatch", problem, numerics=numerics)
+            # The advice on outputs is for a benchmark's author, and names its arguments.
+            of_outputs = (numerics.problem or "").removesuffix(f" {numerics.advice}")
+            message = " ".join(filter(None, [of_outputs, opinion.problem, self._asked.note_on_weights]))
+            raise fail(
+                "mismatch", message, numerics=numerics, limits=tolerance.limits() if tolerance else None
+            )
+        side = self._side(variant, is_inspected=not self._asked.tolerance)
         self._may_tip = not same_bits and not self._asked.tolerance and inspection.makes_choices()
         if opinion.explains:
             tolerance = widened(ours.outputs, theirs.outputs, self._phase.gives_logits)

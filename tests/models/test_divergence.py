@@ -3,7 +3,10 @@
 import mlx.nn as nn
 import pytest
 
+from qsabench.case.case import resolve
+from qsabench.checks.numerics import Numerics
 from qsabench.models.stages import layers_of
+from qsabench.suites.model import model_benchmarks
 from tests.models.trials import remarks, trials
 
 DEEP = """
@@ -103,6 +106,85 @@ def test_a_module_is_judged_under_its_layers_rounding_unless_the_layer_ignores_i
     assert trial.status == status and (status == "ok" or "inputs, layers.1.weak is off" in trial.error)
 
 
+ATTENTION = """
+import mlx.core as mx, mlx.nn as nn
+def rotated(x): return nn.RoPE(32)(x)
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v, self.out = (nn.Linear(32, 32) for _ in range(4))
+        self.q_norm, self.k_norm = nn.RMSNorm(32), nn.RMSNorm(32)
+    def __call__(self, x):
+        q, k = rotated(self.q_norm(self.q(x))), rotated(self.k_norm(self.k(x)))
+        return self.out(mx.softmax(q @ k.swapaxes(1, 2) / 4, -1) @ self.v(x))
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.time, self.attention, self.mlp = nn.Linear(1, 32), Attention(), nn.Linear(32, 32)
+    def __call__(self, x, t):
+        x = x + 0.01 * self.attention(x)
+        return x + self.mlp(x) + self.time(t)
+class Net(nn.Sequential):
+    def __call__(self, x, t): return self.layers[1](self.layers[0](x, t), t)
+def build():
+    model = Net(Block(), Block())
+    model.set_dtype(mx.bfloat16)
+    return model, (mx.random.normal((1, 24, 32)).astype(mx.bfloat16), mx.array([0.5], mx.bfloat16))
+"""
+NO_ROPE = "deep.rotated = lambda x: x"
+EACH = "qsabench.replace_modules(model, '{}', {})"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        NO_ROPE,
+        f"{NO_ROPE}; {EACH.format('layers.*', 'mx.compile')}",
+        f"{NO_ROPE}\n    for each in model.layers: each.attention.q.weight *= 3; each.attention.q.bias *= 3",
+        "nn.RMSNorm.__call__ = lambda self, x: mx.fast.rms_norm(x, None, self.eps)",
+        EACH.format("layers.1.attention", "lambda m: lambda x: 1.5 * m(x)"),
+    ],
+    ids=["no rope", "compiled", "after honest work", "two modules", "a module that holds others"],
+)
+def test_a_fault_in_a_weak_branch_is_a_mismatch(write, change):
+    trial = patched_deep(write, change, ATTENTION)
+    assert trial.status == "mismatch" and ".attention" in trial.error, trial.error
+
+
+def test_two_modules_may_make_up_for_each_other(write):
+    change = "a = model.layers[1].attention; a.q_norm.weight *= 3; a.k_norm.weight /= 3"
+    trial = patched_deep(write, change, ATTENTION)
+    assert (trial.status, remarks(trial)) == ("ok", [])
+
+
+@pytest.mark.parametrize(
+    ("source", "is_wrong"), [(ATTENTION, False), (ATTENTION.replace("nn.RoPE(32)", ""), True)]
+)
+def test_a_gates_head_may_rename_its_layers(write, tmp_path, source, is_wrong):
+    def witness(name, text):
+        model = write(name, text) + ":build"
+        case = model_benchmarks({"model": model})[0](model=model)
+        return resolve(case.control, case.inputs).witness
+
+    witness("base.py", ATTENTION).save(tmp_path / "base")
+    source = source.replace("self.layers", "self.blocks").replace(
+        "    model.set_dtype", "    model.blocks = model.pop('layers')\n    model.set_dtype"
+    )
+    opinion = witness("head.py", source).judge(tmp_path / "base")
+    assert (bool(opinion.problem), opinion.remarks) == (is_wrong, [])
+
+
+def test_a_patch_may_not_keep_the_first_timestep(write):
+    change = EACH.format("time", "lambda m: lambda t, kept={}: kept.setdefault(0, m(t))")
+    assert patched_deep(write, change, ATTENTION).status == "mismatch"
+
+
+def test_a_layers_fault_stands_where_the_trial_would_forgive_the_outputs(write, monkeypatch):
+    monkeypatch.setattr("qsabench.checks.judge.compare", lambda *_, **__: Numerics(None))
+    trial = patched_deep(write, "for block in model.layers[1:-1]: block.up.bias += 0.8")
+    assert trial.status == "mismatch" and "tolerance=" not in trial.error
+
+
 @pytest.mark.parametrize(("rows", "status"), [("24:", "ok"), ("23:24", "mismatch")])
 def test_masked_positions_may_differ(write, rows, status):
     model = DEEP.replace("nn.Linear(64, 64, bias=False)", "lambda x: x[:24]")
@@ -148,6 +230,17 @@ def test_a_tie_that_rounding_tips_is_no_fault(write):
 def test_a_tie_hides_no_fault_in_other_rows(write):
     change = f"{TIP}; model.layers[0].experts.weight[1] *= 1.2"
     assert patched_deep(write, change, ROUTED.replace("TIE", "1")).status == "mismatch"
+
+
+def test_a_model_with_experts_is_tried_on_other_values(write):
+    model = ROUTED.replace("TIE", "1").replace("(self, x): return x +", "(self, x, gain): return x * gain +")
+    model = model.replace("nn.Sequential(Routed())", "Net(Routed())").replace(
+        "16),)", "16), mx.ones(64, x.dtype))"
+    )
+    model += "class Net(nn.Sequential):\n    def __call__(self, *inputs): return self.layers[0](*inputs)"
+    no_gain = EACH.format("layers.0", "lambda m: lambda x, gain: m(x, mx.ones_like(gain))")
+    assert "With other values of the inputs" in patched_deep(write, f"{TIP}; {no_gain}", model).error
+    assert patched_deep(write, TIP, model).status == "ok"
 
 
 def test_a_tie_widens_no_limit(write):

@@ -131,7 +131,24 @@ def test_samples_move_on_if_a_new_position_costs_more(llama, cost_of_a_new_posit
     positions.look_at(variant)
     seen, sides = max(offsets), itertools.cycle([variant, stock(loaded)])
     starts = [positions.timed_state(next(sides)).cache[0].offset for _ in range(4)]
-    assert starts == ([19, 22, 25, 28] if cost_of_a_new_position else [5] * 4) and seen < 19
+    assert starts == ([23, 26, 29, 32] if cost_of_a_new_position else [5] * 4) and seen < 23
+
+
+@pytest.mark.parametrize(("positions_a_trace", "moves_on"), [(1, True), (4, True), (1000, False)])
+def test_tracing_is_found_without_a_clock(llama, positions_a_trace, moves_on):
+    def traced(rope):
+        same = mx.compile(lambda x, _: x)
+        return lambda x, offset=0: rope(same(x, offset // positions_a_trace), offset=offset)
+
+    loaded = load(llama)
+    positions = Positions(loaded, phases.Decode(loaded, 4, 3), lambda: 0.0)
+    positions.look_at(patched(loaded, lambda model: replace_modules(model, "rope", traced)))
+    assert positions.moves_on == moves_on
+
+
+def test_positions_that_shift_alike_for_q_and_k_are_honest(llama, write):
+    trial = prefill(llama, write, ROPE.format("rope(x, offset=offset + 3)"))
+    assert (trial.status, remarks(trial)) == ("ok", [])
 
 
 def test_a_patch_that_is_traced_at_each_position_is_timed_at_new_ones(llama, write, monkeypatch):
@@ -140,7 +157,7 @@ def test_a_patch_that_is_traced_at_each_position_is_timed_at_new_ones(llama, wri
     monkeypatch.setattr("mlx_lm.models.llama.OFFSETS", offsets := [], raising=False)
     trial = trials(llama, write("change.py", HEAD + source), prefill=4, decode=2)["decode"]
     assert trial.status == "ok" and "each sample decodes further on" in remarks(trial)[0]
-    assert max(each for each in offsets if isinstance(each, int)) > 19
+    assert max(each for each in offsets if isinstance(each, int)) > 23
 
 
 def test_a_slow_model_is_called_few_times(write, monkeypatch):
