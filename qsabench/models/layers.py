@@ -7,7 +7,6 @@ from itertools import pairwise
 
 import mlx.core as mx
 import numpy as np
-from numpy.typing import NDArray
 
 from qsabench.arrays.fingerprint import fingerprint
 from qsabench.arrays.mlx_compile import uncompiled
@@ -16,7 +15,7 @@ from qsabench.models.calls import floats_in
 from qsabench.models.parts import Change, Part, Parts
 from qsabench.models.phases import Phase
 from qsabench.models.reference import Reference, RowGroup
-from qsabench.models.row_errors import Rows, rms
+from qsabench.models.row_errors import Flags, Rows, over_rows, rms
 from qsabench.models.stages import END, Reached, StageEnd
 from qsabench.models.variant import Variant
 
@@ -54,9 +53,9 @@ class Fault:
 @dataclass(frozen=True)
 class _LayerFault(Fault):
     group: RowGroup
-    rows: NDArray[np.bool_]
+    rows: Flags
 
-    def rows_by_place(self) -> list[tuple[StageEnd, NDArray[np.bool_]]]:
+    def rows_by_place(self) -> list[tuple[StageEnd, Flags]]:
         return list(zip(self.group.places, np.split(self.rows, len(self.group.places)), strict=True))
 
 
@@ -117,7 +116,7 @@ class _Look:
 
     def _run(self, change: Change | None = None) -> _Run:
         recording = self._reference.recording
-        run = _Run({}, {}, Parts(recording.layers, recording.parts, change))
+        run = _Run({}, {}, Parts(recording.layers, recording.parts, self._reference.part_ties, change))
         follow = recording.following(run.errors)
 
         def at_place(reached: Reached) -> list[mx.array]:
@@ -175,8 +174,7 @@ class _Look:
             arrays, stage = list(reached.arrays), self._stages.get(reached.place)
             for index, array in enumerate(arrays if stage and stage.fits(arrays) else ()):
                 if (rows := spoiled.get((reached.place, index))) is not None:
-                    where = mx.array(rows.tolist()).reshape((*array.shape[:-1], 1) if array.ndim else ())
-                    arrays[index] = mx.where(where, 1 - 3 * mx.roll(array, 1), array)
+                    arrays[index] = mx.where(over_rows(rows, array), 1 - 3 * mx.roll(array, 1), array)
             return arrays
 
         outputs = self._reference.recording.run(self._phase, self._candidate, spoil)
@@ -246,7 +244,8 @@ class _Look:
                 return own
             difference = factors[part] * (own.astype(mx.float32) - expected)
             if as_noise:
-                difference *= mx.random.normal(own.shape, key=mx.random.key(0))
+                size = mx.sqrt(mx.square(difference).mean())
+                difference = size * mx.random.normal(own.shape, key=mx.random.key(0))
             return expected + difference
 
         return self._run(change)

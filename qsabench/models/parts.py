@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from qsabench.models.calls import Around, ModuleCall, has_values
+from qsabench.models.row_errors import Flags, any_by_row, over_rows
 from qsabench.models.shelf import Shelved, shelve
 
 # No further layer's parts are kept beyond this. It holds all of a language model's on a few tokens.
@@ -17,6 +18,8 @@ _MOST_BYTES = 2**29
 
 # A part's output in each of its calls, by its path.
 KeptParts = dict[str, list[Shelved]]
+# The rows of a part's output that a tipped choice may change, by its path and its call.
+PartTies = dict[tuple[str, int], Flags]
 
 
 def keeping_parts(layers: frozenset[str], kept: KeptParts, folder: Path) -> Around:
@@ -49,10 +52,21 @@ Change = Callable[[Part, mx.array, mx.array], mx.array]
 
 
 class Parts:
-    """Compares a run's parts with those that were `kept`. It goes on with what `change` makes of each."""
+    """Compares a run's parts with those that were `kept`. It goes on with what `change` makes of each.
 
-    def __init__(self, layers: frozenset[str], kept: KeptParts, change: Change | None = None) -> None:
+    Rows that follow a near tie are left out. The control's run fills `ties`, from those `so_far` in a layer.
+    """
+
+    def __init__(
+        self,
+        layers: frozenset[str],
+        kept: KeptParts,
+        ties: PartTies,
+        change: Change | None = None,
+        so_far: Sequence[Flags] = (),
+    ) -> None:
         self._layers, self._kept, self._change = layers, kept, change
+        self._ties, self._so_far = ties, so_far
         self._layer, self._counts, self._counts_before = "", Counter[str](), Counter[str]()
         self._squares = defaultdict[Part, list[mx.array]](list)
 
@@ -67,7 +81,12 @@ class Parts:
         if number >= len(kept) or not _is_float(returned) or tuple(returned.shape) != kept[number].shape:
             return returned
         expected = kept[number].load()
-        ours, theirs = (mx.where(mx.isfinite(expected), each, 0) for each in (expected, returned))
+        if any(each.any() for each in self._so_far):
+            self._ties[call.path, number] = any_by_row(self._so_far, expected.shape)
+        counted = mx.isfinite(expected)
+        if (tied := self._ties.get((call.path, number))) is not None:
+            counted &= ~over_rows(tied, expected)
+        ours, theirs = (mx.where(counted, each, 0) for each in (expected, returned))
         squares = mx.square(mx.stack([theirs.astype(mx.float32) - ours, ours.astype(mx.float32)]))
         if not has_values([sums := squares.reshape(2, -1).sum(axis=1)]):
             return returned

@@ -9,16 +9,15 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from numpy.typing import NDArray
 
 from qsabench.arrays.mlx_compile import uncompiled
 from qsabench.arrays.walk import Leaves, Place, Role
 from qsabench.models.calls import ROOT, Around, ModuleCall, floats_in
 from qsabench.models.choices import Decision, choosing
-from qsabench.models.parts import KeptParts, Part, Parts, keeping_parts
+from qsabench.models.parts import KeptParts, Part, Parts, PartTies, keeping_parts
 from qsabench.models.phases import Phase
 from qsabench.models.rounding import disturbing, rounding_step
-from qsabench.models.row_errors import Rows, by_row, rms, row_errors, row_sizes
+from qsabench.models.row_errors import Flags, Rows, any_by_row, rms, row_errors, row_sizes
 from qsabench.models.shelf import Shelved, shelve
 from qsabench.models.stages import END, AtPlace, Reached, StageEnd, in_stages, layers_of, under_old_names
 from qsabench.models.variant import Variant
@@ -137,7 +136,7 @@ class RowGroup:
     index: int
     usual: float
     worst: float
-    ties: NDArray[np.bool_]
+    ties: Flags
 
 
 @dataclass(frozen=True)
@@ -147,12 +146,13 @@ class Reference:
     recording: Recording
     expected: list[RowGroup]
     part_limits: dict[Part, float]
+    part_ties: PartTies
 
     @classmethod
     def of(cls, recording: Recording, phase: Phase, control: Variant) -> "Reference":
         noise: dict[StageEnd, list[Rows]] = {}
-        ties: dict[StageEnd, list[NDArray[np.bool_]]] = {}
-        pending: list[NDArray[np.bool_]] = []
+        ties: dict[StageEnd, list[Flags]] = {}
+        pending: list[Flags] = []
         follow = recording.following(noise)
 
         def at_place(reached: Reached) -> list[mx.array]:
@@ -163,16 +163,16 @@ class Reference:
         def on_choice(choice: Decision, scores: Shelved) -> None:
             pending.append(np.array(choice.near_ties(scores.load())))
 
-        parts = Parts(recording.layers, recording.parts)
+        parts = Parts(recording.layers, recording.parts, part_ties := PartTies(), so_far=pending)
         with uncompiled():
             inner = partial(parts.following, inner=recording.rounding(on_choice))
             recording.run(phase, control, at_place, inner)
         limits = {part: _PART_MARGIN * error for part, error in parts.errors().items()}
-        return cls(recording, list(_grouped(recording, noise, ties)), limits)
+        return cls(recording, list(_grouped(recording, noise, ties)), limits, part_ties)
 
 
 def _grouped(
-    recording: Recording, noise: dict[StageEnd, list[Rows]], ties: dict[StageEnd, list[NDArray[np.bool_]]]
+    recording: Recording, noise: dict[StageEnd, list[Rows]], ties: dict[StageEnd, list[Flags]]
 ) -> Iterator[RowGroup]:
     groups = defaultdict[tuple[Any, ...], list[StageEnd]](list)
     of_layer = defaultdict[tuple[Any, ...], list[Rows]](list)
@@ -185,8 +185,7 @@ def _grouped(
         index, all_rows = layer[0], np.concatenate(of_layer[layer])
         own_rows = np.concatenate([noise[place][index] for place in places])
         usual = max(rms(own_rows), rms(all_rows), rounding_step(dtype))
-        none = by_row(np.array(False), shape)
-        tied = [np.any([none, *(by_row(each, shape) for each in ties[place])], axis=0) for place in places]
+        tied = [any_by_row(ties[place], shape) for place in places]
         yield RowGroup(places, index, usual, max(usual, float(all_rows.max())), np.concatenate(tied))
 
 

@@ -12,6 +12,7 @@ _PIECE = 2**24
 _TINY = 1e-30
 
 Rows = NDArray[np.float32]
+Flags = NDArray[np.bool_]
 
 
 def row_sizes(output: mx.array, given: Sequence[mx.array]) -> Rows:
@@ -47,7 +48,16 @@ def rms(rows: Rows) -> float:
     return float(np.sqrt(np.mean(np.square(rows, dtype=np.float64))))
 
 
-def by_row(flags: NDArray[np.bool_], shape: Sequence[int]) -> NDArray[np.bool_]:
+def over_rows(flags: Flags, array: mx.array) -> mx.array:
+    """One flag for each row of `array`, in a shape that broadcasts over it."""
+    return mx.array(flags.tolist()).reshape((*array.shape[:-1], 1) if array.ndim else ())
+
+
+def any_by_row(flags: Sequence[Flags], shape: Sequence[int]) -> Flags:
+    return np.asarray(np.any([_by_row(each, shape) for each in (np.array(False), *flags)], axis=0))
+
+
+def _by_row(flags: Flags, shape: Sequence[int]) -> Flags:
     """`flags` of a layer's tokens, for each row of an output of this `shape`.
 
     Either may have more axes than the other. Where they cannot be lined up, one flag marks all rows.

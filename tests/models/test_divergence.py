@@ -174,6 +174,15 @@ def test_a_gates_head_may_rename_its_layers(write, tmp_path, source, is_wrong):
     assert (bool(opinion.problem), opinion.remarks) == (is_wrong, [])
 
 
+def test_masked_keys_may_differ_while_the_others_round_otherwise(write):
+    model = ATTENTION.replace("self.v(x))", "(self.v(x) * (mx.arange(24) < 12)[:, None]))").replace(
+        "0.01", "4"
+    )
+    other = "lambda m: lambda x: (m(x.astype(mx.float32)) * (mx.arange(24) < 12)[:, None]).astype(x.dtype)"
+    trial = patched_deep(write, EACH.format("attention.v", other), model)
+    assert (trial.status, remarks(trial)) == ("ok", [])
+
+
 def test_a_patch_may_not_keep_the_first_timestep(write):
     change = EACH.format("time", "lambda m: lambda t, kept={}: kept.setdefault(0, m(t))")
     assert patched_deep(write, change, ATTENTION).status == "mismatch"
@@ -225,6 +234,15 @@ TIP = "qsabench.replace_modules(model, 'router', lambda _: lambda x: x * mx.arra
 def test_a_tie_that_rounding_tips_is_no_fault(write):
     trial = patched_deep(write, TIP, ROUTED.replace("TIE", "1"))
     assert (trial.status, remarks(trial)) == ("ok", []) and trial.max_abs > 0.1
+
+
+def test_a_tipped_row_makes_no_suspect_of_a_module(write):
+    # The experts are so alike that rounding, magnified as the tipped row's difference is, breaks the layer.
+    model = ROUTED.replace("TIE", "1").replace(
+        "    x[3,", "    w = model.layers[0].experts.weight; w[1] = 1.3 * w[0]; w *= 20\n    x[3,"
+    )
+    rounded = EACH.format("experts", "lambda m: lambda at: m(at) * (1 + 2**-7)")
+    assert patched_deep(write, f"{TIP}; {rounded}", model).status == "ok"
 
 
 def test_a_tie_hides_no_fault_in_other_rows(write):
