@@ -1,6 +1,6 @@
 """Pairing the calls of two models' modules: by path, by weights, by order, and by what they hold."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
@@ -38,6 +38,10 @@ class SeenCall:
     def name(self) -> str:
         return f"{self.key[0]} ({type(self.module).__name__})"
 
+    @property
+    def weight_count(self) -> int:
+        return sum(size for size, *_ in self.weights)
+
     @cached_property
     def weights(self) -> tuple[tuple[int, float, float], ...]:
         """Each weight's size and its two ends, which no transposing changes, as 16 bits would have them."""
@@ -51,67 +55,57 @@ class SeenCall:
 
 def matched(ours: Sequence[SeenCall], theirs: Sequence[SeenCall]) -> dict[Key, SeenCall]:
     """The call among `theirs` for each of `ours` that has one."""
-    found: dict[Key, SeenCall] = {}
-    _pair_by(lambda call: call.key, ours, theirs, found)
-    innermost = [[call for call in side if not call.children] for side in (ours, theirs)]
-    _pair_by(lambda call: call.weights, innermost[0], innermost[1], found)
-    _pair_in_order(innermost[0], innermost[1], found)
-    # Fusing projections keeps the number of weights, unless it is part of the mistake.
-    _pair_holders(lambda call: sum(size for size, *_ in call.weights), ours, theirs, found)
-    _pair_holders(lambda _: None, ours, theirs, found)
-    return found
+    found: dict[SeenCall, SeenCall] = {}
+
+    def pair(mark: Callable[[SeenCall], Hashable], is_strict: bool = False) -> None:
+        """Calls that are still single, in order, if they have the same mark and outputs of the same sizes.
+
+        With `is_strict`, both sides must have as many, since one may have a wrapper more.
+        """
+        taken = {*found, *found.values()}
+        alike = defaultdict[Hashable, tuple[list[SeenCall], list[SeenCall]]](lambda: ([], []))
+        for at, side in enumerate((ours, theirs) if len(found) < min(len(ours), len(theirs)) else ()):
+            for call in side:
+                if call not in taken and (own := mark(call)):
+                    alike[own, call.sizes][at].append(call)
+        for calls, others in alike.values():
+            if len(calls) == len(others) or not is_strict:
+                found.update(zip(calls, others, strict=False))
+
+    pair(lambda call: call.key)
+    pair(lambda call: not call.children and call.weights)
+    _pair_in_order(ours, theirs, found)
+    held = _pairs_held([*ours, *theirs], found)
+    # Fused projections have as many weights, and so has a block whose modules one side never calls.
+    pair(lambda call: call.weight_count and (held[call], call.weight_count), is_strict=True)
+    pair(held.get, is_strict=True)
+    return {call.key: other for call, other in found.items()}
 
 
-def _pair_by(
-    mark: Callable[[SeenCall], Hashable],
-    ours: Sequence[SeenCall],
-    theirs: Sequence[SeenCall],
-    found: dict[Key, SeenCall],
+def _pair_in_order(
+    ours: Sequence[SeenCall], theirs: Sequence[SeenCall], found: dict[SeenCall, SeenCall]
 ) -> None:
-    """Calls that are still single are paired if they have the same mark, and outputs of the same sizes."""
-    taken, waiting = set(found.values()), defaultdict[Hashable, deque[SeenCall]](deque)
-    single = [call for call in ours if call.key not in found]
-    for call in theirs if single else ():
-        if call not in taken and mark(call):
-            waiting[mark(call), call.sizes].append(call)
-    for call in single:
-        if waiting and (alike := waiting.get((mark(call), call.sizes))):
-            found[call.key] = alike.popleft()
-
-
-def _pair_in_order(ours: Sequence[SeenCall], theirs: Sequence[SeenCall], found: dict[Key, SeenCall]) -> None:
-    """Between the pairs so far. A module that only passes its input on, as dropout does, is left out."""
-    ours, theirs = ([call for call in side if not call.passes_on] for side in (ours, theirs))
+    """The innermost calls between the pairs so far, unless they only pass their input on, like dropout."""
+    ours, theirs = ([x for x in side if not x.children and not x.passes_on] for side in (ours, theirs))
     taken = set(found.values())
 
     def form(call: SeenCall) -> Hashable:
         return call.sizes, max((size for size, *_ in call.weights), default=0)
 
-    marks = [found.get(call.key) or form(call) for call in ours]
+    marks = [found.get(call) or form(call) for call in ours]
     other_marks = [call if call in taken else form(call) for call in theirs]
     for at, other_at, length in SequenceMatcher(None, marks, other_marks, False).get_matching_blocks():
         for offset in range(length):
-            found.setdefault(ours[at + offset].key, theirs[other_at + offset])
+            found.setdefault(ours[at + offset], theirs[other_at + offset])
 
 
-def _pair_holders(
-    mark: Callable[[SeenCall], Hashable],
-    ours: Sequence[SeenCall],
-    theirs: Sequence[SeenCall],
-    found: dict[Key, SeenCall],
-) -> None:
-    """Calls with the same mark that hold the same pairs, unless one side wraps those more often."""
-    names: dict[SeenCall, SeenCall] = {each: each for each in found.values()}
-    names |= {call: found[call.key] for call in ours if call.key in found}
+def _pairs_held(
+    calls: Sequence[SeenCall], found: dict[SeenCall, SeenCall]
+) -> dict[SeenCall, frozenset[SeenCall]]:
+    """The pairs of innermost calls within each of `calls`, which follow those that they hold."""
+    names = found | {call: call for call in found.values()}
     held: dict[SeenCall, frozenset[SeenCall]] = {}
-    holders = defaultdict[Hashable, tuple[list[SeenCall], list[SeenCall]]](lambda: ([], []))
-    for at, side in enumerate((ours, theirs)):
-        # A call ends after those that it holds.
-        for call in side:
-            own = [names[call]] if call in names and not call.children else []
-            held[call] = frozenset(own).union(*(held[child] for child in call.children))
-            if held[call] and call not in names:
-                holders[mark(call), held[call], call.sizes][at].append(call)
-    for calls, others in holders.values():
-        if len(calls) == len(others):
-            found.update(zip((call.key for call in calls), others, strict=True))
+    for call in calls:
+        own = [names[call]] if call in names and not call.children else []
+        held[call] = frozenset(own).union(*(held[child] for child in call.children))
+    return held

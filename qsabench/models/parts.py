@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from qsabench.models.calls import Around, ModuleCall, has_values
+from qsabench.models.calls import ROOT, Around, ModuleCall, has_values
 from qsabench.models.row_errors import Flags, any_by_row, over_rows
 from qsabench.models.shelf import Shelved, shelve
 
@@ -23,15 +23,17 @@ PartTies = dict[tuple[str, int], Flags]
 
 
 def keeping_parts(layers: frozenset[str], kept: KeptParts, folder: Path) -> Around:
-    inside = tuple(f"{layer}." for layer in layers)
+    """A model that has no layers is one itself, and all of its modules are parts."""
+    inside = tuple(f"{layer}." for layer in layers) or ""
     room, has_room = _MOST_BYTES, True
 
     def around(call: ModuleCall) -> Any:
         nonlocal room, has_room
-        if call.path in layers:
+        if call.path in layers or not layers:
             has_room = room > 0
         returned = call.proceed()
-        if has_room and call.path.startswith(inside) and _is_float(returned) and has_values([returned]):
+        is_part = call.path != ROOT and call.path.startswith(inside)
+        if has_room and is_part and _is_float(returned) and has_values([returned]):
             kept.setdefault(call.path, []).append(shelve(returned, folder))
             room -= returned.nbytes
         return returned
@@ -67,7 +69,7 @@ class Parts:
     ) -> None:
         self._layers, self._kept, self._change = layers, kept, change
         self._ties, self._so_far = ties, so_far
-        self._layer, self._counts, self._counts_before = "", Counter[str](), Counter[str]()
+        self._layer, self._counts, self._counts_before = ROOT, Counter[str](), Counter[str]()
         self._squares = defaultdict[Part, list[mx.array]](list)
 
     def following(self, call: ModuleCall, inner: Around = ModuleCall.proceed) -> Any:

@@ -151,6 +151,15 @@ def test_a_fault_in_a_weak_branch_is_a_mismatch(write, change):
     assert trial.status == "mismatch" and ".attention" in trial.error, trial.error
 
 
+@pytest.mark.parametrize(
+    ("change", "status"),
+    [(NO_ROPE, "mismatch"), ("a = model.attention; a.v.weight *= 3; a.v.bias *= 3; a.out.weight /= 3", "ok")],
+)
+def test_a_model_without_layers_is_one_itself(write, change, status):
+    trial = patched_deep(write, change, ATTENTION.replace("Net(Block(), Block())", "Block()"))
+    assert (trial.status, remarks(trial)) == (status, [])
+
+
 def test_two_modules_may_make_up_for_each_other(write):
     change = "a = model.layers[1].attention; a.q_norm.weight *= 3; a.k_norm.weight /= 3"
     trial = patched_deep(write, change, ATTENTION)

@@ -140,6 +140,15 @@ def test_a_block_with_fused_projections_is_matched_by_what_it_holds(write):
     assert "a bad output is units.1 (Fused), for layers.1, by" in remarks(trial)[0]
 
 
+def test_a_block_whose_modules_one_side_never_calls_is_matched_by_its_size(write):
+    source = APART.replace("self.both(x)", "x @ self.both.weight.T + self.both.bias")
+    source = source.replace(
+        "self.out(nn.relu(a * b))", "(nn.relu(a * b) @ self.out.weight.T + self.out.bias)"
+    )
+    trial = trials(write("apart.py", source) + ":port", against="apart.py:original")["forward"]
+    assert "a bad output is units.1 (Fused), for layers.1, by" in remarks(trial)[0]
+
+
 def test_layouts_follow_from_shapes():
     assert [each[:2] for each in layouts((2, 8, 4, 5), (2, 20, 8))] == [(1, 3)]
     assert not layouts((2, 6), (3, 4)) and not layouts((2, 6), (2, 5))
