@@ -210,6 +210,14 @@ def test_quantised_formats(kernel, bits, group, dtype, rng):
 
 
 @needs_gpu
+@pytest.mark.parametrize("tile", [(64, 64, 4), (256, 128, 8)])
+def test_scales_last_until_they_are_read_however_short_a_span_is(tile, rng):
+    for steps in range(1, 2 * cuda_plan.SPAN + 2):
+        x, weight = exact_operands(rng, (600, 17001, 64 * steps), 4, group=64)
+        assert_exact(bound(cuda.FUSED, x, weight, TileConfig((*tile[:2], 64), tile[2]))(x, weight), x, weight)
+
+
+@needs_gpu
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_long_sum_is_rounded_once(dtype, rng):
     x, weight = (mx.array(rng.normal(size=(rows, 14336))).astype(dtype) for rows in (65, 130))

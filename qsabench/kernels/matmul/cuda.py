@@ -91,7 +91,7 @@ def bind(
     else:
         plan = cuda_plan.plan(config, _tile_format(kernel, storage), epilogue, extras)
         multiply = cuda_launch.bind(plan, config.walk, m, n, k)
-    inputs = _inputs(kernel, storage, n, k, config.tile[1])
+    inputs = _inputs(kernel, storage, n, k)
     bound = _layout(x, weight)
     if epilogue is Epilogue.RESIDUAL:
         bound += [((extras.gates, n) if extras.gates else (n,), x.dtype), ((m, n), x.dtype)]
@@ -111,12 +111,9 @@ def bind(
 
 
 def _inputs(
-    kernel: str, storage: OperandFormat, n: int, k: int, tile_n: int
+    kernel: str, storage: OperandFormat, n: int, k: int
 ) -> Callable[[Any, Any], tuple[mx.array, ...]]:
     """The function that turns X and a weight into the first arrays that the kernel takes."""
-    if kernel == FUSED:
-        tabulate = cuda_decode.bind_scales(storage, n, k, tile_n)
-        return lambda x, weight: (x, weight.packed, tabulate(weight))
     if kernel == DECODE_FIRST:
         decode = cuda_decode.bind_decode(storage, n, k)
         return lambda x, weight: (x, decode(weight))

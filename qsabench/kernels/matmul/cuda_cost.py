@@ -55,7 +55,7 @@ _STEP_BYTE, _STEP_ROW, _STEP_WAIT = 1.13e-5, 4.7e-3, 0.33
 # Under this many rows, MLX multiplies these weights for each row, and is quicker than dequantising them.
 _MLX_ROWS, _MLX_WEIGHTS = 6, 1.7e6
 # The host needs this long to launch each, so a quicker product gains nothing.
-_LAUNCH = {cuda.FEW_ROWS: 15, cuda.FUSED: 18, routes.DECODE: 30}
+_LAUNCH = {cuda.FEW_ROWS: 15, cuda.FUSED: 17, routes.DECODE: 30}
 # A model's host needs about this long for each layer, so a quicker product would only leave the GPU waiting.
 _HOST_BOUND = 40
 

@@ -22,6 +22,8 @@ SLAB_ROWS = 16
 SHARED_BYTES = 227 * 1024
 BARRIER_BYTES = 16
 MOST_STAGES = 8
+# The steps whose scales and biases are loaded together.
+SPAN = 8
 # A finished tile of Y leaves through shared memory, a chunk of rows at a time. A chunk shorter than this
 # costs more time than the extra stage that it makes room for would save.
 SHORT_CHUNK = 32
@@ -96,6 +98,7 @@ class TilePlan:
             "TILE_N": self.tile_n,
             "WARPS": self.warps,
             "STAGES": self.stages,
+            "SPAN": SPAN,
             "CHUNK": self.chunk,
             "HELD": self.held,
             "SHARED_BYTES": self.shared_bytes,
@@ -144,14 +147,13 @@ def plan(
     First come enough stages to hide a load. The chunk is then as tall as fits, and the rest is more stages.
     """
     tile_m, tile_n, _ = config.tile
-    scale_bytes = 4 * tile_n * -(-TILE_K // storage.group_size) if storage.quantized else 0
-    stage_bytes = TILE_K * (tile_n * storage.bits // 8 + tile_m * 2) + scale_bytes + BARRIER_BYTES
+    stage_bytes = TILE_K * (tile_n * storage.bits // 8 + tile_m * 2) + BARRIER_BYTES
     y_columns = tile_n // epilogue.halves
     y_row_bytes = 2 * y_columns
-    note_bytes = _note_bytes(config, storage, extras)
+    fixed_bytes = _note_bytes(config, storage, extras) + _span_bytes(config, storage)
 
     def stages_beside(chunk: int) -> int:
-        return min(MOST_STAGES, (SHARED_BYTES - note_bytes - chunk * y_row_bytes) // stage_bytes)
+        return min(MOST_STAGES, (SHARED_BYTES - fixed_bytes - chunk * y_row_bytes) // stage_bytes)
 
     step_cycles = tile_m * tile_n * TILE_K / PRODUCTS_PER_CYCLE
     enough = min(1 + math.ceil(LOAD_CYCLES / step_cycles), stages_beside(SHORT_CHUNK))
@@ -164,7 +166,7 @@ def plan(
     stages = stages_beside(chunk)
 
     held = math.ceil(tile_m / chunk) if holdable_rows >= tile_m else holdable_rows // chunk
-    shared_bytes = stages * stage_bytes + chunk * y_row_bytes + note_bytes
+    shared_bytes = stages * stage_bytes + chunk * y_row_bytes + fixed_bytes
     return TilePlan(
         storage, tile_m, tile_n, config.simdgroups, stages, chunk, held, shared_bytes, epilogue, extras
     )
@@ -178,6 +180,12 @@ def _note_bytes(config: TileConfig, storage: OperandFormat, extras: Extras) -> i
     if extras.gates:
         words += 2 * tile_m
     return 4 * words + BARRIER_BYTES if words else 0
+
+
+def _span_bytes(config: TileConfig, storage: OperandFormat) -> int:
+    """Two spans with their barriers. Each has scales and biases, with a word to spare in each row."""
+    row_bytes = 2 * SPAN * TILE_K // storage.group_size + 4
+    return 2 * (2 * config.tile[1] * row_bytes + BARRIER_BYTES) if storage.quantized else 0
 
 
 def _spare_registers(config: TileConfig, storage: OperandFormat, epilogue: Epilogue) -> int:

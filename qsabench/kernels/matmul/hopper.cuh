@@ -130,6 +130,18 @@ INLINE void load_bytes(u32 to, const void* from, u32 count, u32 barrier) {
                : "memory");
 }
 
+// Starts to copy a word's first `count` bytes, and fills the rest with zeros. It needs only a word's alignment.
+INLINE void load_word(u32 to, const void* from, u32 count) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(count) : "memory");
+}
+
+// Arrives once this thread's words have landed.
+INLINE void barrier_arrive_after_words(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+INLINE void wait_for_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Starts to bring bytes into the L2 cache. The address and the count are multiples of 16.
 INLINE void prefetch_bytes(const void* from, u32 count) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(count) : "memory");

@@ -66,11 +66,12 @@ struct Affine {
   // The power of two at which the last bit of the mantissa is worth 1.
   static constexpr u32 UNIT_STEP = BFLOAT ? 0x4300 : 0x6400;
 
-  // The scale is in the low half.
-  u32 word;
+  // Each is in both halves of its word.
+  u32 scale, bias;
 
-  static INLINE Affine of(u16 scale, u16 bias) {
-    return {__byte_perm(SUBNORMAL ? multiply_pairs(scale, SIXTY_FOUR) : scale, bias, 0x5410)};
+  static INLINE Affine of(u32 scale, u32 bias) {
+    const u32 scales = __byte_perm(scale, 0, 0x1010);
+    return {SUBNORMAL ? multiply_pairs(scales, both(SIXTY_FOUR)) : scales, __byte_perm(bias, 0, 0x1010)};
   }
 
   // `codes` holds two neighbouring codes in its lowest bits, and nothing else.
@@ -80,6 +81,6 @@ struct Affine {
         BITS == 8 ? __byte_perm(codes, EXPONENT, 0x5150) : masked_or(codes * 0x1001u, both(0xf), EXPONENT);
     const u32 values =
         SUBNORMAL ? multiply_pairs(placed, both(TWO_TO_127)) : subtract_pairs(placed, EXPONENT);
-    return multiply_add_pairs(values, __byte_perm(word, 0, 0x1010), __byte_perm(word, 0, 0x3232));
+    return multiply_add_pairs(values, scale, bias);
   }
 };

@@ -32,10 +32,17 @@ constexpr int SLABS = TILE_N / (16 * WARPS);
 // The columns of Y in a tile, and in a warp's share of it.
 constexpr int TILE_COLUMNS = TILE_N / HALVES, WARP_COLUMNS = TILE_COLUMNS / WARPS;
 
-// A stage holds a step of W and of X. For quantised weights it also has rows of the table of scales.cu.
+// A stage holds a step of W and of X.
 constexpr int W_ROW_BYTES = TILE_K * BITS / 8, X_ROW_BYTES = TILE_K * 2;
 constexpr int W_BYTES = TILE_N * W_ROW_BYTES, OPERAND_BYTES = W_BYTES + TILE_M * X_ROW_BYTES;
-constexpr int STEP_GROUPS = FUSED ? (TILE_K + GROUP - 1) / GROUP : 0, GROUP_BYTES = TILE_N * 4;
+
+// The scales and biases of quantised weights are loaded for a span of SPAN steps, since one step has too few of
+// them in a row to read well. A row's share may start in the middle of a word, so it has one to spare, which
+// also keeps eight rows in different banks.
+constexpr int STEP_GROUPS = (TILE_K + GROUP - 1) / GROUP, SPAN_GROUPS = SPAN * TILE_K / GROUP;
+constexpr int SHARE_WORDS = SPAN_GROUPS / 2 + 1, SHARES_BYTES = FUSED ? 4 * SHARE_WORDS * TILE_N : 0;
+constexpr int SPAN_BYTES = 2 * SHARES_BYTES;
+static_assert(SPAN_GROUPS % 2 == 0);
 
 // A warp stores its columns of the tile in chunks of CHUNK rows. The last one may overlap the one before.
 constexpr int CHUNKS = (TILE_M + CHUNK - 1) / CHUNK;
@@ -47,11 +54,12 @@ constexpr int X_SCALES_AT = 0, W_SCALES_AT = X_SCALES_AT + (INT8 ? 4 * TILE_M : 
 constexpr int BIASES_AT = W_SCALES_AT + (INT8 ? 4 * TILE_N : 0), PICKS_AT = BIASES_AT + (BIAS ? 4 * TILE_N : 0);
 // Picks are still read during the next tile, so the tiles take turns between two sets.
 constexpr int NOTE_BYTES = PICKS_AT + (INDEXED ? 8 * TILE_M : 0) + (NOTES ? 16 : 0);
-constexpr int NOTE_THREADS = 96;
+// Three warps load the notes and the spans.
+constexpr int NOTE_THREADS = FUSED ? 32 : 96, SPAN_THREADS = NOTES ? 64 : 96;
 
 constexpr int CHUNKS_AT = STAGES * OPERAND_BYTES;
-constexpr int SCALES_AT = CHUNKS_AT + WARPS * CHUNK_BYTES;
-constexpr int BARRIERS_AT = SCALES_AT + STAGES * STEP_GROUPS * GROUP_BYTES;
+constexpr int SPANS_AT = CHUNKS_AT + WARPS * CHUNK_BYTES, SPAN_BARRIERS_AT = SPANS_AT + 2 * SPAN_BYTES;
+constexpr int BARRIERS_AT = SPAN_BARRIERS_AT + (FUSED ? 32 : 0);
 constexpr int NOTES_AT = BARRIERS_AT + 16 * STAGES;
 static_assert(NOTES_AT + NOTE_BYTES == SHARED_BYTES);
 static_assert(TILE_M % 8 == 0 && CHUNK % 8 == 0 && HELD <= CHUNKS && (SLABS == 1 || !FUSED));
@@ -79,12 +87,14 @@ struct Walk {
   }
 };
 
-struct ScaleTable {
-  const u32* words;
-  u32 groups, width;
+// A scale and a bias for each group of each row of W.
+struct Groups {
+  const u16 *scales, *biases;
+  u32 count;
 
-  // Past the last group any real scale will do, since X is zero there.
-  INLINE const u32* at(u32 group, u32 row) const { return words + u64{min(group, groups - 1)} * width + row; }
+  INLINE bool splits_words() const {
+    return (reinterpret_cast<u64>(scales) | reinterpret_cast<u64>(biases)) % 4;
+  }
 };
 
 // A position in the ring of stages. A stage is full once its copies have landed, and empty once every
@@ -95,7 +105,6 @@ struct Ring {
 
   INLINE u32 w() const { return shared + stage * OPERAND_BYTES; }
   INLINE u32 x() const { return w() + W_BYTES; }
-  INLINE u32 scales(int i) const { return shared + SCALES_AT + (stage * STEP_GROUPS + i) * GROUP_BYTES; }
   INLINE u32 full() const { return shared + BARRIERS_AT + 16 * stage; }
   INLINE u32 empty() const { return full() + 8; }
 
@@ -105,6 +114,22 @@ struct Ring {
 
   INLINE void release_previous() const {
     if (threadIdx.x % 32 == 0) barrier_arrive(stage ? empty() - 16 : empty() + 16 * (STAGES - 1));
+  }
+};
+
+// A span, by its number among all of this block's. Two take turns, with barriers like a stage's.
+struct Span {
+  u32 shared, number;
+
+  INLINE u32 scales() const { return shared + SPANS_AT + number % 2 * SPAN_BYTES; }
+  INLINE u32 full() const { return shared + SPAN_BARRIERS_AT + number % 2 * 16; }
+  INLINE u32 empty() const { return full() + 8; }
+  INLINE u32 parity() const { return number / 2 % 2; }
+
+  // A multiplying warp has used all that it read of the span before.
+  INLINE void enter() const {
+    if (number && threadIdx.x % 32 == 0) barrier_arrive(Span{shared, number - 1}.empty());
+    barrier_wait(full(), parity());
   }
 };
 
@@ -149,26 +174,43 @@ INLINE void prefetch_residual(const Output& out, Corner tile, int steps_left) {
   for (int row = first; row < end; ++row) prefetch_bytes(out.residual + out.at(row, tile.n), bytes);
 }
 
-INLINE void load_tiles(Ring ring, const Maps* maps, ScaleTable table, const Output& out, Walk walk,
-                       int steps) {
-  constexpr int W_PART = W_BYTES / HALVES, SCALES_PART = GROUP_BYTES / HALVES;
+// Groups past the last one get zeros, and rows past the last one repeat it.
+INLINE void load_spans(Span span, const Groups& groups, int n, Walk walk, u32 member) {
+  for (u32 index = blockIdx.x; index < walk.count(); index += gridDim.x) {
+    const int first_column = walk.at(index).n;
+    for (u32 first_group = 0; first_group < groups.count; first_group += SPAN_GROUPS, ++span.number) {
+      const int count = min(groups.count - first_group, SPAN_GROUPS);
+      barrier_wait(span.empty(), span.parity() ^ 1);
+#pragma unroll 1
+      for (u32 i = member; i < SHARE_WORDS * TILE_N; i += SPAN_THREADS) {
+        const u32 place = i / SHARE_WORDS, word = i % SHARE_WORDS;
+        const int column = min(first_column + int(place % TILE_COLUMNS), n - 1);
+        const u32 row = start_of(place / TILE_COLUMNS, n) + column;
+        const u64 start = u64{row} * groups.count + first_group;
+        const int skipped = start % 2, left = skipped + count - int(2 * word);
+        const u64 at = start - skipped + (left > 0 ? 2 * word : 0);
+        const u32 bytes = 2 * min(max(left, 0), 2);
+        load_word(span.scales() + 4 * i, groups.scales + at, bytes);
+        load_word(span.scales() + SHARES_BYTES + 4 * i, groups.biases + at, bytes);
+      }
+      barrier_arrive_after_words(span.full());
+    }
+  }
+  wait_for_words();
+}
+
+INLINE void load_tiles(Ring ring, const Maps* maps, const Output& out, Walk walk, int steps) {
   for (u32 index = blockIdx.x; index < walk.count(); index += gridDim.x) {
     const Corner tile = walk.at(index);
     for (u32 step = 0; step < steps; ++step, ring.advance()) {
       barrier_wait(ring.empty(), ring.parity ^ 1);
-      barrier_arrive_expecting(ring.full(), OPERAND_BYTES + STEP_GROUPS * GROUP_BYTES);
+      barrier_arrive_expecting(ring.full(), OPERAND_BYTES);
 #pragma unroll
       for (int half = 0; half < HALVES; ++half) {
         const int row = tile.n + start_of(half, out.n);
-        load_box(ring.w() + half * W_PART, &maps->w, row, step * (W_ROW_BYTES / 2), ring.full());
+        load_box(ring.w() + half * (W_BYTES / HALVES), &maps->w, row, step * (W_ROW_BYTES / 2), ring.full());
       }
       load_box(ring.x(), &maps->x, tile.m, step * (X_ROW_BYTES / 2), ring.full());
-#pragma unroll
-      for (int i = 0; i < STEP_GROUPS * HALVES; ++i) {
-        const int group = i / HALVES, half = i % HALVES;
-        const u32* from = table.at(step * TILE_K / GROUP + group, tile.n + start_of(half, out.n));
-        load_bytes(ring.scales(group) + half * SCALES_PART, from, SCALES_PART, ring.full());
-      }
       if constexpr (RESIDUAL) prefetch_residual(out, tile, steps - 1 - step);
     }
   }
@@ -212,19 +254,22 @@ INLINE void dense_step(Sums& sums, Ring ring, int warp, bool first) {
 }
 
 // A lane holds two rows of W: eight apart, or with SWIGLU a gate's and its value's. Register i of a slice is
-// a pair of neighbouring weights in row i % 2, and 8 * (i / 2) further along K.
+// a pair of neighbouring weights in row i % 2, and 8 * (i / 2) further along K. `scales` is the address of the
+// step's first scale for the first of the two rows.
 template <typename Sums>
-INLINE void fused_step(Sums& sums, Ring ring, bool first) {
+INLINE void fused_step(Sums& sums, Ring ring, u32 scales, bool first) {
   constexpr int APART = SWIGLU ? TILE_COLUMNS : 8;
   const u32 row = threadIdx.x / 32 * WARP_COLUMNS + threadIdx.x % 32 / 4;
   const u64 x = describe_operand<1>(ring.x());
   barrier_wait(ring.full(), ring.parity);
 
   // Every read is issued before the first use, so that their latencies overlap.
-  u32 scales[SLICES][2], w[SLICES][4];
+  u32 scale[STEP_GROUPS][2], offset[STEP_GROUPS][2], w[SLICES][4];
 #pragma unroll
   for (int i = 0; i < 2 * STEP_GROUPS; ++i) {
-    scales[i / 2][i % 2] = load_bits<32>(ring.scales(i / 2) + 4 * (row + i % 2 * APART));
+    const u32 at = scales + i % 2 * APART * 4 * SHARE_WORDS + i / 2 * 2;
+    scale[i / 2][i % 2] = load_bits<16>(at);
+    offset[i / 2][i % 2] = load_bits<16>(at + SHARES_BYTES);
   }
 #pragma unroll
   for (int slice = 0; slice < SLICES; ++slice) {
@@ -243,7 +288,8 @@ INLINE void fused_step(Sums& sums, Ring ring, bool first) {
     if (slice == 1 && !first) ring.release_previous();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      w[slice][i] = Affine{scales[slice * 16 / GROUP][i % 2]}.decode(w[slice][i]);
+      const int group = slice * 16 / GROUP;
+      w[slice][i] = Affine::of(scale[group][i % 2], offset[group][i % 2]).decode(w[slice][i]);
       settle(w[slice][i]);
     }
     wgmma_begin();
@@ -354,7 +400,8 @@ INLINE void store_chunk(Rows* rows, u32 shared, u32 picks, const TensorMap* y, c
 
 // All blocks finish a tile at the same moment, and storing it whole would stall the tensor cores behind a
 // burst of writes. So HELD chunks wait in registers, rounded, and leave one by one during the next tile.
-INLINE void multiply_tiles(Ring ring, const TensorMap* y, const Output& out, Walk walk, int steps, int warp) {
+INLINE void multiply_tiles(Ring ring, const TensorMap* y, const Output& out, Walk walk, int steps, int warp,
+                           u32 groups) {
   constexpr int HELD_ROWS = HELD < CHUNKS ? HELD * CHUNK : TILE_M;
   Sums sums;
   Rows held[HELD ? HELD_ROWS / 8 : 1];
@@ -366,6 +413,10 @@ INLINE void multiply_tiles(Ring ring, const TensorMap* y, const Output& out, Wal
   };
   // Neighbouring groups of warps store at different times, so that one of them is always multiplying.
   const int turn = warp / 4 % 2;
+  // Tiles and halves start on even rows of W, so only its place in the tile decides where a row's share starts.
+  const u32 row = threadIdx.x / 32 * WARP_COLUMNS + threadIdx.x % 32 / 4;
+  const u32 share = 4 * SHARE_WORDS * row + row * groups % 2 * 2;
+  u32 first_span = 0;
 
   for (u32 index = blockIdx.x; index < walk.count(); index += gridDim.x) {
     // The first step ignores the sums, but the compiler cannot know that. Clearing them frees their registers
@@ -379,7 +430,10 @@ INLINE void multiply_tiles(Ring ring, const TensorMap* y, const Output& out, Wal
 #pragma unroll 1
       for (; step < end; ++step, ring.advance()) {
         if constexpr (FUSED) {
-          fused_step(sums, ring, step == 0);
+          const Span span{ring.shared, first_span + u32(step) / SPAN};
+          const u32 within = u32(step) % SPAN;
+          if (within == 0) span.enter();
+          fused_step(sums, ring, span.scales() + share + 2 * (within * TILE_K / GROUP), step == 0);
         } else {
           dense_step(sums, ring, warp, step == 0);
         }
@@ -390,6 +444,7 @@ INLINE void multiply_tiles(Ring ring, const TensorMap* y, const Output& out, Wal
         if (chunk == part) store_held(chunk);
       }
     }
+    first_span += (steps + SPAN - 1) / SPAN;
     finished = walk.at(index);
     wgmma_wait<0>();
     ring.release_previous();
@@ -415,7 +470,7 @@ INLINE void multiply_tiles(Ring ring, const TensorMap* y, const Output& out, Wal
 
 // ---- the kernel ----
 
-INLINE float dot(const u16* x_row, const void* w, ScaleTable table, u64 w_row, int k) {
+INLINE float dot(const u16* x_row, const void* w, const Groups& groups, u64 w_row, int k) {
   Sum sum = 0;
 #pragma unroll 1
   for (int i = 0; i < k; ++i) {
@@ -425,7 +480,8 @@ INLINE float dot(const u16* x_row, const void* w, ScaleTable table, u64 w_row, i
       sum += left[0] * right[0] + left[1] * right[1];
     } else if constexpr (FUSED) {
       const u32 code = static_cast<const u8*>(w)[at * BITS / 8] >> (at * BITS % 8) & ((1 << BITS) - 1);
-      sum += widen(x_row[i]) * widen(Affine{*table.at(i / GROUP, w_row)}.decode(code));
+      const Affine affine = Affine::of(groups.scales[at / GROUP], groups.biases[at / GROUP]);
+      sum += widen(x_row[i]) * widen(affine.decode(code));
     } else {
       sum += widen(x_row[i]) * widen(static_cast<const u16*>(w)[at]);
     }
@@ -435,28 +491,28 @@ INLINE float dot(const u16* x_row, const void* w, ScaleTable table, u64 w_row, i
 
 // The copy engine needs 16-byte alignment, which a view into the middle of an array can lack. The launcher
 // never sees an address, so such operands are multiplied here, slowly.
-INLINE void multiply_unaligned(const u16* x, const void* w, ScaleTable table, const Factors& factors,
+INLINE void multiply_unaligned(const u16* x, const void* w, const Groups& groups, const Factors& factors,
                                const Output& out, int k) {
   const u64 threads = u64{gridDim.x} * blockDim.x, outputs = static_cast<u64>(out.m) * out.n;
   for (u64 output = blockIdx.x * blockDim.x + threadIdx.x; output < outputs; output += threads) {
     const u64 row = output / out.n, column = output % out.n;
     store_finished(out, factors, row, column, [&](int half) {
       const u64 w_row = start_of(half, out.n) + column;
-      const float sum = dot(x + row * k, w, table, w_row, k);
+      const float sum = dot(x + row * k, w, groups, w_row, k);
       return INT8 ? sum * factors.x_scales[row] * factors.w_scales[w_row] : sum;
     });
   }
 }
 
-// Hidden by the parameter of a kernel for quantised weights.
-constexpr decltype(nullptr) scales{};
+// Hidden by the parameters of a kernel for quantised weights.
+constexpr decltype(nullptr) scales{}, biases{};
 
 // Y is m by n. Rows of X, W and Y are whole multiples of 16 bytes, and with an epilogue `y_width` is n.
 // `all_maps` is scratch, with an entry for each block.
 extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
     KERNEL_NAME(const u16* x, const void* w,
 #if BITS < 16
-                const u32* scales,
+                const u16* scales, const u16* biases,
 #endif
 #if INT8
                 const float* x_scales, const float* w_scales,
@@ -474,9 +530,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
   const Output out{y, gate, residual, m, n, y_width};
   const Factors factors{x_scales, w_scales, bias, picks, gates};
   const Walk walk{(m - 1u) / TILE_M + 1, (n - 1u) / TILE_COLUMNS + 1, band};
-  const ScaleTable table{scales, static_cast<u32>(k) / GROUP, walk.columns * TILE_N};
-  if (unaligned(x) || unaligned(w) || unaligned(gate) || unaligned(residual)) {
-    return multiply_unaligned(x, w, table, factors, out, k);
+  const Groups groups{scales, biases, static_cast<u32>(k) / GROUP};
+  if (unaligned(x) || unaligned(w) || unaligned(gate) || unaligned(residual) ||
+      (FUSED && groups.splits_words())) {
+    return multiply_unaligned(x, w, groups, factors, out, k);
   }
 
   // The swizzle repeats every 1024 bytes.
@@ -498,20 +555,29 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
       barrier_init(at.full(), 1);
       barrier_init(at.empty(), WARPS);
     }
+    for (Span at{ring.shared, 0}; FUSED && at.number < 2; ++at.number) {
+      barrier_init(at.full(), SPAN_THREADS);
+      barrier_init(at.empty(), WARPS);
+    }
     if (NOTES) barrier_init(notes.written(), NOTE_THREADS), barrier_init(notes.read(), 32 * WARPS);
   }
   fence_for_copies();
   __syncthreads();
 
   // Registers move between whole groups of four warps, so one such group loads: a thread for the stages, and
-  // the other three warps for the notes.
+  // the other three warps for the notes and the spans.
   const int steps = (k + TILE_K - 1) / TILE_K;
   if (warp >= WARPS) {
     if (WARPS > 4) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LOADER_REGISTERS));
-    if (threadIdx.x == 32 * WARPS) load_tiles(ring, maps, table, out, walk, steps);
-    if (NOTES && warp > WARPS) write_notes(notes, factors, out, walk, threadIdx.x - 32 * (WARPS + 1));
+    if (threadIdx.x == 32 * WARPS) load_tiles(ring, maps, out, walk, steps);
+    const int member = threadIdx.x - 32 * (WARPS + 1);
+    if (FUSED && member >= 96 - SPAN_THREADS) {
+      load_spans({ring.shared, 0}, groups, n, walk, member - (96 - SPAN_THREADS));
+    } else if (NOTES && warp > WARPS) {
+      write_notes(notes, factors, out, walk, member);
+    }
   } else {
     if (WARPS > 4) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
-    multiply_tiles(ring, &maps->y, out, walk, steps, warp);
+    multiply_tiles(ring, &maps->y, out, walk, steps, warp, groups.count);
   }
 }
