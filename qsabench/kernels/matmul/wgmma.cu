@@ -571,7 +571,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1)
     if (WARPS > 4) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LOADER_REGISTERS));
     if (threadIdx.x == 32 * WARPS) load_tiles(ring, maps, out, walk, steps);
     const int member = threadIdx.x - 32 * (WARPS + 1);
-    if (FUSED && member >= 96 - SPAN_THREADS) {
+    if (FUSED && warp >= WARPS + 4 - SPAN_THREADS / 32) {
       load_spans({ring.shared, 0}, groups, n, walk, member - (96 - SPAN_THREADS));
     } else if (NOTES && warp > WARPS) {
       write_notes(notes, factors, out, walk, member);
