@@ -1,4 +1,4 @@
-"""Each fused call against its definition in plain MLX, on small arrays, for `check` and compute-sanitizer.
+"""Each fused call against its definition in plain MLX, on small arrays.
 
     qsabench check benchmarks/fused_calls.py
 
