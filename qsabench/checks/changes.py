@@ -46,9 +46,9 @@ class Values:
         return self.library.like(self.x, chosen(positions).astype(np.uint8)) != 0
 
     def one_row(self) -> Any:
-        """A mask of one row of each matrix, or of the first half of a vector."""
+        """A mask of one row of each matrix, or of the first half of a vector whose halves may differ."""
         if self.x.ndim == 1:
-            return self.at(0, lambda positions: positions < len(positions) // 2)
+            return self.at(0, lambda at: at < (len(at) if self.traits.is_doubled else len(at) // 2))
         row = self.random.integers(self.x.shape[-2])
         return self.at(-2, lambda positions: positions == row)
 

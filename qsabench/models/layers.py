@@ -12,7 +12,7 @@ from qsabench.arrays.fingerprint import fingerprint
 from qsabench.arrays.mlx_compile import uncompiled
 from qsabench.arrays.walk import Leaves
 from qsabench.models.calls import floats_in
-from qsabench.models.parts import Change, Part, Parts
+from qsabench.models.parts import Change, PartCall, Parts
 from qsabench.models.phases import Phase
 from qsabench.models.reference import Reference, RowGroup
 from qsabench.models.row_errors import Flags, Rows, over_rows, rms
@@ -185,7 +185,7 @@ class _Look:
 
         Of a layer's suspects, the first is where a difference starts, and the last has all that came before.
         """
-        limits, suspects = self._reference.part_limits, defaultdict[str, list[Part]](list)
+        limits, suspects = self._reference.part_limits, defaultdict[str, list[PartCall]](list)
         for part, error in self._part_errors.items():
             if error > limits.get(part, np.inf):
                 suspects[part.layer].append(part)
@@ -193,7 +193,7 @@ class _Look:
         lasts = [parts[-1] for parts in suspects.values() if len(parts) > 1]
         return self._fault_among(firsts) or self._fault_among(lasts)
 
-    def _fault_among(self, parts: list[Part]) -> Fault | None:
+    def _fault_among(self, parts: list[PartCall]) -> Fault | None:
         """`parts` are in different layers.
 
         One is honest if the rest of its layer makes up for it: the control's output in its place then moves
@@ -203,7 +203,7 @@ class _Look:
             return None
         mended = self._with_differences(dict.fromkeys(parts, 0.0))
 
-        def is_nearer(part: Part) -> bool:
+        def is_nearer(part: PartCall) -> bool:
             before, after, way = (self._size(part, x) for x in (self._errors, mended.errors, mended.moved))
             return before**2 - after**2 > _CLEARLY * way**2
 
@@ -213,7 +213,7 @@ class _Look:
             return Fault(part.path, self._part_errors[part], self._reference.part_limits[part], place)
         return None
 
-    def _not_ignored(self, parts: list[Part], mended: _Run) -> list[Part]:
+    def _not_ignored(self, parts: list[PartCall], mended: _Run) -> list[PartCall]:
         """Those whose layer responds to their magnified difference, as softmax does not to a shift.
 
         It must break the layer's limits or, in a branch too weak for that, do about as much as noise does.
@@ -236,10 +236,10 @@ class _Look:
                 break
         return parts
 
-    def _with_differences(self, factors: dict[Part, float], as_noise: bool = False) -> _Run:
+    def _with_differences(self, factors: dict[PartCall, float], as_noise: bool = False) -> _Run:
         """A run in which each of these parts has so many times its difference from the control."""
 
-        def change(part: Part, expected: mx.array, own: mx.array) -> mx.array:
+        def change(part: PartCall, expected: mx.array, own: mx.array) -> mx.array:
             if part not in factors:
                 return own
             difference = factors[part] * (own.astype(mx.float32) - expected)
@@ -250,10 +250,10 @@ class _Look:
 
         return self._run(change)
 
-    def _groups_of(self, part: Part) -> list[RowGroup]:
+    def _groups_of(self, part: PartCall) -> list[RowGroup]:
         return [each for each in self._groups if each.places[0] == StageEnd(part.layer, each.places[0].call)]
 
-    def _size(self, part: Part, errors: Errors) -> float:
+    def _size(self, part: PartCall, errors: Errors) -> float:
         """The rms of the `errors` of the part's layer, away from ties."""
         rows = [
             np.concatenate([errors[place][group.index] for place in group.places])[~group.ties]

@@ -41,7 +41,7 @@ def keeping_parts(layers: frozenset[str], kept: KeptParts, folder: Path) -> Arou
     return around
 
 
-class Part(NamedTuple):
+class PartCall(NamedTuple):
     """A module in a layer, and which of its calls there: RoPE has one for q and one for k."""
 
     layer: str
@@ -50,7 +50,7 @@ class Part(NamedTuple):
 
 
 # It gets a part's kept output and its own, and gives the one to go on with.
-Change = Callable[[Part, mx.array, mx.array], mx.array]
+Change = Callable[[PartCall, mx.array, mx.array], mx.array]
 
 
 class Parts:
@@ -70,7 +70,7 @@ class Parts:
         self._layers, self._kept, self._change = layers, kept, change
         self._ties, self._so_far = ties, so_far
         self._layer, self._counts, self._counts_before = ROOT, Counter[str](), Counter[str]()
-        self._squares = defaultdict[Part, list[mx.array]](list)
+        self._squares = defaultdict[PartCall, list[mx.array]](list)
 
     def following(self, call: ModuleCall, inner: Around = ModuleCall.proceed) -> Any:
         if call.path in self._layers:
@@ -92,11 +92,11 @@ class Parts:
         squares = mx.square(mx.stack([theirs.astype(mx.float32) - ours, ours.astype(mx.float32)]))
         if not has_values([sums := squares.reshape(2, -1).sum(axis=1)]):
             return returned
-        part = Part(self._layer, call.path, number - self._counts_before[call.path])
+        part = PartCall(self._layer, call.path, number - self._counts_before[call.path])
         self._squares[part].append(sums)
         return self._change(part, expected, returned).astype(returned.dtype) if self._change else returned
 
-    def errors(self) -> dict[Part, float]:
+    def errors(self) -> dict[PartCall, float]:
         """Each part's rms error over its calls, as a share of its output, in the order of the calls."""
         mx.eval(totals := [mx.stack(sums).sum(axis=0) for sums in self._squares.values()])
         pairs = zip(self._squares, map(np.array, totals), strict=True)

@@ -14,7 +14,7 @@ from qsabench.arrays.mlx_compile import uncompiled
 from qsabench.arrays.walk import Leaves, Place, Role
 from qsabench.models.calls import ROOT, Around, ModuleCall, floats_in
 from qsabench.models.choices import Decision, choosing
-from qsabench.models.parts import KeptParts, Part, Parts, PartTies, keeping_parts
+from qsabench.models.parts import KeptParts, PartCall, Parts, PartTies, keeping_parts
 from qsabench.models.phases import Phase
 from qsabench.models.rounding import disturbing, rounding_step
 from qsabench.models.row_errors import Flags, Rows, any_by_row, rms, row_errors, row_sizes
@@ -145,7 +145,7 @@ class Reference:
 
     recording: Recording
     expected: list[RowGroup]
-    part_limits: dict[Part, float]
+    part_limits: dict[PartCall, float]
     part_ties: PartTies
 
     @classmethod

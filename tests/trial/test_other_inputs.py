@@ -380,11 +380,12 @@ def test_a_check_compares_gradients_under_a_random_upstream_gradient():
     assert "gradient" in trial_of(lambda x: x * 2, doubled, mx.array(X), wide=True).counterexample.input
 
 
-def test_a_table_that_holds_each_column_twice_has_no_gradient_to_compare():
+@pytest.mark.parametrize("rows", [1, 16])
+def test_a_table_that_holds_each_column_twice_keeps_that_and_has_no_gradient_to_compare(rows):
     def by_one_half(x, table):
         return x * mx.tile(table[:, :8], (1, 2))
 
-    trial = trial_of(mx.multiply, by_one_half, mx.array(X), mx.array(np.tile(W[:, :8], 2)), wide=True)
+    trial = trial_of(mx.multiply, by_one_half, mx.array(X), mx.array(np.tile(W[:rows, :8], 2)), wide=True)
     assert trial.status == "ok", trial.error
     assert any("gradients" in name for name in trial.inputs_checked)
 
