@@ -165,7 +165,7 @@ class Report:
     def tables(self) -> list[ReportSection]:
         """The sections for people to read: without empty columns, or long runs of one error."""
         counted = {name for each in self.messages() if len(each.ids) > _MOST_ALIKE for name in each.ids}
-        counted -= {row.id for row in self.rows() if row.time_ms}
+        counted -= {row.id for row in self.rows() if row.time_ms or row.word == "ok"}
         tables = []
         for section in self.sections:
             if rows := [row for row in section.rows if row.ratio is not None or row.id not in counted]:
