@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -12,6 +12,7 @@ from qsabench.arrays import Array, finish, is_array, is_float, library_of, snaps
 from qsabench.arrays.fingerprint import TypeName, digest_of, quick_summary, summary
 from qsabench.arrays.walk import Place, Role, leaves, unopened
 from qsabench.arrays.writing import CANNOT_WRITE, overwritten, try_assign, with_arrays
+from qsabench.checks.difference import Extent
 from qsabench.checks.variations import Operand, Variation
 
 # Any other path has a key of free text, which may be private, so a result holds only its digest.
@@ -43,6 +44,8 @@ class GuardedInputs:
         copies = {id(array): snapshot(array) for array in self.arrays}
         self._originals = {place: copies[id(array)] for place, array in self.given.items()}
         self._signature, self.spoiled = self._current_signature(), False
+        # The bits and extents of a control's outputs on each variation, for the case's later trials.
+        self.answers: dict[Hashable, tuple[str, dict[Place, Extent]]] = {}
 
     def current(self) -> dict[Place, Array]:
         """The arrays that the sides would read now. `nn.value_and_grad` gives a module new ones."""

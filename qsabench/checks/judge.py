@@ -126,7 +126,7 @@ class Judge:
         """None for an input that does not count."""
         if variation.key in self._telling:
             return self._telling[variation.key]
-        return self._run_control(variation)
+        return self._run_control(variation, may_recall=not variation.is_special)
 
     def reads(self, operand: Operand) -> bool:
         """Whether the control has been seen to respond to `operand`."""
@@ -177,19 +177,23 @@ class Judge:
             f"{found.problem} {advice}",
         )
 
-    def _run_control(self, variation: Variation) -> Expected | None:
+    def _run_control(self, variation: Variation, may_recall: bool = False) -> Expected | None:
         """An input counts only if the control ends on it, responds to it, and stays as finite as it was."""
         again = partial(self.attempts.run, self.control, variation)
-        try:
-            outputs = again()
-        except Refused:
-            return None
-        found = Expected(variation, Kept(outputs, again), _extents(outputs))
+        answers, key = self.inputs.answers, (id(self.control.given.fn), self.given.kept.bits, variation.key)
+        if may_recall and key in answers:
+            found = Expected(variation, Kept(answers[key][0], again), answers[key][1])
+        else:
+            try:
+                found = Expected(variation, Kept(outputs := again(), again), _extents(outputs))
+            except Refused:
+                return None
+            answers[key] = found.kept.bits, found.extents
         # A control that gives only zeros has mostly overflowed or underflowed.
         if found.non_finite > self.given.non_finite or all(each.is_blank for each in found.extents.values()):
             return None
         if variation.is_special:
-            return found if self._has_meaning(found, outputs) else None
+            return found if self._has_meaning(found, found.kept.leaves()) else None
         if found.kept.bits != self.given.kept.bits:
             self._read.update(variation.operands if len(variation.operands) == 1 else ())
             return found

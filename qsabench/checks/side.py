@@ -43,11 +43,11 @@ Disturbance = Callable[[list[Array]], AbstractContextManager[object]]
 
 
 class Kept:
-    """What is compared of one run. `again` makes it anew, on the same input."""
+    """What is `compared` of one run, or only its bits. `again` makes it anew, on the same input."""
 
-    def __init__(self, compared: StoredLeaves, again: Callable[[], StoredLeaves]) -> None:
-        self.bits, self._again = compared.bits, again
-        self.held: StoredLeaves | None = compared
+    def __init__(self, compared: StoredLeaves | str, again: Callable[[], StoredLeaves]) -> None:
+        self.bits, self._again = compared if isinstance(compared, str) else compared.bits, again
+        self.held = None if isinstance(compared, str) else compared
 
     def leaves(self) -> StoredLeaves:
         found = self.held or self._again()

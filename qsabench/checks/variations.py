@@ -44,7 +44,7 @@ class Operand:
     given: dict[Place, Array]
     is_pinned: bool = False
 
-    @property
+    @cached_property
     def name(self) -> str:
         return scrub(str(next(iter(self.given))))
 

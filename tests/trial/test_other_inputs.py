@@ -211,6 +211,21 @@ def test_a_sum_that_is_better_than_the_controls_passes_unless_a_tolerance_is_sta
     assert trial_of(*sides, x, tolerance=Tolerance(relative_rmse=1e-5)).status == "mismatch"
 
 
+def test_a_cases_later_trials_recall_the_controls_answers_and_still_find_faults():
+    calls, machine = [], Machine()
+    control = Candidate(machine.taking(1e-3, lambda x: calls.append(1) or softmax(x)))
+    settings = Settings(blocks=1, warmup=0, repeats=1, clock="wall")
+    setup = Setup(Case(control=control), GuardedInputs([X]), settings, machine.clock)
+    first = run_trial(BLANK, setup, control, Candidate(partial(softmax)))
+    count = len(calls)
+    second = run_trial(BLANK, setup, control, Candidate(partial(softmax)))
+    assert second.inputs_checked == first.inputs_checked
+    assert len(calls) - count <= count - len(first.inputs_checked) + 1
+    with np.errstate(all="ignore"):
+        wrong = run_trial(BLANK, setup, control, Candidate(partial(softmax, shift=lambda _: 0)))
+    assert "inputs[0] with far larger values" in narrow_on(wrong)
+
+
 def test_a_special_value_counts_only_where_the_control_gives_it_a_meaning():
     masked = trial_of(softmax, lambda x: softmax(x + x * 0), X, wide=True)
     assert masked.counterexample.input == "inputs[0] with -inf"
