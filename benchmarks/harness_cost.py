@@ -122,9 +122,10 @@ def run_cost(trials: int) -> dict[str, float]:
 
 
 def state_cost(state_mib: int, steps: int) -> dict[str, float]:
-    """A trial of one block, in a new process. Each step returns 1 MiB."""
+    """The median of three trials of one block, each in a new process. Each step returns 1 MiB."""
     command = [sys.executable, "-c", WITH_STATE, str(256 * state_mib), str(steps)]
-    seconds, peak = map(float, subprocess.run(command, capture_output=True, check=True).stdout.split())
+    runs = [map(float, subprocess.check_output(command).split()) for _ in range(3)]
+    seconds, peak = map(statistics.median, zip(*runs, strict=True))
     return {"state_mib": state_mib, "steps": steps, "seconds": seconds, "memory_mib": peak / MIB}
 
 

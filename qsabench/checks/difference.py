@@ -37,7 +37,6 @@ class Difference:
     equal: int = 0
     equal_bits: int = 0
     stray_non_finite: int = 0
-    finite: int = 0
     error: _Norm = field(default_factory=_Norm)
     control: _Norm = field(default_factory=_Norm)
     worst_at: int | None = None
@@ -138,7 +137,6 @@ def _add_piece(total: Difference, start: int, a: Any, b: Any, library: Arithmeti
         if (strays := int(stray.sum())) and not total.stray_non_finite:
             total.worst_at, total.worst_values = highest(cast(stray, xp.float32))
         total.stray_non_finite += strays
-        total.finite += int(finite.sum())
         reference, other = (cast(xp.where(finite, side, 0), wide) for side in (a, b))
         error = xp.abs(reference - other)
         if math.isinf(float(error.max())):
@@ -147,7 +145,6 @@ def _add_piece(total: Difference, start: int, a: Any, b: Any, library: Arithmeti
     else:
         # The gap between two integers always fits in 64 unsigned bits, and no float holds them all.
         reference = a.astype(wide)
-        total.finite += len(a)
         high, low = (pick(a, b).astype(xp.int64).view(xp.uint64) for pick in (xp.maximum, xp.minimum))
         gaps = high - low
         error = gaps.astype(wide)
@@ -171,7 +168,7 @@ def _add_equal_piece(total: Difference, a: Any, b: Any) -> bool:
     if a.tobytes() != b.tobytes() or not math.isfinite(peak := max(float(a.max()), -float(a.min()))):
         return False
     total.count, total.equal = total.count + len(a), total.equal + len(a)
-    total.equal_bits, total.finite = total.equal_bits + len(a), total.finite + len(a)
+    total.equal_bits += len(a)
     scaled = np.divide(a, peak or 1.0, dtype=np.float64)
     total.control.add(peak, float(np.einsum("i,i", scaled, scaled)))
     return True

@@ -47,7 +47,10 @@ class Output:
 
     def __init__(self, place: Place, control: Leaves, candidate: Leaves, precision: Precision) -> None:
         self.place, self._sides, self._precision = place, (control, candidate), precision
-        self.found = difference(expected := control[place], candidate[place])
+        count = math.prod((expected := control[place]).shape)
+        # One set of leaves stands for both sides where their bits are known to be equal.
+        is_same = control is candidate
+        self.found = Difference(count, count, count) if is_same else difference(expected, candidate[place])
         self.is_float, self._shape = is_float(expected), tuple(expected.shape)
         self.problem: str | None = None
         self.advice: str | None = None
