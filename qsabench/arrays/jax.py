@@ -30,6 +30,10 @@ class JaxArrays(Library):
     def constant_name(self, value: object) -> str | None:
         return jnp.dtype(value).name if self.is_dtype(value) else None
 
+    @property
+    def widest_float(self) -> Any:
+        return jax.dtypes.canonicalize_dtype(float)
+
     def is_on_gpu(self, array: Array) -> bool:
         return bool(_device(array).platform != "cpu")
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from qsabench.arrays import loaded
 from qsabench.arrays.exchange import StoredLeaves
 from qsabench.arrays.fingerprint import digest_of
@@ -60,7 +62,8 @@ class Attempts:
             with ExitStack() as stack:
                 for library in loaded():
                     stack.enter_context(library.compiling_nothing())
-                with time_limit(seconds):
+                # The user did not choose this input, so NumPy's warnings of an overflow would only puzzle.
+                with time_limit(seconds), np.errstate(all="ignore"):
                     return side.again(variation.seeds, disturb)
         except TimedOut:
             self._stopped.add(edges)

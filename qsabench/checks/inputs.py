@@ -1,5 +1,6 @@
 """A trial's inputs: noticing when a function changes them, varying them on purpose, and restoring them."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -8,7 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from qsabench.arrays import Array, finish, is_array, is_float, library_of, snapshot
+from qsabench.arrays import Array, dtype_name, finish, is_array, library_of, snapshot
 from qsabench.arrays.fingerprint import TypeName, digest_of, quick_summary, summary
 from qsabench.arrays.walk import Place, Role, leaves, unopened
 from qsabench.arrays.writing import CANNOT_WRITE, overwritten, try_assign, with_arrays
@@ -59,7 +60,7 @@ class GuardedInputs:
                 case (tuple() as shape, str(), int() as checksum) if array.nbytes:
                     equal[digest_of([shape, checksum])][place] = self._originals[place]
         return [
-            Operand(key, arrays, all(x.nbytes == x.itemsize for x in arrays.values()))
+            Operand(key, arrays, all(math.prod(x.shape) == 1 for x in arrays.values()))
             for key, arrays in equal.items()
         ]
 
@@ -126,7 +127,7 @@ class GuardedInputs:
         """A block in which `values` have their library's widest floats. Raises `CannotVary` if all do."""
         given, current, wide = self.values, self.current(), dict[int, Array]()
         with suppress(*CANNOT_WRITE):
-            for array in filter(is_float, current.values()):
+            for array in (x for x in current.values() if "float" in dtype_name(x)):
                 library = library_of(array)
                 if (new := library.cast(array, library.widest_float)).itemsize > array.itemsize > 1:
                     wide[id(array)] = new

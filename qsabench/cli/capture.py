@@ -48,7 +48,7 @@ def capture(
     """Save the activations and weights of one block of a model."""
     from qsabench.base.destination import Destination
     from qsabench.cli.output import warn
-    from qsabench.machine.backend import require_backend
+    from qsabench.machine.install import require_backend
 
     require_backend()
     from qsabench.capture.save import CAPTURE, write_capture

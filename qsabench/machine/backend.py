@@ -1,13 +1,10 @@
-"""Which of MLX's back ends is in use, and what to install where there is none."""
+"""Which of MLX's back ends is in use."""
 
 import os
 import re
-import sys
 from functools import cache
 from importlib import import_module
 from typing import Any, Literal
-
-from qsabench.base.errors import InputError
 
 Backend = Literal["metal", "cuda", "cpu"]
 
@@ -60,19 +57,3 @@ def use_cpu() -> None:
 def _mlx() -> Any:
     """`mlx.core`, imported on use so that a command that computes nothing does not load it."""
     return import_module("mlx.core")
-
-
-def require_backend() -> None:
-    """On Linux, the `mlx` package alone has no back end and fails to import."""
-    try:
-        import_module("mlx.core")
-    except ImportError as error:
-        commands = "  pip install mlx"
-        if sys.platform != "darwin":
-            commands = (
-                "  pip install 'mlx[cpu]'       # any Linux machine\n"
-                "  pip install 'mlx[cuda13]' 'cupti-python==13.*' 'cuda-bindings==13.*' cuda-core"
-                " nvidia-ml-py  # an NVIDIA GPU\n"
-                "These are qsabench's extras 'cpu' and 'cuda'. Install only one of them."
-            )
-        raise InputError(f"MLX has no back end here ({error}). Install one:\n{commands}") from None

@@ -12,7 +12,8 @@ from qsabench.case.tolerance import make_tolerance
 from qsabench.checks.attempts import Attempts
 from qsabench.checks.failure import fail, users_code
 from qsabench.checks.inputs import GuardedInputs
-from qsabench.machine.backend import active_backend, require_backend, use_cpu
+from qsabench.machine.backend import active_backend, use_cpu
+from qsabench.machine.install import require_backend
 from qsabench.result.schema import BACKENDS
 from qsabench.result.trial import Trial
 from qsabench.trial.setup import Setup

@@ -12,7 +12,7 @@ from tests.jobs.helpers import STEPS, Heard, is_unlocked, run, started, wait_unt
 
 ON_A_CARD = """
     from qsabench.worker import requests
-    requests.gpu_id = lambda: "one"
+    requests._gpu_id = lambda: "one"
 """
 
 

@@ -17,7 +17,8 @@ from qsabench.jobs.golden.verdict import Checked, RecordVerdict, judge
 from qsabench.jobs.gpu_lock import gpu_lock
 from qsabench.jobs.progress import Progress
 from qsabench.jobs.select import all_trials, is_selected
-from qsabench.machine.backend import active_backend, device_info, require_backend
+from qsabench.machine.backend import active_backend, device_info
+from qsabench.machine.install import require_backend
 from qsabench.result.ids import shortened
 from qsabench.result.trial import WHOLE_CASE, Trial
 from qsabench.worker.client import Planned
