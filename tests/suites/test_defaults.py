@@ -1,6 +1,5 @@
 """What the built-in scenarios run when nothing is named, on mocked GPUs of several sizes."""
 
-import json
 from dataclasses import replace
 
 import mlx.core as mx
@@ -17,7 +16,6 @@ from qsabench.suites.qsa_attention import peak_bytes, qsa_attention
 from qsabench.suites.qsa_select import qsa_select
 from qsabench.suites.qsa_shapes import Shape
 from qsabench.worker.session import Session
-from tests.conftest import ROOT
 
 GIB = 2**30
 DEVICES = {
@@ -112,12 +110,16 @@ def test_the_large_sample_has_real_values_a_norm_and_partial_rope(monkeypatch):
     assert trial.status == "ok", trial.error
 
 
-def test_the_estimates_of_memory_cover_what_an_h100_held():
-    for trial in json.loads((ROOT / "results/h100-qsa-attention.json").read_text())["trials"]:
-        if trial["params"]["rows"] == 2048:
-            needs = peak_bytes(Shape.checked("cuda", 2048, trial["params"]["context"], None), mx.bfloat16)
-            lane = "gather_rows" if trial["control_implementation"].startswith("gathered") else "dense_mask"
-            assert 1 < needs[lane] / trial["control"]["peak_memory_bytes"] < 1.5
+@pytest.mark.parametrize(
+    ("context", "lane", "held_bytes"),
+    [
+        (131072, "dense_mask", 12_960_399_424),
+        (131072, "gather_rows", 17_558_210_560),
+    ],
+)
+def test_the_estimates_of_memory_cover_what_an_h100_held(context, lane, held_bytes):
+    needs = peak_bytes(Shape.checked("cuda", 2048, context, None), mx.bfloat16)
+    assert 1 < needs[lane] / held_bytes < 1.5
 
 
 def test_a_16_gb_mac_skips_the_attention_that_does_not_fit(device):
