@@ -1,11 +1,11 @@
 """`qsabench compare`."""
 
-import gc
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from qsabench.base.collector import collector_paused
 from qsabench.base.errors import InputError
 from qsabench.cli import options as o
 
@@ -52,8 +52,8 @@ def compare(
         allow_changed=allow_changed,
     )
     # The collector would walk millions of samples again and again, and they hold no cycles.
-    gc.disable()
-    conclude(unpaired.compare(read_runs(base), read_runs(head), rules), file, output)
+    with collector_paused():
+        conclude(unpaired.compare(read_runs(base), read_runs(head), rules), file, output)
 
 
 def conclude(

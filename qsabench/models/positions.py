@@ -9,12 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 from qsabench.arrays import finish
+from qsabench.base.collector import collector_paused
 from qsabench.models.calls import arrays_in, separate_copy
 from qsabench.models.load import LanguageModel
 from qsabench.models.observed import counting_calls
 from qsabench.models.phases import Decode, Decoding, fill
 from qsabench.models.variant import Variant
-from qsabench.trial.sampling import collector_paused
 
 # A side pays for new positions if so many steps are this much slower than their repeats, before two are not.
 _SLOWER, _HITS, _MISSES = 1.1, 12, 2

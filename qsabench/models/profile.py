@@ -15,6 +15,7 @@ import mlx.core as mx
 import numpy as np
 
 from qsabench.arrays import finish, library_of
+from qsabench.base.collector import collector_paused
 from qsabench.clocks.wall import Clock
 from qsabench.models.calls import ROOT, Around, ModuleCall, arrays_in, folded_paths
 from qsabench.models.functions import WithFunctions, is_function
@@ -24,7 +25,6 @@ from qsabench.models.variant import Variant
 from qsabench.models.waits import Waits
 from qsabench.models.work import CallWork, work_of
 from qsabench.result.profile import ModuleTime, PhaseProfile
-from qsabench.trial.sampling import collector_paused
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
 # The host bounds a run of which the device's work explains less than this share.

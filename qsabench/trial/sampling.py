@@ -4,11 +4,11 @@ import gc
 import math
 import random
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Generic
 
+from qsabench.base.collector import collector_paused
 from qsabench.clocks.calls import Workload
 from qsabench.clocks.timer import Timer
 from qsabench.clocks.wall import Clock, Reading
@@ -155,14 +155,3 @@ def _ends_early(
             return False
         sampler.run(pause_after=0)
     return False
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from qsabench.base.collector import collector_paused
 from qsabench.case.witness import Opinion, Witness, witness_of
 from qsabench.checks.failure import Failed, own_code, users_code
 from qsabench.checks.pair import Pair, Speeds
@@ -16,7 +17,6 @@ from qsabench.result.trial import Arm, Side, Trial
 from qsabench.trial.checking import check, check_again, inputs_kept
 from qsabench.trial.plan import SamplePlan, clocks_for, make_timer, plan_of, warmed_timer
 from qsabench.trial.record import Recorder
-from qsabench.trial.sampling import collector_paused
 from qsabench.trial.setup import Setup
 from qsabench.trial.timing import speeds_of, unseen
 from qsabench.worker.session import Session
