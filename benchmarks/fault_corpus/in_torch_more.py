@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+from in_torch import with_backward
 from labels import TILE, labelled, padding, tiles
 from torch import nn
 from torch.nn import functional
@@ -25,18 +26,10 @@ def differentiated(fn):
 def with_gradient(forward, gradient):
     """`forward` with a handwritten backward pass, which is `gradient(upstream, *inputs)`."""
 
-    class Fused(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, *inputs):
-            ctx.save_for_backward(*inputs)
-            return forward(*inputs)
+    def backward(upstream, first, *rest):
+        return gradient(upstream, first, *rest), *(None for _ in rest)
 
-        @staticmethod
-        def backward(ctx, upstream):
-            saved = ctx.saved_tensors
-            return gradient(upstream, *saved), *(None for _ in saved[1:])
-
-    return differentiated(Fused.apply)
+    return differentiated(with_backward(forward, backward))
 
 
 @qsabench.benchmark()

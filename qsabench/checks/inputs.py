@@ -107,7 +107,7 @@ class GuardedInputs:
         if not variation.operands:
             yield
             return
-        given, current = self.values, self.current()
+        current = self.current()
         try:
             new = variation.arrays(seed)
             finish(new.values())
@@ -115,17 +115,14 @@ class GuardedInputs:
             raise CannotVary from error
         in_place = [] if variation.layout else [(current[at], new[at], self._originals[at]) for at in new]
         with self.mending(current), overwritten(in_place) as written:
-            try:
-                if stand_ins := {id(current[at]): new[at] for at in new if id(current[at]) not in written}:
-                    self.values = self._with(stand_ins, current)
+            stand_ins = {id(current[at]): new[at] for at in new if id(current[at]) not in written}
+            with self._standing_in(stand_ins, current):
                 yield
-            finally:
-                self.values = given
 
     @contextmanager
     def widened(self) -> Iterator[None]:
         """A block in which `values` have their library's widest floats. Raises `CannotVary` if all do."""
-        given, current, wide = self.values, self.current(), dict[int, Array]()
+        current, wide = self.current(), dict[int, Array]()
         with suppress(*CANNOT_WRITE):
             for array in (x for x in current.values() if "float" in dtype_name(x)):
                 library = library_of(array)
@@ -133,11 +130,8 @@ class GuardedInputs:
                     wide[id(array)] = new
         if not wide:
             raise CannotVary
-        try:
-            self.values = self._with(wide, current)
+        with self._standing_in(wide, current):
             yield
-        finally:
-            self.values = given
 
     @contextmanager
     def mending(self, before: Mapping[Place, Array]) -> Iterator[None]:
@@ -149,10 +143,19 @@ class GuardedInputs:
                 if before.get(place, array) is not array:
                     try_assign(array, before[place])
 
-    def _with(self, stand_ins: Mapping[int, Array], current: Mapping[Place, Array]) -> tuple[Any, ...]:
-        with suppress(*CANNOT_WRITE):
-            return with_arrays(self.values, {id(array): array for array in current.values()} | {**stand_ins})
-        raise CannotVary
+    @contextmanager
+    def _standing_in(self, stand_ins: Mapping[int, Array], current: Mapping[Place, Array]) -> Iterator[None]:
+        """A block in which `values` have these in the place of the `current` arrays with their ids."""
+        given = self.values
+        try:
+            if stand_ins:
+                self.values = with_arrays(given, {id(x): x for x in current.values()} | {**stand_ins})
+        except CANNOT_WRITE as error:
+            raise CannotVary from error
+        try:
+            yield
+        finally:
+            self.values = given
 
     def _current_signature(self) -> list[object]:
         """An object among the inputs may count its calls or fill a cache, but not change what it held."""

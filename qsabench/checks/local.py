@@ -129,7 +129,12 @@ def _terms(expected: Any, probes: Sequence[Any], step: float, library: Arithmeti
 
 def _by_block(stack: Any) -> Any:
     """The sum of each block, with the axes kept."""
-    return stack.reshape(len(stack), -1).sum(-1).reshape(-1, *[1] * (stack.ndim - 1))
+    return _along(stack, stack.reshape(len(stack), -1).sum(-1))
+
+
+def _along(stack: Any, figures: Any) -> Any:
+    """One figure for each block, shaped to broadcast against `stack`."""
+    return figures.reshape(-1, *[1] * (stack.ndim - 1))
 
 
 def _differ(a: Any, b: Any, xp: Any) -> Any:
@@ -143,7 +148,7 @@ def _usual_size(values: Any, library: Arithmetic) -> Any:
     """
     axes = [axis for axis in reversed(range(1, values.ndim)) if values.shape[axis] >= _SHORTEST_AXIS]
     if not axes:
-        return _row_sizes(values.reshape(len(values), 1, -1), library).reshape(-1, *[1] * (values.ndim - 1))
+        return _along(values, _row_sizes(values.reshape(len(values), 1, -1), library))
     xp = library.xp
     size = _row_sizes(values.swapaxes(axes[0], -1), library).swapaxes(axes[0], -1)
     for axis in axes[1:]:
@@ -159,7 +164,7 @@ def _row_sizes(values: Any, library: Arithmetic) -> Any:
     xp = library.xp
     medians = _median(xp.abs(values), _varies(values, xp), library)
     flat = medians.reshape(len(values), -1)
-    others = _median(flat, flat > 0, library).reshape(-1, *[1] * (values.ndim - 1))
+    others = _along(values, _median(flat, flat > 0, library))
     return _MEDIANS_IN_RMS * xp.where(medians > 0, medians, others)
 
 

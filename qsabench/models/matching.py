@@ -62,9 +62,11 @@ def matched(ours: Sequence[SeenCall], theirs: Sequence[SeenCall]) -> dict[Key, S
 
         With `is_strict`, both sides must have as many, since one may have a wrapper more.
         """
+        if len(found) >= min(len(ours), len(theirs)):
+            return
         taken = {*found, *found.values()}
         alike = defaultdict[Hashable, tuple[list[SeenCall], list[SeenCall]]](lambda: ([], []))
-        for at, side in enumerate((ours, theirs) if len(found) < min(len(ours), len(theirs)) else ()):
+        for at, side in enumerate((ours, theirs)):
             for call in side:
                 if call not in taken and (own := mark(call)):
                     alike[own, call.sizes][at].append(call)
