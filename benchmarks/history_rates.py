@@ -3,22 +3,39 @@
     python benchmarks/history_rates.py --real 10 --out results/cpu-history-rates.json
 
 The slow commit is any but the first. Simulated results differ from run to run by the given noise, and with
-`strays` one in twenty is also 10 to 50% slow. A real result is a trial in this process, with `--budget`.
+`strays` one in twenty is also 10 to 50% slow. A real one is from `qsabench run` at its default settings,
+of one benchmark with a control and one without.
 """
 
 import argparse
 import json
+import os
 import random
+import subprocess
+import sys
+import tempfile
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from workloads import chain, chain_input
-
 import qsabench
 from qsabench.machine.environment import describe_environment
-from qsabench.result.history import PastRun, PastTrial, history_of, quiet_ms
+from qsabench.result.history import PastRun, PastTrial, history_of
 
 COMMITS, SLOWDOWN_PCT = 20, 15
+BENCH = """
+import os, qsabench
+from workloads import chain, chain_input
+
+@qsabench.benchmark()
+def with_control():
+    ours = chain(int(os.environ["EXTRA"]))
+    return qsabench.Case(inputs=(chain_input(),), control=chain(0), candidates={"ours": ours})
+
+@qsabench.benchmark()
+def alone():
+    return qsabench.Case(inputs=(chain_input(),), control=chain(int(os.environ["EXTRA"])))
+"""
 
 # Measures a commit, given whether it is slow.
 Measure = Callable[[bool], PastTrial]
@@ -49,16 +66,30 @@ def simulated(noise: float, strays: bool, dice: random.Random) -> Measure:
     return measure
 
 
-def real(has_control: bool, budget: float) -> Measure:
-    def measure(is_slow: bool) -> PastTrial:
-        work = chain(SLOWDOWN_PCT if is_slow else 0)
-        if has_control:
-            return PastTrial.of(qsabench.measure(chain(0), work, chain_input(), budget=budget))
-        return PastTrial(
-            "ok", "wall", None, quiet_ms(qsabench.timeit(work, chain_input(), budget=budget).samples_ms)
-        )
+def real_marks(slow_from: int) -> dict[str, list[int]]:
+    """The commits that `qsabench report` marks in each trial."""
+    with tempfile.TemporaryDirectory() as scratch:
 
-    return measure
+        def command(*words: str, extra: int = 0) -> str:
+            variables = os.environ | {"EXTRA": str(extra), "PYTHONPATH": str(Path(__file__).resolve().parent)}
+            full = [sys.executable, "-m", "qsabench", *words]
+            return subprocess.run(
+                full, cwd=scratch, env=variables, capture_output=True, text=True, check=True
+            ).stdout
+
+        Path(scratch, "bench.py").write_text(BENCH)
+        Path(scratch, "runs").mkdir()
+        for at in range(COMMITS):
+            command(
+                "run", "bench.py", "--out", f"runs/{at}.json", extra=SLOWDOWN_PCT if at >= slow_from else 0
+            )
+        (machine,) = json.loads(command("report", "runs", "--format", "json"))["machines"]
+    found = {
+        each["id"]: [int(Path(step["commit"]).stem) for step in each["steps"]] for each in machine["tracks"]
+    }
+    times = [[round(point["time_ms"], 3) for point in each["points"]] for each in machine["tracks"]]
+    print(f"Slow from {slow_from}, marked {found}, times {times}", flush=True)
+    return found
 
 
 def main() -> None:
@@ -66,8 +97,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--simulated", type=int, default=1000, help="histories at each level of noise")
-    parser.add_argument("--real", type=int, default=0, help="histories with a control, and without")
-    parser.add_argument("--budget", type=float, default=3.0)
+    parser.add_argument("--real", type=int, default=0, help="histories of real runs, a minute or two each")
     parser.add_argument("--out", type=Path)
     arguments = parser.parse_args()
 
@@ -76,9 +106,10 @@ def main() -> None:
         for strays in (False, True):
             found = rates(simulated(noise, strays, dice), arguments.simulated, arguments.simulated, dice)
             rows.append({"noise_pct": 100 * noise, "strays": strays, **found})
-    for has_control in (True, False) if arguments.real else ():
-        found = rates(real(has_control, arguments.budget), arguments.real, 0, dice)
-        rows.append({"real": True, "has_control": has_control, "budget": arguments.budget, **found})
+    right = Counter[str]()
+    for slow_from in (dice.randrange(1, COMMITS) for _ in range(arguments.real)):
+        right.update({name: int(found == [slow_from]) for name, found in real_marks(slow_from).items()})
+    rows += [{"real": name, "histories": arguments.real, "marked_it_alone": right[name]} for name in right]
     print(*map(json.dumps, rows), sep="\n")
     if arguments.out:
         environment = describe_environment(None).model_dump(exclude_none=True)

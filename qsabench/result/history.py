@@ -50,8 +50,8 @@ class PastTrial:
 
 
 def quiet_ms(samples: Sequence[float]) -> float:
-    """The time that a tenth of the samples beat. A busy machine moves it far less than the median."""
-    return sorted(samples)[len(samples) // 10]
+    """The time that one sample in fifty beats. A busy machine moves it far less than the median."""
+    return sorted(samples)[len(samples) // 50]
 
 
 @dataclass(frozen=True)

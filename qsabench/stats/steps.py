@@ -16,7 +16,7 @@ _LEAST_NOISE = 0.005
 FEW_RESULTS, _NOISE_OF_FEW = 8, 0.05
 # In standard errors: the evidence for a step, and the distance of a stray result from its neighbours.
 _STEP_ERRORS, _STRAY_ERRORS = 4.5, 3.5
-# A result at either end has no neighbour to confirm it, so it must lie this much further out than any stray.
+# No neighbour confirms a result at either end, so it must lie this much further out than strays on its side.
 _PAST_STRAYS = 1.5
 _SHORTEST_SLOW_LEVEL, _LARGEST_STRAY = 3, math.log(1.6)
 
@@ -27,8 +27,8 @@ def find_steps(costs: Sequence[float]) -> list[int]:
         return []
     logs = np.log(costs)
     noise = noise_of(costs)
-    distance = np.abs(logs - np.median(sliding_window_view(np.pad(logs, 2, "edge"), 5), axis=1))
-    kept = np.flatnonzero(distance <= _STRAY_ERRORS * noise)
+    excess = logs - np.median(sliding_window_view(np.pad(logs, 2, "edge"), 5), axis=1)
+    kept = np.flatnonzero(np.abs(excess) <= _STRAY_ERRORS * noise)
     cuts = [0, *(int(kept[cut]) for cut in _cuts(logs[kept], noise)), len(logs)]
 
     def shortfall(at: int) -> float:
@@ -37,7 +37,8 @@ def find_steps(costs: Sequence[float]) -> list[int]:
         rise = float(np.median(after) - np.median(before))
         needed = _STEP_ERRORS * noise * math.sqrt(1 / len(before) + 1 / len(after))
         if min(len(before), len(after)) == 1:
-            needed = max(needed, _PAST_STRAYS * distance.max())
+            is_slow = (rise > 0) == (len(after) == 1)
+            needed = max(needed, _PAST_STRAYS * (excess.max() if is_slow else -excess.min()))
         # Slow results that a quicker level follows may have been the machine's.
         if rise < 0 and len(before) < _SHORTEST_SLOW_LEVEL:
             needed = max(needed, _LARGEST_STRAY)
@@ -46,16 +47,18 @@ def find_steps(costs: Sequence[float]) -> list[int]:
     while len(cuts) > 2 and shortfall(weakest := max(range(1, len(cuts) - 1), key=shortfall)) > 0:
         del cuts[weakest]
         for at in range(max(1, weakest - 1), min(weakest + 1, len(cuts) - 1)):
-            cuts[at] = _placed(logs, *cuts[at - 1 : at + 2])
+            cuts[at] = _placed(logs, noise, *cuts[at - 1 : at + 2])
     for at in range(1, len(cuts) - 1):
-        cuts[at] = _placed(logs, *cuts[at - 1 : at + 2])
+        cuts[at] = _placed(logs, noise, *cuts[at - 1 : at + 2])
     return cuts[1:-1]
 
 
-def _placed(logs: Times, start: int, cut: int, end: int) -> int:
-    """The cut that leaves each result, strays included, nearest to its level."""
+def _placed(logs: Times, noise: float, start: int, cut: int, end: int) -> int:
+    """The cut that leaves each result nearest to its level. One that is slower than both has no say."""
     before, after, both = np.median(logs[start:cut]), np.median(logs[cut:end]), logs[start:end]
-    return start + 1 + int(np.cumsum(np.abs(both - before) - np.abs(both - after))[:-1].argmin())
+    leaning = np.abs(both - before) - np.abs(both - after)
+    leaning[both > max(before, after) + _STRAY_ERRORS * noise] = 0
+    return start + 1 + int(np.cumsum(leaning)[:-1].argmin())
 
 
 def noise_of(costs: Sequence[float]) -> float:

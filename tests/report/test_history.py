@@ -63,7 +63,7 @@ def test_a_busy_machine_is_no_step_but_a_control_that_changed_is():
     for n in range(16):
         busy = trial("self", 1, 1)
         for side in ("control", "candidate"):
-            busy[side]["samples_ms"][8:] = [3.0 if n >= 5 else 1.0] * 24
+            busy[side]["samples_ms"][1:] = [3.0 if n >= 5 else 1.0] * 31
         store(n, busy, trial("a", 1.5 if n >= 9 else 2))
     assert steps() == {"op/self": [], "op/a": [("09", "speedup")]}
 
