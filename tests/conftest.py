@@ -68,11 +68,18 @@ def _no_step_summary(monkeypatch):
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache_folder(tmp_path_factory):
-    """The user's remembered peaks are neither read nor replaced. Downloaded models stay where they are."""
-    real = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    """The user's remembered peaks are neither read nor replaced. Models and CUDA kernels stay in use."""
+    real, own = (
+        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"),
+        tmp_path_factory.mktemp("cache"),
+    )
+    if mx.cuda.is_available():
+        (real / "qsabench/cubins").mkdir(parents=True, exist_ok=True)
+        (own / "qsabench").mkdir()
+        (own / "qsabench/cubins").symlink_to(real / "qsabench/cubins")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(real / "huggingface")))
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CACHE_HOME", str(own))
         yield
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from qsabench.base.counting import ceil_div
 from qsabench.base.errors import InputError
 from qsabench.capture import layout, rope
 from qsabench.capture.preparation import Preparation, Rope
@@ -153,7 +154,7 @@ class Capture:
             wanted = CPU_TOKENS
             self.note(f"Sized for MLX's slow CPU back end: the first {wanted} of {tokens} tokens.")
         else:
-            wanted = -(-GPU_TOKENS // tokens) * tokens
+            wanted = ceil_div(GPU_TOKENS, tokens) * tokens
             self.note(f"Sized for a GPU: {tokens} tokens repeated to {wanted:,}.")
         if wanted not in self._resized:
             self._resized[wanted] = self.changed(tokens=wanted)

@@ -10,6 +10,7 @@ from functools import partial
 
 import mlx.core as mx
 
+from qsabench.base.counting import ceil_div
 from qsabench.capture import synthetic
 from qsabench.capture.layout import OPERANDS, TABLES, with_tokens
 from qsabench.capture.recipe import Recipe
@@ -79,5 +80,5 @@ def _repeated(source: LazyTensor, shape: tuple[int, ...]) -> mx.array:
     """Each token's values repeated to fill a row of `shape`, and then the tokens."""
     rows = source.load().reshape(source.shape[0], -1)
     width = math.prod(shape[1:])
-    wide = mx.tile(rows, (1, -(-width // rows.shape[1])))[:, :width]
+    wide = mx.tile(rows, (1, ceil_div(width, rows.shape[1])))[:, :width]
     return with_tokens(wide, shape[0]).reshape(shape)

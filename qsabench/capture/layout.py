@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import mlx.core as mx
 
+from qsabench.base.counting import ceil_div
 from qsabench.base.errors import InputError, unknown
 from qsabench.capture.preparation import OPERANDS as OPERANDS
 from qsabench.capture.recipe import Recipe
@@ -118,5 +119,5 @@ def check_operands(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...], w
 
 def with_tokens(x: mx.array, tokens: int) -> mx.array:
     """The first `tokens` rows of `x`, repeated from the start if there are fewer."""
-    copies = -(-tokens // x.shape[0])
+    copies = ceil_div(tokens, x.shape[0])
     return (mx.tile(x, (copies,) + (1,) * (x.ndim - 1)) if copies > 1 else x)[:tokens]

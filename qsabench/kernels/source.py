@@ -49,8 +49,3 @@ def fixed_launch(kernel: Callable[..., Any], **arguments: Any) -> Callable[..., 
 def float_bits(value: float) -> int:
     """A float32's bits as an integer, since MLX's template values cannot be floats."""
     return int(struct.unpack("i", struct.pack("f", value))[0])
-
-
-def ceil_div(count: int, size: int) -> int:
-    """How many pieces of `size` cover `count`."""
-    return -(-count // size)

@@ -5,7 +5,6 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, is_dataclass, replace
-from itertools import islice
 from operator import contains, is_
 from typing import Any
 from unittest import mock
@@ -15,6 +14,7 @@ import mlx.core as mx
 from qsabench.arrays import dtype_name, is_array, library_of, to_mlx, walk
 from qsabench.base.errors import InputError, unknown
 from qsabench.models.libraries import array_like
+from qsabench.result.warnings import listed
 
 ROOT = "(model)"
 submit: Callable[[list[mx.array]], None] = mx.async_eval
@@ -140,8 +140,8 @@ def find_modules(model: Any, pattern: str, where: str) -> dict[str, Any]:
 
 
 def ambiguous(pattern: str, paths: Collection[str], where: str) -> InputError:
-    listed = ", ".join(islice(paths, _MOST_LISTED)) + (", ..." if len(paths) > _MOST_LISTED else "")
-    return InputError(f"{where}: {pattern!r} fits several modules. Give a full path, such as: {listed}")
+    names = listed(paths, _MOST_LISTED)
+    return InputError(f"{where}: {pattern!r} fits several modules. Give a full path, such as: {names}")
 
 
 def arrays_in(value: Any, sealed: bool = False) -> list[mx.array]:

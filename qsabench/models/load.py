@@ -15,6 +15,7 @@ import mlx.core as mx
 from mlx.utils import tree_map
 
 from qsabench.arrays import seed_generators
+from qsabench.base.counting import ceil_div
 from qsabench.base.errors import InputError, unknown
 from qsabench.importing.file import blaming, import_file
 from qsabench.models.checkpoint import Access, Checkpoint
@@ -121,7 +122,7 @@ class LanguageModel(Loaded):
 
 
 def repeated(ids: list[int], count: int) -> mx.array:
-    return mx.array((ids * -(-count // len(ids)))[:count])[None]
+    return mx.array((ids * ceil_div(count, len(ids)))[:count])[None]
 
 
 def names_a_function(model: str) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from markupsafe import Markup
 
+from qsabench.base.counting import ceil_div
 from qsabench.report import svg
 from qsabench.report.model import Chart, Curve, ReportRow
 from qsabench.report.svg import GRID, QUIET, Axis
@@ -146,7 +147,7 @@ def _thinned(values: Sequence[float]) -> list[int]:
     if len(values) <= _MOST_POINTS:
         return list(range(len(values)))
     slowest = sorted(range(len(values)), key=values.__getitem__)[-_MOST_POINTS // 10 :]
-    return sorted({*range(0, len(values), -(-len(values) // _MOST_POINTS)), *slowest})
+    return sorted({*range(0, len(values), ceil_div(len(values), _MOST_POINTS)), *slowest})
 
 
 def _natural(text: str) -> list[str]:

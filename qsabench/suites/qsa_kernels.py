@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 
 import qsabench
+from qsabench.base.counting import ceil_div
 from qsabench.kernels.qsa import Config, Rotation, fast, plain
 from qsabench.suites.qsa_shapes import RATIO, Shape, as_candidate, grid, working_dtype
 
@@ -26,7 +27,7 @@ def qsa_kernels(backend: str, kernel: str, rows: int, context: int, topk: int | 
     shape, dtype = Shape.checked(backend, rows, context, topk), working_dtype(backend)
     if kernel not in KERNELS:
         raise qsabench.InputError(f"kernel should be one of {', '.join(KERNELS)}, not {kernel!r}.")
-    rotation, new_blocks = Rotation.from_base(1e7, WIDTH // 2), -(-rows // RATIO)
+    rotation, new_blocks = Rotation.from_base(1e7, WIDTH // 2), ceil_div(rows, RATIO)
     queries, vector_bytes = (rows, HEADS, WIDTH), WIDTH * dtype.size
     rest: tuple[Any, ...]
     sizes: list[tuple[int, ...]]

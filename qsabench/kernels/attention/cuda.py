@@ -8,12 +8,13 @@ from typing import Any
 
 import mlx.core as mx
 
+from qsabench.base.counting import ceil_div
 from qsabench.capture.preparation import Preparation
 from qsabench.kernels import cuda_device, nvrtc
 from qsabench.kernels.attention.plain import KEY_GROUP, KEY_TILE
 from qsabench.kernels.matmul import cuda_plan
 from qsabench.kernels.prepare import launch as prepare
-from qsabench.kernels.source import ceil_div, fixed_launch, float_bits, read_source
+from qsabench.kernels.source import fixed_launch, float_bits, read_source
 
 Attend = Callable[[mx.array, mx.array, mx.array, Preparation], mx.array]
 Launch = Callable[..., list[mx.array]]

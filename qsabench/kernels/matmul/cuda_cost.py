@@ -10,6 +10,7 @@ from functools import partial
 
 import mlx.core as mx
 
+from qsabench.base.counting import ceil_div
 from qsabench.kernels.matmul import cuda, cuda_mma, cuda_plan, routes
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.cuda_plan import DENSE_BITS, OperandFormat
@@ -96,8 +97,8 @@ def best_config(name: str, shape: ProductShape) -> TileConfig:
     # A wave reads the fewest bytes when it reads as many of X as of W.
     band = math.sqrt(shape.multiprocessors * tile_n * shape.bits / (tile_m * DENSE_BITS))
     # The bands are equal, since a short last one would read all of W for few rows.
-    rows = -(-shape.m // tile_m)
-    return replace(best, walk=-(-rows // math.ceil(rows / band)))
+    rows = ceil_div(shape.m, tile_m)
+    return replace(best, walk=ceil_div(rows, math.ceil(rows / band)))
 
 
 def fills_its_waves(shape: ProductShape) -> bool:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from qsabench.base.counting import ceil_div
 from qsabench.kernels import nvrtc
 from qsabench.kernels.matmul.cuda_plan import ARCHITECTURE, OperandFormat
 from qsabench.kernels.matmul.plain import QuantizedWeight
@@ -16,7 +17,7 @@ WEIGHTS_PER_PIECE = 8
 
 def bind_decode(storage: OperandFormat, n: int, k: int) -> Callable[[QuantizedWeight], mx.array]:
     """`QuantizedWeight.decode` for [n, k] weights."""
-    blocks = -(-n * k // (THREADS * PIECES * WEIGHTS_PER_PIECE))
+    blocks = ceil_div(n * k, THREADS * PIECES * WEIGHTS_PER_PIECE)
     files = [Path(__file__).with_name(name) for name in ("numbers.cuh", "decode.cu")]
     launch = nvrtc.launcher(
         nvrtc.Program.of(files, storage.macros() | {"THREADS": THREADS, "PIECES": PIECES}),

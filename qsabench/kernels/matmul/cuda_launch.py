@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import mlx.core as mx
 
+from qsabench.base.counting import ceil_div
 from qsabench.kernels import cuda_device, nvrtc
 from qsabench.kernels.matmul.cuda_plan import ARCHITECTURE, TilePlan
 
@@ -16,7 +17,7 @@ def bind(plan: TilePlan, walk: int, m: int, n: int, k: int) -> Callable[..., mx.
     """A function of the kernel's input arrays, in the order of its parameters. W is [n, k]."""
     if plan.storage.int8:
         k //= 2
-    rows, columns = -(-m // plan.tile_m), -(-n // plan.tile_n)
+    rows, columns = ceil_div(m, plan.tile_m), ceil_div(n, plan.tile_n)
     n //= plan.epilogue.halves
     blocks = min(rows * columns, cuda_device.multiprocessors())
     k_padding, n_padding = -k % ROW_MULTIPLE, -n % ROW_MULTIPLE

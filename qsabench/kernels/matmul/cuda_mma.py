@@ -5,6 +5,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from qsabench.base.counting import ceil_div
 from qsabench.kernels import nvrtc
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.cuda_plan import ARCHITECTURE, SHARED_BYTES, OperandFormat, epilogue_macros
@@ -28,7 +29,7 @@ def bind(
 ) -> Callable[..., mx.array]:
     """A function of the kernel's input arrays, in the order of its parameters. W is [n, k]."""
     tile_m, tile_n, _ = config.tile
-    threads, blocks = 32 * config.simdgroups, -(-m // tile_m) * -(-n // tile_n)
+    threads, blocks = 32 * config.simdgroups, ceil_div(m, tile_m) * ceil_div(n, tile_n)
     macros = storage.macros() | epilogue_macros(epilogue, extras)
     macros |= {"TILE_M": tile_m, "TILE_N": tile_n, "WARPS": config.simdgroups}
     files = [Path(__file__).with_name(name) for name in ("numbers.cuh", "epilogue.cuh", "mma.cu")]

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import mlx.core as mx
 
+from qsabench.base.counting import ceil_div
 from qsabench.kernels.int8 import Int8Activation, Int8Weight
 from qsabench.kernels.matmul.config import TileConfig
 from qsabench.kernels.matmul.plain import Activation, QuantizedWeight, Weight, shape_of
@@ -242,7 +243,7 @@ def _decoding(weight: QuantizedWeight) -> dict[str, object]:
 
 
 def _tiles(m: int, n: int, config: TileConfig) -> int:
-    return -(-m // config.tile[0]) * -(-n // config.tile[1])
+    return ceil_div(m, config.tile[0]) * ceil_div(n, config.tile[1])
 
 
 def matmul_kernel(kernel: str, inputs: Sequence[str] = ("x", "w")) -> KernelFunction:

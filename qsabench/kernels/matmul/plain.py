@@ -7,6 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from qsabench.base.counting import ceil_div
 from qsabench.base.errors import InputError
 from qsabench.kernels import int8
 from qsabench.kernels.int8 import Int8Activation, Int8Weight
@@ -161,7 +162,7 @@ def tiled_matmul(x: mx.array, weight: Weight, config: TileConfig) -> mx.array:
     """The same product one tile at a time, accumulated in float32 and rounded once."""
     w = decoded(weight)
     tile_m, tile_n, tile_k = config.tile
-    rows, columns = -(-x.shape[0] // tile_m), -(-w.shape[0] // tile_n)
+    rows, columns = ceil_div(x.shape[0], tile_m), ceil_div(w.shape[0], tile_n)
     left, right = x.astype(mx.float32), w.astype(mx.float32)
     y = mx.zeros((x.shape[0], w.shape[0]), x.dtype)
     for index in range(rows * columns):

@@ -8,6 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from qsabench.base.counting import ceil_div
 from qsabench.kernels import int8, modulation
 from qsabench.kernels.dispatch import Kernel
 from qsabench.kernels.probe import KernelFunction
@@ -147,5 +148,5 @@ def _launch(
 def _division(x: mx.array, group: int | None) -> tuple[int, int]:
     """The channels in a vector, and the threads for a row."""
     vector = INT8_VECTOR if group else math.gcd(VECTOR_BYTES // x.itemsize, x.shape[-1])
-    warps = -(-x.shape[-1] // (vector * (USUAL_INT8_VECTORS if group else USUAL_VECTORS) * WARP))
+    warps = ceil_div(x.shape[-1], vector * (USUAL_INT8_VECTORS if group else USUAL_VECTORS) * WARP)
     return vector, min(WARP * warps, MOST_THREADS)

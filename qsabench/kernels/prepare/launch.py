@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import mlx.core as mx
 import numpy as np
 
+from qsabench.base.counting import ceil_div
 from qsabench.base.errors import InputError
 from qsabench.capture.preparation import OPERANDS, Preparation, Rope, head_major, prepare
 from qsabench.kernels.dispatch import Kernel
@@ -168,8 +169,8 @@ def bind(
 
     steps = step_constants(preparation, dtype, width)
     lanes = min(WARP, 1 << (width // (2 * steps["VECTOR"]) - 1).bit_length())
-    head_groups = sum(-(-count // HEADS_PER_THREAD) for count in heads)
-    token_groups = -(-tokens // (THREADS // lanes))
+    head_groups = sum(ceil_div(count, HEADS_PER_THREAD) for count in heads)
+    token_groups = ceil_div(tokens, THREADS // lanes)
 
     bound = constant_arrays(preparation, dtype)
     mx.eval(bound)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from qsabench.base.counting import ceil_div
+
 GROWTH_STEP = 256
 
 
@@ -72,6 +74,6 @@ def written(buffer: mx.array | None, rows: mx.array, start: int, reserved: int =
     if buffer is None:
         buffer = mx.zeros((rows.shape[0], reserved, rows.shape[2]), rows.dtype)
     if end > capacity(buffer):
-        buffer = padded(buffer, max(-(-end // GROWTH_STEP) * GROWTH_STEP, 2 * capacity(buffer)))
+        buffer = padded(buffer, max(ceil_div(end, GROWTH_STEP) * GROWTH_STEP, 2 * capacity(buffer)))
     buffer[:, start:end] = rows
     return buffer

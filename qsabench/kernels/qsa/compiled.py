@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import mlx.core as mx
 
+from qsabench.base.counting import ceil_div
 from qsabench.kernels.qsa.cache import IndexerCache, capacity, padded
 from qsabench.kernels.qsa.graph import leaves, make_graph
 from qsabench.kernels.qsa.graph_cache import LANES, SMALLEST_CAPACITY, Budgets, GraphCache, GraphKey, Mode
@@ -61,7 +62,7 @@ class CompiledIndexer:
         if mode == "blocks" and rows > 1:
             raise ValueError(f"mode 'blocks' takes one row, not {rows}")
 
-        blocks, window = (pos + rows) // ratio, -(-rows // ratio)
+        blocks, window = (pos + rows) // ratio, ceil_div(rows, ratio)
         raw = self._bucketed(cache.raw, max(cache.reserved_raw, pos + rows, window * ratio), x.dtype)
         dtype = mx.result_type(raw, weights.key_norm)
         pooled = self._bucketed(cache.pooled, max(cache.reserved_pooled, blocks, window), dtype)

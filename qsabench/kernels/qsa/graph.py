@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from qsabench.base.counting import ceil_div
 from qsabench.kernels.qsa import plain
 from qsabench.kernels.qsa.graph_cache import LANES, Graph, GraphKey
 from qsabench.kernels.qsa.parts import Config, Weights, queries_and_keys
@@ -20,7 +21,7 @@ def make_graph(key: GraphKey, config: Config, template: Weights) -> Graph:
     finishes those with `trim_layout`, because their final size depends on the position.
     """
     rows, ratio, lane = key.input_shape[1], config.ratio, LANES[key.mode]
-    window = (-(-rows // ratio) * ratio, config.head_dim)
+    window = (ceil_div(rows, ratio) * ratio, config.head_dim)
 
     def graph(
         x: mx.array, raw: mx.array, pooled: mx.array, pos: mx.array, first: mx.array, *arrays: mx.array

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import mlx.core as mx
 
+from qsabench.base.counting import ceil_div
 from qsabench.kernels.qsa.routing import Lane
 
 Mode = Literal["blocks", "prefill_blocks", "dense_mask", "row_tokens", "update_only"]
@@ -65,7 +66,7 @@ class GraphKey:
 
     @property
     def dispatches(self) -> int:
-        return -(-self.input_shape[1] // self.selector_chunk_rows) if self.selector_chunk_rows else 0
+        return ceil_div(self.input_shape[1], self.selector_chunk_rows) if self.selector_chunk_rows else 0
 
 
 @dataclass(eq=False)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from qsabench.base.counting import ceil_div
 from qsabench.kernels import cuda_device, nvrtc
 from qsabench.kernels.dispatch import Kernel
 from qsabench.kernels.silu_mul_fp8 import tiling
@@ -51,7 +52,7 @@ def program(config: SiluConfig, dtype: mx.Dtype) -> nvrtc.Program:
 def division(divisor: int) -> tuple[int, int]:
     """A multiplier and shift such that n // divisor is 2 * n * multiplier >> 32 + shift, for n < 2**31."""
     shift = (divisor - 1).bit_length()
-    return -(-(1 << 31 + shift) // divisor), shift
+    return ceil_div(1 << 31 + shift, divisor), shift
 
 
 def _bind(config: SiluConfig, dtype: mx.Dtype, shape: tuple[int, ...]) -> tiling.Bound:

@@ -6,6 +6,7 @@ from functools import partial
 
 import mlx.core as mx
 
+from qsabench.base.counting import ceil_div
 from qsabench.kernels.matmul.config import tile_at
 from qsabench.kernels.silu_mul_fp8.config import SiluConfig
 from qsabench.kernels.silu_mul_fp8.plain import Scale
@@ -41,8 +42,8 @@ def extent(shape: Sequence[int]) -> tuple[int, int]:
 def tile_counts(config: SiluConfig, tokens: int, width: int) -> tuple[int, int]:
     """The tiles along the first axis of the loop order, and along the second."""
     if config.flattened:
-        return -(-tokens * width // config.area), 1
-    down, across = -(-tokens // config.block_sizes[0]), -(-width // config.block_sizes[1])
+        return ceil_div(tokens * width, config.area), 1
+    down, across = ceil_div(tokens, config.block_sizes[0]), ceil_div(width, config.block_sizes[1])
     return (across, down) if config.swapped else (down, across)
 
 
@@ -88,7 +89,7 @@ def in_launches(bind: Callable[[tuple[int, ...]], Bound], config: SiluConfig, x:
         return bind(tuple(x.shape))
     step = tokens
     while step > 1 and not fits(config, step, width):
-        step = -(-step // 2)
+        step = ceil_div(step, 2)
     parts = [(start, bind((min(step, tokens - start), 2 * width))) for start in range(0, tokens, step)]
     return partial(_joined, parts, step)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from qsabench.base.counting import ceil_div
 from qsabench.kernels.matmul.cuda_plan import ARCHITECTURE
 from qsabench.kernels.qsa.cuda.launch import (
     MOST_KEPT,
@@ -18,7 +19,7 @@ from qsabench.kernels.qsa.cuda.launch import (
 )
 from qsabench.kernels.qsa.cuda.replay import on_device, replayed
 from qsabench.kernels.qsa.plans import Plan
-from qsabench.kernels.source import BODY_MARKER, ceil_div
+from qsabench.kernels.source import BODY_MARKER
 
 WIDTH = 256
 RATIO = 4

@@ -2,10 +2,10 @@
 
 import mlx.core as mx
 
+from qsabench.base.counting import ceil_div
 from qsabench.kernels.qsa.cuda.launch import launcher, program
 from qsabench.kernels.qsa.plain import EPSILON, Rotation
 from qsabench.kernels.qsa.plans import Plan
-from qsabench.kernels.source import ceil_div
 
 WARPS = 8
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from qsabench.base.counting import ceil_div
 from qsabench.kernels.qsa.cuda.launch import (
     MOST_KEPT,
     TILE,
@@ -18,7 +19,6 @@ from qsabench.kernels.qsa.cuda.replay import replayed
 from qsabench.kernels.qsa.parts import Blocks
 from qsabench.kernels.qsa.plain import TIE_STEP
 from qsabench.kernels.qsa.plans import Plan
-from qsabench.kernels.source import ceil_div
 
 # What `select` may hold of scores and maxima.
 WORKSPACE_BYTES = 160 * 2**20

@@ -4,9 +4,9 @@ from typing import Any
 
 import mlx.core as mx
 
+from qsabench.base.counting import ceil_div
 from qsabench.kernels.qsa.metal.launch import SIMDGROUP, launcher, power_of_two, scalar
 from qsabench.kernels.qsa.plans import Plan
-from qsabench.kernels.source import ceil_div
 
 # A wider head would not leave a simdgroup's queries and sums in registers.
 MAX_WIDTH = 256

@@ -2,10 +2,10 @@
 
 import mlx.core as mx
 
+from qsabench.base.counting import ceil_div
 from qsabench.kernels.qsa.metal.launch import SIMDGROUP, launcher, scalar
 from qsabench.kernels.qsa.plain import EPSILON, Position, Rotation
 from qsabench.kernels.qsa.plans import Plan
-from qsabench.kernels.source import ceil_div
 
 _SIMDGROUPS = 4
 

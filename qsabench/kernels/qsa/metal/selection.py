@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import mlx.core as mx
 
+from qsabench.base.counting import ceil_div
 from qsabench.kernels.qsa.metal.launch import SIMDGROUP, launcher, power_of_two, scalar
 from qsabench.kernels.qsa.parts import Blocks
 from qsabench.kernels.qsa.plain import Position
 from qsabench.kernels.qsa.plans import Plan
-from qsabench.kernels.source import ceil_div
 
 # score_row.metal repeats its work for each row, so from this many rows on score_tile.metal is used.
 TILE_FROM_ROWS = 3
