@@ -30,6 +30,20 @@ class TestOther:
     def test_wrong(self, bench):
         bench(np.sqrt, np.sqrt, X, blocks=8)
 """
+CRASHING = """
+import os, mlx.core as mx, numpy as np, pytest
+
+@pytest.mark.parametrize("dtype", [mx.float16])
+@pytest.mark.parametrize("shape", [(2, 4)])
+def test_first(bench, shape, dtype):
+    bench(np.sqrt, np.sqrt, np.ones(shape), blocks=1)
+
+def test_absent(bench):
+    bench(np.sqrt, lambda x: pytest.importorskip("not_there"), np.ones(4))
+
+def test_crash():
+    os._exit(1)
+"""
 UNUSED = """
 import sys
 
@@ -60,10 +74,21 @@ def test_the_run_ends_with_the_table_and_a_result(tmp_path, flags):
     assert {trial.id: trial.status for trial in read_result(tmp_path / "out/r.json").trials} == {
         "test_root/lambda[size=8]": "ok",
         "test_root/lambda[size=16]": "ok",
-        "test_twice/absolute[id=absolute]": "ok",
-        "test_twice/absolute#2[id=absolute]": "ok",
-        "test_it.py::test_wrong/cbrt": "mismatch",
-        "test_it.py::TestOther::test_wrong/sqrt": "ok",
+        "test_twice/absolute[fn=absolute]": "ok",
+        "test_twice/absolute#2[fn=absolute]": "ok",
+        "test_wrong/cbrt": "mismatch",
+        "TestOther::test_wrong/sqrt": "ok",
+    }
+
+
+def test_a_workers_crash_loses_nothing_and_tests_of_one_name_are_told_apart(tmp_path):
+    (tmp_path / "test_again.py").write_text(CRASHING.partition("def test_absent")[0])
+    shown = run(tmp_path, CRASHING, "--qsabench-out", "r.json", "-p", "xdist.plugin", "-n", "1", code=1)
+    assert "1 failed, 2 passed, 1 skipped" in shown
+    assert {trial.id: trial.status for trial in read_result(tmp_path / "r.json").trials} == {
+        "test_again.py::test_first/sqrt[shape=2x4,dtype=float16]": "ok",
+        "test_it.py::test_first/sqrt[shape=2x4,dtype=float16]": "ok",
+        "test_absent/lambda": "skipped",
     }
 
 

@@ -9,9 +9,12 @@ import traceback
 from collections.abc import Iterator, Sized
 from contextlib import suppress
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 _SIGNS = ("output_shapes: list[Sequence[int]]", "_kernel] Invalid template argument")
+# MLX says this of any value that it cannot make an array of, in a kernel's call or not.
+_NO_ARRAY = "received in array initialization"
 _RULES = (
     "`inputs` holds arrays and no None, `grid` and `threadgroup` three ints each, `output_shapes` a tuple of "
     "ints for each output, `output_dtypes` MLX's dtypes, and `template` pairs of a name and a value."
@@ -23,14 +26,17 @@ _INT_LIMIT = 2**31
 
 def refused_kernel_call(error: BaseException) -> str | None:
     """What is wrong with the arguments, if `error` is MLX's refusal of a `metal_kernel` or `cuda_kernel`."""
-    if not isinstance(error, TypeError | ValueError) or not any(sign in str(error) for sign in _SIGNS):
+    is_sure = any(sign in str(error) for sign in _SIGNS)
+    if not isinstance(error, TypeError | ValueError) or not (is_sure or _NO_ARRAY in str(error)):
         return None
     lead = f"{type(error).__name__}: MLX refused the kernel's arguments"
     # The source may be missing, and evaluating it again may raise anything.
     with suppress(Exception):
-        if faults := list(itertools.islice(_faults(*_arguments(error), str(error)), _MOST_FAULTS)):
+        positional, given = _arguments(error)
+        faults = list(itertools.islice(_faults(positional, given, str(error)), _MOST_FAULTS))
+        if faults and (is_sure or "threadgroup" in given):
             return f"{lead}: {'; '.join(faults)}."
-    return f"{lead}. Check that {_RULES}\n{error}"
+    return f"{lead}. Check that {_RULES}\n{error}" if is_sure else None
 
 
 def _arguments(error: BaseException) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -82,7 +88,7 @@ def _faults(positional: tuple[Any, ...], given: dict[str, Any], message: str) ->
 
 
 def _item_faults(name: str, place: str, item: Any, dtype: type) -> Iterator[str]:
-    if name == "inputs" and item is None:
+    if name == "inputs" and (item is None or isinstance(item, str | list | tuple | dict)):
         yield _wrong(place, item, "an array or a number")
     elif name == "output_dtypes" and not isinstance(item, dtype):
         yield _wrong(place, item, "one of MLX's dtypes, such as mx.float32")
@@ -101,7 +107,7 @@ def _item_faults(name: str, place: str, item: Any, dtype: type) -> Iterator[str]
 def _ints(name: str, values: Any) -> Iterator[str]:
     for index, value in enumerate(values):
         if not _fits(value):
-            wanted = "an int under 2**31" if isinstance(value, int) else "an int"
+            wanted = "an int under 2**31" if isinstance(value, Integral) else "an int"
             yield _wrong(f"{name}[{index}]", value, wanted)
 
 

@@ -1,5 +1,6 @@
 """One set of inputs, a control, and the candidates to try against it."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
@@ -164,6 +165,15 @@ class Case:
         for name, entry in [("control", self.control), *self.entries()]:
             if entry is not self.control or not isinstance(entry, Fastest):
                 _check_entry(name, entry)
+
+    def amounts(self, variant: str) -> dict[str, float]:
+        """The `flops`, `bytes` and `items` of one call, as far as they are given."""
+        given = {"flops": self.flops, "bytes": self.bytes, "items": self.items[0] if self.items else None}
+        found = {name: float(x(variant) if callable(x) else x) for name, x in given.items() if x is not None}
+        for name, amount in found.items():
+            if not 0 <= amount < math.inf:
+                raise ValueError(f"{name} should be a finite number of at least 0, not {amount:g}.")
+        return found
 
     def entries(self) -> Iterator[tuple[str, Entry | Fastest]]:
         """Each trial's variant name and candidate."""

@@ -19,6 +19,8 @@ from qsabench.result.trial import Arm, Counterexample, Origin, Status, Trial
 _PACKAGE = Path(__file__).parents[1]
 _LONGEST_MESSAGE = 4000
 _FRAMES_SHOWN = 3
+# What pytest and unittest raise for `Skip`.
+_TESTS_SKIPS = ("Skipped", "SkipTest")
 
 
 @dataclass(frozen=True)
@@ -87,12 +89,12 @@ def users_code(who: str, passing: tuple[type[Exception], ...] = ()) -> Iterator[
         raise
     except passing:
         raise
-    except Skip as reason:
-        raise fail("skipped", str(reason) or "No reason was given.") from None
     except NothingToEvaluate as what:
         advice = "Return arrays, or containers or plain objects of them."
         raise fail("invalid", f"The {who} returned {what}. {advice}") from None
     except BaseException as error:  # sys.exit in a candidate is that trial's error too.
+        if isinstance(error, Skip) or type(error).__name__ in _TESTS_SKIPS:
+            raise fail("skipped", str(error) or "No reason was given.") from None
         lead = "" if who == "candidate" else f"The {who} raised "
         raise fail("error", lead + (refused_kernel_call(error) or describe(error)), locate(error)) from error
 

@@ -48,5 +48,5 @@ def _show_history(paths: list[Path], output: o.Format) -> None:
 
     history = read_history(paths, ShownProgress())
     show(report_of_history(history), output)
-    if any(machine.latest_failed for machine in history.machines):
+    if any(history.fails_now(track) for machine in history.machines for track in machine.tracks):
         raise typer.Exit(o.Exit.FINDING)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -22,6 +22,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.register(_Relay(config))
     if config.getoption("qsabench_out"):
         _measured(config)
 
@@ -33,7 +34,8 @@ def bench(request: pytest.FixtureRequest) -> Callable[..., Trial]:
 
     def measure(*arguments: Any, **options: Any) -> Trial:
         __tracebackhide__ = True
-        trial = _measured(request.config).add(qsabench.measure(*arguments, **options), request.node, options)
+        measured = _measured(request.config)
+        trial = measured.named(qsabench.measure(*arguments, **options), request.node, options)
         if trial.status == "skipped":
             pytest.skip(trial.error or "")
         if trial.failed:
@@ -43,15 +45,25 @@ def bench(request: pytest.FixtureRequest) -> Callable[..., Trial]:
     return measure
 
 
-@pytest.hookimpl(optionalhook=True)
-def pytest_testnodedown(node: Any) -> None:
-    """One of pytest-xdist's workers has finished."""
-    if sent := getattr(node, "workeroutput", {}).get("qsabench"):
-        _measured(node.config).receive(sent)
+class _Relay:
+    """Trials travel in their test's report, so that a crash of a pytest-xdist worker loses no earlier one."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, Any, None]:
+        outcome = yield
+        if measured := self._config.stash.get(_MEASURED, None):
+            outcome.get_result().qsabench = measured.take_unsent()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        for sent in getattr(report, "qsabench", ()):
+            _measured(self._config).receive(sent)
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
-    if measured := session.config.stash.get(_MEASURED, None):
+    if (measured := session.config.stash.get(_MEASURED, None)) and not hasattr(session.config, "workerinput"):
         measured.finish(session)
 
 

@@ -16,7 +16,7 @@ from qsabench.base.privacy import public_path, scrub
 from qsabench.jobs.peaks import remembered_peaks
 from qsabench.report import terminal
 from qsabench.report.of_result import report_of_result
-from qsabench.result.ids import trial_id
+from qsabench.result.ids import label, trial_id
 from qsabench.result.kinds import RESULT
 from qsabench.result.schema import Environment, JobSelection, Result
 from qsabench.result.settings import Settings
@@ -26,25 +26,20 @@ from qsabench.stats.estimate import METHOD
 
 
 class Benched(BaseModel):
-    """One call of `bench`. `full_name` is the test's name with its file and class."""
+    """One call of `bench`. `full_name` is the test's name with its file."""
 
     trial: Trial
     full_name: str
     settings: Settings
-
-
-class WorkerShare(BaseModel):
-    """What one process measured."""
-
-    environment: Environment | None = None
-    calls: list[Benched] = []
+    environment: Environment
 
 
 class Measured:
     """Making one refuses a `--qsabench-out` that could not be written, before any test runs."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self._config, self._share, self._calls = config, WorkerShare(), Counter[tuple[str, str]]()
+        self._unsent, self._received, self._calls = list[str](), list[Benched](), Counter[tuple[str, str]]()
+        self._environment: Environment | None = None
         self._out, self._result, self._remark = None, Result(), ""
         if out := config.getoption("qsabench_out"):
             self._out = Destination(config.invocation_params.dir / out, RESULT, flag="--qsabench-out")
@@ -53,36 +48,38 @@ class Measured:
             except InputError as error:
                 raise pytest.UsageError(str(error)) from None
 
-    def add(self, trial: Trial, test: pytest.Function, options: Mapping[str, Any]) -> Trial:
-        """`trial` under the name and the parameters of `test`."""
+    def named(self, trial: Trial, test: pytest.Function, options: Mapping[str, Any]) -> Trial:
+        """`trial` under the name and the parameters of `test`. It is kept for the test's report."""
         from qsabench.machine.environment import describe_environment
 
-        self._share.environment = self._share.environment or describe_environment(test.path.parent)
+        self._environment = self._environment or describe_environment(test.path.parent)
         variant = trial.variant.strip("<>")
         self._calls[test.nodeid, variant] += 1
         if (number := self._calls[test.nodeid, variant]) > 1:
             variant += f"#{number}"
-        named = _named(
-            trial.model_copy(update={"variant": variant, "params": _params(test)}), test.originalname
-        )
-        settings = Settings(**{name: options[name] for name in options.keys() & Settings.model_fields})
         full_name = scrub(test.nodeid.partition("[")[0])
-        self._share.calls.append(Benched(trial=named, full_name=full_name, settings=settings))
+        trial = trial.model_copy(update={"variant": variant, "params": _params(test)})
+        named = _named(trial, full_name.partition("::")[2] or test.originalname)
+        settings = Settings(**{name: options[name] for name in options.keys() & Settings.model_fields})
+        call = Benched(trial=named, full_name=full_name, settings=settings, environment=self._environment)
+        self._unsent.append(call.model_dump_json())
         return named
 
+    def take_unsent(self) -> list[str]:
+        unsent, self._unsent = self._unsent, []
+        return unsent
+
     def receive(self, sent: str) -> None:
-        share = WorkerShare.model_validate_json(sent)
-        self._share.environment = self._share.environment or share.environment
-        self._share.calls = sorted([*self._share.calls, *share.calls], key=lambda call: call.full_name)
+        self._received.append(Benched.model_validate_json(sent))
 
     def finish(self, session: pytest.Session) -> None:
-        if (to_controller := getattr(self._config, "workeroutput", None)) is not None:
-            to_controller["qsabench"] = self._share.model_dump_json()
-            return
-        if not (environment := self._share.environment):
+        # A test that was interrupted has no report.
+        for sent in self.take_unsent():
+            self.receive(sent)
+        if not self._received:
             self._remark = "No test called `bench`, so nothing was saved."
             return
-        settings = {call.settings for call in self._share.calls}
+        environment, settings = self._received[0].environment, {call.settings for call in self._received}
         self._result = Result(
             complete=not (session.shouldfail or session.exitstatus == pytest.ExitCode.INTERRUPTED),
             created=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -92,7 +89,7 @@ class Measured:
             method=METHOD,
             environment=environment,
             peaks=remembered_peaks(environment),
-            trials=_told_apart(self._share.calls),
+            trials=_told_apart(self._received),
         )
         try:
             if self._out:
@@ -114,14 +111,14 @@ class Measured:
 
 
 def _params(test: pytest.Function) -> dict[str, Any]:
-    """Numbers and words as they are. If there is anything else, pytest's id stands for them all."""
+    """As `run` would name them. If one is no number, word or shape, then pytest's id stands for all."""
+    from qsabench.worker.labels import plain
+
     if not (spec := getattr(test, "callspec", None)):
         return {}
-    if all(
-        re.fullmatch(r"[\w.+-]{1,40}", str(x)) and type(x) in (int, float, bool, str)
-        for x in spec.params.values()
-    ):
-        return {name: scrub(x) if isinstance(x, str) else x for name, x in spec.params.items()}
+    params = {name: plain(value) for name, value in spec.params.items()}
+    if all(re.fullmatch(r"[\w.+-]{1,40}", label(each)) for each in params.values()):
+        return params
     return {"id": scrub(spec.id)}
 
 

@@ -1,13 +1,15 @@
 """Charts of time and rate against the size that a benchmark sweeps."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from qsabench.report import words
 from qsabench.report.model import Chart, Curve
 from qsabench.result.alone import is_alone, solo_timing
-from qsabench.result.ids import bracketed
+from qsabench.result.ids import bracketed, label
 from qsabench.result.schema import Peaks
 from qsabench.result.trial import SIDES, Trial
 
@@ -19,12 +21,13 @@ _Points = dict[str, dict[float, tuple[Trial, float]]]
 
 
 def size_charts(trials: Sequence[Trial], peaks: Peaks | None) -> list[Chart]:
-    """For trials of one benchmark. The size is its numeric parameter that has the most values."""
+    """For trials of one benchmark. The size is the number or shape that it sweeps most widely."""
     timed = [trial for trial in trials if trial.status == "ok" and trial.median_ms("candidate")]
     if not (key := _size_of(timed)) or len(points := _points(timed, key)) > _MOST_CURVES:
         return []
-    sizes = sorted({size for curve in points.values() for size in curve})
-    blank = Chart("", key, "", [], x_names={size: f"{size:,}" for size in sizes}, is_by_size=True)
+    values = sorted((trial.params[key] for trial in timed), key=_size)
+    names = {_size(each): label(each) if isinstance(each, list) else f"{each:,}" for each in values}
+    blank = Chart("", key, "", [], x_names=names, is_by_size=True)
 
     def chart(title: str, unit: str, value: Callable[[Trial, float], float], peak: float | None) -> Chart:
         curves = []
@@ -48,17 +51,28 @@ def size_charts(trials: Sequence[Trial], peaks: Peaks | None) -> list[Chart]:
 
 
 def _size_of(trials: Sequence[Trial]) -> str | None:
-    values = {
-        key: {trial.params[key] for trial in trials}
-        for key in (trials[0].params if trials else ())
-        if all(_is_size(trial.params.get(key)) for trial in trials)
-    }
-    key = max(values, key=lambda key: len(values[key]), default=None)
-    return key if key and len(values[key]) > 1 else None
+    """Sizes spread over a wider range than settings do, such as how far a loop is unrolled."""
+    reach = {}
+    for key in trials[0].params if trials else ():
+        values = [trial.params.get(key) for trial in trials]
+        # Two shapes of one size would be one point.
+        if all(map(_is_size, values)) and len(sizes := set(map(_size, values))) == len(
+            set(map(label, values))
+        ):
+            reach[key] = (len(sizes) - 1) * math.log((max(sizes) + 1) / (min(sizes) + 1))
+    return max(reach, key=lambda key: reach[key]) if any(reach.values()) else None
 
 
 def _is_size(value: object) -> bool:
+    if isinstance(value, list):
+        return all(isinstance(each, int) for each in value) and _is_size(_size(value))
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e18
+
+
+def _size(value: Any) -> float:
+    """A number, or how many elements a shape has."""
+    size: float = math.prod(value) if isinstance(value, list) else value
+    return size
 
 
 def _points(trials: Sequence[Trial], key: str) -> _Points:
@@ -66,9 +80,9 @@ def _points(trials: Sequence[Trial], key: str) -> _Points:
     for trial in trials:
         others = bracketed({name: value for name, value in trial.params.items() if name != key})
         if is_alone(trial) and (alone := solo_timing(trial)):
-            points[others[1:-1]][trial.params[key]] = (trial, alone.median_ms)
+            points[others[1:-1]][_size(trial.params[key])] = (trial, alone.median_ms)
             continue
         for name, side in zip(("control", trial.variant), SIDES, strict=True):
             if ms := trial.median_ms(side):
-                points[name + others].setdefault(trial.params[key], (trial, ms))
+                points[name + others].setdefault(_size(trial.params[key]), (trial, ms))
     return points

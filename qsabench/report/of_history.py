@@ -3,12 +3,12 @@
 import math
 import re
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import pairwise
 
 from qsabench.report import words
 from qsabench.report.model import Chart, Column, Curve, Report, ReportRow, ReportSection
-from qsabench.result.history import History, MachineHistory, Step, Track
+from qsabench.result.history import History, MachineHistory, Step, Track, TrackPoint
 from qsabench.result.trial import FAILED
 from qsabench.stats.steps import FEW_RESULTS, SMALLEST_STEP_PCT
 
@@ -33,7 +33,7 @@ _SHARED = 0.5
 
 def report_of_history(history: History) -> Report:
     machines = history.machines
-    sections = [_section(machine, is_titled=len(machines) > 1) for machine in machines]
+    sections = [_section(history, machine) for machine in machines]
     counts = Counter(row.word for section in sections for row in section.rows)
     listed = ", ".join(f"{count:,} {word}" for word, count in counts.most_common())
     conclusion = f"{words.counted(counts.total(), 'trial')}: {listed or 'none'}."
@@ -60,27 +60,32 @@ def _name(machine: MachineHistory) -> str:
     )
 
 
-def _section(machine: MachineHistory, is_titled: bool) -> ReportSection:
-    rows = [_row(track, _name(machine) if is_titled else "") for track in machine.tracks]
+def _section(history: History, machine: MachineHistory) -> ReportSection:
+    is_titled = len(history.machines) > 1
+    name = _name(machine) if is_titled else ""
+    rows = [_row(track, name, machine.commits, history.fails_now(track)) for track in machine.tracks]
     tracks = sorted(machine.tracks, key=lambda track: not track.steps)
     charts = [_chart(track) for track in tracks if any(point.time_ms for point in track.points)]
-    title = f"{_name(machine)} · {words.counted(machine.results, 'result')}" if is_titled else ""
+    title = f"{name} · {words.counted(machine.results, 'result')}" if is_titled else ""
     return ReportSection(title, "trial", _COLUMNS, rows, charts=charts)
 
 
-def _row(track: Track, machine: str) -> ReportRow:
+def _row(track: Track, machine: str, commits: list[str], fails_now: bool) -> ReportRow:
     last = track.points[-1]
     word, at = (_direction(track.steps[-1]), track.steps[-1].commit) if track.steps else ("steady", "")
     if last.status != "ok":
         passed = [index for index, point in enumerate(track.points) if point.status != last.status]
-        word, at = last.status, track.points[passed[-1] + 1 if passed else 0].commit
+        word, at = last.status, track.points[passed[-1] + 1 if passed else 0].name
+    remarks = [*map(_in_words, track.steps), last.error]
+    if last.commit != commits[-1]:
+        remarks.append(f"It last ran at {_short(last.commit)}.")
     return ReportRow(
         id=f"{track.id} on {machine}" if machine else track.id,
         group=track.id.partition("/")[0],
         label=track.id,
         word=word,
         cells={
-            "time by commit": _bars(track),
+            "time by commit": _bars(track, commits),
             "latest": words.duration(last.time_ms),
             "speedup": words.speedup(last.speedup, None),
             "verdict": word,
@@ -94,8 +99,8 @@ def _row(track: Track, machine: str) -> ReportRow:
             "verdict": word,
             "steps": " ".join(step.commit for step in track.steps),
         },
-        outcome="failure" if last.status in FAILED else "passed",
-        message="\n".join(map(_in_words, track.steps)) or None,
+        outcome="failure" if fails_now else "passed",
+        message="\n".join(filter(None, remarks)) or None,
         time_ms=last.time_ms,
     )
 
@@ -123,12 +128,19 @@ def _in_words(step: Step) -> str:
     return text + (". Only one result shows it so far." if step.results_since == 1 else ".")
 
 
-def _bars(track: Track) -> str:
-    """Where there are many commits, a bar stands for several of one level."""
-    points, stepped = track.points, {step.commit for step in track.steps}
+def _bars(track: Track, commits: list[str]) -> str:
+    """A commit without the trial is a gap. Where there are many, a bar stands for several of one level."""
+    by_commit, stepped = defaultdict(list), {step.commit for step in track.steps}
+    for point in track.points:
+        by_commit[point.commit].append(point)
+    points = [
+        point
+        for at in commits
+        for point in by_commit[at] or [TrackPoint(commit=at, name=at, status="skipped")]
+    ]
     logs = [math.log(point.time_ms) for point in points if point.time_ms] or [0.0]
     low, span = min(logs), max(max(logs) - min(logs), math.log(_LEAST_SPAN))
-    cuts = {index for index, point in enumerate(points) if point.commit in stepped}
+    cuts = {index for index, point in enumerate(points) if point.name in stepped}
     starts = sorted({*range(0, len(points), math.ceil(len(points) / _MOST_BARS)), *cuts})
     text = ""
     for start, end in pairwise([*starts, len(points)]):
@@ -150,12 +162,12 @@ def _chart(track: Track) -> Chart:
     for name, field in (("control", "control_ms"), ("candidate" if has_control else "", "time_ms")):
         if found := {at: ms for at, point in enumerate(track.points) if (ms := getattr(point, field))}:
             curves.append(Curve(name, list(found), list(found.values())))
-    names: dict[float, str] = {at: _short(point.commit) for at, point in enumerate(track.points)}
-    marks = {at: names[at] for at in names if track.points[int(at)].commit in stepped}
+    names: dict[float, str] = {at: _short(point.name) for at, point in enumerate(track.points)}
+    marks = {at: names[at] for at in names if track.points[int(at)].name in stepped}
     quickest = min(curves[-1].ys)
     reach = [quickest / _LEAST_SPAN**0.25, quickest * _LEAST_SPAN**0.75]
     return Chart(track.id, "commit", "ms", curves, marks=marks, x_names=names, y_reach=reach)
 
 
 def _short(commit: str) -> str:
-    return re.sub(r"^([0-9a-f]{7})[0-9a-f]{5,}(\+?)$", r"\1\2", commit)
+    return re.sub(r"^([0-9a-f]{7})[0-9a-f]{5,}(\+?(?:#\d+)?)$", r"\1\2", commit)

@@ -29,12 +29,13 @@ class PastTrial:
     time_ms: float | None = None
     control_ms: float | None = None
     speedup: float | None = None
+    error: str | None = None
 
     @classmethod
     def of(cls, trial: Trial) -> "PastTrial":
         # Which of a GPU's two clocks decides can change from run to run.
         queued = trial.by_clock.get("queued") if "device" in trial.by_clock else None
-        found = cls(trial.status, "queued" if queued else trial.clock, trial.input_hash)
+        found = cls(trial.status, "queued" if queued else trial.clock, trial.input_hash, error=trial.error)
         if trial.status != "ok" or not (trial.control and trial.candidate):
             return found
         control_ms, time_ms = (
@@ -63,20 +64,28 @@ class PastRun:
     figures: dict[str, PastTrial]
 
 
+_Run = tuple[PastRun, PastTrial]
+
+
 class TrackPoint(BaseModel):
-    """A trial at one commit. The figures are medians, if it was measured more than once."""
+    """A trial at one commit. The figures are medians, if it was measured more than once.
+
+    A commit has a further point, with a `name` that ends in a number, for each edit or new environment.
+    """
 
     commit: str
+    name: str
     status: Status
+    error: str | None = None
     time_ms: float | None = None
     control_ms: float | None = None
     speedup: float | None = None
 
 
 class Step(BaseModel):
-    """A change of level at `commit`. The pairs are the medians of the levels before and after.
+    """A change of level at the point named `commit`. The pairs are the medians before and after.
 
-    `found_in` is the series that stepped. `changes` lists what else differs from the commit before.
+    `found_in` is the series that stepped. `changes` lists what else differs from the point before.
     """
 
     commit: str
@@ -102,13 +111,17 @@ class MachineHistory(BaseModel):
     environment: Environment
     mode: str
     results: int
+    commits: list[str]
     tracks: list[Track]
-    latest_failed: bool
 
 
 class History(BaseModel):
     format: str = FORMAT
+    latest_commit: str
     machines: list[MachineHistory]
+
+    def fails_now(self, track: Track) -> bool:
+        return track.points[-1].commit == self.latest_commit and track.points[-1].status in FAILED
 
 
 def history_of(entries: Sequence[PastRun]) -> History:
@@ -119,7 +132,7 @@ def history_of(entries: Sequence[PastRun]) -> History:
         by_machine[device_of(environment), str((environment.cpu or {}).get("cores")), _mode(entry)].append(
             entry
         )
-    return History(machines=[_machine(each) for each in by_machine.values()])
+    return History(latest_commit=entries[-1].name, machines=list(map(_machine, by_machine.values())))
 
 
 def _mode(entry: PastRun) -> str:
@@ -133,41 +146,58 @@ def _mode(entry: PastRun) -> str:
 
 
 def _machine(entries: list[PastRun]) -> MachineHistory:
-    seen: dict[str, list[tuple[PastRun, PastTrial]]] = defaultdict(list)
+    seen: dict[str, list[_Run]] = defaultdict(list)
     for entry in entries:
         for identifier, figure in entry.figures.items():
             seen[identifier].append((entry, figure))
-    latest = [each for each in entries if each.name == entries[-1].name]
     return MachineHistory(
         environment=entries[-1].head.environment,
         mode=_mode(entries[-1]),
         results=len(entries),
+        commits=list(dict.fromkeys(each.name for each in entries)),
         tracks=[track for identifier, found in seen.items() for track in _tracks(identifier, found)],
-        latest_failed=any(figure.status in FAILED for each in latest for figure in each.figures.values()),
     )
 
 
-def _tracks(identifier: str, seen: list[tuple[PastRun, PastTrial]]) -> Iterator[Track]:
+def _tracks(identifier: str, seen: list[_Run]) -> Iterator[Track]:
     """A trial's track by each of its clocks, since clocks time different things."""
     clocks = list(dict.fromkeys(figure.clock for _, figure in seen if figure.time_ms)) or [""]
     for clock in clocks:
-        by_commit = defaultdict(list)
-        for entry, figure in seen:
-            if figure.clock == clock or not figure.time_ms:
-                by_commit[entry.name].append((entry, figure))
-        points = [_point(name, [figure for _, figure in runs]) for name, runs in by_commit.items()]
+        by_name = _repeats([each for each in seen if each[1].clock == clock or not each[1].time_ms])
+        points = [_point(name, runs) for name, runs in by_name.items()]
         timed = [point for point in points if point.time_ms]
-        steps = _steps(timed, [by_commit[point.commit][-1] for point in timed])
+        steps = _steps(timed, [by_name[point.name][-1] for point in timed])
         name = identifier if len(clocks) == 1 else f"{identifier} ({clock} clock)"
         yield Track(id=name, points=points, steps=steps)
 
 
-def _point(commit: str, figures: list[PastTrial]) -> TrackPoint:
-    """A trial's medians at one commit. Any failure there stands."""
+def _repeats(runs: list[_Run]) -> dict[str, list[_Run]]:
+    """The runs of each point, by its name. Those with edits may all be of different code."""
+    by_commit: dict[str, list[list[_Run]]] = defaultdict(list)
+    for run in runs:
+        groups, head = by_commit[run[0].name], run[0].head
+        is_edited = (head.environment.git or {}).get("dirty")
+        if (
+            not groups
+            or is_edited
+            or environment_changes(groups[-1][-1][0].head.environment, head.environment)
+        ):
+            groups.append([])
+        groups[-1].append(run)
+    return {
+        f"{commit}#{number}" if number > 1 else commit: group
+        for commit, groups in by_commit.items()
+        for number, group in enumerate(groups, 1)
+    }
+
+
+def _point(name: str, runs: list[_Run]) -> TrackPoint:
+    """The medians of runs that repeat each other. Any failure among them stands."""
+    commit, figures = runs[0][0].name, [figure for _, figure in runs]
     if failed := [each for each in figures if each.status in FAILED]:
-        return TrackPoint(commit=commit, status=failed[0].status)
-    medians = {name: _median(figures, name) for name in ("time_ms", "control_ms", "speedup")}
-    return TrackPoint(commit=commit, status="ok" if medians["time_ms"] else "skipped", **medians)
+        return TrackPoint(commit=commit, name=name, status=failed[0].status, error=failed[0].error)
+    medians = {field: _median(figures, field) for field in ("time_ms", "control_ms", "speedup")}
+    return TrackPoint(commit=commit, name=name, status="ok" if medians["time_ms"] else "skipped", **medians)
 
 
 def _median(records: Sequence[PastTrial | TrackPoint], name: str) -> float | None:
@@ -175,7 +205,7 @@ def _median(records: Sequence[PastTrial | TrackPoint], name: str) -> float | Non
     return statistics.median(values) if values else None
 
 
-def _steps(points: list[TrackPoint], runs: list[tuple[PastRun, PastTrial]]) -> list[Step]:
+def _steps(points: list[TrackPoint], runs: list[_Run]) -> list[Step]:
     """A trial's steps, in its speedup, which cancels drift, or in its time, which shows what slows both.
 
     The steadier of the two is searched first, and the other adds the steps that are not near those.
@@ -195,7 +225,7 @@ def _steps(points: list[TrackPoint], runs: list[tuple[PastRun, PastTrial]]) -> l
 
     return [
         Step(
-            commit=points[cut].commit,
+            commit=points[cut].name,
             found_in=found_in[cut],
             **{name: levels(name, start, cut, end) for name in ("time_ms", "control_ms", "speedup")},
             results_since=len(points) - cut,
@@ -205,6 +235,6 @@ def _steps(points: list[TrackPoint], runs: list[tuple[PastRun, PastTrial]]) -> l
     ]
 
 
-def _changes(before: tuple[PastRun, PastTrial], after: tuple[PastRun, PastTrial]) -> list[str]:
+def _changes(before: _Run, after: _Run) -> list[str]:
     found = list(map(str, environment_changes(before[0].head.environment, after[0].head.environment)))
     return found if before[1].input_hash == after[1].input_hash else [*found, "its inputs"]

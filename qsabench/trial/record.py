@@ -63,16 +63,8 @@ class Recorder:
 
     def _rates(self) -> dict[str, Any]:
         case = self.setup.case
-        count, unit = case.items or (None, None)
         with users_code("trial"):
-            amounts = {
-                name: float(rate(self.blank.variant) if callable(rate) else rate)
-                for name, rate in {"flops": case.flops, "bytes": case.bytes, "items": count}.items()
-                if rate is not None
-            }
-            # An amount that a result cannot hold is the benchmark's fault.
-            Trial.model_validate(self.blank.model_dump() | amounts)
-        return {**amounts, "item_unit": unit}
+            return {**case.amounts(self.blank.variant), "item_unit": case.items[1] if case.items else None}
 
     def _arms(self, pair: Pair, timed: Timed) -> dict[str, Arm]:
         # Sides with the same bits are read once.

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from qsabench.arrays import generators_kept, library_of
+from qsabench.arrays.mlx_kernel_call import refused_kernel_call
 from qsabench.arrays.walk import NothingToEvaluate, Role, arrays_in
 from qsabench.base.errors import InputError
 from qsabench.case.case import Candidate, Case, Entry
@@ -18,6 +19,7 @@ from qsabench.checks.side import BoundSide
 from qsabench.checks.time_limit import TimedOut, time_limit
 from qsabench.machine import conditions
 from qsabench.result.alone import SoloTiming
+from qsabench.result.warnings import NearEmpty
 from qsabench.stats.alone import median_interval
 from qsabench.stats.schedule import MOST_BLOCKS, Rounds
 from qsabench.stats.verdict import log_threshold
@@ -26,6 +28,7 @@ from qsabench.trial.plan import clocks_for, warmed_timer
 from qsabench.trial.sampling import Sampler
 from qsabench.trial.settings import check_usable, fitted_settings
 from qsabench.trial.setup import Setup
+from qsabench.trial.timing import is_near_empty
 
 _SAMPLES_A_BLOCK = 4
 
@@ -48,16 +51,19 @@ def timeit(
     check_usable(settings)
     if isinstance(fn, str):
         raise TypeError("qsabench.timeit takes a function and its inputs, not text: timeit(lambda: x @ x).")
-    setup = Setup(Case(control=fn, state=state, steps=steps), GuardedInputs(inputs), settings)
+    case = Case(control=fn, flops=flops, bytes=bytes, state=state, steps=steps)
+    setup = Setup(case, GuardedInputs(inputs), settings)
     name = getattr(getattr(fn, "fn", fn), "__name__", "function")
     limit = time_limit(settings.timeout) if "timeout" in options else nullcontext()
     try:
         with generators_kept(), inputs_kept(setup), limit:
-            return _timing(name, _bound(setup, setup.built(fn)), setup, flops, bytes)
+            return _timing(name, _bound(setup, setup.built(fn)), setup)
     except TimedOut:
         raise TimeoutError(f"{name} timed out after {settings.timeout:g} s.") from None
     except Failed as failed:
         error = failed.__cause__ or InputError(str(failed))
+    if refusal := refused_kernel_call(error):
+        error.add_note(refusal)
     raise error
 
 
@@ -79,7 +85,7 @@ def _bound(setup: Setup, side: Candidate) -> BoundSide:
     return setup.bind("function", replace(side, fn=plain))
 
 
-def _timing(name: str, side: BoundSide, setup: Setup, flops: float | None, bytes: float | None) -> SoloTiming:
+def _timing(name: str, side: BoundSide, setup: Setup) -> SoloTiming:
     # The first clock is the one whose time a loop pays.
     settings, clock = setup.settings, clocks_for([side], setup)[0]
     with warmed_timer(clock, [side], setup) as timer:
@@ -98,6 +104,9 @@ def _timing(name: str, side: BoundSide, setup: Setup, flops: float | None, bytes
             math.inf if settings.blocks else settings.budget,
         )
         sampler.run()
+        is_empty = is_near_empty(side, timer, setup.wall, sampler.readings[name])
     warnings = conditions.warnings_for(conditions.current_state(), sustained=bool(settings.sustain))
-    fields = {"clock": clock, "repeats": timer.repeats, "warnings": warnings}
-    return SoloTiming.of(name, sampler.ms(name), timer.tick_ms, flops, bytes, **fields)
+    if is_empty:
+        warnings.append(NearEmpty())
+    fields: dict[str, Any] = {"clock": clock, "repeats": timer.repeats, "warnings": warnings}
+    return SoloTiming.of(name, sampler.ms(name), timer.tick_ms, **setup.case.amounts(name), **fields)

@@ -12,7 +12,7 @@ from qsabench.checks.side import BoundSide
 from qsabench.clocks.calls import Workload
 from qsabench.clocks.ordering import ordering_warnings
 from qsabench.clocks.timer import Timer
-from qsabench.clocks.wall import Reading
+from qsabench.clocks.wall import Clock, Reading
 from qsabench.machine import conditions
 from qsabench.result.deciding import Seen, clocks_disagree, deciding_clock
 from qsabench.result.derive import Judged, judged
@@ -109,9 +109,7 @@ def time_pair(pair: Pair, setup: Setup, identifier: str) -> Timed:
 def speeds_of(pair: Pair, timer: Timer, readings: Mapping[Side, Sequence[Reading]]) -> Speeds:
     best = {name: min(reading.wall_ms for reading in taken) for name, taken in readings.items()}
     near_empty = frozenset(
-        name
-        for name, side in pair.sides.items()
-        if timer.clock.counts_host and best[name] < _NEAR_EMPTY * _empty_call_ms(side, timer, pair)
+        name for name, side in pair.sides.items() if is_near_empty(side, timer, pair.wall, readings[name])
     )
     return Speeds(best, near_empty)
 
@@ -139,11 +137,16 @@ def _rounded(times: Sequence[float]) -> list[float]:
     return [float(f"{ms:.7g}") for ms in times]
 
 
-def _empty_call_ms(side: BoundSide, timer: Timer, pair: Pair) -> float:
-    """The best time of a call that only returns arrays which `side` has already computed."""
-    empty = Workload(lambda: side.example, (), side.example)
-    alike = Timer(pair.wall, timer.calls(side.work), timer.waits)
-    return min(reading.ms for reading in alike.sample_each([empty] * 5))
+def is_near_empty(side: BoundSide, timer: Timer, wall: Clock, readings: Sequence[Reading]) -> bool:
+    """Whether `side` is about as quick as a call that only returns arrays which it has already computed."""
+    if not timer.clock.counts_host:
+        return False
+    empty, alike = (
+        Workload(lambda: side.example, (), side.example),
+        Timer(wall, timer.calls(side.work), timer.waits),
+    )
+    empty_ms = min(reading.ms for reading in alike.sample_each([empty] * 5))
+    return min(reading.wall_ms for reading in readings) < _NEAR_EMPTY * empty_ms
 
 
 def _kernels(side: BoundSide, timer: Timer) -> list[KernelTime]:

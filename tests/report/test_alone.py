@@ -50,6 +50,20 @@ def test_time_and_rate_are_drawn_against_the_size_under_the_peak(report_of):
     assert not report_of(result(sized("a", 1, 2, 1), sized("b", 1, 2, 1))).sections[0].charts
 
 
+@pytest.mark.parametrize(
+    ("grid", "names"),
+    [
+        ([{"n": n, "unroll": unroll} for n in (1024, 65536) for unroll in (1, 2, 4)], ["1,024", "65,536"]),
+        ([{"shape": [64, 64]}, {"shape": [8, 8]}], ["8x8", "64x64"]),
+        ([{"shape": [2, 8]}, {"shape": [8, 2]}, {"shape": [8, 8]}], None),
+    ],
+)
+def test_the_size_is_the_widest_sweep_and_may_be_a_shape(report_of, grid, names):
+    trials = [trial(id=f"op/fused[{at}]", params=params) for at, params in enumerate(grid)]
+    charts = report_of(result(*trials)).sections[0].charts
+    assert (list(charts[0].x_names.values()) if charts else None) == names
+
+
 def test_long_labels_lose_their_names_and_not_their_line(report_of):
     def long(tokens, **fields):
         params = {

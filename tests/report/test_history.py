@@ -77,6 +77,30 @@ def test_unlike_machines_are_apart_and_repeats_count_once():
     assert sorted(found) == [(10, 10, []), (20, 10, [])]
 
 
+def test_edits_and_new_versions_at_one_commit_are_points_of_their_own():
+    for n in range(10):
+        store(0, trial("self", 1, 1), name=f"a{n}")
+    store(0, trial("self", 2, 2), name="b", versions={"mlx": "0.33"})
+    assert [step.commit[-3:] for step in history().machines[0].tracks[0].steps] == ["0#2"]
+    git = {"commit": "01" * 20, "committed": "2026-03-02T10:00:00Z", "dirty": True}
+    for n, ms in enumerate([2, 2, 2, 8]):
+        store(1, trial("self", ms, ms, noise=0), name=f"c{n}", git=git, versions={"mlx": "0.33"})
+    (row,) = report_of_history(history()).rows()
+    assert [row.cells[name] for name in ("latest", "verdict", "at")] == ["8.00 ms", "slower", "0101010+#4"]
+
+
+def test_what_no_longer_runs_keeps_its_place_and_fails_nothing():
+    store(0, untimed("kept"), name="retired", cuda={"device_name": "Card B"})
+    store(0, trial("kept", 1, 1), untimed("old", error="ValueError: out of memory"))
+    store(1, trial("kept", 1, 1))
+    store(2, trial("kept", 1, 1), trial("new", 1, 1))
+    rows = list(report_of_history(history()).rows())
+    by_label = {row.label: row for row in rows}
+    assert [by_label[name].cells["time by commit"] for name in ("op/old", "op/new")] == ["x  ", "  ▁"]
+    assert by_label["op/old"].message == "ValueError: out of memory\nIt last ran at 0000000."
+    assert not call("report", "runs") and {row.outcome for row in rows} == {"passed"}
+
+
 def test_git_orders_results_that_recorded_only_their_commit():
     git = ["git", "-c", "user.name=t", "-c", "user.email=t@example.com"]
     subprocess.run([*git, "init", "-q"], check=True)

@@ -29,6 +29,9 @@ def error_of(candidate):
     ("wrong", "named"),
     [
         ({"inputs": [None]}, "inputs[0] is None"),
+        ({"inputs": [[1, 2]]}, "inputs[0] is [1, 2]"),
+        ({"inputs": ["x"]}, "inputs[0] is 'x'"),
+        ({"grid": (np.int64(2**31), 1, 1)}, "grid[0] is np.int64(2147483648), and should be an int under"),
         ({"grid": (8, 1.0, 1)}, "grid[1] is 1.0"),
         ({"grid": (np.ceil(7.5), 1, 1)}, "grid[0] is np.float64(8.0)"),
         ({"grid": (2**31, 1, 1)}, "grid[0] is 2147483648, and should be an int under 2**31"),
@@ -68,6 +71,16 @@ def test_however_the_call_is_written():
     for candidate in (inline, mx.compile(inline), lambda x: bound(inputs=[x])):
         assert "grid[0] is 8.0" in error_of(candidate)
     assert "keywords only" in error_of(lambda x: KERNEL([x]))
+
+
+def test_another_call_that_fails_to_make_an_array_keeps_its_message():
+    assert error_of(lambda x: mx.array("x")).startswith("ValueError: Invalid type")
+
+
+def test_timeit_names_it_too():
+    with pytest.raises(TypeError) as raised:
+        qsabench.timeit(lambda x: KERNEL(**GOOD | {"grid": (8.0, 1, 1)}), X)
+    assert "grid[0] is 8.0" in raised.value.__notes__[0]
 
 
 def test_without_the_source_the_rules_are_listed():

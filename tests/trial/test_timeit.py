@@ -1,9 +1,13 @@
+from functools import partial
+
 import mlx.core as mx
 import numpy as np
 import pytest
 
 import qsabench
+from qsabench.clocks.wall import WallClock
 from qsabench.stats.alone import median_interval
+from qsabench.trial.setup import Setup
 
 
 def test_it_gives_a_median_its_interval_and_rates():
@@ -13,6 +17,29 @@ def test_it_gives_a_median_its_interval_and_rates():
     assert timing.median_ci[0] <= timing.median_ms <= timing.median_ci[1]
     assert timing.gb_per_s == pytest.approx(1 / timing.median_ms) == timing.tflop_per_s
     assert str(timing).startswith("abs: ") and "<svg" in timing._repr_html_()
+
+
+def test_rates_are_given_as_for_measure():
+    timing = qsabench.timeit(np.abs, np.ones(4), flops=lambda name: 1e9, blocks=1)
+    assert timing.tflop_per_s == pytest.approx(1 / timing.median_ms)
+    with pytest.raises(ValueError, match="flops should be a finite number"):
+        qsabench.timeit(np.abs, np.ones(4), flops=-1, blocks=1)
+
+
+@pytest.mark.parametrize(("ms", "codes"), [(0, ["near_empty"]), (1, [])])
+def test_a_call_that_does_no_work_draws_a_warning(monkeypatch, ms, codes):
+    now, x = [0], np.ones(4)
+
+    def read():
+        now[0] += 1000
+        return now[0]
+
+    def work():
+        now[0] += ms * 10**6
+        return x
+
+    monkeypatch.setattr("qsabench.trial.timeit.Setup", partial(Setup, wall=WallClock(read, 1)))
+    assert [each.code for each in qsabench.timeit(work, blocks=1, warmup=1, repeats=1).warnings] == codes
 
 
 def test_outputs_need_not_repeat_or_be_arrays():
