@@ -1,3 +1,4 @@
+from . import kernels as kernels
 from .base.errors import InputError as InputError
 from .capture.capture import Capture as Capture
 from .capture.load import load_capture as load_capture

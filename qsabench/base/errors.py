@@ -15,7 +15,8 @@ def unknown(kind: str, name: str, choices: Iterable[str], where: str = "") -> In
     known = list(dict.fromkeys(choices))
     message = f"{where}: unknown" if where else "unknown"
     message += f" {kind} {name!r:.200}."
-    if nearest := difflib.get_close_matches(name[:200], known, n=1):
+    holding = [each for each in known if name and each.endswith(name)]
+    if nearest := difflib.get_close_matches(name[:200], known, n=1) or holding:
         message += f" Did you mean {nearest[0]!r}?"
     if known:
         more = ", ..." if len(known) > _MOST_CHOICES_LISTED else "."

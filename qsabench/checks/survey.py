@@ -16,7 +16,7 @@ from qsabench.checks.numerics import Numerics
 from qsabench.checks.variations import GIVEN, Kind, Operand, Variation
 
 _COMPUTE = "Compute the outputs from the inputs in every call."
-_OPT_OUT = "If the candidate need not handle such inputs, say so with `domain=`."
+_OPT_OUT = "If it need not handle such inputs, say so with `domain=`."
 # So many inputs of the first rank are tried even if the time is up, unless one alone would take it all.
 _FEWEST_FIRST = 3
 _MOST_UNREAD = 8

@@ -172,5 +172,5 @@ def _of_modules(name: str, quality: Quality) -> list[ReportSection]:
         rows.append(_listed(each.path, {error: words.small(each.error), "time saved": saved, "": spared}))
     columns = [Column(error), Column("time saved"), *([Column("", "word")] if quality.spared else [])]
     count = f"the worst {len(rows)} of {len(effects):,}" if len(effects) > len(rows) else "all"
-    title = f"{name}: {count} patched modules, each alone in single calls"
+    title = f"{name}: {count} patched modules, each alone, with the time of all its calls"
     return [ReportSection(title, "module", columns, rows)]

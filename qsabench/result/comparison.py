@@ -158,7 +158,7 @@ def unmatched_row(base: Trial | None, head: Trial | None, waivers: Waivers) -> R
         )
 
     if head and head.failed:
-        return row("failed", True, head.error or head.status)
+        return row("failed", True, "\n".join(filter(None, (head.error or head.status, head.error_detail))))
     if head and head.status == "ok" and base:
         lines = [
             f"The base {'failed' if base.failed else 'skipped it'}, so the head is unchecked: {base.error}"

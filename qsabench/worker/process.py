@@ -32,6 +32,7 @@ _LONGEST_LINE = 400
 # A print inside a timed function would otherwise bury the results.
 _MOST_LINES_SHOWN = 20
 _MORE = "(The benchmark printed more, which is not shown.)"
+_UNEXPLAINED = "terminate called without an active exception"
 _POLL_S = 0.5
 _CAUSES: dict[int, str] = {
     signal.SIGSEGV: "crashed with a segmentation fault (SIGSEGV)",
@@ -187,4 +188,6 @@ class WorkerProcess:
         in_harness = stack and not users and not any(file.endswith(_CALLERS) for file in files)
         origin: Origin = "qsabench" if in_harness else "user"
         message = f"The worker {cause}." + ("\nIts last output:\n" + "\n".join(lines) if lines else "")
+        if _UNEXPLAINED in lines:
+            message += "\nOne cause of this is a custom kernel's output with a dimension of 2**31 or more."
         return fail("error", message, last_frames(stack if in_harness else users), origin)

@@ -124,6 +124,7 @@ class TestEveryKindOfChange:
             ("renamed/after", "new", False, ""),
             ("other_inputs/self", "changed", True, "inputs differ"),
             ("broken/raises", "failed", True, "ZeroDivisionError"),
+            ("broken/raises", "failed", True, "bench.py:"),
             ("broken/crashes", "failed", True, "SIGABRT"),
             ("broken/mended", "unchecked", True, "--allow-base-failure"),
             ("unbuilt/self", "failed", True, "no case"),

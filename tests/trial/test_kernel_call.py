@@ -1,5 +1,6 @@
 """MLX converts a custom kernel's arguments before it looks for a GPU, so these run anywhere."""
 
+import sys
 from functools import partial
 
 import mlx.core as mx
@@ -85,3 +86,20 @@ def test_timeit_names_it_too():
 
 def test_without_the_source_the_rules_are_listed():
     assert "three ints" in error_of(eval("lambda x: KERNEL(inputs=[x])"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="a Mac's abort has other words")
+def test_an_output_that_is_too_long_is_named_though_it_aborts(cli):
+    cli.write(
+        "bench.py",
+        """
+        import mlx.core as mx, qsabench
+        from tests.trial.test_kernel_call import GOOD, KERNEL, X
+
+        @qsabench.benchmark()
+        def long():
+            call = lambda x: KERNEL(**GOOD | {"output_shapes": [(2**31,)]})
+            return qsabench.Case(inputs=(X,), control=mx.abs, candidates={"kernel": call})
+        """,
+    )
+    assert "a dimension of 2**31" in cli.json("run", "bench.py", code=1)["trials"][0]["error"]

@@ -34,6 +34,7 @@ class SparingChoice:
     spared: list[str]
     patched: int
     saved_ms: float
+    is_lossy: bool
 
 
 def best_choice(result: Result) -> SparingChoice | None:
@@ -75,7 +76,8 @@ def _choice(trials: list[Trial]) -> SparingChoice | None:
     effects = [effect for each in qualities for effect in each.by_module or ()]
     saved_ms = sum(effect.saved_ms or 0 for effect in effects if effect.path not in spared)
     patched = len({effect.path for effect in effects})
-    return SparingChoice(trials[0].variant, _keywords(trials[0]), spared, patched, saved_ms)
+    is_lossy = any(effect.error for effect in effects if effect.path not in spared)
+    return SparingChoice(trials[0].variant, _keywords(trials[0]), spared, patched, saved_ms, is_lossy)
 
 
 def _keywords(trial: Trial) -> dict[str, Any]:
