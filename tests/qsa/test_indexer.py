@@ -173,5 +173,10 @@ def test_the_operator_imports_nothing_of_the_harness(pytestconfig):
     ).split()
     ours = {name for name in modules if name.startswith("qsabench.")}
     others = {name for name in ours if name.split(".")[1] != "kernels"}
-    assert others == {"qsabench.machine", "qsabench.machine.backend"}
+    assert others == {
+        "qsabench.base",
+        "qsabench.base.counting",
+        "qsabench.machine",
+        "qsabench.machine.backend",
+    }
     assert not {"pydantic", "typer", "rich", "scipy"} & set(modules)
