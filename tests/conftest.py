@@ -90,6 +90,21 @@ def _no_warnings_from_the_real_card(monkeypatch):
 
 
 @pytest.fixture
+def exact_float32():
+    """By default an NVIDIA GPU and an M5 round a float32 product's operands to TF32. The CPU never does."""
+    with mx.stream(mx.cpu):
+        yield
+
+
+@pytest.fixture
+def attention_variants():
+    """Those of the scenario `attention`, which has 8-bit attention where that has a kernel."""
+    from qsabench.kernels.cuda_device import hopper_unavailable
+
+    return ["q", "k", "v", "kv", "qk", "qkv", *([] if hopper_unavailable() else ["int8"])]
+
+
+@pytest.fixture
 def reference():
     if not (SHARED / "reference").is_dir():
         pytest.skip("needs the reference files in ../shared")

@@ -91,10 +91,10 @@ def test_pytest_finds_the_fixture_by_itself(from_wheel, tmp_path):
     assert "1 passed" in call(from_wheel / "python", "-m", "pytest", "-q", cwd=tmp_path).stdout
 
 
-def test_from_a_wheel_with_no_compiler_on_the_path(from_wheel, tmp_path):
+def test_from_a_wheel_with_no_compiler_on_the_path(from_wheel, tmp_path, attention_variants):
     # MLX keeps what it compiled in the temporary folder.
     trials = attention_trials(from_wheel, tmp_path, PATH=str(from_wheel), TMPDIR=str(tmp_path))
-    assert [trial["status"] for trial in trials] == ["ok"] * 6
+    assert [trial["status"] for trial in trials] == ["ok"] * len(attention_variants)
     for trial in trials:
         assert "no C++ compiler" in trial["implementation"] or "kernel" in trial["implementation"]
 

@@ -13,7 +13,6 @@ import qsabench
 from tests.conftest import ROOT
 
 DOCS = ROOT / "docs"
-VARIANTS = ["q", "k", "v", "kv", "qk", "qkv"]
 
 
 def test_help_imports_nothing_heavy(cli):
@@ -24,9 +23,10 @@ def test_help_imports_nothing_heavy(cli):
     assert "qsabench run attention" in " ".join(done.stdout.split())
 
 
-def test_run_attention_prints_six_trials_and_saves_them(cli):
+def test_run_attention_prints_its_trials_and_saves_them(cli, attention_variants):
     table = cli("run", "attention", "--blocks", 2).stdout
-    assert [line.split()[0] for line in table.splitlines() if re.search(r"\dx [±(]", line)] == VARIANTS
+    timed = [line.split()[0] for line in table.splitlines() if re.search(r"\dx [±(]", line)]
+    assert timed == attention_variants
     assert max(map(len, table.splitlines())) <= 80
     assert "\x1b" not in table
     assert "SmolLM2" in table
@@ -35,7 +35,7 @@ def test_run_attention_prints_six_trials_and_saves_them(cli):
     result = json.loads(text := saved.read_text())
     assert (result["format"], result["complete"], result["inputs"]["origin"]) == ("qsabench/1", True, "real")
     assert [(trial["variant"], trial["status"]) for trial in result["trials"]] == [
-        (v, "ok") for v in VARIANTS
+        (v, "ok") for v in attention_variants
     ]
     assert all(trial["implementation"] for trial in result["trials"])
     assert str(cli.folder) not in text
@@ -47,15 +47,18 @@ def test_the_reference_file_is_reported(cli, reference):
     verdicts = {
         line.split()[0]: line.split()[-2] for line in table.splitlines() if re.search(r"\dx [±(]", line)
     }
-    assert verdicts == dict.fromkeys(VARIANTS, "inconclusive") | {"kv": "slower", "qkv": "slower"}
+    assert verdicts == dict.fromkeys(["q", "k", "v", "qk"], "inconclusive") | {
+        "kv": "slower",
+        "qkv": "slower",
+    }
     assert table.count("TypeError") == 1
     assert "60 trials" in table
 
 
-def test_list_shows_scenarios_and_then_their_trials(cli):
+def test_list_shows_scenarios_and_then_their_trials(cli, attention_variants):
     names = [line.split()[0] for line in cli("list").stdout.splitlines()]
     assert {"attention", "attention-prepare", "attention-layout", "projection", "mpp"} <= set(names)
-    assert cli("list", "attention").stdout.split() == [f"attention/{variant}" for variant in VARIANTS]
+    assert cli("list", "attention").stdout.split() == [f"attention/{each}" for each in attention_variants]
 
 
 @pytest.mark.parametrize(

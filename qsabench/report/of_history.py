@@ -22,7 +22,8 @@ _COLUMNS = [
 _LEGEND = (
     "Times are those of undisturbed calls, with the oldest commit on the left. "
     "| = a step to another level, of at least "
-    f"{SMALLEST_STEP_PCT}%. x = a failure. The verdict is on the last step, or on a failure that lasts."
+    f"{SMALLEST_STEP_PCT['time']}% in time or {SMALLEST_STEP_PCT['speedup']}% in speedup. "
+    "x = a failure. The verdict is on the last step, or on a failure that lasts."
 )
 _BARS, _MOST_BARS = "▁▂▃▄▅▆▇█", 20
 # Bars and charts span at least this factor, so that noise looks flat.

@@ -12,7 +12,7 @@ from qsabench.result.sameness import device_of, environment_changes
 from qsabench.result.schema import Environment, Result
 from qsabench.result.settings import Settings
 from qsabench.result.trial import FAILED, Status, Trial
-from qsabench.stats.steps import find_steps, noise_of
+from qsabench.stats.steps import FEW_RESULTS, SMALLEST_STEP_PCT, find_steps, noise_of
 
 FORMAT = "qsabench-history/1"
 # A stray result beside a step can misplace it by so many commits.
@@ -214,9 +214,13 @@ def _steps(points: list[TrackPoint], runs: list[_Run]) -> list[Step]:
     if len(points) > 1 and all(point.speedup for point in points):
         series = {"speedup": [1 / (point.speedup or 1) for point in points]} | series
         series = dict(sorted(series.items(), key=lambda each: noise_of(each[1])))
+    found = {name: find_steps(costs, SMALLEST_STEP_PCT[name]) for name, costs in series.items()}
+    if "speedup" in found and len(points) >= FEW_RESULTS and not _changes(*runs[-2:]):
+        # A busy machine slows both sides as well, so that takes a second result to confirm it.
+        found["time"] = [at for at in found["time"] if at < len(points) - 1]
     found_in: dict[int, str] = {}
-    for name, costs in series.items():
-        found_in |= {at: name for at in find_steps(costs) if all(abs(at - each) > _NEAR for each in found_in)}
+    for name, steps in found.items():
+        found_in |= {at: name for at in steps if all(abs(at - each) > _NEAR for each in found_in)}
     cuts = [0, *sorted(found_in), len(points)]
 
     def levels(name: str, start: int, cut: int, end: int) -> tuple[float, float] | None:

@@ -9,8 +9,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from qsabench.stats.estimate import Times
 
-# Separate runs of one program differ by a few percent, even where they agree closely for a while.
-SMALLEST_STEP_PCT = 5
+# Separate runs of one program differ by a few percent, even where they agree closely for a while. A machine's
+# own speed wanders further, which a speedup cancels.
+SMALLEST_STEP_PCT = {"speedup": 5, "time": 8}
 _LEAST_NOISE = 0.005
 # So few results cannot show their own noise apart from a step, so it is taken to be at most this.
 FEW_RESULTS, _NOISE_OF_FEW = 8, 0.05
@@ -21,7 +22,7 @@ _PAST_STRAYS = 1.5
 _SHORTEST_SLOW_LEVEL, _LARGEST_STRAY = 3, math.log(1.6)
 
 
-def find_steps(costs: Sequence[float]) -> list[int]:
+def find_steps(costs: Sequence[float], smallest_pct: float) -> list[int]:
     """The index of the first result on each new level. The costs are positive, and higher is slower."""
     if len(costs) < 2:
         return []
@@ -42,7 +43,7 @@ def find_steps(costs: Sequence[float]) -> list[int]:
         # Slow results that a quicker level follows may have been the machine's.
         if rise < 0 and len(before) < _SHORTEST_SLOW_LEVEL:
             needed = max(needed, _LARGEST_STRAY)
-        return max(needed, math.log1p(SMALLEST_STEP_PCT / 100)) - abs(rise)
+        return max(needed, math.log1p(smallest_pct / 100)) - abs(rise)
 
     while len(cuts) > 2 and shortfall(weakest := max(range(1, len(cuts) - 1), key=shortfall)) > 0:
         del cuts[weakest]

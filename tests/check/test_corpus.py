@@ -8,8 +8,10 @@ import pytest
 
 from tests.conftest import PYTHONPATH, ROOT
 
-# In a process of its own, since the corpus sets NumPy's and torch's settings.
+# In a process of its own, since the corpus sets NumPy's and torch's settings. Its limits assume no TF32.
 CODE = """
+import mlx.core as mx
+mx.set_default_device(mx.cpu)
 import json, fault_rates as rates
 files = rates.CORPUS.glob("in_*.py")
 print(json.dumps({name: ok for file in files for name, ok in rates.by_allclose(file).items()}))

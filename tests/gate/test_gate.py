@@ -3,9 +3,9 @@
 import json
 import os
 import signal
+import sys
 from pathlib import Path
 
-import pydantic
 import pytest
 
 from qsabench import InputError
@@ -210,7 +210,8 @@ def test_the_base_can_run_in_another_environment(tmp_path):
 def test_another_environment_is_lent_the_harness_s_plumbing_and_nothing_else(tmp_path):
     python, packages = make_environment(tmp_path / "other")
     (packages / "libraries.pth").unlink()
-    for library in Path(pydantic.__file__).parents[1].iterdir():
+    folders = [Path(each) for each in reversed(sys.path) if each.endswith("-packages")]
+    for library in {each.name: each for folder in folders for each in folder.glob("*")}.values():
         if (
             not library.name.startswith(("wrapt", "lazy_loader", "ml_dtypes", "hypothesis", "__"))
             and library.suffix != ".pth"

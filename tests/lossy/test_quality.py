@@ -28,7 +28,7 @@ def four_bits(model):
     nn.quantize(model, 32, 4)
 
 
-def test_the_figures_are_those_of_a_plain_script(toy):
+def test_the_figures_are_those_of_a_plain_script(toy, exact_float32):
     metrics = pytest.importorskip("skimage.metrics")
     quality, module = quality_from(pairs_of(setting_of(four_bits))), sys.modules["toy"]
 

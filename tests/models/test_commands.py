@@ -56,7 +56,9 @@ def test_a_tolerance_makes_another_checkpoint_fail(cli, llama):
     assert all(title in cli("report", "r.json", code=1).stdout for title in ("KL", "top-1"))
 
 
-def test_a_gate_compares_two_revisions_of_a_model(cli):
+def test_a_gate_compares_two_revisions_of_a_model(cli, monkeypatch):
+    # The last change is smaller than TF32's rounding.
+    monkeypatch.setenv("MLX_ENABLE_TF32", "0")
     cli.write("net.py", OWN_MODEL)
     for words in (
         ["init", "-q"],

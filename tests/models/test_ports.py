@@ -8,9 +8,11 @@ from qsabench import InputError
 from qsabench.models.layouts import layouts, relative_error
 from qsabench.models.load import load
 from qsabench.models.other_model import in_the_place_of
-from tests.conftest import ROOT
+from tests.conftest import ON_GPU, ROOT
 from tests.models.trials import remarks, trials
 
+# A GPU rounds the operands of float32 products to TF32.
+ROUNDING = 1e-4 if ON_GPU else 1e-6
 ORIGINAL = """
 import torch
 from torch import nn
@@ -83,7 +85,7 @@ def test_a_port_is_held_to_its_original_by_module(port, name, mistake):
     if named:
         assert f"gives a bad output is {name}.{named}" in remarks(trial)[0]
     else:
-        assert trial.relative_rmse < 1e-6 and not remarks(trial)
+        assert trial.relative_rmse < ROUNDING and not remarks(trial)
 
 
 def test_either_side_may_be_torch_and_a_tolerance_fails_it(port):
@@ -103,7 +105,7 @@ def test_what_cannot_be_compared_or_patched_is_said(port, write):
 def test_a_layout_that_the_shapes_leave_open_is_found_from_the_outputs(port, write):
     write("original.py", ORIGINAL.replace("1, 8, 6, 6", "1, 8, 8, 8"))
     trial = trials(port(PORT.replace("1, 6, 6, 8", "1, 8, 8, 8")), against="original.py:build")["forward"]
-    assert trial.relative_rmse < 1e-6 and not remarks(trial)
+    assert trial.relative_rmse < ROUNDING and not remarks(trial)
 
 
 def test_an_original_in_training_mode_is_pointed_out(port, write):

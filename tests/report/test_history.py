@@ -68,6 +68,16 @@ def test_a_busy_machine_is_no_step_but_a_control_that_changed_is():
     assert steps() == {"op/self": [], "op/a": [("09", "speedup")]}
 
 
+def test_a_machine_that_wanders_or_was_busy_last_night_is_no_step():
+    for n in range(12):
+        wander, busy = 1.06 if n >= 6 else 1, 1.7 if n == 11 else 1
+        trials = trial("self", wander, wander), trial("a", 2, wander), trial("b", 2 * busy, busy)
+        store(n, *trials, trial("c", 2, busy))
+    assert steps() == {"op/self": [], "op/a": [("06", "speedup")], "op/b": [], "op/c": [("11", "speedup")]}
+    store(12, trial("b", 3.4, 1.7))
+    assert steps()["op/b"] == [("11", "time")]
+
+
 def test_unlike_machines_are_apart_and_repeats_count_once():
     for n in range(10):
         store(n, trial("self", 1, 1))

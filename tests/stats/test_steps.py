@@ -26,13 +26,13 @@ from qsabench.stats.steps import find_steps
     ],
 )
 def test_a_step_is_a_level_that_stays(costs, steps):
-    assert find_steps(costs) == steps
+    assert find_steps(costs, 5) == steps
 
 
 def test_the_commit_that_slowed_it_is_marked_and_no_other():
     dice, right, false = np.random.default_rng(0), 0, 0
     for slow in dice.integers(1, 20, 200):
         noise = dice.lognormal(0, 0.02, 20)
-        right += find_steps(noise * np.where(np.arange(20) >= slow, 1.15, 1)) == [slow]
-        false += bool(find_steps(noise))
+        right += find_steps(noise * np.where(np.arange(20) >= slow, 1.15, 1), 8) == [slow]
+        false += bool(find_steps(noise, 5))
     assert right >= 180 and false <= 4

@@ -293,8 +293,9 @@ def test_the_reader_is_one_dispatch_on_an_output_that_was_computed(view, monkeyp
 def test_a_long_call_for_metal_goes_out_in_one_buffer(monkeypatch):
     limits, limit = [], partial(mx.config.get, "MLX_MAX_OPS_PER_BUFFER", 50)
     monkeypatch.setattr(mx, "async_eval", lambda *_: limits.append(limit()))
-    InOrder()(mx.ones(2))
-    assert limits[0] > 10_000 and limit() == 50
+    x, before = mx.ones(2), limit()
+    InOrder()(x)
+    assert limits[0] > 10_000 > limit() == before
 
 
 def test_the_default_clock_waits_only_for_what_needs_it():
