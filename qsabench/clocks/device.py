@@ -18,6 +18,8 @@ class DeviceClock(Clock):
     tick_ms = 32e-6
     counts_host = False
     batch_seconds = 0.03
+    # It stays set if an error ends the tracing.
+    is_tracing = False
 
     def __init__(self, wall: Clock, tracer: Tracer) -> None:
         super().__init__(wall)
@@ -33,10 +35,12 @@ class DeviceClock(Clock):
     @contextmanager
     def running(cls, wall: Clock) -> Iterator[Clock]:
         """Tracing slows every launch, so it is on only inside this block."""
+        cls.is_tracing = True
         with ExitStack() as stack:
             for library in arrays.loaded():
                 stack.enter_context(library.traced())
             yield cls(wall, stack.enter_context(Tracer()))
+        cls.is_tracing = False
 
     def time(self, call: Call, repeats: int) -> Reading:
         (wall,), spans = self._trace([call], repeats)

@@ -33,7 +33,7 @@ class WorthRetrying(Exception):
 
 
 class TracerCrashed(WorthRetrying):
-    """CUPTI can crash in the launch of a CUDA graph that MLX has updated. The next worker uses no graphs."""
+    """CUPTI can crash the process or the device in the launch of a CUDA graph. The next worker uses none."""
 
 
 def retried(work: Callable[[], Value]) -> Value:
@@ -134,18 +134,12 @@ class WorkerClient:
             line = self._process.exchange(encode_request(request, *args, **kwargs), timeout)
         except Failed as failed:
             self.stop()
-            if (
-                self._process.crashed_in_tracer
-                and {**os.environ, **self.launch.environment}.get(_GRAPHS) != "0"
-            ):
-                self.turn_graphs_off()
-                raise TracerCrashed from None
-            self._avoid_last_attempt()
+            self._avoid_cause(self._process.crashed_in_tracer)
             raise Failed(replace(failed.failure, message=self._public(failed.failure.message))) from None
         reply = decode_reply(line, self._public)
         if not reply.healthy:
             self.stop()
-            self._avoid_last_attempt()
+            self._avoid_cause(reply.lost_to_tracer)
         if reply.unserved:
             return self._ask_within(timeout, request, *args, **kwargs)
         if reply.refusal is not None:
@@ -155,9 +149,12 @@ class WorkerClient:
         value: Value = as_annotated(request, "return", reply.value)
         return value
 
-    def _avoid_last_attempt(self) -> None:
-        """If the worker was lost on another input than the given one, the next is told not to try that."""
+    def _avoid_cause(self, in_tracer: bool) -> None:
+        """If the worker was lost to the tracer, or on another input than the given one, avoid that."""
         assert self._process
+        if in_tracer and {**os.environ, **self.launch.environment}.get(_GRAPHS) != "0":
+            self.turn_graphs_off()
+            raise TracerCrashed from None
         if (name := self._process.last_attempt) and name not in self._fatal_attempts:
             self._fatal_attempts.add(name)
             raise WorthRetrying

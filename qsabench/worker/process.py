@@ -184,7 +184,7 @@ class WorkerProcess:
         self.close()
         files, users = [frame.filename for frame in stack], users_frames(stack)
         traced = any(file.endswith(_TRACER) for file in files)
-        self.crashed_in_tracer = traced and self._process.returncode == -signal.SIGSEGV
+        self.crashed_in_tracer = traced and self._process.returncode in (-signal.SIGSEGV, -signal.SIGABRT)
         in_harness = stack and not users and not any(file.endswith(_CALLERS) for file in files)
         origin: Origin = "qsabench" if in_harness else "user"
         message = f"The worker {cause}." + ("\nIts last output:\n" + "\n".join(lines) if lines else "")

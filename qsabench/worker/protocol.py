@@ -36,6 +36,8 @@ class Reply:
     failure: Failure | None = None
     refusal: str | None = None
     healthy: bool = True
+    # The device broke while CUPTI was tracing it.
+    lost_to_tracer: bool = False
     # The request is for a new worker to serve.
     unserved: bool = False
 

@@ -38,4 +38,4 @@ def answer(request: Callable[[Session], Any], session: Session) -> Reply:
         session.check_imports()
     except InputError as error:
         return Reply(refusal=str(error).encode(errors="backslashreplace").decode())
-    return replace(reply, healthy=session.healthy)
+    return replace(reply, healthy=session.healthy, lost_to_tracer=session.lost_to_tracer)

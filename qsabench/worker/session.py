@@ -12,6 +12,7 @@ from qsabench.case.tolerance import make_tolerance
 from qsabench.checks.attempts import Attempts
 from qsabench.checks.failure import fail, users_code
 from qsabench.checks.inputs import GuardedInputs
+from qsabench.clocks.device import DeviceClock
 from qsabench.machine.backend import active_backend, use_cpu
 from qsabench.machine.install import require_backend
 from qsabench.result.schema import BACKENDS
@@ -46,7 +47,7 @@ class Session:
     """All that a worker keeps between requests. `resources` stay open for as long as an object is held."""
 
     def __init__(self) -> None:
-        self.healthy = True
+        self.healthy, self.lost_to_tracer = True, False
         self.sources, self.resources = Sources(), ExitStack()
         self.attempts = Attempts()
         self.rankings: dict[int, list[str]] = {}
@@ -146,7 +147,7 @@ class Session:
                 inputs.restore()
             self.healthy = not (is_spent or (inputs and inputs.spoiled))
         except Exception:
-            self.healthy = False
+            self.healthy, self.lost_to_tracer = False, DeviceClock.is_tracing
         # A candidate may have written to arrays that the case's other functions close over.
         if not self._held:
             self._built = None
