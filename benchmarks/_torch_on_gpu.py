@@ -36,7 +36,8 @@ def in_graph(call: Callable[[], Any]) -> Callable[[], Any]:
     with torch.cuda.graph(graph):
         outputs = call()
 
-    def replay() -> Any:
+    # The graph holds only addresses, so what `call` reads would otherwise be freed.
+    def replay(_kept: object = call) -> Any:
         graph.replay()
         return outputs
 
