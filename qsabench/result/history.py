@@ -12,7 +12,7 @@ from qsabench.result.sameness import device_of, environment_changes
 from qsabench.result.schema import Environment, Result
 from qsabench.result.settings import Settings
 from qsabench.result.trial import FAILED, Status, Trial
-from qsabench.stats.steps import FEW_RESULTS, SMALLEST_STEP_PCT, find_steps, noise_of
+from qsabench.stats.steps import FEW_RESULTS, SMALLEST_STEP_PCT, find_steps, noise_of, slow_spells
 
 FORMAT = "qsabench-history/1"
 # A stray result beside a step can misplace it by so many commits.
@@ -212,7 +212,11 @@ def _steps(points: list[TrackPoint], runs: list[_Run]) -> list[Step]:
     """
     series = {"time": [point.time_ms or 0 for point in points]}
     if len(points) > 1 and all(point.speedup for point in points):
-        series = {"speedup": [1 / (point.speedup or 1) for point in points]} | series
+        spells = slow_spells([point.control_ms or 1 for point in points])
+        series = {
+            "speedup": [1 / (point.speedup or 1) for point in points],
+            "time": [ms / spell for ms, spell in zip(series["time"], spells, strict=True)],
+        }
         series = dict(sorted(series.items(), key=lambda each: noise_of(each[1])))
     found = {name: find_steps(costs, SMALLEST_STEP_PCT[name]) for name, costs in series.items()}
     if "speedup" in found and len(points) >= FEW_RESULTS and not _changes(*runs[-2:]):

@@ -20,6 +20,7 @@ _STEP_ERRORS, _STRAY_ERRORS = 4.5, 3.5
 # No neighbour confirms a result at either end, so it must lie this much further out than strays on its side.
 _PAST_STRAYS = 1.5
 _SHORTEST_SLOW_LEVEL, _LARGEST_STRAY = 3, math.log(1.6)
+_LONGEST_SPELL = 5
 
 
 def find_steps(costs: Sequence[float], smallest_pct: float) -> list[int]:
@@ -60,6 +61,14 @@ def _placed(logs: Times, noise: float, start: int, cut: int, end: int) -> int:
     leaning = np.abs(both - before) - np.abs(both - after)
     leaning[both > max(before, after) + _STRAY_ERRORS * noise] = 0
     return start + 1 + int(np.cumsum(leaning)[:-1].argmin())
+
+
+def slow_spells(costs: Sequence[float]) -> list[float]:
+    """How many times too slow each result is, in a spell of a few that then ended. Elsewhere it is 1."""
+    padded = np.pad(costs, _LONGEST_SPELL, "edge")
+    lowest = sliding_window_view(padded, _LONGEST_SPELL + 1).min(axis=1)
+    factors = np.asarray(costs) / sliding_window_view(lowest, _LONGEST_SPELL + 1).max(axis=1)
+    return [float(each) if each > 1 + SMALLEST_STEP_PCT["time"] / 100 else 1.0 for each in factors]
 
 
 def noise_of(costs: Sequence[float]) -> float:

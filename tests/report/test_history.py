@@ -78,6 +78,14 @@ def test_a_machine_that_wanders_or_was_busy_last_night_is_no_step():
     assert steps()["op/b"] == [("11", "time")]
 
 
+def test_a_short_spell_that_slowed_the_control_too_is_the_machines():
+    for n in range(20):
+        short, long = (1.8 if 8 <= n < end else 1 for end in (13, 14))
+        store(n, trial("a", 2 * short, short), trial("b", 2 * long, long), trial("c", 2, short))
+    own, shared = [("08", "speedup"), ("13", "speedup")], [("08", "time"), ("14", "time")]
+    assert steps() == {"op/a": [], "op/b": shared, "op/c": own}
+
+
 def test_unlike_machines_are_apart_and_repeats_count_once():
     for n in range(10):
         store(n, trial("self", 1, 1))
