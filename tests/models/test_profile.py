@@ -95,6 +95,10 @@ def test_only_layers_of_one_class_are_folded():
     assert list(find_modules(model, "layers.*", "")) == ["layers.0", "layers.2"]
     with pytest.raises(InputError, match=r"Did you mean 'layers\.\*'"):
         find_modules(model, "layer.*", "--emit")
+    model.transformer_blocks = [nn.ReLU(), nn.ReLU()]
+    del model["layers"]
+    with pytest.raises(InputError, match=r"Did you mean 'transformer_blocks\.1'"):
+        find_modules(model, "blocks.1", "--block")
 
 
 def test_projections_of_different_sizes_get_a_row_each(write, now):
