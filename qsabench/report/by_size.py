@@ -55,10 +55,11 @@ def _size_of(trials: Sequence[Trial]) -> str | None:
     reach = {}
     for key in trials[0].params if trials else ():
         values = [trial.params.get(key) for trial in trials]
+        if not all(map(_is_size, values)):
+            continue
+        sizes = set(map(_size, values))
         # Two shapes of one size would be one point.
-        if all(map(_is_size, values)) and len(sizes := set(map(_size, values))) == len(
-            set(map(label, values))
-        ):
+        if len(sizes) == len(set(map(label, values))):
             reach[key] = (len(sizes) - 1) * math.log((max(sizes) + 1) / (min(sizes) + 1))
     return max(reach, key=lambda key: reach[key]) if any(reach.values()) else None
 

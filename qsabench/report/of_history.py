@@ -6,6 +6,7 @@ import statistics
 from collections import Counter, defaultdict
 from itertools import pairwise
 
+from qsabench.base.counting import ceil_div
 from qsabench.report import words
 from qsabench.report.model import Chart, Column, Curve, Report, ReportRow, ReportSection
 from qsabench.result.history import History, MachineHistory, Step, Track, TrackPoint
@@ -142,7 +143,7 @@ def _bars(track: Track, commits: list[str]) -> str:
     logs = [math.log(point.time_ms) for point in points if point.time_ms] or [0.0]
     low, span = min(logs), max(max(logs) - min(logs), math.log(_LEAST_SPAN))
     cuts = {index for index, point in enumerate(points) if point.name in stepped}
-    starts = sorted({*range(0, len(points), math.ceil(len(points) / _MOST_BARS)), *cuts})
+    starts = sorted({*range(0, len(points), ceil_div(len(points), _MOST_BARS)), *cuts})
     text = ""
     for start, end in pairwise([*starts, len(points)]):
         times = [point.time_ms for point in points[start:end] if point.time_ms]

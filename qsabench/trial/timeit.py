@@ -104,7 +104,8 @@ def _timing(name: str, side: BoundSide, setup: Setup) -> SoloTiming:
             math.inf if settings.blocks else settings.budget,
         )
         sampler.run()
-        is_empty = is_near_empty(side, timer, setup.wall, sampler.readings[name])
+        best_ms = min(reading.wall_ms for reading in sampler.readings[name])
+        is_empty = is_near_empty(side, timer, setup.wall, best_ms)
     warnings = conditions.warnings_for(conditions.current_state(), sustained=bool(settings.sustain))
     if is_empty:
         warnings.append(NearEmpty())

@@ -109,7 +109,7 @@ def time_pair(pair: Pair, setup: Setup, identifier: str) -> Timed:
 def speeds_of(pair: Pair, timer: Timer, readings: Mapping[Side, Sequence[Reading]]) -> Speeds:
     best = {name: min(reading.wall_ms for reading in taken) for name, taken in readings.items()}
     near_empty = frozenset(
-        name for name, side in pair.sides.items() if is_near_empty(side, timer, pair.wall, readings[name])
+        name for name, side in pair.sides.items() if is_near_empty(side, timer, pair.wall, best[name])
     )
     return Speeds(best, near_empty)
 
@@ -137,16 +137,13 @@ def _rounded(times: Sequence[float]) -> list[float]:
     return [float(f"{ms:.7g}") for ms in times]
 
 
-def is_near_empty(side: BoundSide, timer: Timer, wall: Clock, readings: Sequence[Reading]) -> bool:
+def is_near_empty(side: BoundSide, timer: Timer, wall: Clock, best_ms: float) -> bool:
     """Whether `side` is about as quick as a call that only returns arrays which it has already computed."""
     if not timer.clock.counts_host:
         return False
-    empty, alike = (
-        Workload(lambda: side.example, (), side.example),
-        Timer(wall, timer.calls(side.work), timer.waits),
-    )
-    empty_ms = min(reading.ms for reading in alike.sample_each([empty] * 5))
-    return min(reading.wall_ms for reading in readings) < _NEAR_EMPTY * empty_ms
+    empty = Workload(lambda: side.example, (), side.example)
+    alike = Timer(wall, timer.calls(side.work), timer.waits)
+    return best_ms < _NEAR_EMPTY * min(reading.ms for reading in alike.sample_each([empty] * 5))
 
 
 def _kernels(side: BoundSide, timer: Timer) -> list[KernelTime]:

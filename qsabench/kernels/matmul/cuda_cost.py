@@ -125,7 +125,7 @@ def quickest_quantised(shape: ProductShape) -> str:
 
 def _waves(shape: ProductShape, config: TileConfig) -> int:
     tile_m, tile_n, _ = config.tile
-    return math.ceil(math.ceil(shape.m / tile_m) * math.ceil(shape.n / tile_n) / shape.multiprocessors)
+    return ceil_div(ceil_div(shape.m, tile_m) * ceil_div(shape.n, tile_n), shape.multiprocessors)
 
 
 def _outputs(name: str, shape: ProductShape, config: TileConfig) -> float:
