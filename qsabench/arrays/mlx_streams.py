@@ -27,8 +27,11 @@ class OwnStreams:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Whatever else runs in the block, such as building states, shares one more stream."""
-        with mx.stream(_next_stream()):
+        with mx.stream(shared := _next_stream()):
             yield
+        # A stream's thread tidies up after its work, and CUPTI cannot detach while a thread is in CUDA.
+        for stream in (shared, *self._streams.values()):
+            mx.synchronize(stream)
 
     def moved(self, owner: object, call: Call) -> Call:
         """`call` on the stream of `owner`. One call always gives one function, by which a clock knows it."""

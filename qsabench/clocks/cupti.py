@@ -59,9 +59,15 @@ class Tracer:
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Detach CUPTI, which needs an idle GPU.
+
+        Left attached, it slows every launch, and what it keeps of old graphs can break the next traced one.
+        """
+        importlib.import_module("cuda.bindings.driver").cuCtxSynchronize()
         for kind in self._kinds:
             self._cupti.activity_disable(kind)
         self.collect()
+        self._cupti.finalize()
 
     def collect(self) -> tuple[list[Span], int]:
         """The spans since the last call, and how many more CUPTI had no room for."""

@@ -36,10 +36,10 @@ class DeviceClock(Clock):
     def running(cls, wall: Clock) -> Iterator[Clock]:
         """Tracing slows every launch, so it is on only inside this block."""
         cls.is_tracing = True
-        with ExitStack() as stack:
+        with Tracer() as tracer, ExitStack() as stack:
             for library in arrays.loaded():
                 stack.enter_context(library.traced())
-            yield cls(wall, stack.enter_context(Tracer()))
+            yield cls(wall, tracer)
         cls.is_tracing = False
 
     def time(self, call: Call, repeats: int) -> Reading:

@@ -39,7 +39,7 @@ class Waits:
         start = self._wall.seconds()
         submit(arrays)
         launched = self._wall.seconds()
-        mx.synchronize()
+        # Not `mx.synchronize`: on CUDA it wakes two threads, at a cost that depends on how long they slept.
         mx.eval(arrays)
         return launched - start, self._wall.seconds() - launched
 

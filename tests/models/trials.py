@@ -15,8 +15,7 @@ def trial_of(case):
     """The case's first trial, in this process, with as little timing as can be."""
     name, entry = next(case.entries())
     blank = Trial(id=name, group="group", variant=name, status="skipped")
-    # CUPTI can break the device after a convolution's trial, and only a worker can be replaced.
-    settings = Settings(blocks=1, warmup=1, repeats=1, budget=0.01, clock="queued")
+    settings = Settings(blocks=1, warmup=1, repeats=1, budget=0.01)
     setup = Setup(case, GuardedInputs(case.make_inputs()), settings)
     try:
         with users_code("set-up"):

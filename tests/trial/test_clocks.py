@@ -140,20 +140,23 @@ def test_threads_that_had_to_share_a_core_still_count(monkeypatch, shares, sever
 
 
 @pytest.mark.parametrize("ticks_a_ns", [1, 2])
-def test_the_tracer_keeps_only_gpu_work_and_reads_any_unit_of_time(monkeypatch, ticks_a_ns):
+def test_the_tracer_keeps_only_gpu_work_in_any_unit_of_time_and_then_detaches(monkeypatch, ticks_a_ns):
     """torch's profiler leaves other kinds of record on, and the timestamps in processor cycles."""
-    now, callbacks = itertools.count(0, 10**6), []
+    now, callbacks, ending = itertools.count(0, 10**6), [], []
     records = [SimpleNamespace(kind=kind, start=4000, end=6000, name="_Z3addi") for kind in (0, 3, 9)]
     stand_in = SimpleNamespace(
         ActivityKind=SimpleNamespace(CONCURRENT_KERNEL=0, MEMCPY=1, MEMCPY2=2, MEMSET=3),
         activity_register_callbacks=lambda _, receive: callbacks.append(receive),
         activity_flush_all=lambda _: callbacks[-1](records),
         get_timestamp=lambda: ticks_a_ns * next(now),
+        finalize=lambda: ending.append("detached"),
         **dict.fromkeys(
             ("activity_enable", "activity_disable", "activity_get_num_dropped_records"), lambda *_: 0
         ),
     )
     monkeypatch.setitem(sys.modules, "cupti", SimpleNamespace(cupti=stand_in))
+    driver = SimpleNamespace(cuCtxSynchronize=lambda: ending.append("idle"))
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", driver)
     monkeypatch.setattr(
         "qsabench.clocks.cupti.time", SimpleNamespace(perf_counter_ns=lambda: next(now), sleep=id)
     )
@@ -162,3 +165,4 @@ def test_the_tracer_keeps_only_gpu_work_and_reads_any_unit_of_time(monkeypatch, 
         found, dropped = tracer.collect()
     assert ([span.end - span.start for span in found], dropped) == ([2000 // ticks_a_ns] * 2, 0)
     assert [span.name for span in found] == (["add(int)", "(fill)"] if tracer.named else ["", ""])
+    assert ending == ["idle", "detached"]
