@@ -161,6 +161,10 @@ class Execution(Storage, Protocol):
         """`call`, such that inside `traced` it shares nothing that the tracer minds with another `owner`."""
         return call
 
+    def is_worn(self) -> bool:
+        """Whether timing has left behind so much that a new process should take over."""
+        return False
+
     def tiny_call(self, example: Array) -> Callable[[], Array]:
         """The smallest real piece of work on the device of `example`."""
         ones = self.like(example, np.ones(16))

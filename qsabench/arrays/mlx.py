@@ -16,7 +16,7 @@ from qsabench.arrays.library import GPU_CACHE_BYTES, POISON, Array, Library, OnO
 from qsabench.arrays.mlx_compile import compiles
 from qsabench.arrays.mlx_config import WatchedConfig
 from qsabench.arrays.mlx_order import InOrder, waiting_operations
-from qsabench.arrays.mlx_streams import OwnStreams
+from qsabench.arrays.mlx_streams import OwnStreams, many_streams_made
 
 # A float32 sum stops growing at 2**24 terms, so the device adds short rows and the host adds those.
 _ROW = 256
@@ -78,6 +78,9 @@ class MlxArrays(Library):
 
     def kept_apart(self, owner: object, call: Callable[[int], Any]) -> Callable[[int], Any]:
         return self._traced.moved(owner, call) if self._traced else call
+
+    def is_worn(self) -> bool:
+        return many_streams_made()
 
     def tiny_call(self, example: Array) -> Callable[[], Array]:
         ones = mx.contiguous(mx.ones(16))

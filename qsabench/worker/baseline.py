@@ -1,11 +1,11 @@
 """The process-wide settings that every case starts from, whatever the case before it changed."""
 
-from qsabench.arrays import Library, settings
+from qsabench.arrays import Library, loaded, settings
 from qsabench.worker.after_import import for_each_library
 
 
 class NeedsNewWorker(BaseException):
-    """An earlier case changed a setting that cannot be put back. It is no failure of the next case."""
+    """Earlier cases left traces that cannot be undone, such as a setting. It is no failure of the next."""
 
 
 class Baseline:
@@ -17,7 +17,8 @@ class Baseline:
         for_each_library(self._add)
 
     def restore_for(self, case: int) -> None:
-        if settings.restore(self._saved) and self._last_case not in (None, case):
+        has_traces = settings.restore(self._saved) or any(library.is_worn() for library in loaded())
+        if has_traces and self._last_case not in (None, case):
             raise NeedsNewWorker
         self._last_case = case
 
