@@ -8,8 +8,10 @@ from typing import Any
 from qsabench.arrays import LIBRARIES
 
 # The code of these packages keeps no work of its callers in globals. Under pytest, any `assert` names pytest.
-_HARNESSES = ("qsabench", "pytest", "_pytest")
-_FOREIGN = frozenset({*sys.stdlib_module_names, *(name.partition(".")[0] for name in LIBRARIES), *_HARNESSES})
+_TOOLS = ("qsabench", "pytest", "_pytest", "triton")
+_FOREIGN = frozenset({*sys.stdlib_module_names, *(name.partition(".")[0] for name in LIBRARIES), *_TOOLS})
+# By names alone, a kernel can lead through its compiler to every function in the process.
+_MOST_FUNCTIONS = 500
 
 
 class NamedByCode:
@@ -17,13 +19,17 @@ class NamedByCode:
 
     def __init__(self) -> None:
         self._names, self._spaces = {"__call__", "forward"}, list[Mapping[str, Any]]()
+        self._followed = set[CodeType]()
 
     def reached_from(self, value: Any) -> list[Any]:
         """Call it once for each value."""
         kind = type(value)
+        if len(self._followed) >= _MOST_FUNCTIONS:
+            return []
         if kind is FunctionType:
             if _is_foreign(value.__globals__.get("__name__")):
                 return []
+            self._followed.add(value.__code__)
             own = set(names_in(value.__code__))
             new, self._names = own - self._names, self._names | own
             # A module may be imported inside the function.

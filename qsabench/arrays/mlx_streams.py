@@ -12,8 +12,8 @@ from typing import Any
 
 import mlx.core as mx
 
-# A stream has a thread, and only the end of the process frees it.
-_MANY_STREAMS = 1024
+# A stream holds a thread and this much of the GPU's memory, which only the end of the process frees.
+_STREAM_BYTES, _SHARE_OF_MEMORY = 1.2 * 2**20, 1 / 64
 _made: list[mx.Stream] = []
 
 Call = Callable[[int], Any]
@@ -41,7 +41,7 @@ class OwnStreams:
 
 
 def many_streams_made() -> bool:
-    return len(_made) >= _MANY_STREAMS
+    return len(_made) * _STREAM_BYTES > _SHARE_OF_MEMORY * mx.get_memory_limit()
 
 
 def _call_on(stream: mx.Stream, call: Call, repeats: int) -> Any:

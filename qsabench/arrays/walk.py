@@ -4,6 +4,7 @@
 computed. So everything is taken apart here, and what cannot be opened is reported.
 """
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -176,7 +177,7 @@ def _walk(root: Any, role: Role, sealed: bool = False) -> Iterator[tuple[Route, 
     """Each value with its route and its members, depth first and to any depth."""
     # Holding what was seen keeps its id from being used again.
     seen: dict[int, Any] = {}
-    waiting: list[tuple[Route | None, Any]] = [((), root)]
+    waiting = deque[tuple[Route | None, Any]]([((), root)])
     code = NamedByCode()
     while waiting:
         route, value = waiting.pop()
@@ -188,9 +189,9 @@ def _walk(root: Any, role: Role, sealed: bool = False) -> Iterator[tuple[Route, 
                 seen[id(value)] = value
             if role is Role.HELD:
                 found = [*held.keys(), *held.values()] if isinstance(held, Mapping) else list(held or ())
-                waiting += [
-                    ((), each) for each in (*found, *code.reached_from(value)) if type(each) not in PLAIN
-                ]
+                waiting += [((), each) for each in found if type(each) not in PLAIN]
+                # Code is only followed so far, so the nearest comes first.
+                waiting.extendleft(((), each) for each in code.reached_from(value) if type(each) not in PLAIN)
             elif held is not None:
                 if _opens_by_library(role) and plain_members(value) is not None:
                     # It may stand in several places of the outputs. Only inside itself is it passed over.

@@ -39,7 +39,7 @@ def probes_of(
     outputs = []
     # A control may refuse such values, and then nothing is learned.
     with suppress(Refused):
-        weights = [(array, array) for array in _held_weights(control, inputs, variation, attempts)]
+        weights = [(array, array) for array in _held_weights(control, inputs, variation, attempts, step)]
         for seed in range(_PROBES):
             random, current = np.random.default_rng(seed), inputs.current()
             read = [(array, inputs.original(at)) for at, array in current.items() if at in inputs.given]
@@ -51,14 +51,16 @@ def probes_of(
 
 
 def _held_weights(
-    control: BoundSide, inputs: GuardedInputs, variation: Variation, attempts: Attempts
+    control: BoundSide, inputs: GuardedInputs, variation: Variation, attempts: Attempts, step: float
 ) -> list[Array]:
     """None of them if a call replaces any, since it might keep copies of the moved ones."""
     given = set(map(id, inputs.current().values()))
-    if not (held := [x for x in arrays_in(control.fn, Role.HELD) if id(x) not in given and is_float(x)]):
+    floats = [x for x in arrays_in(control.fn, Role.HELD) if id(x) not in given and is_float(x)]
+    # A much coarser weight, such as one of 8 bits, would round back to its own value.
+    if not (held := [x for x in floats if precision_of(x).step <= 4 * step]):
         return []
     attempts.run(control, variation)
-    if not set(map(id, held)) <= set(map(id, arrays_in(control.fn, Role.HELD))):
+    if not set(map(id, floats)) <= set(map(id, arrays_in(control.fn, Role.HELD))):
         return []
     held = sorted((x for x in held if not library_of(x).unstarted_work(x)), key=lambda array: array.nbytes)
     totals = accumulate(array.nbytes for array in held)

@@ -16,6 +16,7 @@ from qsabench.arrays import adapter
 from qsabench.arrays.exchange import load_leaves, save_leaves
 from qsabench.arrays.walk import output_leaves
 from qsabench.case.tolerance import make_tolerance
+from qsabench.checks import probes
 from qsabench.checks.logits import divergence
 from qsabench.checks.numerics import compare
 from tests.jobs.scripted import Machine, codes
@@ -400,3 +401,17 @@ def test_a_candidate_may_not_change_a_setting_for_its_control(when):
         )
         assert trial.status == ("ok" if when == "both sides" else "invalid")
         assert when == "both sides" or ("seterr" in trial.error and np.geterr() == before)
+
+
+def test_weights_that_a_rounding_step_cannot_move_are_not_read(monkeypatch):
+    """Moving a video block's 8-bit weights took minutes, and changed none of them."""
+    torch, moved, jittered = pytest.importorskip("torch"), set(), probes._jittered
+    monkeypatch.setattr(probes, "_jittered", lambda x, *rest: moved.add(x.dtype) or jittered(x, *rest))
+    x = torch.linspace(0.1, 2, 64).bfloat16()
+    codes, scales = x.to(torch.float8_e4m3fn), x.float()
+
+    def layer(x):
+        return x * (codes.float() * scales).bfloat16()
+
+    assert qsabench.measure(layer, lambda x: layer(x) * 1.5, x, **QUICK).status == "mismatch"
+    assert moved == {torch.bfloat16, torch.float32}

@@ -174,6 +174,17 @@ def test_a_modules_globals_are_reached_wherever_it_is_installed(folder):
     assert len(arrays_in(lambda: library.CACHE, Role.HELD)) == len(arrays_in(store, Role.HELD)) == 1
 
 
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_huge_library_is_left_unread_and_hides_no_nearer_array(is_first):
+    """A Helion kernel led to 30,000 functions, and each walk took 19 s."""
+    compiler, own = {"__name__": "compiler"}, {"__name__": "own", "CACHE": np.ones(2)}
+    exec("".join(f"def f{n}(): return f{n + 1}()\n" for n in range(5000)), compiler)
+    exec("def outer(): return inner()\ndef inner(): return CACHE", own)
+    both = [compiler["f0"], own["outer"]][:: 1 if is_first else -1]
+    reached = list(objects_in(both, Role.HELD))
+    assert any(each is own["CACHE"] for each in reached) and len(reached) < 1000
+
+
 def test_an_assert_in_a_test_does_not_lead_the_walk_through_pytest():
     table = np.ones(2)
 

@@ -75,7 +75,7 @@ def test_mlx_s_configuration_does_not_reach_the_next_case(cli, change, name, sam
     assert (changed, next_seen, first == second) == ("0", "1", same_worker)
 
 
-@pytest.mark.parametrize(("traced", "same_worker"), [(300, True), (1100, False)])
+@pytest.mark.parametrize(("traced", "same_worker"), [(100, True), (300, False)])
 def test_no_stream_is_traced_twice_and_a_new_worker_frees_them(cli, traced, same_worker):
     """In a graph that was made for another kernel, one of 1.1 µs took 0.3 µs longer."""
     change = (
@@ -83,7 +83,8 @@ def test_no_stream_is_traced_twice_and_a_new_worker_frees_them(cli, traced, same
         "now = lambda _: str(mx.default_stream(mx.default_device())); "
         f"os.environ['SEEN'] = str(len({{OwnStreams().moved(0, now)(1) for _ in range({traced})}}))"
     )
-    job = make_job(str(cli.write("b.py", TWO_CASES.format(change=change, read="os.getenv('SEEN')"))), Flags())
+    text = TWO_CASES.format(change=change, read="os.getenv('SEEN')") + "mx.set_memory_limit(2**33)"
+    job = make_job(str(cli.write("b.py", text)), Flags())
     with WorkerClient(job, Launch(environment={"PYTHONPATH": PYTHONPATH})) as client:
         (streams, first), (_, second) = (each.trial.variant.split() for each in client.all_trials())
     assert (int(streams), first == second) == (traced, same_worker)
