@@ -1,6 +1,6 @@
 """The calls for a model against the best stock form, on 60 seeded shapes that were not tuned.
 
-    qsabench run benchmarks/layers.py --clock queued --budget 0.2 --out results/h100-layers.json
+    qsabench run benchmarks/layers.py --clock queued --out results/h100-layers.json
 
 Both sides run under `mx.compile`. The stock forms are MLX's product, dequantising first, and for SwiGLU a
 product for each half.
