@@ -99,3 +99,8 @@ def test_a_run_that_does_not_use_it_loads_and_prints_nothing(tmp_path):
 def test_another_file_is_refused_before_any_test(tmp_path):
     shown = run(tmp_path, TESTS, "--qsabench-out=test_it.py", code=4)
     assert "Choose another --qsabench-out" in shown and (tmp_path / "test_it.py").read_text() == TESTS
+
+
+def test_advice_that_names_a_flag_says_how_to_follow_it(tmp_path):
+    tests = "import numpy as np\ndef test_it(bench): bench(np.sqrt, np.sqrt, np.arange(9.0), blocks=2)"
+    assert "to `bench` as the keyword" in run(tmp_path, tests, code=0)

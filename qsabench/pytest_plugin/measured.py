@@ -107,7 +107,10 @@ class Measured:
         lines = [terminal.render(report, width)]
         for each in report.warnings:
             lines += terminal.wrapped(f"warning: {each.message} ({each.who})", width)
-        return "\n".join([*(line.plain for line in lines), self._remark]).rstrip()
+        text = "\n".join(line.plain for line in lines)
+        if flag := re.search(r"--(budget|blocks|threshold|clock|sustain)\b", text):
+            text += f"\nGive {flag[0]} to `bench` as the keyword `{flag[1]}`."
+        return f"{text}\n{self._remark}".rstrip()
 
 
 def _params(test: pytest.Function) -> dict[str, Any]:
