@@ -161,6 +161,8 @@ def test_a_patch_that_is_traced_at_each_position_is_timed_at_new_ones(llama, wri
 
 
 def test_a_slow_model_is_called_few_times(write, monkeypatch):
+    # As in the `model` scenario. Each of an NVIDIA GPU's further clocks would add its samples.
+    monkeypatch.setattr("qsabench.trial.timing.clocks_for", lambda *_: ["queued"])
     monkeypatch.setattr("qsabench.checks.side._SLOW_SECONDS", 0)
     monkeypatch.setattr("qsabench.checks.guards.hidden_state._WORTH_A_SLOW_RUN", math.inf)
     source = """

@@ -14,7 +14,7 @@ def fault(*_):
     raise RuntimeError("unspecified launch failure")
 
 class Tracer(contextlib.nullcontext):
-    starts = itertools.count(1000, 2000)
+    starts, unavailable = itertools.count(1000, 2000), staticmethod(lambda: None)
 
     def __enter__(self):
         return self
@@ -35,7 +35,8 @@ WITH_GRAPHS = 'os.environ["MLX_USE_CUDA_GRAPHS"] != "0"'
 
 def trial_with(cli, when, fault, code):
     cli.write("bench.py", BENCHMARK.format(when=when, fault=fault))
-    found = cli.json("run", "bench.py", "--blocks", 1, code=code, env={"MLX_USE_CUDA_GRAPHS": "1"})
+    flags = "--blocks", 1, "--set", "backend=cpu", "--clock", "device"
+    found = cli.json("run", "bench.py", *flags, code=code, env={"MLX_USE_CUDA_GRAPHS": "1"})
     return found["trials"][0]
 
 
