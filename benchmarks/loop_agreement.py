@@ -21,6 +21,7 @@ from loop_pairs import LoopPair, pairs_for
 import qsabench
 from qsabench.machine.backend import active_backend
 from qsabench.machine.environment import describe_environment
+from qsabench.result.settings import Settings
 
 ROUNDS, STRETCH_S = 3, 0.05
 # A loop's ratio within this share of 1 has no sign: that is about its own noise.
@@ -95,7 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--budget", type=float, default=0.5, help="qsabench's, for each turn")
+    parser.add_argument("--budget", type=float, default=Settings().budget, help="qsabench's, for each turn")
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument(
         "--only", metavar="PAIR", help="measure this pair again, and keep the file's other rows"
