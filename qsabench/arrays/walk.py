@@ -177,7 +177,7 @@ def _walk(root: Any, role: Role, sealed: bool = False) -> Iterator[tuple[Route, 
     """Each value with its route and its members, depth first and to any depth."""
     # Holding what was seen keeps its id from being used again.
     seen: dict[int, Any] = {}
-    waiting = deque[tuple[Route | None, Any]]([((), root)])
+    waiting: deque[tuple[Route | None, Any]] = deque([((), root)])
     code = NamedByCode()
     while waiting:
         route, value = waiting.pop()
