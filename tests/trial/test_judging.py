@@ -404,7 +404,7 @@ def test_a_candidate_may_not_change_a_setting_for_its_control(when):
 
 
 def test_weights_that_a_rounding_step_cannot_move_are_not_read(monkeypatch):
-    """Moving a video block's 8-bit weights took minutes, and changed none of them."""
+    """8-bit weights are moved on the host, which takes minutes for a video block's."""
     torch, moved, jittered = pytest.importorskip("torch"), set(), probes._jittered
     monkeypatch.setattr(probes, "_jittered", lambda x, *rest: moved.add(x.dtype) or jittered(x, *rest))
     x = torch.linspace(0.1, 2, 64).bfloat16()

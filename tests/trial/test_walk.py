@@ -176,7 +176,7 @@ def test_a_modules_globals_are_reached_wherever_it_is_installed(folder):
 
 @pytest.mark.parametrize("is_first", [True, False])
 def test_a_huge_library_is_left_unread_and_hides_no_nearer_array(is_first):
-    """A Helion kernel led to 30,000 functions, and each walk took 19 s."""
+    """By names alone, a Helion kernel leads to tens of thousands of functions."""
     compiler, own = {"__name__": "compiler"}, {"__name__": "own", "CACHE": np.ones(2)}
     exec("".join(f"def f{n}(): return f{n + 1}()\n" for n in range(5000)), compiler)
     exec("def outer(): return inner()\ndef inner(): return CACHE", own)

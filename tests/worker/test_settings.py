@@ -77,7 +77,7 @@ def test_mlx_s_configuration_does_not_reach_the_next_case(cli, change, name, sam
 
 @pytest.mark.parametrize(("traced", "same_worker"), [(100, True), (300, False)])
 def test_no_stream_is_traced_twice_and_a_new_worker_frees_them(cli, traced, same_worker):
-    """In a graph that was made for another kernel, one of 1.1 µs took 0.3 µs longer."""
+    """A kernel takes longer in a graph that was made for another."""
     change = (
         "from qsabench.arrays.mlx_streams import OwnStreams; "
         "now = lambda _: str(mx.default_stream(mx.default_device())); "
