@@ -16,6 +16,8 @@ from qsabench.checks.variations import Kind, Variation
 
 # A run may take this many seconds, and this many times the side's first one.
 _LEAST_SECONDS, _FIRST_RUNS = 1.0, 20
+# Other dtypes or strides may need new kernels, while a cache had those of the first run.
+_COMPILING_SECONDS = 30.0
 
 
 class Refused(Exception):
@@ -42,7 +44,10 @@ class Attempts:
     _stopped: set[object] = field(default_factory=set)
 
     def run(self, side: BoundSide, variation: Variation, disturb: Disturbance | None = None) -> StoredLeaves:
-        """What is compared of `side`, while the inputs are those of `variation`. Raises `Refused`."""
+        """What is compared of `side`, while the inputs are those of `variation`. Raises `Refused`.
+
+        With `disturb`, they are a changed copy of those, such as one in wider floats.
+        """
         name = digest_of([side.who, self.subjects.get(side.who), variation.drawn_again(0).key, not disturb])
         # Where one edge of an array has stopped a side, the others mostly would too.
         edges = (
@@ -55,7 +60,8 @@ class Attempts:
         if name in self.fatal:
             self._stopped.add(edges)
             raise Fatal
-        seconds = _LEAST_SECONDS + _FIRST_RUNS * side.first_run_seconds
+        least = _COMPILING_SECONDS if disturb or variation.layout else _LEAST_SECONDS
+        seconds = least + _FIRST_RUNS * side.first_run_seconds
         if self.note:
             self.note(name, seconds)
         try:
