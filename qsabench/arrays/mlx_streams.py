@@ -6,7 +6,7 @@ function runs on a stream that has seen no other work.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -27,11 +27,16 @@ class OwnStreams:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Whatever else runs in the block, such as building states, shares one more stream."""
-        with mx.stream(shared := _new_stream()):
-            yield
-        # A stream's thread tidies up after its work, and CUPTI cannot detach while a thread is in CUDA.
-        for stream in (shared, *self._streams.values()):
-            mx.synchronize(stream)
+        shared = _new_stream()
+        try:
+            with mx.stream(shared):
+                yield
+        finally:
+            # A stream's thread tidies up after its work, and CUPTI cannot detach while a thread is in CUDA.
+            for stream in (shared, *self._streams.values()):
+                # The call that broke a stream has raised its own error.
+                with suppress(RuntimeError):
+                    mx.synchronize(stream)
 
     def moved(self, owner: object, call: Call) -> Call:
         """`call` on the stream of `owner`. One call always gives one function, by which a clock knows it."""

@@ -1,6 +1,9 @@
 """A fault that comes from tracing MLX's CUDA graphs costs a worker, and not the trial."""
 
+import mlx.core as mx
 import pytest
+
+from qsabench.arrays.mlx_streams import OwnStreams
 
 BENCHMARK = """
 import contextlib, itertools, os, signal
@@ -52,3 +55,19 @@ def test_the_trial_is_taken_again_without_graphs(cli, fault):
 def test_a_fault_that_stays_or_that_spares_the_device_is_an_error(cli, when, fault, named):
     trial = trial_with(cli, when, fault, code=1)
     assert trial["status"] == "error" and named in trial["error"]
+
+
+def test_traced_streams_are_drained_when_a_trial_raises(monkeypatch):
+    """CUPTI detaches next, and the trial's error is the one to report."""
+    drained, streams = [], OwnStreams()
+
+    def broken(stream):
+        drained.append(stream)
+        raise RuntimeError
+
+    own = streams.moved("side", lambda _: mx.default_stream(mx.default_device()))(1)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(mx, "synchronize", broken)
+        with streams.in_use():
+            raise ZeroDivisionError
+    assert (len(drained), own in drained) == (2, True)
