@@ -185,6 +185,14 @@ def test_a_huge_library_is_left_unread_and_hides_no_nearer_array(is_first):
     assert any(each is own["CACHE"] for each in reached) and len(reached) < 1000
 
 
+def test_a_librarys_table_of_functions_does_not_crowd_out_the_users_code():
+    library = {"__name__": "library"}
+    exec("".join(f"def f{n}(): return {n}\n" for n in range(600)), library)
+    own = {"__name__": "own", "CACHE": np.ones(2), "TABLE": [library[f"f{n}"] for n in range(600)]}
+    exec("def side(): return TABLE[0](), helper()\ndef helper(): return CACHE", own)
+    assert len(arrays_in(own["side"], Role.HELD)) == 1
+
+
 def test_an_assert_in_a_test_does_not_lead_the_walk_through_pytest():
     table = np.ones(2)
 
