@@ -1,7 +1,7 @@
 """Running a side on an input that it may refuse, never finish, or crash on."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,10 +14,11 @@ from qsabench.checks.side import BoundSide, Disturbance
 from qsabench.checks.time_limit import TimedOut, time_limit
 from qsabench.checks.variations import Kind, Variation
 
-# A run may take this many seconds, and this many times the side's first one.
-_LEAST_SECONDS, _FIRST_RUNS = 1.0, 20
-# Other dtypes or strides may need new kernels, while a cache had those of the first run.
-_COMPILING_SECONDS = 30.0
+# A run may take this many times the side's first one, and so many seconds more. One stall is no hang, so it
+# gets a second try.
+_FIRST_RUNS, _TRIES_S = 20, (1.0, 5.0)
+# Other dtypes, strides or sizes may need new kernels, while a cache had those of the first run.
+COMPILING_SECONDS = 30.0
 
 
 class Refused(Exception):
@@ -60,8 +61,15 @@ class Attempts:
         if name in self.fatal:
             self._stopped.add(edges)
             raise Fatal
-        least = _COMPILING_SECONDS if disturb or variation.layout else _LEAST_SECONDS
-        seconds = least + _FIRST_RUNS * side.first_run_seconds
+        for least in (COMPILING_SECONDS,) if disturb or variation.layout else _TRIES_S:
+            seconds = least + _FIRST_RUNS * side.first_run_seconds
+            with suppress(TimedOut), self._attempt(name, seconds):
+                return side.again(variation.seeds, disturb)
+        self._stopped.add(edges)
+        raise Refused(f"It did not end in {seconds:.0f} s.")
+
+    @contextmanager
+    def _attempt(self, name: str, seconds: float) -> Iterator[None]:
         if self.note:
             self.note(name, seconds)
         try:
@@ -70,10 +78,7 @@ class Attempts:
                     stack.enter_context(library.compiling_nothing())
                 # The user did not choose this input, so NumPy's warnings of an overflow would only puzzle.
                 with time_limit(seconds), np.errstate(all="ignore"):
-                    return side.again(variation.seeds, disturb)
-        except TimedOut:
-            self._stopped.add(edges)
-            raise Refused(f"It did not end in {seconds:.0f} s.") from None
+                    yield
         except Failed as failed:
             raise Refused(failed.failure.message) from None
         finally:

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import cycle, islice
 
 from qsabench.arrays.exchange import StoredLeaves
+from qsabench.checks.allowance import Allowance
 from qsabench.checks.attempts import Fatal, Refused
 from qsabench.checks.changes import Rank
 from qsabench.checks.failure import Failed, fail
@@ -17,8 +18,6 @@ from qsabench.checks.variations import GIVEN, Kind, Operand, Variation
 
 _COMPUTE = "Compute the outputs from the inputs in every call."
 _OPT_OUT = "If it need not handle such inputs, say so with `domain=`."
-# So many inputs of the first rank are tried even if the time is up, unless one alone would take it all.
-_FEWEST_FIRST = 3
 _MOST_UNREAD = 8
 
 
@@ -91,13 +90,12 @@ class Survey:
 
     def try_others(self, allowed_s: float, last: Rank = Rank.USUAL) -> None:
         """The rest, for as long as is allowed. Then it settles what the candidate has ignored."""
-        end = self._seconds() + allowed_s
-        waiting = [each for each in self._variations if Rank.ALWAYS < each.rank <= last]
-        for number, variation in enumerate(waiting):
+        allowance = Allowance(allowed_s, self._seconds)
+        for variation in (each for each in self._variations if Rank.ALWAYS < each.rank <= last):
             is_needed = (self._doubt and variation.kind is Kind.ALIKE) or self._shows_nothing
-            left_s = allowed_s if number < _FEWEST_FIRST else end - self._seconds()
-            if is_needed or 2 * self._judge.control.quickest_run_seconds < left_s:
-                self._try_each([variation])
+            if is_needed or allowance.has_room(2 * self._judge.control.quickest_run_seconds):
+                with allowance.step():
+                    self._try_each([variation])
         self.require_response()
         if self._doubt and self._doubt.outcome is Outcome.DIFFERED and not self.prepared:
             self._accuse(self._doubt)

@@ -88,7 +88,7 @@ class WorkerProcess:
         self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
         self._partial_line = b""
         self._printed: list[str] = []
-        self.closed = self.crashed_in_tracer = False
+        self.closed = self.crashed_in_tracer = self._is_late = False
         # The side and input that it was trying when it was closed, if any.
         self.last_attempt: str | None = None
 
@@ -126,7 +126,8 @@ class WorkerProcess:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._cleanup.dismiss()
         self._process.wait()
-        self.last_attempt = last_attempt.noted(self._stacks.fileno())
+        # The time of a whole request can run out in any attempt.
+        self.last_attempt = last_attempt.noted(self._stacks.fileno(), only_if_overdue=self._is_late)
         for resource in (self._selector, self._socket, self._output, self._stacks):
             resource.close()
 
@@ -161,6 +162,7 @@ class WorkerProcess:
             self._launch.show_output(text)
 
     def _timed_out(self, timeout: float) -> Failed:
+        self._is_late = True
         # Ask where it is stuck. The answer is written at once, from a signal handler.
         self._process.send_signal(signal.SIGUSR1)
         time.sleep(0.1)

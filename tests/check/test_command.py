@@ -214,7 +214,7 @@ def test_shards_merge_with_each_other_and_not_with_a_run(trials):
 def test_trouble_at_a_size_fails_only_the_candidate(cli, monkeypatch, control, candidate, status, message):
     monkeypatch.chdir(cli.folder)
     monkeypatch.setattr("qsabench.jobs.check.search._ROUNDS", 0)
-    monkeypatch.setattr("qsabench.jobs.check.check._LEAST_PATIENCE_S", 0.5)
+    monkeypatch.setattr("qsabench.jobs.check.check.COMPILING_SECONDS", 0.5)
     cli.write("bench.py", TROUBLE)
     flags = ["--set", f"control={control}", "--set", f"candidate={candidate}", "--budget", 600]
     flags += ["--timeout", 4 * PATIENCE] if candidate == "hangs" else []

@@ -50,6 +50,18 @@ class Worker:
         )
 
 
+def test_a_few_sizes_are_tried_however_long_each_compiles():
+    worker = Worker(lambda **_: None, {"rows": 16, "cols": 16})
+
+    def compiling(build, beside, seconds):
+        worker.now += 20 * bool(build.params)
+        return Worker.ask(worker, build, beside, seconds)
+
+    worker.ask = compiling
+    assert worker.search(budget=10) is None
+    assert 1 + 3 <= len(worker.asked) <= 1 + 4
+
+
 def test_sizes_are_whole_numbers_alone_or_in_lists():
     params = {"n": 8, "causal": True, "axis": -1, "eps": 1.0, "shape": [4, "x", 0], "dtype": "float16"}
     assert sizes_in(params) == {"n": 8, "shape[0]": 4, "shape[2]": 0}

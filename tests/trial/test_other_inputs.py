@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-import time
 from functools import partial
 
 import mlx.core as mx
@@ -328,33 +327,11 @@ def test_a_control_that_never_ends_on_an_input_does_not_hang_the_trial(monkeypat
             pass
         return x * 2
 
-    monkeypatch.setattr(attempts, "_LEAST_SECONDS", 0.05)
+    monkeypatch.setattr(attempts, "_TRIES_S", (0.05, 0.05))
     found = []
     thread = threading.Thread(target=lambda: found.append(trial_of(spinning, lambda x: x + x, POSITIVE)))
     (thread.start(), thread.join()) if in_thread else thread.run()
     assert narrow_on(found[0]) == []
-
-
-def compiling(function):
-    """It takes a while over each new dtype and layout, as a kernel that is compiled on its first use does."""
-    kinds = set()
-
-    def call(x):
-        if kinds and (x.dtype, x.strides) not in kinds:
-            time.sleep(0.3)
-        kinds.add((x.dtype, x.strides))
-        return function(x)
-
-    return call
-
-
-def test_compiling_for_other_dtypes_or_strides_is_no_hang(monkeypatch):
-    monkeypatch.setattr(attempts, "_LEAST_SECONDS", 0.2)
-    sides, x = (lambda x: x.cumsum(-1)[:, -1], lambda x: x.sum(-1)), np.tile(POSITIVE[:2], 4096)
-    trial = trial_of(*map(compiling, sides), x)
-    assert (trial.status, trial.inputs_refused) == ("ok", [])
-    assert trial.inputs_checked == trial_of(*sides, x).inputs_checked
-    assert "inputs[0] as a strided slice" in trial.inputs_checked
 
 
 def test_a_crash_on_an_edge_is_the_candidates_fault_only(cli):

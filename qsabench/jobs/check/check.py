@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 from functools import partial
 
+from qsabench.checks.attempts import COMPILING_SECONDS
 from qsabench.checks.failure import Failed
 from qsabench.jobs.check.command import reproducing_command
 from qsabench.jobs.check.requests import Build, CheckedBuild, ControlWork, check_build, check_given
@@ -17,9 +18,8 @@ from qsabench.worker.client import Planned, retried
 
 _SCOPE = "Outputs on the given inputs, and on other values, layouts and sizes. Nothing was timed."
 # A control may never end at another size. It gets this many times as long as the given size's whole check,
-# which includes compiling, and at least this many seconds.
+# and at least the time to compile.
 _PATIENCE = 3
-_LEAST_PATIENCE_S = 5.0
 _OF_THE_FAILURE = (
     "status",
     "error_detail",
@@ -48,7 +48,7 @@ def _searched(journal: Journal, planned: Planned) -> Trial:
         return failed.failure.ending(planned.trial)
     if given.finding == "broken":
         return given.trial
-    patience = max(_LEAST_PATIENCE_S, _PATIENCE * (time.monotonic() - start))
+    patience = max(COMPILING_SECONDS, _PATIENCE * (time.monotonic() - start))
     search = Search(partial(_ask, journal, planned, patience), given, params, journal.job.settings.budget)
     found = search.failure()
     trial = _with_builds(given, search.checked)

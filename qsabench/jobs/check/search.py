@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
+from qsabench.checks.allowance import Allowance
 from qsabench.checks.variations import GIVEN
 from qsabench.jobs.check.requests import Build, CheckedBuild, ControlWork
 from qsabench.jobs.check.sizes import LARGER, Sizes, changed, nearby, sizes_in, smaller
@@ -37,30 +38,29 @@ class Search:
         now: Callable[[], float] = time.monotonic,
     ) -> None:
         self._ask, self._given, self._params, self._budget, self._now = ask, given, params, budget, now
-        self._sizes, self._seed, self._end = sizes_in(params), given.build.seed, 0.0
+        self._sizes, self._seed, self._time = sizes_in(params), given.build.seed, Allowance(budget, now)
         # For each size that matters to the control, the values at which the sides agreed.
         self._usable: dict[str, list[int]] = {}
         self.checked: list[CheckedBuild] = []
 
     def failure(self) -> CheckedBuild | None:
         """The plainest build on which the candidate fails, if one is found within the budget."""
-        self._end = self._now() + self._budget
         found = self._given if self._given.finding == "differs" else self._first_failure()
         if found is None or found.finding != "differs":
             return found
-        self._end = self._now() + self._budget
+        self._time = Allowance(self._budget, self._now)
         return self._shrunk(found)
 
     @property
-    def _left(self) -> float:
-        return self._end - self._now()
+    def _is_over(self) -> bool:
+        return not self._time.has_room(self._given.work.seconds)
 
     def _first_failure(self) -> CheckedBuild | None:
         for step in (self._one_at_a_time(), self._ever_larger(), self._in_combinations()):
             for each in step:
                 if each.finding in ("differs", "broken"):
                     return each
-                if self._left <= 0:
+                if self._is_over:
                     return None
         return None
 
@@ -81,7 +81,7 @@ class Search:
         }
         for sizes in (ragged, beyond):
             if sizes and self._fits(sizes, self._sizes, self._given.work):
-                yield self._check(sizes, self._seed, self._left)
+                yield self._check(sizes, self._seed, self._time.left)
 
     def _ever_larger(self) -> Iterator[CheckedBuild]:
         """Each step is judged by what the last one took, so no size is a leap in memory or time."""
@@ -107,12 +107,12 @@ class Search:
                     [size, *draws.choices(usable, k=2), draws.randint(1, 2 * size + 1)]
                 )
             if self._fits(sizes, self._sizes, self._given.work):
-                yield self._check(sizes, draws.randrange(1, 1000), self._left)
+                yield self._check(sizes, draws.randrange(1, 1000), self._time.left)
 
     def _fits(self, sizes: Sizes, known: Sizes, work: ControlWork) -> bool:
         """Whether memory and time allow `sizes`, given the `work` at the `known` ones."""
         growth = math.prod(max(1, size / max(1, known[name])) for name, size in sizes.items())
-        is_cheap = growth**2 * work.nbytes <= _MOST_BYTES and growth * work.seconds <= self._left
+        is_cheap = growth**2 * work.nbytes <= _MOST_BYTES and growth * work.seconds <= self._time.left
         return is_cheap or growth <= _LEAST_GROWTH
 
     def _check(
@@ -123,9 +123,10 @@ class Search:
         Another value of it would be another candidate, so the worker checks no such build.
         """
         build, beside = Build(changed(self._params, sizes), seed), beside or self._given.work
-        each = self._ask(build, beside, seconds)
-        if each.finding == "differs" and not self._recurs(each, beside, seconds):
-            each = replace(each, finding="unusable")
+        with self._time.step(seconds):
+            each = self._ask(build, beside, seconds)
+            if each.finding == "differs" and not self._recurs(each, beside, seconds):
+                each = replace(each, finding="unusable")
         self.checked.append(each)
         return each
 
@@ -168,10 +169,12 @@ class Search:
 
     def _instead(self, found: CheckedBuild, sizes: Sizes, seed: int) -> CheckedBuild | None:
         """`found` with some other sizes, if it fails there too. The given values are never given up."""
-        if self._left <= 0:
+        if self._is_over:
             return None
         is_on_given = _input_of(found) == GIVEN.name
-        each = self._check(self._sizes_of(found) | sizes, seed, 0 if is_on_given else self._left, found.work)
+        each = self._check(
+            self._sizes_of(found) | sizes, seed, 0 if is_on_given else self._time.left, found.work
+        )
         is_as_plain = not is_on_given or _input_of(each) == GIVEN.name
         return each if each.finding == "differs" and is_as_plain else None
 
