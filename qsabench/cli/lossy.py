@@ -115,7 +115,8 @@ def run_lossy_and_show(
             )
             if not choice.is_lossy:
                 remarks.append("Nothing lossy is left in it: no other module changes the result at all.")
-            remarks.append(f"To time it, run this again with --patch {emit} and without --emit.")
+            if len(choice.spared) < choice.patched:
+                remarks.append(f"To time it, run this again with --patch {emit} and without --emit.")
         elif file:
             remarks.append(f"{emit} is not written: no choice of modules to spare meets the tolerance.")
         return result

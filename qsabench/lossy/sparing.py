@@ -14,7 +14,7 @@ import mlx.nn as nn
 
 from qsabench.base.errors import unknown
 from qsabench.models.calls import modules_of
-from qsabench.models.request import BUILT_IN_PATCHES
+from qsabench.models.request import patch_file
 from qsabench.models.variant import Patch, patch_in
 
 
@@ -102,7 +102,7 @@ def patch_except(model: Any, patch: Patch | str | Path, spared: Collection[str],
     for path in spared:
         if not path or path not in stock.states:
             raise unknown("module", path, filter(None, stock.states), "patch_except")
-    apply = patch if callable(patch) else patch_in(BUILT_IN_PATCHES.get(str(patch), str(patch)))
+    apply = patch if callable(patch) else patch_in(patch_file(str(patch)))
     returned = apply(model, **keywords)
     for path in spared:
         stock.put_back(path, returned)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from qsabench.base.errors import InputError
+from qsabench.base.errors import InputError, unknown
 from qsabench.base.files import read_text, reading
 from qsabench.case.tolerance import Tolerance
 from qsabench.models.checkpoint import Access
@@ -59,7 +59,7 @@ class ModelRequest:
             raise InputError(
                 "Name one model: `qsabench model MODEL`, or --set model=MODEL for other commands."
             )
-        files = [BUILT_IN_PATCHES.get(name, name) for name in _texts(settings, "patch")]
+        files = list(map(patch_file, _texts(settings, "patch")))
         against = _texts(settings, "against")
         for file in files:
             with reading(Path(file)):
@@ -87,6 +87,13 @@ class ModelRequest:
         patches = {Path(file).stem: patch_in(file) for file in files}
         may_leave_traces = not set(files) <= set(BUILT_IN_PATCHES.values())
         return cls(loaded, patches, others, tolerance, keywords, may_leave_traces)
+
+
+def patch_file(name: str) -> str:
+    """The file of a patch that is named by its path, or as a built-in one."""
+    if name not in BUILT_IN_PATCHES and name.isidentifier() and not Path(name).exists():
+        raise unknown("patch", name, BUILT_IN_PATCHES)
+    return BUILT_IN_PATCHES.get(name, name)
 
 
 def _with_text(loaded: Model, file: Path) -> LanguageModel:

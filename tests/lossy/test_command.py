@@ -57,6 +57,11 @@ def test_the_emitted_patch_meets_the_tolerance_on_other_seeds(project):
 def test_a_patch_that_spares_every_module_is_still_a_finding(project):
     done = project(*LOOP, *LONG, "--tolerance", "relative_rmse=1e-9", "--emit", "mixed.py", code=1)
     assert "with 6 of its 6 modules left stock" in done.stderr and "Nothing lossy is left" in done.stderr
+    assert "To time it" not in done.stderr
+
+
+def test_a_mistyped_built_in_patch_is_named(project):
+    assert "Did you mean 'int8'?" in project(*LOOP[:-1], "in8", "--lossy", code=2).stderr
 
 
 def test_an_interrupted_trial_goes_on_from_its_finished_runs(project):
