@@ -17,3 +17,9 @@ def duration(ms: float | None) -> str:
         if ms >= size * 0.9995:
             return f"{figure(ms / size)} {unit}"
     return f"{figure(ms * 1e6)} ns"
+
+
+def over_limit(value: float, limit: float, unit: str = "") -> str:
+    """Both with three digits, or with as many as tell them apart."""
+    digits = next((n for n in range(3, 17) if f"{value:.{n}g}" != f"{limit:.{n}g}"), 17)
+    return f"{value:.{digits}g}{unit}, over the limit of {limit:.{digits}g}"

@@ -8,6 +8,7 @@ import numpy as np
 
 from qsabench.arrays import Array, is_float
 from qsabench.arrays.walk import Leaves, Place
+from qsabench.base.units import over_limit
 from qsabench.case.tolerance import Tolerance
 from qsabench.checks.difference import Difference, count_not_close, difference, extent
 from qsabench.checks.local import LocalError, Probes, local_error
@@ -125,9 +126,9 @@ class Output:
         if not self.logits:
             return None
         if tolerance.kl is not None and self.logits.kl > tolerance.kl:
-            return f"has a kl of {self.logits.kl:.3g}{self.pooled}, over the limit of {tolerance.kl:.3g}"
+            return f"has a kl of {over_limit(self.logits.kl, tolerance.kl, self.pooled)}"
         if tolerance.worst_kl is not None and self.logits.worst_kl > (limit := tolerance.worst_kl):
-            return f"has a kl of {self.logits.worst_kl:.3g} in one row, over the limit of {limit:.3g}"
+            return f"has a kl of {over_limit(self.logits.worst_kl, limit, ' in one row')}"
         if self.logits.top1 < (tolerance.top1 or 0):
             top1 = f"{self.logits.top1:.6g}{self.pooled}"
             return f"has a top1 of {top1}, under the limit of {tolerance.top1:.6g}"
@@ -136,9 +137,9 @@ class Output:
     def _over(self, relative_rmse: float | None, max_abs: float | None) -> str | None:
         found = self.found
         if relative_rmse is not None and found.relative_rmse > relative_rmse:
-            return f"has a relative_rmse of {found.relative_rmse:.3g}, over the limit of {relative_rmse:.3g}"
+            return f"has a relative_rmse of {over_limit(found.relative_rmse, relative_rmse)}"
         if max_abs is not None and found.max_abs > max_abs:
-            return f"has a max_abs error of {found.max_abs:.3g}, over the limit of {max_abs:.3g}"
+            return f"has a max_abs error of {over_limit(found.max_abs, max_abs)}"
         return None
 
     def _outweighed(self, terms: Terms) -> str | None:
@@ -204,5 +205,5 @@ class Output:
         for name, value, limit in (("an", error.worst, limits.worst), ("an rms", error.rms, limits.rms)):
             if value > limit:
                 self._pointer = error
-                return f"has {name} error of {value:.3g} times the local size, over the limit of {limit:.3g}"
+                return f"has {name} error of {over_limit(value, limit, ' times the local size')}"
         return None

@@ -8,7 +8,8 @@ from qsabench.report.model import Column, ReportRow, ReportSection
 from qsabench.result.trial import KernelTime, Trial
 
 _COLUMNS = [Column("count"), Column("time"), Column("share")]
-_LONGEST_NAME = 56
+# It leaves room for the figures in 80 columns.
+_LONGEST_NAME = 52
 
 
 def kernel_listings(trials: Iterable[Trial]) -> list[ReportSection]:

@@ -51,7 +51,7 @@ _SPEEDUP = [
     Column("speedup"),
     *VERDICT_COLUMNS,
     *_CLOCK_COLUMNS,
-    Column("error", drop_priority=1),
+    Column("error"),
     *map(Column, _ACCURACY),
 ]
 _TIMES = [Column("control"), Column("candidate")]

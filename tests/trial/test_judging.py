@@ -132,6 +132,13 @@ def test_limits_on_logits():
     assert "output[1]" in judged((logits, 2.0), (logits, 3.0), Tolerance(kl=1)).problem
 
 
+@pytest.mark.parametrize(("factor", "said"), [(1.0312, "0.0312"), (1.03002, "0.03002")])
+def test_an_error_is_shown_with_the_digits_that_exceed_its_limit(factor, said):
+    x = np.arange(1.0, 9.0)
+    trial = qsabench.measure(np.copy, lambda x: x * factor, x, tolerance=Tolerance(relative_rmse=0.03))
+    assert f"relative_rmse of {said}, over the limit of 0.03." in trial.error
+
+
 def test_a_near_tie_may_fall_either_way():
     control = mx.array([[10, 10.0625, 0], [10, 11, 0]], mx.bfloat16)
     assert judged(control, control[:, [1, 0, 2]], Tolerance(top1=0)).top1 == 0.5

@@ -137,6 +137,7 @@ def test_the_queue_decides_where_the_host_matters(
     assert (trial.speedup, trial.device_speedup) == pytest.approx((speedup, on_device), rel=0.1)
     row = next(line for line in shown(trial).splitlines() if line.startswith("c "))
     assert f"{trial.device_speedup:.2f}x device" in row and bound in row
+    assert " equal\n" in shown(trial.model_copy(update={"variant": "a_longer_name"}))
 
 
 def test_a_side_with_no_gpu_work_is_timed_by_the_queue_or_refused(nvidia):
@@ -164,6 +165,9 @@ def test_kernels_are_listed_for_one_call(nvidia):
     assert listed == [("kernel 1", 1, pytest.approx(0.05)), ("kernel 0", 2, pytest.approx(0.02))]
     assert "kernel 0      2  20.0 µs    29%" in shown(trial)
     assert "Kernels in one call of b/c" in markdown.render(report_of_result(Result(trials=[trial])))
+    named = [each.model_copy(update={"name": "long" * 30}) for each in trial.control.kernels]
+    control = trial.control.model_copy(update={"kernels": named})
+    assert "...      2  20.0 µs    29%" in shown(trial.model_copy(update={"control": control}))
 
 
 def test_a_cold_queue_gives_each_call_other_memory(mac):
