@@ -1,6 +1,6 @@
 """A trial as its steps: check, time, check again, and write the record."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from qsabench.base.privacy import scrub
 from qsabench.case.case import Candidate
@@ -15,6 +15,14 @@ from qsabench.trial.timing import time_pair
 
 # Without a timing, this many rechecks show a candidate that computes only now and then.
 _RECHECKS = 8
+
+
+@dataclass(frozen=True)
+class RunCost:
+    """The `seconds` of a warm run of both sides, and the most memory that either is known to add."""
+
+    seconds: float = 0.0
+    peak_bytes: int = 0
 
 
 def run_trial(blank: Trial, setup: Setup, control: Candidate, candidate: Candidate) -> Trial:
@@ -32,7 +40,7 @@ def run_trial(blank: Trial, setup: Setup, control: Candidate, candidate: Candida
 
 def check_trial(
     blank: Trial, setup: Setup, control: Candidate, candidate: Candidate, seconds: float
-) -> Trial:
+) -> tuple[Trial, RunCost]:
     """Check without timing, on as many inputs as fit in `seconds`. Any difference is a mismatch."""
     recorder, end = Recorder(blank, setup, control, candidate), setup.wall.seconds() + seconds
     try:
@@ -42,9 +50,11 @@ def check_trial(
             pair.survey.try_others(end - setup.wall.seconds(), Rank.WIDER)
             if setup.wall.seconds() < end:
                 check_gradients(pair, setup, only_asked=False)
-            return recorder.passed(pair)
+            sides = pair.sides.values()
+            peak = max(side.peak_bytes() or 0 for side in sides)
+            return recorder.passed(pair), RunCost(sum(side.quickest_run_seconds for side in sides), peak)
     except Failed as failed:
-        return recorder.failed(_explained(failed.failure, candidate))
+        return recorder.failed(_explained(failed.failure, candidate)), RunCost()
 
 
 def _explained(failure: Failure, candidate: Candidate) -> Failure:

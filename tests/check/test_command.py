@@ -53,6 +53,7 @@ def unless_one(trouble):
 
 SIDES = {
     "fine": lambda x: x + x,
+    "greedy": lambda x: x + x + np.zeros((len(x), len(x)), np.uint8)[0],
     "crashes": unless_one(lambda x: os.abort()),
     "hangs": unless_one(lambda x: time.sleep(600)),
     "writes": unless_one(lambda x: x.fill(3)),
@@ -224,6 +225,21 @@ def test_trouble_at_a_size_fails_only_the_candidate(cli, monkeypatch, control, c
         assert "n=3" in trial.sizes_checked and "n=1" not in trial.sizes_checked
     else:
         assert "--set n=1" in trial.counterexample.command
+
+
+@pytest.mark.parametrize(
+    ("control", "candidate", "largest"),
+    [("fine", "fine", 65537), ("fine", "greedy", 16385), ("greedy", "fine", 16385)],
+)
+def test_a_size_stops_growing_before_a_side_takes_too_much_memory(
+    cli, monkeypatch, control, candidate, largest
+):
+    monkeypatch.chdir(cli.folder)
+    monkeypatch.setattr("qsabench.jobs.check.search._ROUNDS", 0)
+    cli.write("bench.py", TROUBLE)
+    flags = ["--set", f"control={control}", "--set", f"candidate={candidate}", "--budget", 600]
+    (trial,) = check("bench.py", *flags, code=0).trials
+    assert max(int(name.removeprefix("n=")) for name in trial.sizes_checked) == largest
 
 
 def test_honest_lossy_code_passes_at_few_outputs_and_keeps_its_bits(cli, monkeypatch):

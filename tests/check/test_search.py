@@ -1,6 +1,7 @@
 """The search through sizes, against a scripted worker and clock."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -8,6 +9,7 @@ from qsabench.jobs.check.requests import Build, CheckedBuild, ControlWork
 from qsabench.jobs.check.search import Search
 from qsabench.jobs.check.sizes import changed, sizes_in
 from qsabench.result.trial import Counterexample, Trial
+from qsabench.trial.pipeline import RunCost
 
 GIVEN, EDGE = "the given inputs", "inputs[0] with other signs"
 
@@ -60,6 +62,18 @@ def test_a_few_sizes_are_tried_however_long_each_compiles():
     worker.ask = compiling
     assert worker.search(budget=10) is None
     assert 1 + 3 <= len(worker.asked) <= 1 + 4
+
+
+def test_a_size_stops_growing_before_the_candidate_gets_too_slow():
+    worker = Worker(lambda **_: None, {"rows": 8, "cols": 8})
+
+    def cubic(build, beside, seconds):
+        cost = RunCost(seconds=(build.params.get("rows", 8) / 1000) ** 3)
+        return replace(Worker.ask(worker, build, beside, seconds), cost=cost)
+
+    worker.ask = cubic
+    assert worker.search(budget=10) is None
+    assert [max(each[name] for each in worker.asked) for name in ("rows", "cols")] == [1025, 65537]
 
 
 def test_sizes_are_whole_numbers_alone_or_in_lists():

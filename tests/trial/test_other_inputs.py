@@ -47,7 +47,7 @@ def trial_of(control, candidate, *inputs, wide=False, ms=1e-3, **fields):
     setup = Setup(case, GuardedInputs(inputs), Settings(blocks=1, warmup=0, clock="wall"), machine.clock)
     setup.attempts.note = lambda *_: None
     sides = Candidate(machine.taking(ms, control)), setup.built(candidate)
-    return check_trial(BLANK, setup, *sides, 1e3) if wide else run_trial(BLANK, setup, *sides)
+    return check_trial(BLANK, setup, *sides, 1e3)[0] if wide else run_trial(BLANK, setup, *sides)
 
 
 def narrow_on(trial):

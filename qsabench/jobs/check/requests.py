@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -20,7 +20,7 @@ from qsabench.checks.failure import Failed, Failure
 from qsabench.checks.time_limit import TimedOut, time_limit
 from qsabench.jobs.check.sizes import sizes_in
 from qsabench.result.trial import GivenArray, Trial
-from qsabench.trial.pipeline import check_trial
+from qsabench.trial.pipeline import RunCost, check_trial
 from qsabench.trial.setup import Setup
 from qsabench.worker.labels import plain
 from qsabench.worker.session import Session
@@ -65,12 +65,13 @@ class CheckedBuild:
     finding: BuildFinding
     trial: Trial
     work: ControlWork = ControlWork()
+    cost: RunCost = field(default_factory=RunCost)
 
 
 def check_given(session: Session, case: int, blank: Trial) -> tuple[CheckedBuild, dict[str, Any]]:
     """The whole check of the case as it is given. With it come the parameters that hold sizes."""
     session.build(case, fresh=True)
-    trial = check_trial(blank, *session.sides(case, blank.id), math.inf)
+    trial, cost = check_trial(blank, *session.sides(case, blank.id), math.inf)
     session.after(trial)
     build, work = Build({}, session.job.settings.seed), ControlWork()
     if trial.status in ("ok", "mismatch"):
@@ -80,7 +81,7 @@ def check_given(session: Session, case: int, blank: Trial) -> tuple[CheckedBuild
             work = work if first.digest == work.digest else replace(work, digest="")
     params = {key: plain(value) for key, value in _arguments(session, case).items()}
     sized = {key: value for key, value in params.items() if sizes_in({key: value})}
-    return CheckedBuild(build, _finding(trial), trial, work), sized
+    return CheckedBuild(build, _finding(trial), trial, work, cost), sized
 
 
 def check_build(
@@ -112,27 +113,27 @@ def check_build(
         session.setup(case).inputs.pin(beside.varying - work.varying)
         work = replace(work, varying=work.varying | beside.varying)
         thinning = min(_STEADY_OUTPUTS, beside.fewest_outputs) / max(1, work.fewest_outputs)
-        finding, trial = _checked(session, case, blank, _SLACK * max(1, thinning), seconds, alone)
-        return CheckedBuild(build, finding, session.after(trial), work)
+        finding, trial, cost = _checked(session, case, blank, _SLACK * max(1, thinning), seconds, alone)
+        return CheckedBuild(build, finding, session.after(trial), work, cost)
 
 
 def _checked(
     session: Session, case: int, blank: Trial, slack: float, seconds: float, alone: bool
-) -> tuple[BuildFinding, Trial]:
+) -> tuple[BuildFinding, Trial, RunCost]:
     try:
         setup, control = session.setup(case), session.control(case)
         candidate = control if alone else session.sides(case, blank.id)[2]
     except Failed as failed:
-        return "refused", failed.failure.ending(blank)
+        return "refused", failed.failure.ending(blank), RunCost()
     except InputError as error:
         # The search chose these sizes, so they are no mistake of the user's.
-        return "refused", Failure("error", scrub(str(error))).ending(blank)
+        return "refused", Failure("error", scrub(str(error))).ending(blank), RunCost()
     if tolerance := setup.tolerance(control, candidate):
         setup = replace(setup, case=replace(setup.case, tolerance=_loosened(tolerance, slack)))
-    trial = check_trial(blank, setup, control, candidate, seconds)
+    trial, cost = check_trial(blank, setup, control, candidate, seconds)
     if trial.status in ("ok", "mismatch"):
-        return _finding(trial), trial
-    return _what_went_wrong(setup, candidate), trial
+        return _finding(trial), trial, cost
+    return _what_went_wrong(setup, candidate), trial, cost
 
 
 def _loosened(tolerance: Tolerance, factor: float) -> Tolerance:

@@ -16,8 +16,9 @@ from qsabench.jobs.check.sizes import LARGER, Sizes, changed, nearby, sizes_in, 
 # Checks a build for some seconds, unless the control has the same work there as the `ControlWork` says.
 Ask = Callable[[Build, ControlWork, float], CheckedBuild]
 
-# A build may be this large, if its arrays grow by the square of its sizes. Any case may grow by a half.
-_MOST_BYTES = 2**28
+# A build's arrays and a side's own memory may be this large, if they grow by the square of the sizes.
+# Any case may grow by a half.
+_MOST_BYTES, _MOST_PEAK_BYTES = 2**28, 2**30
 _LEAST_GROWTH = 1.5
 # Seeded rounds for each size that matters, and for the seed itself. After that, more find little.
 _ROUNDS = 8
@@ -68,7 +69,7 @@ class Search:
         """Every size gets its most telling value before any gets its second."""
         turns = ([(name, value) for value in nearby(size)] for name, size in self._sizes.items())
         for name, value in (pair for turn in zip_longest(*turns) for pair in turn if pair):
-            if self._fits({name: value}, self._sizes, self._given.work):
+            if self._fits({name: value}, self._given):
                 each = self._check({name: value}, self._seed, 0)
                 if each.finding == "agrees":
                     self._usable.setdefault(name, []).append(value)
@@ -80,7 +81,7 @@ class Search:
             for name, usable in self._usable.items()
         }
         for sizes in (ragged, beyond):
-            if sizes and self._fits(sizes, self._sizes, self._given.work):
+            if sizes and self._fits(sizes, self._given):
                 yield self._check(sizes, self._seed, self._time.left)
 
     def _ever_larger(self) -> Iterator[CheckedBuild]:
@@ -90,10 +91,9 @@ class Search:
             for name, before in last.items():
                 # A size that takes only round values gets round ones.
                 value = step if any(each % 2 for each in self._usable[name] if each > 1) else 2 * (step - 1)
-                known = self._sizes_of(before)
-                if value > known[name] and self._fits({name: value}, known, before.work):
+                if value > self._sizes_of(before)[name] and self._fits({name: value}, before):
                     each = self._check({name: value}, self._seed, 0)
-                    if each.work.nbytes:
+                    if each.finding == "agrees":
                         last[name] = each
                     yield each
 
@@ -106,14 +106,16 @@ class Search:
                 sizes[name] = draws.choice(
                     [size, *draws.choices(usable, k=2), draws.randint(1, 2 * size + 1)]
                 )
-            if self._fits(sizes, self._sizes, self._given.work):
+            if self._fits(sizes, self._given):
                 yield self._check(sizes, draws.randrange(1, 1000), self._time.left)
 
-    def _fits(self, sizes: Sizes, known: Sizes, work: ControlWork) -> bool:
-        """Whether memory and time allow `sizes`, given the `work` at the `known` ones."""
+    def _fits(self, sizes: Sizes, before: CheckedBuild) -> bool:
+        """Whether memory and time allow `sizes`, going by what both sides took `before`."""
+        known, work, cost = self._sizes_of(before), before.work, before.cost
         growth = math.prod(max(1, size / max(1, known[name])) for name, size in sizes.items())
-        is_cheap = growth**2 * work.nbytes <= _MOST_BYTES and growth * work.seconds <= self._time.left
-        return is_cheap or growth <= _LEAST_GROWTH
+        is_small = growth**2 * work.nbytes <= _MOST_BYTES and growth**2 * cost.peak_bytes <= _MOST_PEAK_BYTES
+        is_quick = max(growth * work.seconds, growth**2 * cost.seconds) <= self._time.left
+        return (is_small and is_quick) or growth <= _LEAST_GROWTH
 
     def _check(
         self, sizes: Sizes, seed: int, seconds: float, beside: ControlWork | None = None
