@@ -3,7 +3,7 @@
     python benchmarks/fault_rates.py --out results/cpu-fault-rates.json
 
 The corpus is in fault_corpus/, as ordinary benchmark files. Every fault passes on its given input. This
-takes some minutes on one core, and needs torch. `run` has its default checks, but takes few samples.
+takes half an hour, and needs torch. `check` has its defaults. `run` has its default checks, but takes few samples.
 """
 
 import argparse
@@ -95,11 +95,11 @@ def objection(trial: Trial) -> str | None:
     return next((f"narrow: {each.message}" for each in trial.warnings if each.code == "narrow"), None)
 
 
-def outcomes_of(file: Path, pattern: str, budget: float) -> list[Outcome]:
+def outcomes_of(file: Path, pattern: str) -> list[Outcome]:
     if not (passes := by_allclose(file, pattern)):
         return []
     ran = trials_of("run", file, "--filter", pattern, *FEW_SAMPLES)
-    checked = trials_of("check", file, "--filter", pattern, "--budget", str(budget))
+    checked = trials_of("check", file, "--filter", pattern)
     outcomes = []
     for identifier, is_close in passes.items():
         label, example = ran[identifier].variant.partition(".")[0], ran[identifier].counterexample
@@ -142,11 +142,10 @@ def errors(outcomes: list[Outcome]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", default="*", metavar="PATTERN", help="Ids, such as 'softmax/*'.")
-    parser.add_argument("--budget", type=float, default=3, help="Seconds of `check` for each trial.")
     parser.add_argument("--out", type=Path)
     options = parser.parse_args()
     files = sorted(CORPUS.glob("in_*.py"))
-    outcomes = [each for file in files for each in outcomes_of(file, options.only, options.budget)]
+    outcomes = [each for file in files for each in outcomes_of(file, options.only)]
     if not outcomes:
         parser.error(f"--only {options.only!r} matches no id. Try '*{options.only}*'.")
     table, lines = rates(outcomes), errors(outcomes)
@@ -157,7 +156,7 @@ def main() -> None:
         shares = (f"{judge} {n} ({n / max(total, 1):.1%})" for judge, n in counts.items() if judge != "count")
         print(f"{total} {kind}: {', '.join(shares)}")
     if options.out:
-        saved = {"budget": options.budget, "operators": operators, "objections": table, "errors": lines}
+        saved = {"operators": operators, "objections": table, "errors": lines}
         options.out.write_text(json.dumps(saved, indent=1) + "\n")
 
 
