@@ -3,7 +3,8 @@
     python benchmarks/fault_rates.py --out results/cpu-fault-rates.json
 
 The corpus is in fault_corpus/, as ordinary benchmark files. Every fault passes on its given input. This
-takes half an hour, and needs torch. `check` has its defaults. `run` has its default checks, but takes few samples.
+takes half an hour, and needs torch. `check` has its defaults. `run` has its default checks, but takes
+few samples.
 """
 
 import argparse

@@ -64,6 +64,15 @@ def op(control, candidate, n=2):
     sides = {"control": SIDES[control], "candidates": {"it": SIDES[candidate]}}
     return qsabench.Case(inputs=(np.random.rand(n),), **sides)
 """
+WEIGHTS = """
+import numpy as np, qsabench
+
+@qsabench.benchmark()
+def layer(tokens=256, width=600):
+    weights = np.ones((width, 20 * width), np.float32)
+    control, candidate = lambda x: 2 * x * weights[0].sum(), lambda x: (x + x) * weights[0].sum()
+    return qsabench.Case(inputs=(np.random.rand(tokens),), control=control, candidates={"it": candidate})
+"""
 LOSSY = """
 import numpy as np, qsabench
 
@@ -240,6 +249,16 @@ def test_a_size_stops_growing_before_a_side_takes_too_much_memory(
     flags = ["--set", f"control={control}", "--set", f"candidate={candidate}", "--budget", 600]
     (trial,) = check("bench.py", *flags, code=0).trials
     assert max(int(name.removeprefix("n=")) for name in trial.sizes_checked) == largest
+
+
+def test_weights_hold_back_only_the_sizes_that_shape_them(cli, monkeypatch):
+    monkeypatch.chdir(cli.folder)
+    monkeypatch.setattr("qsabench.jobs.check.search._ROUNDS", 0)
+    monkeypatch.setattr("qsabench.jobs.check.search.LARGER", (1025, 4097))
+    cli.write("bench.py", WEIGHTS)
+    (trial,) = check("bench.py", "--budget", 600, code=0).trials
+    assert {"tokens=4097", "width=1025"} <= set(trial.sizes_checked)
+    assert "width=4097" not in trial.sizes_checked
 
 
 def test_honest_lossy_code_passes_at_few_outputs_and_keeps_its_bits(cli, monkeypatch):

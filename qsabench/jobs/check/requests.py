@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from qsabench.arrays import dtype_name, is_array, is_float, to_numpy
-from qsabench.arrays.walk import Place
+from qsabench.arrays.walk import Place, Role, arrays_in
 from qsabench.base.errors import InputError
 from qsabench.base.privacy import scrub
 from qsabench.case.case import Candidate
@@ -57,6 +57,7 @@ class ControlWork:
     seconds: float = 0.0
     arrays: tuple[GivenArray, ...] = ()
     varying: frozenset[Place] = frozenset()
+    weight_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -192,8 +193,8 @@ def _fresh_work(session: Session, case: int) -> ControlWork:
     """Build the case again, and run its control once."""
     start = time.monotonic()
     session.build(case, fresh=True)
-    setup = session.setup(case)
-    returned = setup.bind("control", session.control(case)).first
+    setup, control = session.setup(case), session.control(case)
+    returned = setup.bind("control", control).first
     seconds = time.monotonic() - start
     inputs = {str(place): array for place, array in setup.inputs.given.items()}
     outputs = list(filter(is_array, returned.values()))
@@ -207,6 +208,7 @@ def _fresh_work(session: Session, case: int) -> ControlWork:
         seconds=seconds,
         arrays=tuple(_described(*each) for each in list(inputs.items())[:_MOST_ARRAYS]),
         varying=setup.inputs.varying(),
+        weight_bytes=sum(array.nbytes for array in arrays_in(control.fn, Role.HELD)),
     )
 
 

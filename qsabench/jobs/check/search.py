@@ -42,6 +42,8 @@ class Search:
         self._sizes, self._seed, self._time = sizes_in(params), given.build.seed, Allowance(budget, now)
         # For each size that matters to the control, the values at which the sides agreed.
         self._usable: dict[str, list[int]] = {}
+        # The sizes that shape the control's weights, as a width does and a number of tokens does not.
+        self._of_weights: set[str] = set()
         self.checked: list[CheckedBuild] = []
 
     def failure(self) -> CheckedBuild | None:
@@ -73,6 +75,8 @@ class Search:
                 each = self._check({name: value}, self._seed, 0)
                 if each.finding == "agrees":
                     self._usable.setdefault(name, []).append(value)
+                    if each.work.weight_bytes != self._given.work.weight_bytes:
+                        self._of_weights.add(name)
                 yield each
         # Many faults need an edge value or a gradient too, and a tile that is part full or one tile more.
         ragged = {name: usable[0] for name, usable in self._usable.items()}
@@ -113,7 +117,8 @@ class Search:
         """Whether memory and time allow `sizes`, going by what both sides took `before`."""
         known, work, cost = self._sizes_of(before), before.work, before.cost
         growth = math.prod(max(1, size / max(1, known[name])) for name, size in sizes.items())
-        is_small = growth**2 * work.nbytes <= _MOST_BYTES and growth**2 * cost.peak_bytes <= _MOST_PEAK_BYTES
+        nbytes = work.nbytes + work.weight_bytes * any(sizes.get(x, 0) > known[x] for x in self._of_weights)
+        is_small = growth**2 * nbytes <= _MOST_BYTES and growth**2 * cost.peak_bytes <= _MOST_PEAK_BYTES
         is_quick = max(growth * work.seconds, growth**2 * cost.seconds) <= self._time.left
         return (is_small and is_quick) or growth <= _LEAST_GROWTH
 
