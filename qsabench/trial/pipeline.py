@@ -18,7 +18,7 @@ _RECHECKS = 8
 
 
 @dataclass(frozen=True)
-class RunCost:
+class PairCost:
     """The `seconds` of a warm run of both sides, and the most memory that either is known to add."""
 
     seconds: float = 0.0
@@ -40,7 +40,7 @@ def run_trial(blank: Trial, setup: Setup, control: Candidate, candidate: Candida
 
 def check_trial(
     blank: Trial, setup: Setup, control: Candidate, candidate: Candidate, seconds: float
-) -> tuple[Trial, RunCost]:
+) -> tuple[Trial, PairCost]:
     """Check without timing, on as many inputs as fit in `seconds`. Any difference is a mismatch."""
     recorder, end = Recorder(blank, setup, control, candidate), setup.wall.seconds() + seconds
     try:
@@ -52,9 +52,9 @@ def check_trial(
                 check_gradients(pair, setup, only_asked=False)
             sides = pair.sides.values()
             peak = max(side.peak_bytes() or 0 for side in sides)
-            return recorder.passed(pair), RunCost(sum(side.quickest_run_seconds for side in sides), peak)
+            return recorder.passed(pair), PairCost(sum(side.quickest_run_seconds for side in sides), peak)
     except Failed as failed:
-        return recorder.failed(_explained(failed.failure, candidate)), RunCost()
+        return recorder.failed(_explained(failed.failure, candidate)), PairCost()
 
 
 def _explained(failure: Failure, candidate: Candidate) -> Failure:

@@ -9,7 +9,7 @@ from qsabench.jobs.check.requests import Build, CheckedBuild, ControlWork
 from qsabench.jobs.check.search import Search
 from qsabench.jobs.check.sizes import changed, sizes_in
 from qsabench.result.trial import Counterexample, Trial
-from qsabench.trial.pipeline import RunCost
+from qsabench.trial.pipeline import PairCost
 
 GIVEN, EDGE = "the given inputs", "inputs[0] with other signs"
 
@@ -68,7 +68,7 @@ def test_a_size_stops_growing_before_the_candidate_gets_too_slow():
     worker = Worker(lambda **_: None, {"rows": 8, "cols": 8})
 
     def cubic(build, beside, seconds):
-        cost = RunCost(seconds=(build.params.get("rows", 8) / 1000) ** 3)
+        cost = PairCost(seconds=(build.params.get("rows", 8) / 1000) ** 3)
         return replace(Worker.ask(worker, build, beside, seconds), cost=cost)
 
     worker.ask = cubic

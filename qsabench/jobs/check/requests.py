@@ -20,7 +20,7 @@ from qsabench.checks.failure import Failed, Failure
 from qsabench.checks.time_limit import TimedOut, time_limit
 from qsabench.jobs.check.sizes import sizes_in
 from qsabench.result.trial import GivenArray, Trial
-from qsabench.trial.pipeline import RunCost, check_trial
+from qsabench.trial.pipeline import PairCost, check_trial
 from qsabench.trial.setup import Setup
 from qsabench.worker.labels import plain
 from qsabench.worker.session import Session
@@ -66,7 +66,7 @@ class CheckedBuild:
     finding: BuildFinding
     trial: Trial
     work: ControlWork = ControlWork()
-    cost: RunCost = field(default_factory=RunCost)
+    cost: PairCost = field(default_factory=PairCost)
 
 
 def check_given(session: Session, case: int, blank: Trial) -> tuple[CheckedBuild, dict[str, Any]]:
@@ -120,15 +120,15 @@ def check_build(
 
 def _checked(
     session: Session, case: int, blank: Trial, slack: float, seconds: float, alone: bool
-) -> tuple[BuildFinding, Trial, RunCost]:
+) -> tuple[BuildFinding, Trial, PairCost]:
     try:
         setup, control = session.setup(case), session.control(case)
         candidate = control if alone else session.sides(case, blank.id)[2]
     except Failed as failed:
-        return "refused", failed.failure.ending(blank), RunCost()
+        return "refused", failed.failure.ending(blank), PairCost()
     except InputError as error:
         # The search chose these sizes, so they are no mistake of the user's.
-        return "refused", Failure("error", scrub(str(error))).ending(blank), RunCost()
+        return "refused", Failure("error", scrub(str(error))).ending(blank), PairCost()
     if tolerance := setup.tolerance(control, candidate):
         setup = replace(setup, case=replace(setup.case, tolerance=_loosened(tolerance, slack)))
     trial, cost = check_trial(blank, setup, control, candidate, seconds)
