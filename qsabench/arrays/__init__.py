@@ -57,6 +57,11 @@ def library_of(array: Array) -> Library:
     return library
 
 
+def bytes_of(arrays: Iterable[Array]) -> int:
+    """Also for arrays that no walk has unpacked, such as those that a function holds."""
+    return sum(library_of(array).bytes_of(array) for array in arrays)
+
+
 def by_library(values: Iterable[Any]) -> dict[Library, list[Array]]:
     """The arrays among `values`, in the order of `LIBRARIES`."""
     arrays = list(filter(is_array, values))

@@ -77,6 +77,9 @@ class Storage(Protocol):
         """For an array that is no plain block of numbers, such as a sparse one, what stands for it."""
         return None
 
+    def bytes_of(self, array: Array) -> int:
+        return int(array.nbytes)
+
     def read(self, array: Array) -> NDArray[Any]:
         """The values on the host, in their own dtype, which may be one of ml_dtypes."""
         return np.asarray(array)

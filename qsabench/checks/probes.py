@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from qsabench.arrays import Array, converted, finish, is_array, is_float, library_of, snapshot
+from qsabench.arrays import Array, bytes_of, converted, finish, is_array, is_float, library_of, snapshot
 from qsabench.arrays.walk import Leaves, Role, arrays_in
 from qsabench.arrays.writing import CANNOT_WRITE, overwritten
 from qsabench.checks.attempts import Attempts, Refused
@@ -62,8 +62,8 @@ def _held_weights(
     attempts.run(control, variation)
     if not set(map(id, floats)) <= set(map(id, arrays_in(control.fn, Role.HELD))):
         return []
-    held = sorted((x for x in held if not library_of(x).unstarted_work(x)), key=lambda array: array.nbytes)
-    totals = accumulate(array.nbytes for array in held)
+    held = sorted((x for x in held if not library_of(x).unstarted_work(x)), key=lambda x: bytes_of([x]))
+    totals = accumulate(bytes_of([array]) for array in held)
     return [array for array, total in zip(held, totals, strict=True) if total <= _MOST_HELD_BYTES]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
-from qsabench.arrays import library_of, on_gpu
+from qsabench.arrays import bytes_of, library_of, on_gpu
 from qsabench.arrays.walk import Role, arrays_in
 from qsabench.checks.inputs import GuardedInputs
 from qsabench.checks.side import BoundSide
@@ -144,7 +144,7 @@ def _can_rotate(sides: Sequence[BoundSide], inputs: GuardedInputs) -> bool:
         return False
     given = {id(array): array.nbytes for array in inputs.arrays}
     own = [
-        sum(each.nbytes for each in arrays_in((side.fn, inputs.values), Role.HELD) if id(each) not in given)
+        bytes_of(each for each in arrays_in((side.fn, inputs.values), Role.HELD) if id(each) not in given)
         for side in sides
     ]
     return 10 * max(own) < sum(given.values())

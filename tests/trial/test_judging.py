@@ -314,6 +314,22 @@ def test_torchs_other_layouts_are_inputs_and_outputs(kind):
     assert qsabench.measure(make, lambda x: make(x.flip(0)), x, **QUICK).status == "mismatch"
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("layout", ["to_sparse", "to_sparse_csr"])
+def test_a_side_may_hold_a_sparse_tensor_and_store_one(layout):
+    torch = pytest.importorskip("torch")
+    dense, x = torch.eye(8) * 1.5, torch.linspace(1, 2, 32).reshape(8, 4)
+    held = [getattr(dense, layout)()]
+
+    def storing(x):
+        held[0] = getattr(dense, layout)()
+        return held[0] @ x
+
+    for control in (lambda x: held[0] @ x, storing):
+        assert qsabench.measure(control, lambda x: dense @ x, x, **QUICK).status == "ok"
+        assert qsabench.measure(control, lambda x: dense @ x + 1e-3, x, **QUICK).status == "mismatch"
+
+
 def test_what_has_no_comparable_values_is_invalid():
     torch = pytest.importorskip("torch")
     meta = qsabench.measure(triple, triple, torch.ones(3, device="meta"), **QUICK)

@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 
-from qsabench.arrays import Array, finish, library_of, snapshot
+from qsabench.arrays import Array, bytes_of, finish, library_of, snapshot
 from qsabench.arrays.walk import Role, arrays_in
 from qsabench.checks.failure import Failed, fail
 from qsabench.checks.inputs import CannotVary
@@ -97,7 +97,7 @@ def _refuse_growth(pair: Pair, side: BoundSide, stored: list[Array]) -> None:
     """The sides are not called equally often, so their calls would come to do different work."""
     for _ in range(_TRIES):
         before, stored = stored, stored and _leftovers(pair, side).stored
-        if not stored or sum(each.nbytes for each in stored) <= sum(each.nbytes for each in before):
+        if not stored or bytes_of(stored) <= bytes_of(before):
             return
     raise fail(
         "invalid",
