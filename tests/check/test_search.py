@@ -76,6 +76,47 @@ def test_a_size_stops_growing_before_the_candidate_gets_too_slow():
     assert [max(each[name] for each in worker.asked) for name in ("rows", "cols")] == [1025, 65537]
 
 
+MIB = 2**20
+
+
+@pytest.mark.parametrize(
+    ("takes", "largest"),
+    [
+        (lambda rows: {"peak_bytes": 4096 * MIB + rows}, 65537),
+        (lambda rows: {"nbytes": 4096 * MIB + rows}, 65537),
+        (lambda rows: {"seconds": 0.5 + rows / 1e6}, 65537),
+        (lambda rows: {"peak_bytes": 8192 * rows}, 65537),
+        (lambda rows: {"peak_bytes": 32768 * rows}, 16385),
+        (lambda rows: {"peak_bytes": 500 * MIB + 4 * rows**2}, 4097),
+        (lambda rows: {"nbytes": 32 * MIB + 4096 * rows}, 16385),
+        (lambda rows: {"nbytes": 4 * rows**2}, 4097),
+    ],
+)
+@pytest.mark.parametrize("rows", [1, 2, 64])
+def test_only_what_grows_with_a_size_holds_it_back(rows, takes, largest):
+    worker = Worker(lambda **_: None, {"rows": rows}, shaping=["rows"])
+
+    def costly(build, beside, seconds):
+        found, cost = Worker.ask(worker, build, beside, seconds), takes(build.params.get("rows", rows))
+        return replace(found, work=replace(found.work, nbytes=cost.pop("nbytes", 1)), cost=PairCost(**cost))
+
+    worker.ask = costly
+    assert worker.search() is None
+    assert max(each["rows"] for each in worker.asked) == largest
+
+
+def test_a_size_grows_past_those_that_the_candidate_refuses():
+    worker = Worker(lambda seed, rows: rows > 65536 and GIVEN, {"rows": 16}, shaping=["rows"])
+
+    def with_a_gap(build, beside, seconds):
+        found, rows = Worker.ask(worker, build, beside, seconds), build.params.get("rows", 16)
+        is_refused = 128 < rows < 8192
+        return replace(found, finding="refused") if is_refused else replace(found, cost=PairCost(1e-5, rows))
+
+    worker.ask = with_a_gap
+    assert worker.search() == ({"rows": 65537}, 0, GIVEN)
+
+
 def test_sizes_are_whole_numbers_alone_or_in_lists():
     params = {"n": 8, "causal": True, "axis": -1, "eps": 1.0, "shape": [4, "x", 0], "dtype": "float16"}
     assert sizes_in(params) == {"n": 8, "shape[0]": 4, "shape[2]": 0}

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from qsabench.arrays import dtype_name, is_array, is_float, to_numpy
+from qsabench.arrays import bytes_of, dtype_name, is_array, is_float, to_numpy
 from qsabench.arrays.walk import Place, Role, arrays_in
 from qsabench.base.errors import InputError
 from qsabench.base.privacy import scrub
@@ -47,7 +47,7 @@ class Build:
 
 @dataclass(frozen=True)
 class ControlWork:
-    """What the control reads and returns in one build, and the `seconds` that making and running it took."""
+    """What the control reads, holds and returns in a build, and the `seconds` to make and run it."""
 
     digest: str = ""
     shapes: str = ""
@@ -57,7 +57,6 @@ class ControlWork:
     seconds: float = 0.0
     arrays: tuple[GivenArray, ...] = ()
     varying: frozenset[Place] = frozenset()
-    weight_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -202,13 +201,12 @@ def _fresh_work(session: Session, case: int) -> ControlWork:
     return ControlWork(
         digest=setup.inputs.hash + returned.bits,
         shapes=str([list(array.shape) for array in arrays]),
-        nbytes=sum(array.nbytes for array in arrays),
+        nbytes=bytes_of(arrays_in((arrays, control.fn), Role.HELD)),
         fewest_outputs=min(math.prod(array.shape) for array in outputs),
         is_finite=all(np.isfinite(to_numpy(array)).all() for array in outputs if is_float(array)),
         seconds=seconds,
         arrays=tuple(_described(*each) for each in list(inputs.items())[:_MOST_ARRAYS]),
         varying=setup.inputs.varying(),
-        weight_bytes=sum(array.nbytes for array in arrays_in(control.fn, Role.HELD)),
     )
 
 

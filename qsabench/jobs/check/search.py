@@ -1,6 +1,5 @@
 """The search of one trial through other sizes and seeds, and the shrinking of what it finds."""
 
-import math
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -10,16 +9,13 @@ from typing import Any
 
 from qsabench.checks.allowance import Allowance
 from qsabench.checks.variations import GIVEN
+from qsabench.jobs.check.growth import fits
 from qsabench.jobs.check.requests import Build, CheckedBuild, ControlWork
 from qsabench.jobs.check.sizes import LARGER, Sizes, changed, nearby, sizes_in, smaller
 
 # Checks a build for some seconds, unless the control has the same work there as the `ControlWork` says.
 Ask = Callable[[Build, ControlWork, float], CheckedBuild]
 
-# A build's arrays and a side's own memory may be this large, if they grow by the square of the sizes.
-# Any case may grow by a half.
-_MOST_BYTES, _MOST_PEAK_BYTES = 2**28, 2**30
-_LEAST_GROWTH = 1.5
 # Seeded rounds for each size that matters, and for the seed itself. After that, more find little.
 _ROUNDS = 8
 # With few outputs, all may cancel by chance, and their rounding then looks large. A real fault recurs.
@@ -42,8 +38,6 @@ class Search:
         self._sizes, self._seed, self._time = sizes_in(params), given.build.seed, Allowance(budget, now)
         # For each size that matters to the control, the values at which the sides agreed.
         self._usable: dict[str, list[int]] = {}
-        # The sizes that shape the control's weights, as a width does and a number of tokens does not.
-        self._of_weights: set[str] = set()
         self.checked: list[CheckedBuild] = []
 
     def failure(self) -> CheckedBuild | None:
@@ -71,12 +65,10 @@ class Search:
         """Every size gets its most telling value before any gets its second."""
         turns = ([(name, value) for value in nearby(size)] for name, size in self._sizes.items())
         for name, value in (pair for turn in zip_longest(*turns) for pair in turn if pair):
-            if self._fits({name: value}, self._given):
+            if self._fits({name: value}):
                 each = self._check({name: value}, self._seed, 0)
                 if each.finding == "agrees":
                     self._usable.setdefault(name, []).append(value)
-                    if each.work.weight_bytes != self._given.work.weight_bytes:
-                        self._of_weights.add(name)
                 yield each
         # Many faults need an edge value or a gradient too, and a tile that is part full or one tile more.
         ragged = {name: usable[0] for name, usable in self._usable.items()}
@@ -85,21 +77,16 @@ class Search:
             for name, usable in self._usable.items()
         }
         for sizes in (ragged, beyond):
-            if sizes and self._fits(sizes, self._given):
+            if sizes and self._fits(sizes):
                 yield self._check(sizes, self._seed, self._time.left)
 
     def _ever_larger(self) -> Iterator[CheckedBuild]:
-        """Each step is judged by what the last one took, so no size is a leap in memory or time."""
-        last = dict.fromkeys(self._usable, self._given)
         for step in LARGER:
-            for name, before in last.items():
+            for name, usable in self._usable.items():
                 # A size that takes only round values gets round ones.
-                value = step if any(each % 2 for each in self._usable[name] if each > 1) else 2 * (step - 1)
-                if value > self._sizes_of(before)[name] and self._fits({name: value}, before):
-                    each = self._check({name: value}, self._seed, 0)
-                    if each.finding == "agrees":
-                        last[name] = each
-                    yield each
+                value = step if any(each % 2 for each in usable if each > 1) else 2 * (step - 1)
+                if value > self._sizes[name] and self._fits({name: value}):
+                    yield self._check({name: value}, self._seed, 0)
 
     def _in_combinations(self) -> Iterator[CheckedBuild]:
         draws = random.Random(self._seed)
@@ -110,17 +97,12 @@ class Search:
                 sizes[name] = draws.choice(
                     [size, *draws.choices(usable, k=2), draws.randint(1, 2 * size + 1)]
                 )
-            if self._fits(sizes, self._given):
+            if self._fits(sizes):
                 yield self._check(sizes, draws.randrange(1, 1000), self._time.left)
 
-    def _fits(self, sizes: Sizes, before: CheckedBuild) -> bool:
-        """Whether memory and time allow `sizes`, going by what both sides took `before`."""
-        known, work, cost = self._sizes_of(before), before.work, before.cost
-        growth = math.prod(max(1, size / max(1, known[name])) for name, size in sizes.items())
-        nbytes = work.nbytes + work.weight_bytes * any(sizes.get(x, 0) > known[x] for x in self._of_weights)
-        is_small = growth**2 * nbytes <= _MOST_BYTES and growth**2 * cost.peak_bytes <= _MOST_PEAK_BYTES
-        is_quick = max(growth * work.seconds, growth**2 * cost.seconds) <= self._time.left
-        return (is_small and is_quick) or growth <= _LEAST_GROWTH
+    def _fits(self, sizes: Sizes) -> bool:
+        builds = [(self._sizes_of(each), each) for each in (self._given, *self.checked)]
+        return fits(sizes, builds, self._time.left)
 
     def _check(
         self, sizes: Sizes, seed: int, seconds: float, beside: ControlWork | None = None
