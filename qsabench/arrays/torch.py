@@ -175,9 +175,9 @@ class TorchArrays(Library):
         }
 
     def bytes_of(self, array: Array) -> int:
-        # A sparse tensor is counted by its values and a 64-bit index for each.
-        is_sparse = "sparse" in str(array.layout)
-        return int(array._nnz() * (array.itemsize + 8) if is_sparse else array.nbytes)
+        if "sparse" in str(array.layout):
+            array = array._values() if array.is_sparse else array.values()
+        return int(array.nbytes)
 
     def contents(self, value: object) -> Mapping[Any, Any] | None:
         # Buffers are left out: a batch norm changes its own in training, and still does the same work.

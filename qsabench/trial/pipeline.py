@@ -19,10 +19,10 @@ _RECHECKS = 8
 
 @dataclass(frozen=True)
 class PairCost:
-    """The `seconds` of a warm run of both sides, and the most memory that either is known to add."""
+    """The `seconds` of a warm run of both sides, and the most memory that each adds, or 0 if unknown."""
 
     seconds: float = 0.0
-    peak_bytes: int = 0
+    peak_bytes: tuple[int, ...] = (0, 0)
 
 
 def run_trial(blank: Trial, setup: Setup, control: Candidate, candidate: Candidate) -> Trial:
@@ -51,8 +51,8 @@ def check_trial(
             if setup.wall.seconds() < end:
                 check_gradients(pair, setup, only_asked=False)
             sides = pair.sides.values()
-            peak = max(side.peak_bytes() or 0 for side in sides)
-            return recorder.passed(pair), PairCost(sum(side.quickest_run_seconds for side in sides), peak)
+            peaks = tuple(side.peak_bytes() or 0 for side in sides)
+            return recorder.passed(pair), PairCost(sum(side.quickest_run_seconds for side in sides), peaks)
     except Failed as failed:
         return recorder.failed(_explained(failed.failure, candidate)), PairCost()
 

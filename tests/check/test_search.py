@@ -82,12 +82,15 @@ MIB = 2**20
 @pytest.mark.parametrize(
     ("takes", "largest"),
     [
-        (lambda rows: {"peak_bytes": 4096 * MIB + rows}, 65537),
-        (lambda rows: {"nbytes": 4096 * MIB + rows}, 65537),
+        (lambda rows: {"peaks": (900 * MIB + rows, 1)}, 65537),
+        (lambda rows: {"weights": 4096 * MIB + rows}, 65537),
         (lambda rows: {"seconds": 0.5 + rows / 1e6}, 65537),
-        (lambda rows: {"peak_bytes": 8192 * rows}, 65537),
-        (lambda rows: {"peak_bytes": 32768 * rows}, 16385),
-        (lambda rows: {"peak_bytes": 500 * MIB + 4 * rows**2}, 4097),
+        (lambda rows: {"peaks": (1, 8192 * rows)}, 65537),
+        (lambda rows: {"peaks": (1, 32768 * rows)}, 16385),
+        (lambda rows: {"peaks": (500 * MIB + 4 * rows**2, 1)}, 4097),
+        (lambda rows: {"peaks": (300 * MIB, 16 * rows**2)}, 4097),
+        (lambda rows: {"nbytes": 8192 * rows}, 16385),
+        (lambda rows: {"nbytes": 8192 * rows, "peaks": (0, 0)}, 4097),
         (lambda rows: {"nbytes": 32 * MIB + 4096 * rows}, 16385),
         (lambda rows: {"nbytes": 4 * rows**2}, 4097),
     ],
@@ -98,11 +101,34 @@ def test_only_what_grows_with_a_size_holds_it_back(rows, takes, largest):
 
     def costly(build, beside, seconds):
         found, cost = Worker.ask(worker, build, beside, seconds), takes(build.params.get("rows", rows))
-        return replace(found, work=replace(found.work, nbytes=cost.pop("nbytes", 1)), cost=PairCost(**cost))
+        work = replace(found.work, nbytes=cost.get("nbytes", 1), weight_bytes=cost.get("weights", 0))
+        return replace(found, work=work, cost=PairCost(cost.get("seconds", 0), cost.get("peaks", (1, 1))))
 
     worker.ask = costly
     assert worker.search() is None
     assert max(each["rows"] for each in worker.asked) == largest
+
+
+@pytest.mark.parametrize(("peak", "is_found"), [(300 * MIB, True), (2000 * MIB, False)])
+@pytest.mark.parametrize(("tile", "ragged"), [(1, None), (64, "unusable"), (64, "refused")])
+def test_the_least_size_that_works_doubles_unless_the_peak_is_too_high(tile, ragged, peak, is_found):
+    worker = Worker(lambda seed, rows: rows > tile and GIVEN, {"rows": tile}, shaping=["rows"])
+
+    def costly(build, beside, seconds):
+        found = Worker.ask(worker, build, beside, seconds)
+        if build.params.get("rows", tile) % tile:
+            return replace(found, finding=ragged, work=found.work if ragged == "refused" else ControlWork())
+        return replace(found, work=replace(found.work, weight_bytes=4096 * MIB), cost=PairCost(0, (peak, 1)))
+
+    worker.ask = costly
+    assert worker.search() == (({"rows": 2 * tile}, 0, GIVEN) if is_found else None)
+
+
+@pytest.mark.filterwarnings("error")
+def test_sizes_that_lie_close_together_are_fitted_without_a_warning():
+    worker = Worker(lambda **_: None, {"rows": 10**9}, shaping=["rows"], usable=lambda rows: rows > 10**9 - 2)
+    assert worker.search() is None
+    assert {"rows": 10**9 + 1} in worker.asked
 
 
 def test_a_size_grows_past_those_that_the_candidate_refuses():
@@ -110,8 +136,8 @@ def test_a_size_grows_past_those_that_the_candidate_refuses():
 
     def with_a_gap(build, beside, seconds):
         found, rows = Worker.ask(worker, build, beside, seconds), build.params.get("rows", 16)
-        is_refused = 128 < rows < 8192
-        return replace(found, finding="refused") if is_refused else replace(found, cost=PairCost(1e-5, rows))
+        is_refused, cost = 128 < rows < 8192, PairCost(1e-5, (rows, rows))
+        return replace(found, finding="refused") if is_refused else replace(found, cost=cost)
 
     worker.ask = with_a_gap
     assert worker.search() == ({"rows": 65537}, 0, GIVEN)

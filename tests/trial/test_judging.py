@@ -330,6 +330,14 @@ def test_a_side_may_hold_a_sparse_tensor_and_store_one(layout):
         assert qsabench.measure(control, lambda x: dense @ x + 1e-3, x, **QUICK).status == "mismatch"
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_sparse_tensor_weighs_what_its_values_do():
+    torch = pytest.importorskip("torch")
+    x = torch.block_diag(torch.ones(4, 4), torch.zeros(4, 4))
+    kinds = x.to_sparse(), x.to_sparse_csr(), x.to_sparse_bsr((2, 2)), x.to_sparse(1), x
+    assert [qsabench.arrays.bytes_of([each]) for each in kinds] == [64, 64, 64, 128, 256]
+
+
 def test_what_has_no_comparable_values_is_invalid():
     torch = pytest.importorskip("torch")
     meta = qsabench.measure(triple, triple, torch.ones(3, device="meta"), **QUICK)

@@ -57,6 +57,7 @@ class ControlWork:
     seconds: float = 0.0
     arrays: tuple[GivenArray, ...] = ()
     varying: frozenset[Place] = frozenset()
+    weight_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -201,12 +202,13 @@ def _fresh_work(session: Session, case: int) -> ControlWork:
     return ControlWork(
         digest=setup.inputs.hash + returned.bits,
         shapes=str([list(array.shape) for array in arrays]),
-        nbytes=bytes_of(arrays_in((arrays, control.fn), Role.HELD)),
+        nbytes=bytes_of(arrays),
         fewest_outputs=min(math.prod(array.shape) for array in outputs),
         is_finite=all(np.isfinite(to_numpy(array)).all() for array in outputs if is_float(array)),
         seconds=seconds,
         arrays=tuple(_described(*each) for each in list(inputs.items())[:_MOST_ARRAYS]),
         varying=setup.inputs.varying(),
+        weight_bytes=bytes_of(arrays_in(control.fn, Role.HELD)),
     )
 
 
