@@ -1,6 +1,5 @@
 """What the CUDA kernels need to know about the GPU that MLX is using."""
 
-import importlib
 from collections.abc import Callable
 
 import mlx.core as mx
@@ -38,5 +37,5 @@ def _unavailable(suits: Callable[[tuple[int, int]], bool], wanted: str) -> str |
 def multiprocessors() -> int:
     """How many streaming multiprocessors the GPU has. MLX does not report this, so the driver is asked."""
     devices = [mx.Device(mx.gpu, index) for index in range(mx.device_count(mx.gpu))]
-    device = importlib.import_module("cuda.core").Device(devices.index(mx.default_device()))
+    device = nvrtc.cuda_core().Device(devices.index(mx.default_device()))
     return int(device.properties.multiprocessor_count)

@@ -6,10 +6,12 @@ Here the source has its own signature. Do not give a kernel `__cluster_dims__`: 
 
 import hashlib
 import importlib
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import mlx.core as mx
@@ -18,6 +20,7 @@ from qsabench.base.cache import find_intact, keep
 from qsabench.kernels.probe import Defect
 
 _STANDARD = "c++20"
+_IMPORTING = threading.Lock()
 
 
 class CompileError(RuntimeError):
@@ -42,10 +45,19 @@ class Program:
         return cls(name, f"#define KERNEL_NAME {name}\n{text}")
 
 
+def cuda_core() -> ModuleType:
+    """The whole of `cuda.core`, from any thread.
+
+    It replaces its own `__spec__` while it loads, after which Python lets other threads have it half made.
+    """
+    with _IMPORTING:
+        return importlib.import_module("cuda.core")
+
+
 def missing() -> str | None:
     """Why programs cannot be compiled here, if they cannot."""
     try:
-        importlib.import_module("cuda.core")
+        cuda_core()
         _version()
     except (ImportError, RuntimeError, OSError) as error:
         return Defect(f"NVRTC is not available ({error}); install qsabench[cuda]")
@@ -73,7 +85,7 @@ def cubin(program: Program, architecture: str) -> bytes:
 
 
 def _compile(program: Program, architecture: str) -> bytes:
-    core = importlib.import_module("cuda.core")
+    core = cuda_core()
     options = core.ProgramOptions(name=program.name, arch=architecture, std=_STANDARD)
     try:
         return bytes(core.Program(program.source, "c++", options).compile("cubin").code)

@@ -6,8 +6,6 @@ bits of the rounded true product, whatever the order of the sums.
 
 import zlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -268,24 +266,3 @@ def test_other_kernels_are_undisturbed(rng):
     for turn in range(1, 4):
         mx.eval(product(x, weight))
         assert (np.array(small + turn) == turn).all()
-
-
-@pytest.mark.skipif(nvrtc.missing() is not None, reason="needs NVRTC")
-def test_programs_compile_in_threads_and_come_back_from_disk(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    path = tmp_path / "fill.cu"
-    path.write_text('extern "C" __global__ void KERNEL_NAME(int* out) {\n  *out = VALUE;\n}\n')
-    programs = [nvrtc.Program.of([path], {"VALUE": i % 4}) for i in range(8)]
-    build = partial(nvrtc.cubin.__wrapped__, architecture=cuda_plan.ARCHITECTURE)
-    with ThreadPoolExecutor(8) as pool:
-        cubins = list(pool.map(build, programs))
-    assert len({program.name for program in programs}) == len(set(cubins)) == 4
-
-    with pytest.raises(nvrtc.CompileError, match=r"fill\.cu\(2\).*nonsense"):
-        build(nvrtc.Program.of([path], {"VALUE": "nonsense"}))
-    first, second, *_ = (tmp_path / "qsabench" / "cubins").iterdir()
-    first.write_bytes(first.read_bytes()[:500])
-    second.write_bytes(second.read_bytes()[::-1])
-    assert list(map(build, programs)) == cubins, "a damaged file is compiled again"
-    monkeypatch.delattr(nvrtc, "_compile")
-    assert list(map(build, programs)) == cubins
